@@ -1,0 +1,1 @@
+"""Agent graphs on an append-only event log."""

@@ -1,0 +1,1 @@
+"""Readings of a log that need none of the agent's code."""

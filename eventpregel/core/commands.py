@@ -1,0 +1,64 @@
+"""The values with which a node steers its graph."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Final, Generic, Literal
+
+import attrs
+from typing_extensions import TypeVar
+
+START: Final = "__start__"
+END: Final = "__end__"
+
+N = TypeVar("N", default=Any, covariant=True)
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "MISSING"
+
+    def __reduce__(self) -> str:
+        return "MISSING"
+
+
+MISSING: Final[Any] = _Missing()
+"""No value at all, where `None` is a value like any other."""
+
+
+@attrs.frozen
+class Send:
+    """Run `node` in the next step, with `arg` in place of the state."""
+
+    node: str
+    arg: Any
+
+
+@attrs.frozen(kw_only=True, slots=False, repr=False)
+class Command(Generic[N]):
+    """Update the state and choose what runs next; as a run's input, also answer a question."""
+
+    PARENT: ClassVar[Literal["__parent__"]] = "__parent__"
+
+    graph: str | None = None
+    update: Any = None
+    resume: Any = MISSING
+    goto: N | Send | Sequence[N | Send] = ()
+
+    def __repr__(self) -> str:
+        given = ((field, getattr(self, field.name)) for field in attrs.fields(Command))
+        shown = (f"{field.name}={value!r}" for field, value in given if value is not field.default)
+        return f"Command({', '.join(shown)})"
+
+
+@attrs.frozen
+class Overwrite:
+    """A write that replaces a key's value instead of passing through its reducer."""
+
+    value: Any
+
+
+@attrs.frozen
+class Interrupt:
+    """A question that waits for `Command(resume=...)`."""
+
+    value: Any
+    id: str

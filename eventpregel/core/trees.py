@@ -1,0 +1,28 @@
+"""Trees: the JSON form in which events and projections hold every value.
+
+A tree is never changed once made, so trees share their parts freely. User code only ever sees
+what a codec decodes from one, which is always a fresh copy. A dict with a "$" key is a tagged
+value; docs/log-format.md lists the tags.
+"""
+
+from typing import Any, Final, Protocol, TypeAlias
+
+Tree: TypeAlias = Any
+
+TAG: Final = "$"
+
+
+class Codec(Protocol):
+    """Turns values into trees and back."""
+
+    def encode(self, value: Any) -> Tree:
+        """A tree that shares nothing mutable with `value`. Raises `UnstorableValueError`."""
+
+    def decode(self, tree: Tree) -> Any:
+        """A value that shares nothing mutable with `tree`."""
+
+    def encode_error(self, error: BaseException) -> Tree:
+        """Like `encode`, but never refuses: what cannot be stored is described."""
+
+    def decode_error(self, tree: Tree) -> BaseException:
+        """The error again, or a stand-in for one that cannot be rebuilt."""

@@ -1,0 +1,1 @@
+"""Optional bridges to other libraries, each loaded on first use."""

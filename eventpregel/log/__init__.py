@@ -1,0 +1,1 @@
+"""Storage: the codec, the hash chain, snapshots and the databases."""

@@ -1,0 +1,33 @@
+"""The hash chain: each event's hash covers its envelope, its payload's text and the hash before."""
+
+from hashlib import sha256
+
+from eventpregel.core.errors import CorruptLogError
+from eventpregel.log.database import Row
+
+GENESIS = ""
+"""What stands for the previous hash at offset 0."""
+
+
+def link(previous: str, thread: str, offset: int, kind: str, at: str, payload: bytes) -> str:
+    """The hash of an event whose stored payload is these UTF-8 bytes."""
+    digest = sha256(payload).hexdigest()
+    return sha256(f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n{digest}".encode()).hexdigest()
+
+
+def check(row: Row, previous: str, expected_offset: int) -> bytes:
+    """The row's payload, if the row is the one that follows the event hashed `previous`."""
+    thread, offset, kind, at, text, stored = row
+    if offset != expected_offset:
+        raise damaged(thread, expected_offset, "is missing")
+    payload = text.encode() if type(text) is str else b""
+    if link(previous, thread, offset, kind, at, payload) != stored:
+        raise damaged(thread, offset, "does not match its hash")
+    return payload
+
+
+def damaged(thread: str, offset: int, fault: str) -> CorruptLogError:
+    return CorruptLogError(
+        f"The event at offset {offset} of thread {thread!r} {fault}. Run `eventpregel verify`,"
+        " then restore a backup or fork the thread at an earlier offset."
+    )

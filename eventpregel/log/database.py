@@ -1,0 +1,81 @@
+"""What the log asks of a database."""
+
+from collections.abc import Iterator, Sequence
+from typing import Final, NamedTuple, Protocol, TypeAlias
+
+Row: TypeAlias = tuple[str, int, str, str, str, str]
+"""A stored event: thread, offset, kind, at, payload, hash. A bare tuple, as drivers give it."""
+
+DELETIONS: Final = "$deleted"
+"""The reserved thread that holds the `thread_deleted` events."""
+
+SNAPSHOTS_KEPT: Final = 3
+
+
+class Snapshot(NamedTuple):
+    """A projection as of the event at `offset`, whose hash is `hash`."""
+
+    thread: str
+    offset: int
+    hash: str
+    body: str
+    checksum: str
+
+
+class Lease(Protocol):
+    """The right to append to one thread. It dies with its process."""
+
+    def release(self) -> None:
+        """Give the thread up. Harmless when called twice."""
+
+
+class Batch(NamedTuple):
+    """Consecutive events of one thread, and perhaps a snapshot as of one of them."""
+
+    lease: Lease
+    rows: Sequence[Row]
+    snapshot: Snapshot | None = None
+
+
+class Database(Protocol):
+    """Safe to share between threads, and to inherit across `fork`. Raises only `LogError`."""
+
+    @property
+    def name(self) -> str:
+        """Where the log is, fit for a message: it holds no password."""
+
+    def lock(self, thread: str) -> Lease:
+        """Take the thread at once, or raise `ThreadBusyError`."""
+
+    def is_locked(self, thread: str) -> bool:
+        """Whether any process holds the thread. Never makes a `lock` fail."""
+
+    def write(self, batches: Sequence[Batch]) -> None:
+        """Commit all the batches or none.
+
+        Refuses a batch that does not start at its thread's head, and a fork whose source event is
+        gone. Keeps a thread's newest `SNAPSHOTS_KEPT` snapshots.
+        """
+
+    def read(
+        self,
+        thread: str,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        kind: str | None = None,
+        reverse: bool = False,
+    ) -> Iterator[Row]:
+        """The rows with `start <= offset <= stop`, fetched in pages with no lock held between."""
+
+    def head(self, thread: str) -> Row | None:
+        """The thread's last row."""
+
+    def threads(self) -> Iterator[str]:
+        """The names of the threads in order, without `DELETIONS`."""
+
+    def snapshot(self, thread: str, at: int) -> Snapshot | None:
+        """The thread's newest snapshot at or before offset `at`."""
+
+    def close(self) -> None:
+        """Let go of every connection and file."""

@@ -1,0 +1,1 @@
+"""Checking today's code against a recorded thread."""
