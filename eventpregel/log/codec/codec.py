@@ -1,0 +1,100 @@
+"""`ValueCodec`: the door to the walks, where their faults become the public errors."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import attrs
+
+from eventpregel.core.commands import Command, Interrupt, Overwrite, Send
+from eventpregel.core.errors import CorruptLogError, StoredTypeError
+from eventpregel.core.foreign import Foreign
+from eventpregel.core.trees import TAG, Tree
+from eventpregel.log.codec import exceptions
+from eventpregel.log.codec.classes import ClassFinder
+from eventpregel.log.codec.decoder import SCALARS, Decoder
+from eventpregel.log.codec.dispatch import reader_for, writer_for
+from eventpregel.log.codec.encoder import INT_LIMIT, Encoder
+from eventpregel.log.codec.faults import MAX_SIZE, Refusal
+
+
+class ValueCodec:
+    """Turns values into trees and back. One codec can serve many threads at once.
+
+    `schemas` are annotations whose classes are preferred when a stored name is looked up. `mode`:
+
+    - "run": a class that is missing or has drifted raises `StoredTypeError`.
+    - "read": such a value becomes a `StoredObject`.
+    - "volatile": for trees that are never stored. What would be refused is shared instead.
+    """
+
+    __slots__ = ("_classes", "_decoder", "_volatile", "mode")
+
+    def __init__(
+        self, schemas: Iterable[Any] = (), mode: Literal["run", "read", "volatile"] = "run"
+    ) -> None:
+        if mode not in ("run", "read", "volatile"):
+            raise ValueError(f'mode must be "run", "read" or "volatile", not {mode!r}.')
+        self.mode = mode
+        self._volatile = mode == "volatile"
+        classes = ClassFinder(schemas, needed=mode != "read")
+        self._classes = None if self._volatile else classes
+        self._decoder = Decoder(reader_for, classes, lenient=mode == "read")
+
+    def encode(self, value: Any) -> Tree:
+        """A tree that shares nothing mutable with `value`. Raises `UnstorableValueError`."""
+        kind = type(value)
+        if kind is str:
+            if value.isascii() and len(value) < MAX_SIZE:
+                return value
+        elif kind is int:
+            if -INT_LIMIT <= value < INT_LIMIT:
+                return value
+        elif value is None or kind is bool:
+            return value
+        try:
+            return Encoder(writer_for, self._classes, self._volatile).encode(value, 0)
+        except Refusal as refusal:
+            if self._volatile:
+                return self._share(value)
+            raise refusal.explain(value) from refusal.__cause__
+
+    def _share(self, value: Any) -> Tree:
+        """Share a value that is past the limits, but leave a command around it readable."""
+        if type(value) not in (Command, Interrupt, Overwrite, Send):
+            return Foreign(value)
+        parts = attrs.asdict(value, recurse=False)
+        tree = self.encode(type(value)(**dict.fromkeys(parts, 0)))
+        # An inner command is not opened: it may lead back to this one.
+        trees = {name: self._encode_or_share(part) for name, part in parts.items()}
+        return tree | {"v": trees["value"] if type(value) is Overwrite else trees}
+
+    def _encode_or_share(self, value: Any) -> Tree:
+        try:
+            return Encoder(writer_for, None, True).encode(value, 1)
+        except Refusal:
+            return Foreign(value)
+
+    def decode(self, tree: Tree) -> Any:
+        """A value that shares nothing mutable with `tree`."""
+        if type(tree) in SCALARS:
+            return tree
+        try:
+            return self._decoder.decode(tree)
+        except (StoredTypeError, MemoryError):
+            raise
+        except Exception as error:
+            raise _damaged(f"{type(error).__name__}: {error}") from error
+
+    def encode_error(self, error: BaseException) -> Tree:
+        """Like `encode`, but never refuses: what cannot be stored is described."""
+        return exceptions.write(Encoder(writer_for, self._classes, False), error, 0)
+
+    def decode_error(self, tree: Tree) -> BaseException:
+        """The error again, or a `StoredError` for one that cannot be rebuilt."""
+        if type(tree) is not dict or tree.get(TAG) != "error":
+            raise _damaged("it should be an error")
+        return self.decode(tree)  # type: ignore[no-any-return]
+
+
+def _damaged(fault: str) -> CorruptLogError:
+    return CorruptLogError(f"A stored value is damaged ({fault}). Run `eventpregel verify`.")

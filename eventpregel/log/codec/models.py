@@ -1,0 +1,120 @@
+"""Pydantic models, which LangChain's messages are too. Nothing here imports pydantic."""
+
+import sys
+import typing
+from types import NoneType, UnionType
+from typing import Any, Final
+
+from eventpregel.core.trees import TAG, Tree
+from eventpregel.log.codec.classes import ClassFinder
+from eventpregel.log.codec.decoder import Decoder
+from eventpregel.log.codec.encoder import Encoder
+from eventpregel.log.codec.faults import Misfit, expect
+from eventpregel.log.codec.layouts import Layout, State, is_plain, make_default, pydantic_default
+from eventpregel.log.codec.registry import name_of
+
+_GENERIC_BUILTINS: Final = (list, dict, set, frozenset, tuple)
+_SPECIAL_HINTS: Final = {"None": NoneType, "Any": Any, "...": ...}
+
+_set_attribute: Final = object.__setattr__
+
+
+class ModelLayout(Layout):
+    """Besides its fields, a model has extras, private attributes and the set of fields given."""
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls, {name: pydantic_default(f) for name, f in cls.model_fields.items()})
+        self.set_given = self.slots.pop("__pydantic_fields_set__").__set__
+        self.set_extra = self.slots.pop("__pydantic_extra__").__set__
+        self.set_private = self.slots.pop("__pydantic_private__").__set__
+        self.allows_extra = cls.model_config.get("extra") == "allow"
+        self.private = cls.__private_attributes__
+        self.generic = _write_hint(cls) if cls.__pydantic_generic_metadata__["origin"] else None
+
+    def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:
+        tree = Layout.write(self, encoder, value, depth)
+        tree["given"] = sorted(value.__pydantic_fields_set__)
+        extra, private = value.__pydantic_extra__, value.__pydantic_private__
+        if extra or (extra is not None and not self.allows_extra):
+            tree["extra"] = encoder.inner(value, extra, depth)
+            tree["given"] = encoder.items(tree["given"], depth)
+        if private is not None:
+            tree["private"] = encoder.inner(value, private, depth)
+        if self.generic:
+            tree["generic"] = self.generic
+        return tree
+
+    def read(self, decoder: Decoder, tree: Tree) -> Any:
+        state = self.read_state(decoder, tree)
+        extra: State | None = {} if self.allows_extra else None
+        given = tree.get("given")
+        if "extra" in tree:
+            extra, given = expect(dict, decoder.decode(tree["extra"])), decoder.items(given)
+            for name in extra.keys() & self.defaults.keys() - tree["v"].keys():
+                state[name] = extra.pop(name)  # It has become a field since.
+        value = object.__new__(self.cls)
+        if self.slots:
+            self.fill(value, state)
+        else:
+            _set_attribute(value, "__dict__", state)
+        self.set_given(value, set(given if type(given) is list else tree["v"]))
+        self.set_extra(value, extra)
+        has_private = self.private or "private" in tree
+        self.set_private(value, self._read_private(decoder, tree) if has_private else None)
+        return value
+
+    def _read_private(self, decoder: Decoder, tree: Tree) -> State:
+        private = expect(dict, decoder.decode(tree.get("private", {})))
+        undefined = sys.modules["pydantic_core"].PydanticUndefined
+        for name, declared in self.private.items():
+            if name in private:
+                continue
+            if declared.default_factory is not None:
+                private[name] = make_default(name, lambda _, it=declared: it.default_factory(), {})
+            elif declared.default is not undefined:
+                private[name] = declared.get_default()
+        return private
+
+
+def model_layout(cls: Any) -> Layout | None:
+    pydantic = sys.modules.get("pydantic.main")
+    base = getattr(pydantic, "BaseModel", None)
+    if base is None or cls is base or not issubclass(cls, base) or not is_plain(cls):
+        return None
+    return None if TAG in cls.model_fields else ModelLayout(cls)
+
+
+def _write_hint(hint: Any) -> Tree:
+    """A name, or a list of an origin's name and its arguments; None if it is anything else."""
+    for name, special in _SPECIAL_HINTS.items():
+        if hint is special:
+            return name
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    generic = getattr(hint, "__pydantic_generic_metadata__", None)
+    if generic and generic["origin"]:
+        head, arguments = name_of(generic["origin"]), generic["args"]
+    elif origin in (typing.Union, UnionType):
+        head = "Union"
+    elif origin in _GENERIC_BUILTINS:
+        head = name_of(origin)
+    else:
+        return name_of(hint) if origin is None and isinstance(hint, type) else None
+    parts = [_write_hint(argument) for argument in arguments]
+    return None if None in parts else [head, *parts]
+
+
+def read_hint(classes: ClassFinder, tree: Tree) -> Any:
+    """`Box[int]` exists only once some code has spelled it, so a reader may have to."""
+    if type(tree) is str:
+        if found := _SPECIAL_HINTS.get(tree) or classes.find(tree):
+            return found
+        raise Misfit(f"{tree} is not loaded. Import it before the thread is used.")
+    head, *parts = expect(list, tree)
+    arguments = tuple(read_hint(classes, part) for part in parts)
+    origin: Any = typing.Union if head == "Union" else read_hint(classes, expect(str, head))
+    if head != "Union" and origin not in _GENERIC_BUILTINS and model_layout(origin) is None:
+        raise Misfit(f"{head} is not a pydantic model.")
+    try:
+        return origin[arguments]
+    except Exception as error:
+        raise Misfit(f"{head} no longer takes these type arguments.") from error
