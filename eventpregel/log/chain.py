@@ -1,6 +1,9 @@
 """The hash chain: each event's hash covers its envelope, its payload's text and the hash before."""
 
 from hashlib import sha256
+from typing import NamedTuple
+
+import orjson
 
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.database import Row
@@ -24,6 +27,26 @@ def check(row: Row, previous: str, expected_offset: int) -> bytes:
     if link(previous, thread, offset, kind, at, payload) != stored:
         raise damaged(thread, offset, "does not match its hash")
     return payload
+
+
+class Source(NamedTuple):
+    """The event that a `branched` event goes on from."""
+
+    thread: str
+    offset: int
+    hash: str
+
+
+def source_of(row: Row) -> Source:
+    """Where a `branched` event points."""
+    try:
+        payload = orjson.loads(row[4])
+        source = Source(payload["source"], payload["source_offset"], payload["source_hash"])
+        if tuple(map(type, source)) == (str, int, str) and 0 <= source.offset < 2**63:
+            return source
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise damaged(row[0], row[1], "does not say where it branches from")
 
 
 def damaged(thread: str, offset: int, fault: str) -> CorruptLogError:

@@ -1,7 +1,8 @@
 """What the log asks of a database."""
 
 from collections.abc import Iterator, Sequence
-from typing import Final, NamedTuple, Protocol, TypeAlias
+from contextlib import AbstractContextManager
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 Row: TypeAlias = tuple[str, int, str, str, str, str]
 """A stored event: thread, offset, kind, at, payload, hash. A bare tuple, as drivers give it."""
@@ -10,6 +11,8 @@ DELETIONS: Final = "$deleted"
 """The reserved thread that holds the `thread_deleted` events."""
 
 SNAPSHOTS_KEPT: Final = 3
+
+FORMAT_VERSION: Final = 1
 
 
 class Snapshot(NamedTuple):
@@ -37,12 +40,22 @@ class Batch(NamedTuple):
     snapshot: Snapshot | None = None
 
 
+class Execute(Protocol):
+    """Runs one statement, written with `?` for each parameter, and returns its rows."""
+
+    def __call__(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]: ...
+
+
 class Database(Protocol):
     """Safe to share between threads, and to inherit across `fork`. Raises only `LogError`."""
 
     @property
     def name(self) -> str:
         """Where the log is, fit for a message: it holds no password."""
+
+    @property
+    def files(self) -> Sequence[str]:
+        """The real paths that belong to the log, whether or not they exist just now."""
 
     def lock(self, thread: str) -> Lease:
         """Take the thread at once, or raise `ThreadBusyError`."""
@@ -76,6 +89,24 @@ class Database(Protocol):
 
     def snapshot(self, thread: str, at: int) -> Snapshot | None:
         """The thread's newest snapshot at or before offset `at`."""
+
+    def snapshots(self, thread: str) -> Iterator[Snapshot]:
+        """All the thread's snapshots, newest first."""
+
+    def query(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
+        """The rows of one statement that only reads. It waits for no writer."""
+
+    def has_table(self, name: str) -> bool:
+        """Whether a table exists, such as one that an earlier `transaction` added."""
+
+    def transaction(self) -> AbstractContextManager[Execute]:
+        """Commit all the statements of a block or none. Such blocks run one at a time."""
+
+    def remove(self, execute: Execute, thread: str) -> None:
+        """Within a `transaction`, take a thread's events and snapshots past the triggers."""
+
+    def scrub(self) -> str | None:
+        """Wipe what `remove` left in the files, or return why some of it may remain."""
 
     def close(self) -> None:
         """Let go of every connection and file."""

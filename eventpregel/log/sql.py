@@ -1,0 +1,230 @@
+"""The part of a database that is the same SQL on SQLite and on PostgreSQL."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain
+from typing import Any, Final
+
+from eventpregel.core.errors import LogError, ThreadBusyError, UnknownThreadError
+from eventpregel.log.chain import source_of
+from eventpregel.log.database import (
+    DELETIONS,
+    FORMAT_VERSION,
+    SNAPSHOTS_KEPT,
+    Batch,
+    Execute,
+    Row,
+    Snapshot,
+)
+
+COLUMNS: Final = 'thread, "offset", kind, at, payload, hash'
+LAST_OFFSET: Final = 2**63 - 1
+
+PAGE_BYTES: Final = 1 << 21
+"""A page of rows ends with the row that takes its payloads past this size."""
+
+_FIRST_PAGE, _LARGEST_PAGE = 16, 1024
+_SMALL_INSERT, _LARGEST_INSERT = 16, 128
+
+# Hops from name to name along the index, so the cost does not depend on the number of events.
+_THREADS = """
+WITH RECURSIVE names(name) AS (
+    SELECT min(thread) FROM events WHERE thread {} ?
+    UNION ALL
+    SELECT (SELECT min(thread) FROM events WHERE thread > name) FROM names WHERE name IS NOT NULL
+) SELECT name FROM names WHERE name IS NOT NULL LIMIT ?"""
+
+_SAVE_SNAPSHOT = """
+INSERT INTO snapshots (thread, "offset", hash, body, checksum) VALUES (?, ?, ?, ?, ?)
+ON CONFLICT (thread, "offset")
+DO UPDATE SET hash = excluded.hash, body = excluded.body, checksum = excluded.checksum"""
+
+_DROP_OLD_SNAPSHOTS = f"""
+DELETE FROM snapshots WHERE thread = ? AND "offset" NOT IN (
+    SELECT "offset" FROM snapshots WHERE thread = ? ORDER BY "offset" DESC LIMIT {SNAPSHOTS_KEPT}
+)"""
+
+
+class SqlDatabase(ABC):
+    """The reads of a `Database`."""
+
+    @abstractmethod
+    def query(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]: ...
+
+    @abstractmethod
+    def has_table(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def _page(self, sql: str, parameters: Sequence[Any], order: str) -> tuple[list[Row], bool]:
+        """A query's events up to `PAGE_BYTES`, and whether that size was reached."""
+
+    def read(
+        self,
+        thread: str,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        kind: str | None = None,
+        reverse: bool = False,
+    ) -> Iterator[Row]:
+        order = '"offset" DESC' if reverse else '"offset"'
+        # A planner picks the partial index only when it sees the kind spelled out.
+        only = {None: "", "branched": "AND kind = 'branched'"}.get(kind, "AND kind = ?")
+        kinds = [kind] if "?" in only else []
+        sql = (
+            f'SELECT {COLUMNS} FROM events WHERE thread = ? AND "offset" BETWEEN ? AND ? {only}'
+            f" ORDER BY {order} LIMIT ?"
+        )
+        start, stop = max(start, 0), LAST_OFFSET if stop is None else min(stop, LAST_OFFSET)
+        limit = _FIRST_PAGE if kind is None else 1  # A rare kind may take a long scan to find.
+        while start <= stop:
+            rows, heavy = self._page(sql, (thread, start, stop, *kinds, limit), order)
+            yield from rows
+            if len(rows) < limit and not heavy:
+                return
+            start, stop = (start, rows[-1][1] - 1) if reverse else (rows[-1][1] + 1, stop)
+            limit = min(len(rows) * 4, _LARGEST_PAGE)
+
+    def head(self, thread: str) -> Row | None:
+        return head(self.query, thread)
+
+    def threads(self) -> Iterator[str]:
+        page = self.query(_THREADS.format(">="), ("", _LARGEST_PAGE))
+        while True:
+            yield from (name for (name,) in page if name != DELETIONS)
+            if len(page) < _LARGEST_PAGE:
+                return
+            page = self.query(_THREADS.format(">"), (page[-1][0], _LARGEST_PAGE))
+
+    def snapshot(self, thread: str, at: int) -> Snapshot | None:
+        try:
+            rows = self.query(
+                'SELECT thread, "offset", hash, body, checksum FROM snapshots'
+                ' WHERE thread = ? AND "offset" <= ? ORDER BY "offset" DESC LIMIT 1',
+                (thread, min(at, LAST_OFFSET)),
+            )
+        except LogError:
+            if self.has_table("snapshots"):
+                raise
+            return None  # Snapshots are disposable, and so is their table.
+        return Snapshot(*rows[0]) if rows else None
+
+    def snapshots(self, thread: str) -> Iterator[Snapshot]:
+        at = LAST_OFFSET
+        while found := self.snapshot(thread, at):
+            yield found
+            at = found.offset - 1
+
+
+def head(execute: Execute, thread: str) -> Row | None:
+    rows: list[Row] = execute(
+        f'SELECT {COLUMNS} FROM events WHERE thread = ? ORDER BY "offset" DESC LIMIT 1', (thread,)
+    )
+    return rows[0] if rows else None
+
+
+def hash_at(execute: Execute, thread: str, offset: int) -> str | None:
+    rows = execute('SELECT hash FROM events WHERE thread = ? AND "offset" = ?', (thread, offset))
+    return rows[0][0] if rows else None
+
+
+def thread_of(batch: Batch) -> str:
+    if batch.rows:
+        return batch.rows[0][0]
+    if batch.snapshot:
+        return batch.snapshot.thread
+    raise LogError("A batch needs an event or a snapshot.")
+
+
+def starts_fork(row: Row) -> bool:
+    return row[1] == 0 and row[2] == "branched"
+
+
+def as_one_statement(batches: Sequence[Batch]) -> tuple[str, list[Any]] | None:
+    """The single `INSERT` that stores these batches, if one is enough."""
+    rows: list[Row] = []
+    for batch in batches:
+        rows += batch.rows
+        if batch.snapshot or len(rows) > _SMALL_INSERT or starts_fork(batch.rows[0]):
+            return None
+    return _insert(rows) if rows else None
+
+
+def store(execute: Execute, batches: Sequence[Batch]) -> None:
+    """Write batches inside a transaction."""
+    append(execute, [row for batch in batches for row in batch.rows])
+    for _, rows, snapshot in batches:
+        if rows and starts_fork(rows[0]):
+            _require_source(execute, rows[0])
+        if snapshot:
+            execute(_SAVE_SNAPSHOT, snapshot)
+            execute(_DROP_OLD_SNAPSHOTS, (snapshot.thread, snapshot.thread))
+
+
+def append(execute: Execute, rows: Sequence[Row]) -> None:
+    """Insert many rows a statement, since each statement gives up the GIL or crosses a network."""
+    done = 0
+    while left := len(rows) - done:
+        # Few distinct sizes, so that each statement stays prepared.
+        size = left if left <= _SMALL_INSERT else min(1 << left.bit_length() - 1, _LARGEST_INSERT)
+        execute(*_insert(rows[done : done + size]))
+        done += size
+
+
+def _insert(rows: Sequence[Row]) -> tuple[str, list[Any]]:
+    return _insert_sql(len(rows)), list(chain.from_iterable(rows))
+
+
+@cache
+def _insert_sql(count: int) -> str:
+    return f"INSERT INTO events ({COLUMNS}) VALUES " + ", ".join(["(?, ?, ?, ?, ?, ?)"] * count)
+
+
+def _require_source(execute: Execute, row: Row) -> None:
+    source = source_of(row)
+    if hash_at(execute, source.thread, source.offset) != source.hash:
+        raise UnknownThreadError(
+            f"Cannot fork {source.thread!r} into {row[0]!r}: its event at offset {source.offset}"
+            " is no longer in the log. The thread was deleted meanwhile."
+        )
+
+
+def check_name(thread: str) -> None:
+    """Refuse a name that some database could not hold, so that any thread can be moved."""
+    if thread == DELETIONS:
+        raise LogError(f"The thread name {DELETIONS!r} is reserved. Choose another.")
+    if "\0" in thread or thread.encode(errors="ignore").decode() != thread:
+        raise LogError(f"The thread name {thread!r} holds a NUL or a lone surrogate. Remove it.")
+
+
+def check_version(name: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise LogError(
+            f"The log {name} has format version {version}, and this eventpregel reads up to"
+            f" {FORMAT_VERSION}. Upgrade eventpregel."
+        )
+
+
+def thread_busy(thread: str) -> ThreadBusyError:
+    return ThreadBusyError(
+        f"Thread {thread!r} is in use by a live run. Wait for it to end, or use another thread."
+    )
+
+
+def lease_lost(thread: str) -> LogError:
+    return LogError(
+        f"This writer no longer holds thread {thread!r}, so its events were not appended. Run the"
+        " thread again to go on from its last committed event."
+    )
+
+
+def not_at_head(name: str) -> LogError:
+    return LogError(
+        f"The log {name} refused events that do not follow their thread's last event. Another"
+        " writer has changed the thread, or an earlier write failed. Run the thread again."
+    )
+
+
+def closed(name: str) -> LogError:
+    return LogError(f"The log {name} is closed. Open it again to use it.")
