@@ -2,14 +2,14 @@
 
     ["set", path, value]
     ["remove", path]
-    ["splice", path, start, count, items_or_text]
+    ["splice", path, start, count, items_or_text_or_entries]
 
 Each operation sees the result of the one before. docs/value-format.md has the details.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import compress, count, islice
+from itertools import compress, count
 from operator import is_, is_not
 from typing import Any, Final, TypeAlias
 from zlib import crc32
@@ -26,6 +26,8 @@ _Path: TypeAlias = list[str | int]
 
 _BY_EQUALITY: Final = frozenset({str, int, bool, Foreign})
 _FEW_ITEMS: Final = 4
+_LONGEST_SLIDE: Final = 32
+_MOST_DICT_SPLICES: Final = 32  # Applying one rebuilds the dict.
 _SHORT_TEXT: Final = 64
 _TEXT_PROBES: Final = (48,)
 _ITEM_PROBES: Final = (16, 4, 1)
@@ -118,18 +120,27 @@ def _diff_texts(old: str, new: str, path: _Path) -> list[Op]:
 def _diff_dicts(old: dict[str, Tree], new: dict[str, Tree], path: _Path) -> list[Op]:
     ops: list[Op] = []
     keys, old_keys = list(new), list(old)
-    kept = len(old)
-    if keys[:kept] != old_keys:
-        # "set" adds a key at the end, so those from the first one out of place are set anew.
-        remaining = iter(old_keys)
-        kept = next((at for at, key in enumerate(keys) if key not in remaining), len(keys))
-        staying = set(keys[:kept])
-        ops += (["remove", [*path, key]] for key in old_keys if key not in staying)
-    for key, item in islice(new.items(), kept):
-        if old[key] is not item:
+    only_grew = keys[: len(old)] == old_keys
+    placed = [(len(old), len(new))] if only_grew else _misplaced(old_keys, keys)
+    arriving = {key for start, end in placed for key in keys[start:end]}
+    ops += (["remove", [*path, key]] for key in old_keys if key in arriving or key not in new)
+    for key, item in new.items():
+        if key not in arriving and old[key] is not item:
             ops += _diff(old[key], item, [*path, key])
-    ops += (["set", [*path, key], new[key]] for key in keys[kept:])
+    for start, end in placed:
+        if end == len(new):
+            ops += (["set", [*path, key], new[key]] for key in keys[start:])
+        else:
+            ops.append(["splice", path, start, 0, {key: new[key] for key in keys[start:end]}])
     return ops
+
+
+def _misplaced(old_keys: list[str], keys: list[str]) -> list[tuple[int, int]]:
+    """The ranges of `keys` without which the rest are old keys in their old order."""
+    runs = [(j, end) for _, _, j, end in _checked_gaps(old_keys, keys, old_keys, keys) if end > j]
+    if len(runs) > _MOST_DICT_SPLICES:
+        return [*runs[:_MOST_DICT_SPLICES], (runs[_MOST_DICT_SPLICES][0], len(keys))]
+    return runs
 
 
 def _diff_lists(old: list[Tree], new: list[Tree], path: _Path) -> list[Op]:
@@ -137,8 +148,9 @@ def _diff_lists(old: list[Tree], new: list[Tree], path: _Path) -> list[Op]:
     if head == len(old):
         return [["splice", path, head, 0, new[head:]]] if len(new) > head else []
     ops: list[Op] = []
-    for i, old_end, j, new_end in _list_gaps(old[head:], new[head:]):
-        gone, come = old[head + i : head + old_end], new[head + j : head + new_end]
+    before, after = old[head:], new[head:]
+    for i, old_end, j, new_end in _slide(before, after) or _list_gaps(before, after):
+        gone, come = before[i:old_end], after[j:new_end]
         at_front = head + j == 0 and head + new_end < len(new)
         ops += _replace_items(gone, come, path, head + j, at_front)
     return ops
@@ -158,10 +170,19 @@ def _common_head(old: list[Tree], new: list[Tree]) -> int:
     return head
 
 
+def _slide(old: list[Tree], new: list[Tree]) -> list[Gap]:
+    """The gaps of a window that lost a few items at the front, if that is what happened."""
+    for dropped in range(max(1, len(old) - len(new)), min(_LONGEST_SLIDE, len(old) // 2)):
+        kept = len(old) - dropped
+        if same(old[dropped], new[0]) and same(old[dropped:], new[:kept]):
+            added = [Gap(len(old), len(old), kept, len(new))] if len(new) > kept else []
+            return [Gap(0, dropped, 0, 0), *added]
+    return []
+
+
 def _list_gaps(old: list[Tree], new: list[Tree]) -> Iterator[Gap]:
     """Match by identity where most items are shared, which is cheap, and the rest by content."""
-    old_ids: list[Hashable] = list(map(id, old))
-    new_ids: list[Hashable] = list(map(id, new))
+    old_ids, new_ids = list(map(id, old)), list(map(id, new))
     if 2 * len(set(old_ids).intersection(new_ids)) <= min(len(old), len(new)):
         yield from _content_gaps(old, new)
         return
@@ -173,13 +194,13 @@ def _list_gaps(old: list[Tree], new: list[Tree]) -> Iterator[Gap]:
 def _content_gaps(old: list[Tree], new: list[Tree]) -> list[Gap]:
     if not old or not new:
         return [Gap(0, len(old), 0, len(new))]
-    old_keys: list[Hashable] = list(map(crc32, map(_dumps, old)))
-    new_keys: list[Hashable] = list(map(crc32, map(_dumps, new)))
+    old_keys = list(map(crc32, map(_dumps, old)))
+    new_keys = list(map(crc32, map(_dumps, new)))
     return _checked_gaps(old, new, old_keys, new_keys)
 
 
 def _checked_gaps(
-    old: list[Tree], new: list[Tree], old_keys: list[Hashable], new_keys: list[Hashable]
+    old: list[Tree], new: list[Tree], old_keys: list[Any], new_keys: list[Any]
 ) -> list[Gap]:
     """The gaps between runs of equal keys. Keys can collide, so each run is compared too."""
     found: list[Gap] = []
@@ -249,12 +270,18 @@ def _apply_one(root: list[Tree], op: Op, copies: dict[int, Tree]) -> None:
 def _splice(parent: Tree, key: str | int, op: Op, copies: dict[int, Tree]) -> None:
     _, _, start, length, inserted = op
     target = parent[key]
-    if type(target) is not type(inserted) or type(target) not in (list, str):
+    if type(target) is not type(inserted) or type(target) not in (list, str, dict):
         raise TypeError(f"a {type(inserted).__name__} is spliced into a {type(target).__name__}")
     if not (type(start) is type(length) is int and 0 <= start <= start + length <= len(target)):
         raise IndexError("the splice is out of range")
     if type(target) is str:
         parent[key] = target[:start] + inserted + target[start + length :]
+    elif type(target) is dict:
+        entries = list(target.items())
+        entries[start : start + length] = inserted.items()
+        parent[key] = dict(entries)
+        if len(parent[key]) < len(entries):
+            raise ValueError("the splice repeats a key")
     else:
         _own(parent, key, copies)[start : start + length] = inserted
 

@@ -41,7 +41,8 @@ def _write_str(encoder: Encoder, value: str, depth: int) -> Tree:
         return value
     parts: list[str | int] = []
     for lone, run in groupby(value, lambda char: "\ud800" <= char <= "\udfff"):
-        parts += map(ord, run) if lone else ["".join(run)]
+        text = "".join(run)
+        parts += map(ord, text) if lone else [text]
     return {TAG: "str", "v": parts}
 
 
@@ -105,7 +106,7 @@ def _write_stand_in(encoder: Encoder, value: StoredObject, depth: int) -> Tree:
         raise Refusal(value, "the names of its fields must be plain strings.")
     if not has_fields(tree):
         return {**tree, "v": encoder.inner(value, value.fields.get("value"), depth)}
-    if "extra" not in tree:
+    if tree.get("extra") is None:
         return {**tree, "v": encoder.fields(value.fields, depth)}
     declared = {name: item for name, item in value.fields.items() if name in tree["v"]}
     extra = {name: item for name, item in value.fields.items() if name not in declared}

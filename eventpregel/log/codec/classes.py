@@ -2,6 +2,7 @@
 
 import sys
 import typing
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
@@ -32,7 +33,7 @@ class ClassFinder:
     def __init__(self, schemas: Iterable[Any], needed: bool) -> None:
         self._schemas = tuple(schemas)
         self._needed = needed
-        self._declared: dict[str, type] | None = None
+        self._declared: dict[str, type] | None = None if self._schemas else {}
         self._scanned: dict[str, type | None] = {}
         self.encoded: dict[str, type] = {}
 
@@ -47,7 +48,7 @@ class ClassFinder:
     def find(self, name: str) -> type | None:
         return (
             BY_NAME.get(name)
-            or self._in_schemas().get(name)
+            or (self._declared or self._in_schemas()).get(name)
             or self.encoded.get(name)
             or _unreachable.get(name)
             or _in_module(name)
@@ -120,7 +121,8 @@ def _descendants(root: type) -> Iterator[type]:
     classes, seen = [root], set()
     for cls in classes:
         yield cls
-        for child in type.__subclasses__(cls):
+        children: list[type] = type.__subclasses__(cls)
+        for child in children:
             if id(child) not in seen:
                 seen.add(id(child))
                 classes.append(child)
@@ -153,6 +155,7 @@ def _field_hints(cls: type) -> list[Any]:
     hints = []
     for base in cls.__mro__:
         namespace = getattr(sys.modules.get(base.__module__), "__dict__", {})
+        names = ChainMap(namespace, dict(vars(base)))
         annotations: dict[str, Any] = {}
         with suppress(Exception):
             annotations = dict(base.__annotations__)
@@ -160,7 +163,7 @@ def _field_hints(cls: type) -> list[Any]:
         for hint in annotations.values():
             holder = type("Holder", (), {"__annotations__": {"hint": hint}})
             try:
-                hints.append(typing.get_type_hints(holder, namespace, vars(base))["hint"])
+                hints.append(typing.get_type_hints(holder, namespace, names)["hint"])
             except Exception:
                 hints.append(hint)
     return hints

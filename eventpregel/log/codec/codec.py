@@ -1,7 +1,8 @@
 """`ValueCodec`: the door to the walks, where their faults become the public errors."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from math import isfinite
+from typing import Any, Final, Literal
 
 import attrs
 
@@ -9,12 +10,24 @@ from eventpregel.core.commands import Command, Interrupt, Overwrite, Send
 from eventpregel.core.errors import CorruptLogError, StoredTypeError
 from eventpregel.core.foreign import Foreign
 from eventpregel.core.trees import TAG, Tree
-from eventpregel.log.codec import exceptions
 from eventpregel.log.codec.classes import ClassFinder
 from eventpregel.log.codec.decoder import SCALARS, Decoder
 from eventpregel.log.codec.dispatch import reader_for, writer_for
-from eventpregel.log.codec.encoder import INT_LIMIT, Encoder
+from eventpregel.log.codec.encoder import Encoder
 from eventpregel.log.codec.faults import MAX_SIZE, Refusal
+
+_FEW: Final = 8
+_SHORT_TEXT: Final = MAX_SIZE // _FEW
+
+
+def _is_own_tree(value: Any) -> bool:
+    """A quick yes for the commonest values, which spares setting up a walk."""
+    kind = type(value)
+    if kind is str:
+        return len(value) < _SHORT_TEXT and str.isascii(value)
+    if kind is int:
+        return int.bit_length(value) < 64
+    return value is None or kind is bool or (kind is float and isfinite(value))
 
 
 class ValueCodec:
@@ -42,25 +55,30 @@ class ValueCodec:
 
     def encode(self, value: Any) -> Tree:
         """A tree that shares nothing mutable with `value`. Raises `UnstorableValueError`."""
-        kind = type(value)
-        if kind is str:
-            if value.isascii() and len(value) < MAX_SIZE:
-                return value
-        elif kind is int:
-            if -INT_LIMIT <= value < INT_LIMIT:
-                return value
-        elif value is None or kind is bool:
+        if _is_own_tree(value):
             return value
+        kind = type(value)
+        if kind is dict and len(value) <= _FEW:
+            for key, item in value.items():
+                if type(key) is not str or key == TAG or not (key.isascii() and _is_own_tree(item)):
+                    break
+            else:
+                return value.copy()
         try:
             return Encoder(writer_for, self._classes, self._volatile).encode(value, 0)
         except Refusal as refusal:
             if self._volatile:
                 return self._share(value)
             raise refusal.explain(value) from refusal.__cause__
+        except Exception:
+            # Such as a class that cannot be hashed, or a dict that another thread is changing.
+            if self._volatile:
+                return self._share(value)
+            raise
 
     def _share(self, value: Any) -> Tree:
         """Share a value that is past the limits, but leave a command around it readable."""
-        if type(value) not in (Command, Interrupt, Overwrite, Send):
+        if not any(type(value) is cls for cls in (Command, Interrupt, Overwrite, Send)):
             return Foreign(value)
         parts = attrs.asdict(value, recurse=False)
         tree = self.encode(type(value)(**dict.fromkeys(parts, 0)))
@@ -71,7 +89,7 @@ class ValueCodec:
     def _encode_or_share(self, value: Any) -> Tree:
         try:
             return Encoder(writer_for, None, True).encode(value, 1)
-        except Refusal:
+        except Exception:
             return Foreign(value)
 
     def decode(self, tree: Tree) -> Any:
@@ -87,6 +105,8 @@ class ValueCodec:
 
     def encode_error(self, error: BaseException) -> Tree:
         """Like `encode`, but never refuses: what cannot be stored is described."""
+        from eventpregel.log.codec import exceptions
+
         return exceptions.write(Encoder(writer_for, self._classes, False), error, 0)
 
     def decode_error(self, tree: Tree) -> BaseException:

@@ -55,9 +55,9 @@ class Decoder:
         return value
 
     def items(self, tree: Tree) -> list[Any]:
-        if len(expect(list, tree)) >= _LONG_LIST:
+        if type(tree) is not list or len(tree) >= _LONG_LIST:
             # The usual long lists are checked and copied without a Python step per item.
-            kinds = set(map(type, tree))
+            kinds = set(map(type, expect(list, tree)))
             if kinds <= SCALARS:
                 return list(tree)
             if kinds == {dict} and _all_flat(tree):
@@ -70,15 +70,14 @@ class Decoder:
         return dict(zip(flat[::2], flat[1::2], strict=True))
 
     def class_of(self, tree: Tree) -> type | None:
-        carried = tree.get("class")
-        if type(carried) is Foreign:
-            return carried.value  # type: ignore[no-any-return]
-        return self.classes.find(expect(str, tree["type"]))
+        if "class" in tree:
+            return tree["class"].value  # type: ignore[no-any-return]
+        return self.classes.find(tree["type"])
 
     def stand_in(self, tree: Tree) -> StoredObject:
         content = tree["v"]
         fields = self.fields(content) if has_fields(tree) else {"value": self.decode(content)}
-        if "extra" in tree:
+        if tree.get("extra") is not None:
             fields |= expect(dict, self.decode(tree["extra"]))
         stand_in = StoredObject(expect(str, tree.get("type", tree[TAG])), fields)
         stand_in._tree = tree

@@ -1,4 +1,7 @@
-"""Which writer takes a class, and which reader a tag."""
+"""Which writer takes a class, and which reader a tag.
+
+All but the basic ones are imported on first use, as most programs need few of them.
+"""
 
 from enum import Enum
 from functools import cache
@@ -6,47 +9,48 @@ from typing import Any, Final
 
 from eventpregel.core.foreign import Foreign
 from eventpregel.core.trees import Tree
-from eventpregel.log.codec import arrays, basics, exceptions, objects
+from eventpregel.log.codec import basics
 from eventpregel.log.codec.decoder import Reader
 from eventpregel.log.codec.encoder import Encoder, Writer, in_parts, whole
 from eventpregel.log.codec.faults import REGISTER, Refusal
-from eventpregel.log.codec.registry import per_class
+from eventpregel.log.codec.registry import BY_CLASS, per_class
 
 _STANDARD_MODULES: Final = ("datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo")
-_READERS: Final[dict[str, Reader]] = {
-    **basics.READERS,
-    **objects.READERS,
-    "error": exceptions.read,
-    "numpy": arrays.read,
-}
 
 
 @per_class
 def writer_for(cls: type) -> Writer:
+    registration = BY_CLASS.get(cls)
+    if cls in basics.WRITERS and not (registration and registration.encode):
+        return in_parts(basics.WRITERS[cls])
+    from eventpregel.log.codec import objects
+
     if converter := objects.converter_of(cls):
         return whole(objects.custom_writer(cls, converter))
-    if writer := basics.WRITERS.get(cls):
-        return in_parts(writer)
     if issubclass(cls, BaseException):
         return _write_error
-    return whole(_object_writer(cls) or _refuse)
-
-
-def _object_writer(cls: type) -> Writer | None:
     if issubclass(cls, Enum):
-        return objects.enum_writer(cls)
-    if str(cls.__module__).partition(".")[0] in _STANDARD_MODULES:
+        return whole(objects.enum_writer(cls))
+    layout = objects.layout_of(cls)
+    return whole(layout.write if layout else _library_writer(cls) or _refuse)
+
+
+def _library_writer(cls: type) -> Writer | None:
+    package = str(cls.__module__).partition(".")[0]
+    if package in _STANDARD_MODULES:
         from eventpregel.log.codec import standard
 
-        if cls in standard.WRITERS:
-            return standard.WRITERS[cls]
-    if arrays.is_numpy(cls):
-        return arrays.write
-    layout = objects.layout_of(cls)
-    return layout.write if layout else None
+        return standard.WRITERS.get(cls)
+    if package == "numpy":
+        from eventpregel.log.codec import arrays
+
+        return arrays.write if arrays.is_numpy(cls) else None
+    return None
 
 
 def _write_error(encoder: Encoder, error: BaseException, depth: int) -> Tree:
+    from eventpregel.log.codec import exceptions
+
     # A copy would lose its traceback, so an error is shared where that is allowed.
     return Foreign(error) if encoder.classes is None else exceptions.write(encoder, error, depth)
 
@@ -65,8 +69,13 @@ def _refuse(encoder: Encoder, value: Any, depth: int) -> Tree:
 
 @cache
 def reader_for(tag: str) -> Reader:
-    if tag in _READERS:
-        return _READERS[tag]
+    if tag in basics.READERS:
+        return basics.READERS[tag]
+    from eventpregel.log.codec import arrays, exceptions, objects
+
+    readers = {**objects.READERS, "error": exceptions.read, "numpy": arrays.read}
+    if tag in readers:
+        return readers[tag]
     from eventpregel.log.codec import standard
 
     if tag in standard.READERS:

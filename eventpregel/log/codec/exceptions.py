@@ -15,7 +15,9 @@ from eventpregel.log.codec.registry import default_name, name_of, per_class
 from eventpregel.log.codec.standins import StoredError, StoredObject
 
 _LONGEST_MESSAGE: Final = 1_000_000
+_LARGEST_PART: Final = 8 * 1024 * 1024
 _VALIDATION_ERROR: Final = "pydantic_core._pydantic_core:ValidationError"
+_FIXED_TEXT: Final = "_eventpregel_message"
 _IMPLIED_BASES: Final = (Exception, BaseException)
 
 
@@ -43,7 +45,11 @@ def _slots_of(cls: type) -> dict[str, Any]:
 
 def write(encoder: Encoder, error: BaseException, depth: int) -> Tree:
     if isinstance(error, StoredError):
-        return error._tree or {TAG: "error", "type": error.type_name, "message": error.message}
+        return error._tree or {
+            TAG: "error",
+            "type": _printable(error.type_name),
+            "message": _message_of(error),
+        }
     cls: Any = vars(type(error)).get(REBUILT, type(error))
     tree: dict[str, Tree] = {TAG: "error", "type": name_of(cls), "message": _message_of(error)}
     if encoder.classes is None:
@@ -68,18 +74,20 @@ def _parts(encoder: Encoder, error: BaseException, cls: type, depth: int) -> dic
 
     slots = _slots_of(cls)
     args = BaseException.__dict__["args"].__get__(error)
-    grouped = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    grouped: tuple[BaseException, ...] = ()
+    if isinstance(error, BaseExceptionGroup):
+        args, grouped = (error.message,), error.exceptions
     parts: dict[str, Tree] = {
         "bases": [
             name_of(base)
             for base in cls.__mro__[1:]
             if issubclass(base, BaseException) and base not in _IMPLIED_BASES
         ],
-        "args": [part(arg) for arg in ([error.message] if grouped else args)],  # type: ignore[attr-defined]
+        "args": [part(arg) for arg in args],
         "attributes": {
             name: part(item)
             for name, item in state_of(error, slots).items()
-            if type(name) is str and name != TAG and is_text(name)
+            if type(name) is str and name not in (TAG, _FIXED_TEXT) and is_text(name)
             if item is not None or name not in slots or _is_declared(slots[name])
         },
         "errors": [part(member) for member in grouped],
@@ -99,7 +107,8 @@ def _encode_or_describe(encoder: Encoder, value: Any, depth: int) -> Tree:
     size = encoder.size
     with suppress(Exception):
         tree = encoder.encode(value, depth)
-        if encoder.size < MAX_SIZE // 2:  # The event must have room for the rest.
+        # An error must always fit in an event, beside whatever else is there.
+        if encoder.size - size < _LARGEST_PART and encoder.size < MAX_SIZE // 2:
             return tree
     encoder.size = size
     return {TAG: "described", "type": name_of(type(value)), "v": _response_fields(value)}
@@ -169,7 +178,7 @@ def _rebuild(
         # Its text came from something that was not stored.
         with suppress(Exception):
             error = _assemble(_with_fixed_text(cls), args, attributes, members)
-            vars(error)["__stored_message__"] = message
+            vars(error)[_FIXED_TEXT] = message
     return error
 
 
@@ -209,7 +218,7 @@ def _with_fixed_text(cls: type) -> type:
         REBUILT: cls,
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
-        "__str__": lambda self: vars(self).get("__stored_message__", ""),
+        "__str__": lambda self: vars(self).get(_FIXED_TEXT, ""),
     }
     return type(cls.__name__, (cls,), namespace)
 

@@ -7,6 +7,7 @@ made of it. Only the default of a field that was added since is computed.
 import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property, partial
 from types import MemberDescriptorType
 from typing import Any, Final, TypeAlias
@@ -56,6 +57,7 @@ class Layout:
         self.order = list(defaults)
         self.slots = slots_of(cls)
         self.has_dict = bool(cls.__dictoffset__)
+        self.only_dict = self.has_dict and not self.slots and not issubclass(cls, tuple)
         self.caches_hash = _HASH_CACHE in getattr(
             getattr(cls.__hash__, "__code__", None), "co_names", ()
         )
@@ -68,10 +70,10 @@ class Layout:
         }
 
     def state(self, value: Any) -> State:
-        return state_of(value, self.slots) if self.slots or not self.has_dict else value.__dict__
+        return state_of(value, self.slots)
 
     def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:
-        state = self.state(value)
+        state = value.__dict__ if self.only_dict else self.state(value)
         regular = list(state) == self.order
         fields = state if regular else {name: state[name] for name in self.order if name in state}
         try:
@@ -183,8 +185,6 @@ def is_plain(cls: type) -> bool:
 
 
 def _constant(default: Any) -> Default:
-    from copy import deepcopy
-
     return None if default is MISSING else lambda others: deepcopy(default)
 
 

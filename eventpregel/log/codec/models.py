@@ -2,15 +2,23 @@
 
 import sys
 import typing
+from functools import partial
 from types import NoneType, UnionType
 from typing import Any, Final
 
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import ClassFinder
 from eventpregel.log.codec.decoder import Decoder
-from eventpregel.log.codec.encoder import Encoder
+from eventpregel.log.codec.encoder import Encoder, is_text
 from eventpregel.log.codec.faults import Misfit, expect
-from eventpregel.log.codec.layouts import Layout, State, is_plain, make_default, pydantic_default
+from eventpregel.log.codec.layouts import (
+    Default,
+    Layout,
+    State,
+    is_plain,
+    make_default,
+    pydantic_default,
+)
 from eventpregel.log.codec.registry import name_of
 
 _GENERIC_BUILTINS: Final = (list, dict, set, frozenset, tuple)
@@ -27,19 +35,25 @@ class ModelLayout(Layout):
         self.set_given = self.slots.pop("__pydantic_fields_set__").__set__
         self.set_extra = self.slots.pop("__pydantic_extra__").__set__
         self.set_private = self.slots.pop("__pydantic_private__").__set__
+        self.only_dict = not self.slots
         self.allows_extra = cls.model_config.get("extra") == "allow"
-        self.private = cls.__private_attributes__
+        self.names = frozenset(self.order)
+        self.private = _private_defaults(cls)
         self.generic = _write_hint(cls) if cls.__pydantic_generic_metadata__["origin"] else None
 
     def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:
         tree = Layout.write(self, encoder, value, depth)
-        tree["given"] = sorted(value.__pydantic_fields_set__)
+        given = value.__pydantic_fields_set__
+        if not given <= self.names:
+            given = [name for name in given if type(name) is str and is_text(name)]
+        tree["given"] = sorted(given)
         extra, private = value.__pydantic_extra__, value.__pydantic_private__
-        if extra or (extra is not None and not self.allows_extra):
+        if extra or (extra is not None) != self.allows_extra:
             tree["extra"] = encoder.inner(value, extra, depth)
-            tree["given"] = encoder.items(tree["given"], depth)
         if private is not None:
             tree["private"] = encoder.inner(value, private, depth)
+            if deleted := [name for name in self.private if name not in private]:
+                tree["unset"] = [*tree.get("unset", ()), *deleted]
         if self.generic:
             tree["generic"] = self.generic
         return tree
@@ -47,33 +61,47 @@ class ModelLayout(Layout):
     def read(self, decoder: Decoder, tree: Tree) -> Any:
         state = self.read_state(decoder, tree)
         extra: State | None = {} if self.allows_extra else None
-        given = tree.get("given")
         if "extra" in tree:
-            extra, given = expect(dict, decoder.decode(tree["extra"])), decoder.items(given)
-            for name in extra.keys() & self.defaults.keys() - tree["v"].keys():
-                state[name] = extra.pop(name)  # It has become a field since.
+            extra = self._read_extra(decoder, tree, state)
         value = object.__new__(self.cls)
         if self.slots:
             self.fill(value, state)
         else:
             _set_attribute(value, "__dict__", state)
-        self.set_given(value, set(given if type(given) is list else tree["v"]))
+        self.set_given(value, set(tree["given"] if "given" in tree else tree["v"]))
         self.set_extra(value, extra)
         has_private = self.private or "private" in tree
         self.set_private(value, self._read_private(decoder, tree) if has_private else None)
         return value
 
+    def _read_extra(self, decoder: Decoder, tree: Tree, state: State) -> State | None:
+        if tree["extra"] is None:
+            return None
+        extra = expect(dict, decoder.decode(tree["extra"]))
+        for name in extra.keys() & (self.names - tree["v"].keys()):
+            state[name] = extra.pop(name)  # It has become a field since.
+        return extra
+
     def _read_private(self, decoder: Decoder, tree: Tree) -> State:
         private = expect(dict, decoder.decode(tree.get("private", {})))
-        undefined = sys.modules["pydantic_core"].PydanticUndefined
-        for name, declared in self.private.items():
-            if name in private:
-                continue
-            if declared.default_factory is not None:
-                private[name] = make_default(name, lambda _, it=declared: it.default_factory(), {})
-            elif declared.default is not undefined:
-                private[name] = declared.get_default()
+        for name, default in self.private.items():
+            if name not in private and name not in tree.get("unset", ()):
+                private[name] = make_default(name, default, {})
         return private
+
+
+def _private_defaults(cls: Any) -> dict[str, Default]:
+    """For those private attributes that have one."""
+    undefined = sys.modules["pydantic_core"].PydanticUndefined
+    return {
+        name: partial(_private_default, declared)
+        for name, declared in cls.__private_attributes__.items()
+        if declared.default_factory is not None or declared.default is not undefined
+    }
+
+
+def _private_default(declared: Any, others: State) -> Any:
+    return declared.default_factory() if declared.default_factory else declared.get_default()
 
 
 def model_layout(cls: Any) -> Layout | None:

@@ -63,7 +63,7 @@ def _read_custom(decoder: Decoder, tree: Tree) -> Any:
     cls = decoder.class_of(tree)
     converter = converter_of(cls) if cls else None
     if converter is None or converter.decode is None:
-        raise Misfit(f"it is not registered in this process. To load it, {REGISTER}.")
+        raise Misfit(f"its class is not loaded, or not registered. Import it, or {REGISTER}.")
     value = _or_misfit(converter.decode, decoder.decode(content), "its registered `decode`")
     if type(value) is not cls:
         raise Misfit(f"its registered `decode` returned a {type(value).__name__}.")
@@ -108,7 +108,8 @@ def _read_enum(decoder: Decoder, tree: Tree) -> Enum:
 
 
 def _read_object(decoder: Decoder, tree: Tree) -> Any:
-    layout = layout_of(_class_of(decoder, tree))
+    cls = None if "generic" in tree else decoder.class_of(tree)
+    layout = layout_of(cls or _class_of(decoder, tree))
     if layout is None:
         raise Misfit("the class of that name is not a data class.")
     return layout.read(decoder, tree)

@@ -37,7 +37,7 @@ def _zone_name(zone: Any) -> str | None:
 
 
 def _write_moment(encoder: Encoder, value: datetime | time, depth: int) -> Tree:
-    tree: dict[str, Tree] = {TAG: type(value).__name__, "v": value.isoformat()}
+    tree: dict[str, Tree] = {TAG: type(value).__name__, "v": None}
     zone = value.tzinfo
     in_text = zone is None or (
         type(zone) is timezone
@@ -46,6 +46,7 @@ def _write_moment(encoder: Encoder, value: datetime | time, depth: int) -> Tree:
     )
     if not in_text:
         tree["zone"] = encoder.encode(zone, depth)
+    tree["v"] = value.isoformat()  # Only now: this calls the zone, which may be refused.
     if value.fold:
         tree["fold"] = 1
     return tree
