@@ -72,7 +72,8 @@ def _longest_match(old: str, new: str, widths: Sequence[int]) -> _Match | None:
         return match and _Match(match.size, match.new_start, match.old_start)
     for width in widths:
         if matches := list(_probe(old, new, width)):
-            return max(matches, key=lambda match: match.size)
+            # Of equals, the most central halves the work that is left.
+            return max(matches, key=lambda it: (it.size, -abs(2 * it.new_start - len(new))))
     return None
 
 

@@ -58,7 +58,7 @@ def exact(value):
     """A description that is equal only for values of the same types, order and hidden state."""
     kind = type(value)
     if kind in (set, frozenset):
-        return kind, Counter(repr(exact(member)) for member in value)
+        return kind, sorted(repr(exact(member)) for member in value)
     if isinstance(value, dict):
         pairs = [(exact(key), exact(item)) for key, item in value.items()]
         return kind, getattr(value, "default_factory", None), pairs
@@ -110,7 +110,7 @@ hashables = st.recursive(
 )
 
 
-def _containers(inner):
+def _container_of(inner):
     lists = st.lists(inner, max_size=4)
     mappings = st.dictionaries(hashables | _names | st.just("$"), inner, max_size=3)
     return st.one_of(
@@ -134,6 +134,12 @@ def _containers(inner):
         st.builds(Command, update=inner, goto=st.just(["node"])),
         st.builds(Command, resume=inner),
     )
+
+
+def _containers(inner):
+    # Wrapped, or the strategy's repr would grow twentyfold with each level.
+    choice = _container_of(inner)
+    return st.composite(lambda draw: draw(choice))()
 
 
 values = st.recursive(leaves | st.binary(max_size=4).map(bytearray), _containers, max_leaves=10)

@@ -112,6 +112,11 @@ def test_a_small_change_makes_a_small_delta(name):
         assert weight(check(old, new)) < 200
 
 
+def test_many_scattered_changes_do_not_repeat_what_stayed():
+    old = [{"n": n, "text": f"{n:400}"} for n in range(3000)]
+    assert weight(check(old, old[::2])) < weight(old[::2]) / 10
+
+
 def test_unrelated_values_are_replaced_in_one_operation():
     assert len(check(TEXT, random.Random(1000).randbytes(9000).hex())) == 1
     assert len(check(list(range(999)), list(range(1000, 2000)))) == 1
