@@ -1,5 +1,6 @@
 """The hash chain: each event's hash covers its envelope, its payload's text and the hash before."""
 
+from datetime import UTC, datetime
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ def link(previous: str, thread: str, offset: int, kind: str, at: str, payload: b
     """The hash of an event whose stored payload is these UTF-8 bytes."""
     digest = sha256(payload).hexdigest()
     return sha256(f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n{digest}".encode()).hexdigest()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
 def check(row: Row, previous: str, expected_offset: int) -> bytes:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from eventpregel.core.errors import LogBusyError, LogError
-from eventpregel.log.database import Batch, Database
+from eventpregel.log.database import Batch, Database, UnreachableError
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -19,6 +19,8 @@ _IDLE = 0.05
 
 _RECHECK = 0.25
 """Seconds after which a waiter looks again, in case Ctrl-C cut short the call that wakes it."""
+
+_NO_BATCH_AT_FAULT = (LogBusyError, UnreachableError)
 
 
 class Ticket:
@@ -136,7 +138,7 @@ class Committer:
             self._database.write([ticket.batch for ticket in tickets])
         except Exception as error:
             failure = error
-        if failure and len(tickets) > 1 and not isinstance(failure, LogBusyError):
+        if failure and len(tickets) > 1 and not isinstance(failure, _NO_BATCH_AT_FAULT):
             half = len(tickets) // 2  # Find the batches that are at fault.
             self._write(tickets[:half])
             self._write(tickets[half:])

@@ -18,6 +18,16 @@ def connect(
     if not timeout >= 0:
         raise ValueError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}.")
     where = ":memory:" if location is None else os.fsdecode(location)
+    if where.startswith(("postgresql://", "postgres://")):
+        try:
+            from eventpregel.log.postgres import PostgresDatabase
+        except ImportError as error:
+            raise LogError(
+                'A log on PostgreSQL needs psycopg. Run: pip install "eventpregel[postgres]"'
+            ) from error
+        return PostgresDatabase(where, fsync=fsync, timeout=timeout, readonly=readonly)
+    if re.search(r"(^|\s)(password|dbname)=", where):
+        raise LogError("Give a PostgreSQL log as a URL: postgresql://user@host:port/database.")
     if url := re.match(r"\s*(\w[\w+.-]+):(//|/(?=.*@))", where):
         # Only the scheme is shown, since the rest may hold a password.
         raise LogError(

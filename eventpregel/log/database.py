@@ -1,8 +1,10 @@
 """What the log asks of a database."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
+
+from eventpregel.core.errors import LogError
 
 Row: TypeAlias = tuple[str, int, str, str, str, str]
 """A stored event: thread, offset, kind, at, payload, hash. A bare tuple, as drivers give it."""
@@ -13,6 +15,13 @@ DELETIONS: Final = "$deleted"
 SNAPSHOTS_KEPT: Final = 3
 
 FORMAT_VERSION: Final = 1
+
+Progress: TypeAlias = Callable[[int], object]
+"""Called now and then during long work, with the number of events done since the last call."""
+
+
+class UnreachableError(LogError):
+    """The database's server did not answer within the timeout."""
 
 
 class Snapshot(NamedTuple):

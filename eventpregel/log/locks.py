@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from contextlib import suppress
 from hashlib import sha256
 
@@ -47,6 +48,7 @@ class Locks:
         self.fd = fd
         self.users = 0
         self.reset()
+        _all.add(self)
 
     def reset(self) -> None:
         # Reentrant, because the garbage collector may release a lease at any point.
@@ -138,6 +140,7 @@ def _first_byte(thread: str) -> int:
     return 2 + 2 * (int.from_bytes(digest[:8]) >> 4)
 
 
+_all: weakref.WeakSet[Locks] = weakref.WeakSet()
 _files: dict[tuple[int, int], Locks] = {}
 _files_mutex = threading.RLock()
 
@@ -147,12 +150,12 @@ def attach(database: str, *, write: bool) -> Locks:
     path = database + "-lock"
     with _files_mutex:
         try:
-            locks = _files.get(_identity(os.stat(path)))
+            locks = _files.get(identity(os.stat(path)))
         except FileNotFoundError:
             locks = None
         if locks is None:
             fd = _open(path, database, write)
-            locks = _files[_identity(os.fstat(fd))] = Locks(fd)
+            locks = _files[identity(os.fstat(fd))] = Locks(fd)
         locks.users += 1
         return locks
 
@@ -162,7 +165,7 @@ def detach(locks: Locks) -> None:
         locks.users -= 1
         if locks.fd is not None and not locks.users:
             fd, locks.fd = locks.fd, None
-            del _files[_identity(os.fstat(fd))]
+            del _files[identity(os.fstat(fd))]
             os.close(fd)
 
 
@@ -196,14 +199,14 @@ def _open(path: str, database: str, write: bool) -> int:
     return fd
 
 
-def _identity(stat: os.stat_result) -> tuple[int, int]:
+def identity(stat: os.stat_result) -> tuple[int, int]:
     return stat.st_dev, stat.st_ino
 
 
 def _start_child() -> None:
     global _files_mutex
     _files_mutex = threading.RLock()
-    for locks in _files.values():
+    for locks in _all:
         locks.reset()
 
 

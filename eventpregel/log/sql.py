@@ -1,18 +1,26 @@
 """The part of a database that is the same SQL on SQLite and on PostgreSQL."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, Final
 
-from eventpregel.core.errors import LogError, ThreadBusyError, UnknownThreadError
+from eventpregel.core.errors import (
+    LogBusyError,
+    LogError,
+    ThreadBusyError,
+    UnknownThreadError,
+    did_you_mean,
+)
 from eventpregel.log.chain import source_of
 from eventpregel.log.database import (
     DELETIONS,
     FORMAT_VERSION,
     SNAPSHOTS_KEPT,
     Batch,
+    Database,
     Execute,
     Row,
     Snapshot,
@@ -20,6 +28,7 @@ from eventpregel.log.database import (
 
 COLUMNS: Final = 'thread, "offset", kind, at, payload, hash'
 LAST_OFFSET: Final = 2**63 - 1
+OPENED_READONLY: Final = "it was opened read-only. Open it without `readonly`"
 
 PAGE_BYTES: Final = 1 << 21
 """A page of rows ends with the row that takes its payloads past this size."""
@@ -190,6 +199,16 @@ def _require_source(execute: Execute, row: Row) -> None:
         )
 
 
+def pauses(timeout: float, longest: float = 0.005, *, at_least: int = 1) -> Iterator[None]:
+    """Yield at once, and then after short sleeps until the time is up."""
+    deadline, pause = time.monotonic() + timeout, 0.0002
+    yield
+    while (at_least := at_least - 1) > 0 or time.monotonic() < deadline:
+        time.sleep(pause)
+        yield
+        pause = min(pause * 1.5, longest)
+
+
 def check_name(thread: str) -> None:
     """Refuse a name that some database could not hold, so that any thread can be moved."""
     if thread == DELETIONS:
@@ -204,6 +223,11 @@ def check_version(name: str, version: int) -> None:
             f"The log {name} has format version {version}, and this eventpregel reads up to"
             f" {FORMAT_VERSION}. Upgrade eventpregel."
         )
+
+
+def unknown_thread(database: Database, thread: str) -> UnknownThreadError:
+    hint = did_you_mean(thread, database.threads())
+    return UnknownThreadError(f"{database.name} has no thread {thread!r}. {hint}")
 
 
 def thread_busy(thread: str) -> ThreadBusyError:
@@ -223,6 +247,13 @@ def not_at_head(name: str) -> LogError:
     return LogError(
         f"The log {name} refused events that do not follow their thread's last event. Another"
         " writer has changed the thread, or an earlier write failed. Run the thread again."
+    )
+
+
+def busy(name: str, timeout: float) -> LogBusyError:
+    return LogBusyError(
+        f"Another connection kept the log {name} locked for more than {timeout:g} s. End its"
+        " transaction, or open the log with a longer `timeout`."
     )
 
 

@@ -1,11 +1,12 @@
 """The log in a SQLite file, or in memory."""
 
+import os
 import sqlite3
 import threading
-import time
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from eventpregel.core.errors import LogError
@@ -36,12 +37,14 @@ class SqliteDatabase(sql.SqlDatabase):
         self._reader, self._writer, self._locks = reader, writer, held
         self._timeout = timeout
         self.refusal: str | None = None  # Why the log cannot be written.
+        self.identity: tuple[int, int] | None = None  # Of the file, when it was opened.
         self._owner = object()
         self._finalizer = weakref.finalize(self, _let_go, reader, writer, held, self._owner)
         self._finalizer.atexit = False  # A user's exit hook may still write.
 
     def lock(self, thread: str) -> Lease:
         self._require_writable()
+        self._require_in_place()
         sql.check_name(thread)
         lease = locks.FileLease(self._locks, thread, self._owner)
         try:
@@ -69,15 +72,16 @@ class SqliteDatabase(sql.SqlDatabase):
             if holders.get(thread, False) is not getattr(batch.lease, "claim", None):
                 raise sql.lease_lost(thread)
         if statement := sql.as_one_statement(batches):
-            for _ in self._turn(*statement):
-                pass
+            self._run(*statement)
         else:
             for execute in self._turn():
                 sql.store(execute, batches)
 
-    def transaction(self) -> AbstractContextManager[Execute]:
+    @contextmanager
+    def transaction(self) -> Iterator[Execute]:
         self._require_writable()
-        return contextmanager(self._turn)()
+        self._require_in_place()
+        yield from self._turn()
 
     def query(self, statement: str, parameters: Sequence[Any] = (), /) -> list[Any]:
         return self._read(lambda connection: connection.execute(statement, parameters).fetchall())
@@ -99,11 +103,9 @@ class SqliteDatabase(sql.SqlDatabase):
             "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         )
         if size <= LARGEST_REWRITE:
-            for _ in self._turn("VACUUM"):
-                pass
-        for _ in _pauses(min(self._timeout, 1.0)):
-            for execute in self._turn("SELECT 1"):
-                [(pinned, _, _)] = execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._run("VACUUM")
+        for _ in sql.pauses(min(self._timeout, 1.0)):
+            [(pinned, _, _)] = self._run("PRAGMA wal_checkpoint(TRUNCATE)")
             if not pinned:
                 break
         else:
@@ -121,53 +123,57 @@ class SqliteDatabase(sql.SqlDatabase):
     def close(self) -> None:
         self._finalizer()
 
-    def _turn(
-        self, opening: str = "BEGIN IMMEDIATE", parameters: Sequence[Any] = ()
-    ) -> Iterator[Execute]:
-        """Wait for the turn to write, run `opening`, yield once, and commit.
+    def _run(self, statement: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """Write with one statement, which commits by itself."""
+        [rows] = self._turn_after(statement, parameters)
+        return rows
+
+    def _turn(self) -> Iterator[Execute]:
+        """Yield once, inside a transaction.
+
+        A `for` loop over this ends the turn wherever Ctrl-C lands, which `with` cannot promise.
+        """
+        for _ in self._turn_after("BEGIN IMMEDIATE"):
+            yield self._execute
+            self._execute("COMMIT")
+
+    def _turn_after(self, statement: str, parameters: Sequence[Any] = ()) -> Iterator[list[Any]]:
+        """Wait for the turn to write, run a statement, and yield its rows before giving way.
 
         The turn also covers the checkpoint that a commit may start: before SQLite 3.51.3, a write
-        that overlaps another connection's checkpoint can corrupt the file. A `for` loop over this
-        generator ends the turn wherever Ctrl-C lands, which `with` cannot promise.
+        that overlaps another connection's checkpoint can corrupt the file.
         """
-        held, me = self._locks, threading.get_ident()
-        if held.writer == me:
+        held, writer, pauses = self._locks, self._writer, None
+        if held.writer == threading.get_ident():
             raise LogError(f"Cannot write to the log {self.name} from inside another write to it.")
-        for _ in _pauses(self._timeout):
+        while True:
             try:
-                try:
-                    if held.take_turn():
-                        with self._writer.mutex:
-                            if (yield from self._attempt(opening, parameters)):
-                                return
-                finally:
+                if held.take_turn():
+                    with writer.mutex:
+                        connection = writer.connection()
+                        try:
+                            yield connection.execute(statement, parameters).fetchall()
+                        finally:
+                            connection.rollback()
                     held.end_turn()
-            except BaseException:
-                held.end_turn()  # Ctrl-C may have landed in the first call.
-                raise
-        raise sqlite_errors.busy(self.name, self._timeout)
-
-    def _attempt(self, opening: str, parameters: Sequence[Any]) -> Generator[Execute, None, bool]:
-        connection = None
-        try:
-            try:
-                connection = self._writer.connection()
-                connection.execute(opening, parameters).fetchall()
-            except FAILURES as error:
-                if sqlite_errors.is_busy(error):
-                    return False
-                raise self._explain(error) from error
-            yield self._execute
-            if connection.in_transaction:
-                self._execute("COMMIT")
-            return True
-        finally:
-            if connection is not None and self._finalizer.alive:
-                connection.rollback()
+                    return
+                held.end_turn()
+            except BaseException as error:
+                held.end_turn()
+                if not isinstance(error, FAILURES):
+                    raise
+                if not sqlite_errors.is_busy(error):
+                    raise self._explain(error) from error
+            pauses = pauses or sql.pauses(self._timeout)
+            if next(pauses, "expired"):
+                raise sql.busy(self.name, self._timeout)
 
     def _execute(self, statement: str, parameters: Sequence[Any] = (), /) -> list[Any]:
         try:
-            return self._writer.connection().execute(statement, parameters).fetchall()
+            connection = self._writer.connection()
+            if not connection.in_transaction:  # It would commit by itself.
+                raise LogError(f"The transaction on {self.name} has ended, after a failure in it.")
+            return connection.execute(statement, parameters).fetchall()
         except FAILURES as error:
             raise self._explain(error) from error
 
@@ -186,7 +192,12 @@ class SqliteDatabase(sql.SqlDatabase):
 
     def _read(self, action: Callable[[sqlite3.Connection], T]) -> T:
         try:
-            return self._reader.read(action)
+            try:
+                return self._reader.read(action)
+            except sqlite3.OperationalError as error:
+                if "UTF-8" not in str(error):
+                    raise
+                return self._reader.read(partial(_leniently, action))
         except FAILURES as error:
             raise self._explain(error) from error
 
@@ -199,18 +210,33 @@ class SqliteDatabase(sql.SqlDatabase):
         if self.refusal:
             raise LogError(f"Cannot write to the log {self.name}: {self.refusal}.")
 
+    def _require_in_place(self) -> None:
+        """SQLite would go on writing to a file that has lost its name, and so lose the events."""
+        with suppress(OSError):
+            if not self.identity or self.identity == locks.identity(os.stat(self.files[0])):
+                return
+        raise LogError(
+            f"The log {self.name} was moved, deleted or replaced while it was open. Open it again."
+        )
+
     def _explain(self, error: BaseException) -> LogError:
         return sqlite_errors.explain(error, self.name, self._timeout)
 
 
-def _pauses(timeout: float) -> Iterator[None]:
-    """Yield at once, and then after short sleeps until the time is up."""
-    yield
-    deadline, pause = time.monotonic() + timeout, 0.0002
-    while time.monotonic() < deadline:
-        time.sleep(pause)
-        yield
-        pause = min(pause * 1.5, 0.005)
+def _leniently(action: Callable[[sqlite3.Connection], T], connection: sqlite3.Connection) -> T:
+    """Read damaged text as bytes, so that the hash chain can name the event that holds it."""
+
+    def decode(data: bytes) -> str | bytes:
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return data
+
+    connection.text_factory = decode
+    try:
+        return action(connection)
+    finally:
+        connection.text_factory = str
 
 
 def _let_go(reader: Handle, writer: Handle, held: locks.Locks, owner: object) -> None:

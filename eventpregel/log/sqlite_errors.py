@@ -3,8 +3,8 @@
 import sqlite3
 from typing import Final
 
-from eventpregel.core.errors import CorruptLogError, LogBusyError, LogError
-from eventpregel.log.sql import closed, not_at_head
+from eventpregel.core.errors import CorruptLogError, LogError
+from eventpregel.log.sql import busy, closed, not_at_head
 
 FAILURES: Final = (sqlite3.Error, OSError, UnicodeError, OverflowError)
 
@@ -36,13 +36,6 @@ def explain(error: BaseException, name: str, timeout: float) -> LogError:
     if isinstance(error, sqlite3.ProgrammingError) and "closed" in str(error):
         return closed(name)
     return LogError(f"Cannot use the log {name}: {error}.")
-
-
-def busy(name: str, timeout: float) -> LogBusyError:
-    return LogBusyError(
-        f"Another connection kept the log {name} locked for more than {timeout:g} s. End its"
-        " transaction, or open the log with a longer `timeout`."
-    )
 
 
 def not_a_log(name: str) -> LogError:

@@ -22,6 +22,7 @@ class Handle:
 
     def __init__(self, path: str | None, timeout: float, pragmas: Sequence[str] = ()) -> None:
         self.path, self.writes = path, bool(pragmas)
+        self.creates = False  # Whether the next connection may make the file.
         self.mutex = threading.RLock()
         self._timeout, self._pragmas = min(timeout, 2e6), pragmas
         self._connection: sqlite3.Connection | None = None
@@ -52,7 +53,9 @@ class Handle:
             self.disconnect()
 
     def _open(self) -> sqlite3.Connection:
-        return self._connect(self.path, "mode=rwc" if self.writes else "mode=rw")
+        connection = self._connect(self.path, "mode=rwc" if self.creates else "mode=rw")
+        self.creates = False
+        return connection
 
     def _connect(self, path: str | None, options: str) -> sqlite3.Connection:
         connection = sqlite3.connect(

@@ -5,10 +5,10 @@ from contextlib import closing
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import locks, sqlite_errors, sqlite_schema
+from eventpregel.log.sql import OPENED_READONLY
 from eventpregel.log.sqlite import SqliteDatabase
 from eventpregel.log.sqlite_handles import Handle, Onlooker
 
-_OPENED_READONLY = "it was opened read-only. Open it without `readonly`"
 _SMALLEST_PAGE = 512
 
 
@@ -16,14 +16,14 @@ def open_memory(*, timeout: float, readonly: bool) -> SqliteDatabase:
     handle = Handle(None, 0, ["temp_store = MEMORY"])
     database = SqliteDatabase(":memory:", handle, handle, locks.Locks(), timeout)
     database.prepare()
-    database.refusal = _OPENED_READONLY if readonly else None
+    database.refusal = OPENED_READONLY if readonly else None
     return database
 
 
 def open_file(name: str, *, fsync: bool, timeout: float, readonly: bool) -> SqliteDatabase:
     try:
         path = _resolve(name)
-        refusal = _OPENED_READONLY if readonly else _why_unwritable(path)
+        refusal = OPENED_READONLY if readonly else _why_unwritable(path)
         missing = _inspect(name, path, timeout) if os.path.exists(path) else None
         if not refusal:
             return _open_writable(name, path, fsync, timeout, ready=missing == set())
@@ -95,7 +95,9 @@ def _open_writable(
     database = SqliteDatabase(name, reader, writer, locks.attach(path, write=True), timeout)
     try:
         if not ready:
+            writer.creates = True
             database.prepare()
+        database.identity = locks.identity(os.stat(path))
     except BaseException:
         database.close()
         raise

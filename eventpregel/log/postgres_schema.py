@@ -1,0 +1,100 @@
+"""What makes a PostgreSQL schema a log: its tables, its triggers and its format version."""
+
+from typing import Final
+
+from eventpregel.core.errors import LogError
+from eventpregel.log.database import FORMAT_VERSION, Execute
+from eventpregel.log.sql import check_version
+
+NOT_AT_HEAD: Final = "EP001"
+LEASE_LOST: Final = "EP002"
+
+LOCK_CLASS: Final = int.from_bytes(b"EvPg")
+"""The first half of our two-part advisory locks. The second is 0 to create a log, else its id."""
+
+_EVENTS = (
+    "CREATE TABLE eventpregel (format_version integer NOT NULL)",
+    f"INSERT INTO eventpregel VALUES ({FORMAT_VERSION})",
+    """CREATE TABLE events (
+        thread text COLLATE "C" NOT NULL,
+        "offset" bigint NOT NULL,
+        kind text NOT NULL,
+        at text NOT NULL,
+        payload text NOT NULL,
+        hash text NOT NULL,
+        PRIMARY KEY (thread, "offset")
+    )""",
+    """CREATE INDEX events_branched ON events (thread, "offset") WHERE kind = 'branched'""",
+    f"""CREATE OR REPLACE FUNCTION eventpregel_at_head() RETURNS trigger LANGUAGE plpgsql AS $$
+    BEGIN
+        IF NEW."offset" = 0 OR EXISTS (
+            SELECT FROM events WHERE thread = NEW.thread AND "offset" = NEW."offset" - 1
+        ) THEN
+            RETURN NEW;
+        END IF;
+        RAISE 'events are append-only: not at the head of the thread'
+            USING ERRCODE = '{NOT_AT_HEAD}';
+    END $$""",
+    """CREATE OR REPLACE FUNCTION eventpregel_no_change() RETURNS trigger LANGUAGE plpgsql AS $$
+    BEGIN
+        IF TG_OP = 'DELETE' AND current_setting('eventpregel.erasing', true) = 'on' THEN
+            RETURN NULL;
+        END IF;
+        RAISE 'events are append-only: only delete_thread removes any';
+    END $$""",
+    # A session holds its own key for as long as it holds threads. If the key is free, it died.
+    f"""CREATE OR REPLACE FUNCTION eventpregel_fence(session bigint) RETURNS void
+    LANGUAGE plpgsql AS $$
+    BEGIN
+        IF pg_try_advisory_xact_lock_shared(session) THEN
+            RAISE 'the writer has lost its lock' USING ERRCODE = '{LEASE_LOST}';
+        END IF;
+    END $$""",
+    """CREATE TRIGGER events_at_head BEFORE INSERT ON events
+    FOR EACH ROW EXECUTE FUNCTION eventpregel_at_head()""",
+    """CREATE TRIGGER events_no_change BEFORE UPDATE OR DELETE OR TRUNCATE ON events
+    FOR EACH STATEMENT EXECUTE FUNCTION eventpregel_no_change()""",
+)
+
+_SNAPSHOTS = """CREATE TABLE snapshots (
+    thread text COLLATE "C" NOT NULL,
+    "offset" bigint NOT NULL,
+    hash text NOT NULL,
+    body text NOT NULL,
+    checksum text NOT NULL,
+    PRIMARY KEY (thread, "offset")
+)"""
+
+_TABLES = """SELECT relname, oid::integer FROM pg_class
+WHERE relname IN ('eventpregel', 'events', 'snapshots') AND pg_table_is_visible(oid)"""
+
+
+def prepare(execute: Execute, name: str, *, readonly: bool) -> int:
+    """Find the log, creating what it lacks, and return an id that no other schema's log has."""
+    tables = _inspect(execute, name)
+    if readonly and not tables:
+        raise LogError(f"There is no log in {name}: it has no eventpregel tables. Check the URL.")
+    if not readonly and "snapshots" not in tables:
+        execute("BEGIN")
+        execute(f"SELECT pg_advisory_xact_lock({LOCK_CLASS}, 0)")
+        tables = _inspect(execute, name)
+        for statement in () if tables else _EVENTS:
+            execute(statement)
+        if "snapshots" not in tables:
+            execute(_SNAPSHOTS)
+        execute("COMMIT")
+        tables = _inspect(execute, name)
+    return tables["events"]
+
+
+def _inspect(execute: Execute, name: str) -> dict[str, int]:
+    tables = dict(execute(_TABLES))
+    if tables and not tables.keys() >= {"eventpregel", "events"}:
+        raise LogError(
+            f"{name} has a table {min(tables)!r} that is not part of an eventpregel log. Use"
+            " another database, or another schema: add ?options=-csearch_path%3DNAME to the URL."
+        )
+    if tables:
+        [(version,)] = execute("SELECT coalesce(max(format_version), 0) FROM eventpregel")
+        check_version(name, version)
+    return tables

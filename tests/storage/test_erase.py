@@ -1,0 +1,112 @@
+import json
+import random
+import re
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import pytest
+
+from eventpregel.core.errors import LogError, ThreadBusyError
+from eventpregel.log import sql, sqlite
+from eventpregel.log.connect import connect
+from eventpregel.log.database import DELETIONS, Snapshot
+from eventpregel.log.erase import delete_thread
+from eventpregel.log.verify import verify
+from tests.storage.support import branch, chained, erase, grow, write
+
+
+def test_a_deletion_leaves_a_record_and_frees_the_name(db):
+    rows, kept = chained("t", 3), grow(db, "kept", 2)
+    write(db, rows, Snapshot("t", 2, rows[2][5], "body", "sum"))
+    assert erase(db, "t") == ["t"]
+    assert erase(db, "t") == []
+    [(_, offset, kind, at, payload, _)] = db.read(DELETIONS)
+    assert (offset, kind) == (0, "thread_deleted")
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}\+00:00", at)
+    assert json.loads(payload) == {"name": "t", "last_offset": 2, "last_hash": rows[2][5]}
+    assert (list(db.threads()), list(db.read("kept"))) == (["kept"], kept)
+    assert list(db.snapshots("t")) == []
+    assert grow(db, "t", 1)[0][1] == 0
+    assert verify(db)
+
+
+def test_forks_go_only_when_told(db):
+    root = grow(db, "root", 2)
+    branch(db, "root", root[0])
+    branch(db, "grandchild", branch(db, "child", root[1]))
+    branch(db, "sibling", root[0])
+    with pytest.raises(LogError, match=r"'child', 'sibling', 'grandchild'.*forks=True"):
+        erase(db, "root")
+    assert erase(db, "sibling") == ["sibling"]
+    assert erase(db, "root", forks=True) == ["root", "child", "grandchild"]
+    assert list(db.threads()) == []
+    assert (verify(db).ok, verify(db).events) == (True, 4)
+
+
+@pytest.mark.parametrize("running", ["root", "child"])
+def test_nothing_goes_while_any_of_them_runs(db, running):
+    branch(db, "child", grow(db, "root", 1)[0])
+    lease = db.lock(running)
+    with pytest.raises(ThreadBusyError, match=running):
+        erase(db, "root", forks=True)
+    assert (list(db.threads()), db.head(DELETIONS)) == (["child", "root"], None)
+    lease.release()
+    assert erase(db, "root", forks=True) == ["root", "child"]
+
+
+def test_a_fork_that_races_a_deletion_is_never_orphaned(location, monkeypatch):
+    with closing(connect(location)) as db, closing(connect(location)) as other:
+        source, remove = grow(db, "t", 1)[0], db.remove
+
+        def fork_meanwhile(execute, thread):
+            forking.append(pool.submit(branch, other, "fork", source))
+            with suppress(TimeoutError):
+                forking[0].result(0.2)
+            remove(execute, thread)
+
+        monkeypatch.setattr(db, "remove", fork_meanwhile)
+        forking = []
+        with ThreadPoolExecutor(1) as pool:
+            assert erase(db, "t") == ["t"]
+        assert "no longer in the log" in str(forking[0].exception())
+        assert list(db.threads()) == []
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_bytes_are_gone_from_every_file(path):
+    """Interleaved threads make SQLite move rows between pages, which leaves copies behind."""
+    draw = random.Random(0)
+    threads = [
+        chained(str(n), [{"s": f"SECRET{n}" * draw.randrange(1, 90)} for _ in range(300)])
+        for n in range(12)
+    ]
+    turns = [iter(rows) for rows in threads] * 300
+    draw.shuffle(turns)
+    with closing(connect(path, fsync=False)) as db:
+        with db.transaction() as execute:
+            sql.append(execute, [next(rows) for rows in turns])
+        write(db, [], Snapshot("0", 0, "h", "SECRET0" * 5000, "sum"))
+        for n in range(2, 10):
+            for name in {"0", str(n)}:
+                delete_thread(db, name)
+                data = b"".join(file.read_bytes() for file in path.parent.iterdir())
+                assert f"SECRET{name}".encode() not in data
+        assert b"SECRET11" in data
+
+
+def test_a_reader_that_pins_the_wal_gets_a_warning(path):
+    with closing(connect(path, timeout=0.05)) as db, closing(sqlite3.connect(path)) as reader:
+        grow(db, "t", 3)
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM events").fetchall()
+        with pytest.warns(UserWarning, match="a reader still pins the WAL"):
+            assert delete_thread(db, "t") == ["t"]
+
+
+def test_a_log_too_large_to_rewrite_gets_a_warning(path, monkeypatch):
+    monkeypatch.setattr(sqlite, "LARGEST_REWRITE", 0)
+    with closing(connect(path)) as db:
+        grow(db, "t", 3)
+        with pytest.warns(UserWarning, match="Run VACUUM"):
+            delete_thread(db, "t")
