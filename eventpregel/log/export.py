@@ -174,7 +174,10 @@ class _Parser:
             raise self._reader.fault("the event repeats a key, or nests too deep") from None
         row = _row(fields, payload.decode(), previous)
         if row is None or fields.keys() != _FIELDS.keys():
-            raise self._reader.fault("the event does not match its hash")
+            raise self._reader.fault(
+                "the event does not match its hash, which covers its keys' order and its numbers'"
+                " spelling too"
+            )
         return row
 
 

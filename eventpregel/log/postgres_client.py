@@ -149,7 +149,9 @@ class Server:
             return sql.not_at_head(self.name)
         if state == "55P03":
             return sql.busy(self.name, self.timeout)
-        return LogError(f"Cannot use the log {self.name}: {self._reason(error)}.")
+        hint = error.diag.message_hint if isinstance(error, psycopg.Error) else None
+        cure = f" {hint}" if hint else ""
+        return LogError(f"Cannot use the log {self.name}: {self._reason(error)}.{cure}")
 
     def unreachable(self, error: BaseException | None) -> LogError:
         return UnreachableError(
