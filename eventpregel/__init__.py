@@ -1,1 +1,165 @@
-"""Agent graphs on an append-only event log."""
+"""Agent graphs on an append-only event log.
+
+Everything public is imported from here. The subpackages are private, and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from eventpregel.core.channels import (
+    AnyValue,
+    BaseChannel,
+    BinaryOperatorAggregate,
+    EphemeralValue,
+    LastValue,
+    NamedBarrierValue,
+    Topic,
+    UntrackedValue,
+)
+from eventpregel.core.commands import END, MISSING, START, Command, Interrupt, Overwrite, Send
+from eventpregel.core.errors import (
+    CorruptLogError,
+    EmptyChannelError,
+    EmptyInputError,
+    EventPregelError,
+    GraphChangedError,
+    GraphRecursionError,
+    GraphWarning,
+    InvalidUpdateError,
+    LiveCallError,
+    LogBusyError,
+    LogError,
+    NodeTimeoutError,
+    QuestionChangedError,
+    StoredTypeError,
+    ThreadBusyError,
+    UnknownInterruptError,
+    UnknownOffsetError,
+    UnknownThreadError,
+    UnstorableValueError,
+)
+from eventpregel.graph.builder import CompiledStateGraph, StateGraph
+from eventpregel.graph.calls import GraphOutput
+from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.functional import entrypoint
+from eventpregel.graph.messages import REMOVE_ALL_MESSAGES, MessagesState, add_messages
+from eventpregel.graph.pregel import NodeBuilder, Pregel
+from eventpregel.graph.schemas import IsLastStep, RemainingSteps
+from eventpregel.log.codec import StoredError, StoredObject, register_type
+from eventpregel.log.event import Event
+from eventpregel.log.eventlog import EventLog
+from eventpregel.runtime.caching import InMemoryCache
+from eventpregel.runtime.edits import StateUpdate
+from eventpregel.runtime.effects import effect, idempotency_key
+from eventpregel.runtime.futures import task
+from eventpregel.runtime.interrupts import interrupt
+from eventpregel.runtime.options import Durability
+from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
+from eventpregel.runtime.recorded import now, random, uuid4
+from eventpregel.runtime.scope import (
+    NodeError,
+    Runtime,
+    StreamWriter,
+    get_config,
+    get_runtime,
+    get_store,
+    get_stream_writer,
+)
+from eventpregel.runtime.signals import GraphBubbleUp, GraphInterrupt, ParentCommand
+from eventpregel.runtime.streams import StreamMode
+from eventpregel.runtime.views import PregelTask, StateSnapshot
+
+if TYPE_CHECKING:
+    from eventpregel.log.verify import Verification
+
+# Loaded on first use: they are slow to import, or need an optional extra.
+_LAZY = {
+    "Verification": "log.verify",
+}
+
+__all__ = [
+    "END",
+    "MISSING",
+    "REMOVE_ALL_MESSAGES",
+    "START",
+    "AnyValue",
+    "BaseChannel",
+    "BinaryOperatorAggregate",
+    "CachePolicy",
+    "Command",
+    "CompiledGraph",
+    "CompiledStateGraph",
+    "CorruptLogError",
+    "Durability",
+    "EmptyChannelError",
+    "EmptyInputError",
+    "EphemeralValue",
+    "Event",
+    "EventLog",
+    "EventPregelError",
+    "GraphBubbleUp",
+    "GraphChangedError",
+    "GraphInterrupt",
+    "GraphOutput",
+    "GraphRecursionError",
+    "GraphWarning",
+    "InMemoryCache",
+    "Interrupt",
+    "InvalidUpdateError",
+    "IsLastStep",
+    "LastValue",
+    "LiveCallError",
+    "LogBusyError",
+    "LogError",
+    "MessagesState",
+    "NamedBarrierValue",
+    "NodeBuilder",
+    "NodeError",
+    "NodeTimeoutError",
+    "Overwrite",
+    "ParentCommand",
+    "Pregel",
+    "PregelTask",
+    "QuestionChangedError",
+    "RemainingSteps",
+    "RetryPolicy",
+    "Runtime",
+    "Send",
+    "StateGraph",
+    "StateSnapshot",
+    "StateUpdate",
+    "StoredError",
+    "StoredObject",
+    "StoredTypeError",
+    "StreamMode",
+    "StreamWriter",
+    "ThreadBusyError",
+    "TimeoutPolicy",
+    "Topic",
+    "UnknownInterruptError",
+    "UnknownOffsetError",
+    "UnknownThreadError",
+    "UnstorableValueError",
+    "UntrackedValue",
+    "Verification",
+    "add_messages",
+    "effect",
+    "entrypoint",
+    "get_config",
+    "get_runtime",
+    "get_store",
+    "get_stream_writer",
+    "idempotency_key",
+    "interrupt",
+    "now",
+    "random",
+    "register_type",
+    "task",
+    "uuid4",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'eventpregel' has no attribute {name!r}")
+    return getattr(import_module(f"eventpregel.{_LAZY[name]}"), name)

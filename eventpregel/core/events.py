@@ -1,0 +1,254 @@
+"""The closed set of things that can happen to a thread.
+
+Each class is one payload of docs/log-format.md, field for field; a field at its default is left
+out. Values are trees, and those called *packed* may be a delta against one that the projection
+already holds (see `packing`).
+"""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, ClassVar, Final, Literal, TypeAlias, get_args
+
+import attrs
+
+from eventpregel.core.trees import Tree
+
+Write: TypeAlias = Sequence[Any]
+"""`[key, value]`."""
+Route: TypeAlias = Sequence[Any]
+"""`[via, node]`, or `[via, node, arg]` for a Send; `via` is edge, router or command."""
+
+Source: TypeAlias = Literal["input", "loop", "update", "fork", "command", "partial"]
+EditMode: TypeAlias = Literal["keep", "reroute", "stand_in", "clear"]
+Ending: TypeAlias = Literal["done", "paused", "failed", "cancelled"]
+Outcome: TypeAlias = Literal["returned", "raised", "suspended"]
+Origin: TypeAlias = Literal["live", "reused", "answered", "replaced"]
+
+EMPTY: Final[Mapping[str, Any]] = MappingProxyType({})
+
+
+@attrs.frozen
+class GraphDeclared:
+    kind: ClassVar[str] = "graph_declared"
+    graph: str
+    outline: Mapping[str, Any]
+    initial: Mapping[str, Tree] = EMPTY
+    saved: Mapping[str, Tree] = EMPTY
+    seed: str | None = None
+
+
+@attrs.frozen
+class RunStarted:
+    kind: ClassVar[str] = "run_started"
+    ns: str
+    graph: str
+    mode: Literal["input", "command", "continue"]
+    limit: int
+    input: Tree = None
+    writes: Sequence[Write] = ()
+    routes: Sequence[Route] = ()
+    before: Sequence[str] = ()
+    after: Sequence[str] = ()
+    metadata: Mapping[str, Tree] = EMPTY
+    caller: Sequence[str] = ()
+    persistent: bool = False
+
+
+@attrs.frozen
+class StepPlanned:
+    kind: ClassVar[str] = "step_planned"
+    ns: str
+    step: int
+    tasks: Sequence[Mapping[str, Any]]
+
+
+@attrs.frozen
+class TaskWrote:
+    kind: ClassVar[str] = "task_wrote"
+    ns: str
+    step: int
+    task: str
+    node: str
+    ms: float
+    writes: Sequence[Write] = ()
+    routes: Sequence[Route] = ()
+    attempt: int = 1
+    to_parent: bool = False
+
+
+@attrs.frozen
+class TaskFailed:
+    kind: ClassVar[str] = "task_failed"
+    ns: str
+    step: int
+    task: str
+    node: str
+    ms: float
+    error: Tree
+    then: Literal["retry", "handler", "raise"]
+    attempt: int = 1
+    forget: Sequence[str] = ()
+
+
+@attrs.frozen
+class EffectStarted:
+    kind: ClassVar[str] = "effect_started"
+    ns: str
+    step: int
+    task: str
+    node: str
+    call: str
+    name: str
+    args: Tree
+    digest: str
+    idempotency_key: str
+    scope: str = ""
+    key: str | None = None
+    fresh_on_retry: bool = False
+    at_most_once: bool = False
+
+
+@attrs.frozen
+class EffectFinished:
+    kind: ClassVar[str] = "effect_finished"
+    ns: str
+    step: int
+    task: str
+    node: str
+    call: str
+    name: str
+    outcome: Outcome
+    ms: float
+    result: Tree = None
+    error: Tree = None
+    origin: Origin = "live"
+    metadata: Mapping[str, Tree] = EMPTY
+
+
+@attrs.frozen
+class InterruptRaised:
+    """A task's question or, when `breakpoint` is set, a stop between two steps."""
+
+    kind: ClassVar[str] = "interrupt_raised"
+    ns: str
+    step: int
+    task: str | None = None
+    node: str | None = None
+    id: str | None = None
+    value: Tree = None
+    digest: str | None = None
+    scope: str = ""
+    attempt: int = 1
+    alone: bool = True
+    replaces: Sequence[str] = ()
+    breakpoint: Literal["before", "after"] | None = None
+    nodes: Sequence[str] = ()
+
+
+@attrs.frozen
+class InterruptAnswered:
+    kind: ClassVar[str] = "interrupt_answered"
+    ns: str
+    step: int
+    task: str
+    node: str
+    id: str
+    answer: Tree
+    metadata: Mapping[str, Tree] = EMPTY
+
+
+@attrs.frozen
+class VersionsBumped:
+    kind: ClassVar[str] = "versions_bumped"
+    ns: str
+    step: int
+    channels: Mapping[str, Sequence[Any]] = EMPTY
+    source: Source = "loop"
+    saved: Mapping[str, Any] = EMPTY
+    woke: Sequence[Sequence[str]] = ()
+    cancelled: Sequence[str] = ()
+    unscheduled: Sequence[int] = ()
+
+
+@attrs.frozen
+class WritesRejected:
+    kind: ClassVar[str] = "writes_rejected"
+    ns: str
+    step: int
+    tasks: Sequence[str]
+    nodes: Sequence[str]
+    keys: Sequence[str]
+    error: Tree
+
+
+@attrs.frozen
+class StateEdited:
+    kind: ClassVar[str] = "state_edited"
+    ns: str
+    graph: str
+    mode: EditMode
+    updates: Sequence[Mapping[str, Any]]
+    metadata: Mapping[str, Tree] = EMPTY
+
+
+@attrs.frozen
+class Branched:
+    kind: ClassVar[str] = "branched"
+    source: str
+    source_offset: int
+    source_hash: str
+    seed: str
+    mode: Literal["cut", "redo"]
+    metadata: Mapping[str, Tree] = EMPTY
+
+
+@attrs.frozen
+class RunEnded:
+    kind: ClassVar[str] = "run_ended"
+    ns: str
+    status: Ending
+    error: Tree = None
+
+
+@attrs.frozen
+class ThreadDeleted:
+    kind: ClassVar[str] = "thread_deleted"
+    name: str
+    last_offset: int
+    last_hash: str
+
+
+Body: TypeAlias = (
+    GraphDeclared
+    | RunStarted
+    | StepPlanned
+    | TaskWrote
+    | TaskFailed
+    | EffectStarted
+    | EffectFinished
+    | InterruptRaised
+    | InterruptAnswered
+    | VersionsBumped
+    | WritesRejected
+    | StateEdited
+    | Branched
+    | RunEnded
+    | ThreadDeleted
+)
+
+KINDS: Final[Mapping[str, type[Body]]] = {cls.kind: cls for cls in get_args(Body)}
+
+_FIELDS: Final = {
+    cls: tuple((f.name, f.default, f.default in (EMPTY, ())) for f in attrs.fields(cls))
+    for cls in KINDS.values()
+}
+
+
+def payload(body: Body) -> dict[str, Any]:
+    """The fields to store: all that are not at their default."""
+    stored = {}
+    for name, default, is_collection in _FIELDS[type(body)]:
+        value = getattr(body, name)
+        if value if is_collection else value != default:
+            stored[name] = value
+    return stored

@@ -1,0 +1,368 @@
+"""What each event does to a thread. Live runs and later readers both come through `fold`.
+
+A frame moves in a cycle. A barrier (`versions_bumped`) applies the writes of the finished tasks
+and puts their routes on the *agenda*. `step_planned` turns the agenda into tasks. Each task then
+gathers effects, questions, failures and subgraph calls until `task_wrote` finishes it.
+
+An input, command or edit is first an *intent*, which the next barrier applies in place of the
+tasks. So a thread cut after any event knows what it has still to do.
+
+Nothing here runs user code or needs the graph.
+"""
+
+from collections.abc import Sequence
+from typing import Any, assert_never
+
+from eventpregel.core import events as ev
+from eventpregel.core.commands import START
+from eventpregel.core.deltas import apply
+from eventpregel.core.packing import slot, unpack, unpack_routes, unpack_writes
+from eventpregel.core.projection import (
+    Checkpoint,
+    Child,
+    Declaration,
+    Due,
+    EffectRecord,
+    Frame,
+    Intent,
+    Projection,
+    Question,
+    Task,
+)
+from eventpregel.core.trees import TAG, Tree
+
+
+def fold(thread: Projection, event: ev.Body) -> None:
+    """Apply one event. The caller has already moved `thread.offset` and `thread.at` to it.
+
+    Before a `Branched`, the caller swaps in the projection of the event that it names.
+    """
+    match event:
+        case ev.TaskWrote():
+            _task_wrote(thread, event)
+        case ev.VersionsBumped():
+            _versions_bumped(thread, event)
+        case ev.StepPlanned():
+            _step_planned(thread, event)
+        case ev.EffectStarted():
+            _effect_started(thread, event)
+        case ev.EffectFinished():
+            _effect_finished(thread, event)
+        case ev.RunStarted():
+            _run_started(thread, event)
+        case ev.RunEnded():
+            _run_ended(thread, event)
+        case ev.TaskFailed():
+            _task_failed(thread, event)
+        case ev.InterruptRaised():
+            _interrupt_raised(thread, event)
+        case ev.InterruptAnswered():
+            _interrupt_answered(thread, event)
+        case ev.WritesRejected():
+            _writes_rejected(thread, event)
+        case ev.StateEdited():
+            _state_edited(thread, event)
+        case ev.GraphDeclared() | ev.Branched() | ev.ThreadDeleted():
+            _thread_level(thread, event)
+        case _:
+            assert_never(event)
+
+
+def _thread_level(
+    thread: Projection, event: ev.GraphDeclared | ev.Branched | ev.ThreadDeleted
+) -> None:
+    if isinstance(event, ev.GraphDeclared):
+        thread.graphs[event.graph] = Declaration(
+            event.outline, dict(event.initial), dict(event.saved)
+        )
+        if not thread.root.graph:
+            _adopt(thread, thread.root, event.graph)
+    if not isinstance(event, ev.ThreadDeleted):
+        thread.seed = event.seed or thread.seed
+
+
+def _adopt(thread: Projection, frame: Frame, graph: str) -> None:
+    """Run `frame` under `graph` from now on; keys that are new to it get their initial values."""
+    if frame.graph != graph:
+        frame.graph = graph
+        declared = thread.graphs[graph]
+        for mine, initial in (frame.values, declared.initial), (frame.saved, declared.saved):
+            for key, value in initial.items():
+                if key not in frame.versions:
+                    mine[key] = value
+
+
+def _run_started(thread: Projection, event: ev.RunStarted) -> None:
+    frame = thread.frames.get(event.ns)
+    if frame is None:
+        frame = thread.frames[event.ns] = Frame(event.ns, persistent=event.persistent)
+    _adopt(thread, frame, event.graph)
+    frame.status = "running"
+    frame.metadata = dict(event.metadata)
+    frame.last_step = frame.step + 2 + event.limit
+    given = None
+    if event.mode == "input":
+        given = unpack(event.input, thread.recent, slot("input", event.graph))
+        if START in thread.graphs[event.graph].outline["nodes"]:
+            author = Task("", "", writes=(), routes=[("input", START, given)])
+        else:
+            author = Task("", "", writes=list(given.items()))
+        frame.intent = Intent("input", "clear", [author])
+    elif event.writes or event.routes:
+        author = _author(thread, frame, "", "", event.writes, event.routes)
+        frame.intent = Intent("command" if frame.checkpoint else "input", "keep", [author])
+    if event.caller:
+        ns, task, call, scope = frame.caller = event.caller
+        children = thread.frames[ns].tasks[task].children
+        children.setdefault(call, Child(event.ns, event.graph, scope, given))
+
+
+def _author(
+    thread: Projection,
+    frame: Frame,
+    task: str,
+    node: str,
+    writes: Sequence[ev.Write],
+    routes: Sequence[ev.Route],
+) -> Task:
+    return Task(task, node, (), unpack_writes(writes, frame), unpack_routes(routes, thread.recent))
+
+
+def _state_edited(thread: Projection, event: ev.StateEdited) -> None:
+    frame = thread.frames[event.ns]
+    _adopt(thread, frame, event.graph)
+    frame.metadata = dict(event.metadata)
+    authors = [
+        _author(thread, frame, u.get("task", ""), u["node"], u["writes"], u["routes"])
+        for u in event.updates
+    ]
+    frame.intent = Intent("update", event.mode, authors)
+
+
+def _step_planned(thread: Projection, event: ev.StepPlanned) -> None:
+    frame = thread.frames[event.ns]
+    agenda, before, tasks = frame.agenda, frame.tasks, {}
+    taken = set()
+    for planned in event.tasks:
+        triggers = []
+        for _, _, index in planned["triggers"]:
+            triggers.append(agenda[index])
+            taken.add(index)
+        task_id = planned["id"]
+        task = tasks[task_id] = before.get(task_id) or Task(task_id, planned["node"])
+        task.triggers = [*task.triggers, *triggers]
+    frame.tasks = tasks
+    frame.agenda = (
+        [] if len(taken) == len(agenda) else [d for i, d in enumerate(agenda) if i not in taken]
+    )
+    frame.plans += 1
+    frame.replan = False
+    frame.cleared = True
+
+
+def _task_wrote(thread: Projection, event: ev.TaskWrote) -> None:
+    frame = thread.frames[event.ns]
+    task = frame.tasks[event.task]
+    task.writes = unpack_writes(event.writes, frame, task.arg)
+    task.routes = unpack_routes(event.routes, thread.recent)
+    task.to_parent = event.to_parent
+    if not task.handling:
+        task.error = None
+
+
+def _task_failed(thread: Projection, event: ev.TaskFailed) -> None:
+    task = thread.frames[event.ns].tasks[event.task]
+    task.error = event.error
+    task.handling = event.then == "handler"
+    for call in event.forget:
+        task.effects[call] = task.effects[call]._replace(status="forgotten", value=None)
+
+
+def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
+    effects = thread.frames[event.ns].tasks[event.task].effects
+    earlier = effects.get(event.call)
+    effects[event.call] = EffectRecord(
+        event.name,
+        event.scope,
+        unpack(event.args, thread.recent, slot("args", event.node, event.name)),
+        event.digest,
+        event.idempotency_key,
+        event.fresh_on_retry,
+        thread.edits,
+        earlier.starts + 1 if earlier else 1,
+    )
+
+
+def _effect_finished(thread: Projection, event: ev.EffectFinished) -> None:
+    effects = thread.frames[event.ns].tasks[event.task].effects
+    value = event.error
+    if event.outcome == "returned":
+        value = unpack(event.result, thread.recent, slot("result", event.node, event.name))
+    effects[event.call] = effects[event.call]._replace(status=event.outcome, value=value)
+    if event.origin == "replaced":
+        thread.edits += 1
+
+
+def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
+    frame = thread.frames[event.ns]
+    if event.task is None or event.id is None or event.digest is None:
+        frame.cleared = True
+        return
+    task = frame.tasks[event.task]
+    for stale in event.replaces:
+        task.questions[stale] = task.questions[stale]._replace(status="replaced")
+    value = unpack(event.value, thread.recent, slot("question", event.node))
+    task.questions[event.id] = Question(
+        event.id, event.scope, value, event.digest, event.alone, thread.edits
+    )
+    if not task.handling:
+        task.error = None
+
+
+def _interrupt_answered(thread: Projection, event: ev.InterruptAnswered) -> None:
+    questions = thread.frames[event.ns].tasks[event.task].questions
+    questions[event.id] = questions[event.id]._replace(status="answered", answer=event.answer)
+
+
+def _writes_rejected(thread: Projection, event: ev.WritesRejected) -> None:
+    frame = thread.frames[event.ns]
+    frame.intent = None
+    for task_id in event.tasks:
+        task = frame.tasks[task_id]
+        task.writes, task.routes, task.error, task.handling = None, (), event.error, False
+
+
+def _run_ended(thread: Projection, event: ev.RunEnded) -> None:
+    frame = thread.frames[event.ns]
+    frame.status = event.status
+    if event.status == "done" and frame.caller:
+        ns, task, call, _ = frame.caller
+        children = thread.frames[ns].tasks[task].children
+        escape = next(((t.writes, t.routes) for t in frame.tasks.values() if t.to_parent), None)
+        children[call] = children[call]._replace(values=dict(frame.values), escape=escape)
+        _discard(thread, frame)
+
+
+def _discard(thread: Projection, frame: Frame) -> None:
+    """Forget a subgraph whose call is over, unless it keeps its state between calls."""
+    for task in frame.tasks.values():
+        _release(thread, task)
+    frame.caller = ()
+    if not frame.persistent:
+        del thread.frames[frame.ns]
+
+
+def _release(thread: Projection, task: Task) -> None:
+    for child in list(thread.children(task)):
+        _discard(thread, child)
+
+
+def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
+    frame, source = thread.frames[event.ns], event.source
+    intent, frame.intent = frame.intent, None
+    authors: Sequence[Task]
+    if source == "loop" or source == "partial":
+        authors = frame.finished()
+        closed = [task.id for task in authors]
+    else:
+        authors, closed = intent.authors if intent else (), []
+    _change_channels(frame, event, authors)
+
+    for task_id in (*closed, *event.cancelled):
+        task = frame.tasks.pop(task_id)
+        if task.children:
+            _release(thread, task)
+    agenda = frame.agenda
+    for index in reversed(event.unscheduled):
+        del agenda[index]
+    for author in authors:
+        for route in author.routes:
+            if len(route) == 2:
+                agenda.append(Due(route[1], route[0], author.node, author.id))
+            else:
+                agenda.append(Due(route[1], route[0], author.node, author.id, True, route[2]))
+    for node, channel in event.woke:
+        agenda.append(Due(node, "channel", channel))
+
+    if intent is not None:
+        _after_intent(thread, frame, intent)
+    elif source != "fork":
+        _note_authors(frame, ["" if task.handling else task.node for task in authors])
+    frame.cleared = source != "loop" and source != "input"
+    if source != "command" and source != "partial":
+        last = frame.checkpoint
+        frame.step = event.step
+        frame.checkpoint = Checkpoint(
+            thread.thread,
+            thread.offset,
+            thread.at,
+            event.step,
+            source,
+            frame.metadata,
+            last and last[:2],
+        )
+
+
+def _note_authors(frame: Frame, nodes: list[str]) -> None:
+    """Record who wrote the agenda. A step that an edit splits has authors at several barriers."""
+    frame.ran = [*frame.ran, *nodes] if frame.halfway else nodes
+    frame.halfway = bool(frame.tasks)
+
+
+def _after_intent(thread: Projection, frame: Frame, intent: Intent) -> None:
+    source, mode, authors = intent
+    if source == "update" or (source == "command" and authors[0].writes):
+        thread.edits += 1
+    nodes = [author.node for author in authors if author.node]
+    if mode == "clear":
+        frame.ran, frame.halfway = (), False
+    elif mode == "stand_in" or frame.halfway:
+        _note_authors(frame, nodes)
+    elif mode == "reroute":
+        frame.ran = nodes
+    rerouted = mode == "reroute" or (source == "command" and bool(authors[0].routes))
+    frame.replan = (rerouted or frame.replan) and bool(frame.tasks) and not frame.halfway
+
+
+def writes_by_key(authors: Sequence[Task]) -> dict[str, list[Tree]]:
+    grouped: dict[str, list[Tree]] = {}
+    for author in authors:
+        for key, value in author.writes or ():
+            if key in grouped:
+                grouped[key].append(value)
+            else:
+                grouped[key] = [value]
+    return grouped
+
+
+def _change_channels(frame: Frame, event: ev.VersionsBumped, authors: Sequence[Task]) -> None:
+    written = writes_by_key(authors)
+    for key, (version, change) in event.channels.items():
+        frame.versions[key] = version
+        _change(frame.values, key, change, written.get(key, ()))
+    for key, change in event.saved.items():
+        _change(frame.saved, key, change, written.get(key, ()))
+
+
+def _change(values: dict[str, Tree], key: str, change: Any, writes: Sequence[Tree]) -> None:
+    if change == "take":
+        values[key] = writes[-1]
+    elif change == "extend":
+        values[key] = extended = values[key].copy()
+        for write in writes:
+            extended += write
+    elif change == "clear":
+        values.pop(key, None)
+    else:
+        values[key] = apply(values.get(key), [_with_write(op, writes) for op in change])
+
+
+def _with_write(op: list[Any], writes: Sequence[Tree]) -> list[Any]:
+    """The operation, with a reference to one of the step's writes replaced by that write."""
+    value = op[-1]
+    if type(value) is not dict or value.get(TAG) != "write":
+        return op
+    write = writes[value["index"]]
+    for step in value.get("path", ()):
+        write = write[step]
+    return [*op[:-1], write]

@@ -1,0 +1,128 @@
+"""Applying writes to one channel, and describing the change compactly."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
+from eventpregel.core.commands import MISSING
+from eventpregel.core.deltas import diff, same, weight
+from eventpregel.core.errors import UnstorableValueError
+from eventpregel.core.ids import minter
+from eventpregel.core.projection import Frame
+from eventpregel.core.topology import MESSAGE_IDS, Topology
+from eventpregel.core.trees import TAG, Codec, Tree
+
+_WORTH_A_REFERENCE = 60
+_CONCATENATE = (operator.add, operator.iadd, operator.concat)
+
+
+class Merged(NamedTuple):
+    """A channel's new state. `saved` is `MISSING` where it is the same as `shown`."""
+
+    shown: Tree
+    saved: Tree = MISSING
+    shortcut: str | None = None
+
+
+def state_of(channel: BaseChannel[Any, Any, Any], key: str, codec: Codec) -> Merged:
+    value = channel.get() if channel.is_available() else MISSING
+    kept = channel.checkpoint()
+    try:
+        shown = value if value is MISSING else codec.encode(value)
+        saved = MISSING if kept is value or kept is MISSING else codec.encode(kept)
+    except UnstorableValueError as error:
+        error.key = key
+        raise
+    duplicate = saved is not MISSING and shown is not MISSING and same(saved, shown)
+    return Merged(shown, MISSING if duplicate else saved)
+
+
+def merge(
+    topology: Topology,
+    frame: Frame,
+    key: str,
+    writes: Sequence[Tree],
+    codec: Codec,
+    *,
+    consume: bool = False,
+    finish: bool = False,
+) -> Merged | None:
+    """What `writes` make of the channel, or None if it does not change."""
+    template = topology.channels[key]
+    old = frame.values.get(key, MISSING)
+    if writes and (quick := _merge_trees(topology, key, old, writes)):
+        return quick
+    stored = frame.saved.get(key, old)
+    channel = template.from_checkpoint(stored if stored is MISSING else codec.decode(stored))
+    channel.key = key
+    changed = consume and channel.consume()
+    token = MESSAGE_IDS.set(minter(f"{frame.ns}/{key}/{frame.versions.get(key, 0)}"))
+    try:
+        changed = channel.update([codec.decode(write) for write in writes]) or changed
+    finally:
+        MESSAGE_IDS.reset(token)
+    changed = (finish and channel.finish()) or changed
+    return state_of(channel, key, codec) if changed else None
+
+
+def _merge_trees(topology: Topology, key: str, old: Tree, writes: Sequence[Tree]) -> Merged | None:
+    """The result without decoding anything, for the channels whose rule is known to be pure."""
+    channel = topology.channels[key]
+    if type(channel) is LastValue:
+        return Merged(writes[0], MISSING, "take") if len(writes) == 1 else None
+    if type(channel) is not BinaryOperatorAggregate or type(old) is not list:
+        return None
+    if channel.operator in _CONCATENATE:
+        if any(type(write) is not list for write in writes):
+            return None
+        new = old.copy()
+        for write in writes:
+            new += write
+        return Merged(new, MISSING, "extend")
+    if (reducer := topology.tree_reducers.get(key)) is None:
+        return None
+    for write in writes:
+        old = reducer.merge(old, write)
+        if old is MISSING:
+            return None
+    return Merged(old)
+
+
+def describe(old: Tree, new: Tree, writes: Sequence[Tree], *, compact: bool) -> Any:
+    """The change from `old` to `new` in the terms of `versions_bumped`."""
+    if new is MISSING:
+        return "clear"
+    if not compact:
+        return [["set", [], new]]
+    if writes and same(new, writes[-1]):
+        return "take"
+    ops = [["set", [], new]] if old is MISSING else diff(old, new)
+    if len(ops) == 1 and ops[0][0] == "splice" and _appends_all(old, ops[0], writes):
+        return "extend"
+    return [_refer(op, writes) for op in ops]
+
+
+def _appends_all(old: Tree, splice: Sequence[Any], writes: Sequence[Tree]) -> bool:
+    _, path, start, _, items = splice
+    return (
+        type(old) is list
+        and not path
+        and start == len(old)
+        and all(type(write) is list for write in writes)
+        and same(items, [item for write in writes for item in write])
+    )
+
+
+def _refer(op: Sequence[Any], writes: Sequence[Tree]) -> Sequence[Any]:
+    """The operation, pointing at a logged write where it would repeat one."""
+    if op[0] == "remove" or weight(op[-1]) < _WORTH_A_REFERENCE:
+        return op
+    # A few writes only: matching every operation against a whole fan-out would be quadratic.
+    for index, write in enumerate(writes[:8]):
+        if same(write, op[-1]):
+            return [*op[:-1], {TAG: "write", "index": index}]
+        step = op[1][0] if len(op[1]) == 1 else None
+        if type(write) is dict and step in write and same(write[step], op[-1]):
+            return [*op[:-1], {TAG: "write", "index": index, "path": [step]}]
+    return op

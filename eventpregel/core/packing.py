@@ -1,0 +1,98 @@
+"""Storing a value as its difference from one that the projection already holds.
+
+A write may refer to its channel, or to the same key of its task's input. Anything else (an input,
+a Send, a question, an effect's arguments or result) may refer to the last value in its *slot*.
+This is what keeps a log linear when each step hands on a whole conversation.
+"""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Final
+
+from eventpregel.core.deltas import apply, diff, weight
+from eventpregel.core.events import Route, Write
+from eventpregel.core.projection import Frame
+from eventpregel.core.trees import TAG, Tree
+
+WORTH_A_DELTA: Final = 160
+"""A lighter value is stored as it is, which reads better and costs little."""
+
+
+def slot(kind: str, *names: str | None) -> str:
+    return ":".join((kind, *map(str, names)))
+
+
+def _pack(tree: Tree, bases: Sequence[tuple[Tree, Mapping[str, Tree]]]) -> Tree:
+    kind = type(tree)
+    if kind is not list and kind is not dict and kind is not str:
+        return tree
+    size = weight(tree)
+    if size > WORTH_A_DELTA:
+        for base, name in bases:
+            # Comparing costs as much as the base weighs, so a far shorter value is not tried.
+            if type(base) is kind and len(base) <= 4 * len(tree):
+                ops = diff(base, tree)
+                if weight(ops) + WORTH_A_DELTA // 2 < size:
+                    return {TAG: "ref", **name, "ops": ops}
+    return tree
+
+
+def pack(tree: Tree, recent: Mapping[str, Tree], name: str) -> Tree:
+    return _pack(tree, [(recent.get(name), {"of": "recent"})])
+
+
+def unpack(packed: Tree, recent: MutableMapping[str, Tree], name: str) -> Tree:
+    """The value, which becomes the last in its slot."""
+    if type(packed) is dict and packed.get(TAG) == "ref":
+        packed = apply(recent[name], packed["ops"])
+    recent[name] = packed
+    return packed
+
+
+def _given(arg: Tree, key: str) -> Tree:
+    return arg.get(key) if type(arg) is dict else None
+
+
+def pack_writes(writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list[Write]:
+    packed: list[Write] = []
+    for write in writes:
+        key, tree = write
+        if type(tree) in (list, dict, str):
+            channel: Tree = {"of": "channel", "version": frame.versions.get(key, 0)}
+            bases = [(_given(arg, key), {"of": "input"}), (frame.values.get(key), channel)]
+            write = (key, _pack(tree, bases))
+        packed.append(write)
+    return packed
+
+
+def unpack_writes(writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list[Write]:
+    unpacked: list[Write] = []
+    for write in writes:
+        key, packed = write
+        if type(packed) is dict and packed.get(TAG) == "ref":
+            base = frame.values[key] if packed["of"] == "channel" else arg[key]
+            write = (key, apply(base, packed["ops"]))
+        unpacked.append(write)
+    return unpacked
+
+
+def pack_routes(routes: Sequence[Route], recent: Mapping[str, Tree]) -> list[Route]:
+    packed: list[Route] = []
+    sent: dict[str, Tree] = {}  # each Send refers to the one before it
+    for route in routes:
+        if len(route) == 3:
+            via, node, arg = route
+            name = slot("send", node)
+            route = (via, node, pack(arg, sent if name in sent else recent, name))
+            sent[name] = arg
+        packed.append(route)
+    return packed
+
+
+def unpack_routes(routes: Sequence[Route], recent: MutableMapping[str, Tree]) -> Sequence[Route]:
+    for route in routes:
+        if len(route) == 3:
+            return [
+                r if len(r) == 2 else (r[0], r[1], unpack(r[2], recent, slot("send", r[1])))
+                for r in routes
+            ]
+    return routes

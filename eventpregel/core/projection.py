@@ -1,0 +1,210 @@
+"""What a thread's events add up to. Only `fold` changes any of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+import attrs
+
+from eventpregel.core.events import EditMode, Ending, Outcome, Route, Source, Write
+from eventpregel.core.trees import Tree
+
+Status: TypeAlias = Ending | Literal["running", "idle"]
+
+
+class Due(NamedTuple):
+    """A reason for a node to run in a coming step."""
+
+    node: str
+    via: str  # edge, router, command, input or channel
+    source: str  # the node that routed, or the channel that woke
+    origin: str = ""  # the id of the task that routed
+    sent: bool = False
+    arg: Tree = None
+
+
+class EffectRecord(NamedTuple):
+    """A call to the outside. `forgotten` is to be made again; `started` has no known outcome."""
+
+    name: str
+    scope: str
+    args: Tree
+    digest: str
+    idempotency_key: str
+    fresh_on_retry: bool
+    edits: int
+    starts: int
+    status: Outcome | Literal["started", "forgotten"] = "started"
+    value: Tree = None
+
+
+class Question(NamedTuple):
+    id: str
+    scope: str
+    value: Tree
+    digest: str
+    alone: bool
+    edits: int
+    status: Literal["open", "answered", "replaced"] = "open"
+    answer: Tree = None
+
+
+class Child(NamedTuple):
+    """One call of a subgraph. Once it is done, it holds the result and the frame is dropped."""
+
+    ns: str
+    graph: str
+    scope: str
+    input: Tree
+    values: Mapping[str, Tree] | None = None
+    escape: Sequence[Any] | None = None  # the writes and routes of a Command to the parent
+
+
+@attrs.define
+class Task:
+    """One run of a node in one step, over all its attempts; or one author of an edit."""
+
+    id: str
+    node: str
+    triggers: Sequence[Due] = ()
+    writes: Sequence[Write] | None = None
+    routes: Sequence[Route] = ()
+    to_parent: bool = False
+    error: Tree = None
+    handling: bool = False
+    effects: dict[str, EffectRecord] = attrs.Factory(dict)
+    questions: dict[str, Question] = attrs.Factory(dict)
+    children: dict[str, Child] = attrs.Factory(dict)
+
+    @property
+    def sent(self) -> bool:
+        return bool(self.triggers) and self.triggers[0].sent
+
+    @property
+    def arg(self) -> Tree:
+        return self.triggers[0].arg if self.triggers else None
+
+    def copy(self) -> Self:
+        return attrs.evolve(
+            self,
+            effects=dict(self.effects),
+            questions=dict(self.questions),
+            children=dict(self.children),
+        )
+
+
+class Intent(NamedTuple):
+    """An input, command or edit that is logged, and whose barrier is not yet."""
+
+    source: Source
+    mode: EditMode
+    authors: Sequence[Task]
+
+
+class Checkpoint(NamedTuple):
+    thread: str
+    offset: int
+    at: str
+    step: int
+    source: Source
+    metadata: Mapping[str, Tree]
+    parent: Sequence[Any] | None  # its thread and offset
+
+
+@attrs.define
+class Frame:
+    """The state of one namespace: the root graph, or one call of a subgraph."""
+
+    ns: str
+    graph: str = ""
+    values: dict[str, Tree] = attrs.Factory(dict)
+    saved: dict[str, Tree] = attrs.Factory(dict)
+    versions: dict[str, int] = attrs.Factory(dict)
+    tasks: dict[str, Task] = attrs.Factory(dict)
+    agenda: list[Due] = attrs.Factory(list)
+    intent: Intent | None = None
+    checkpoint: Checkpoint | None = None
+    step: int = -2
+    last_step: int = 0
+    plans: int = 0
+    ran: Sequence[str] = ()  # who wrote the agenda; "" for an error handler
+    halfway: bool = False  # an edit has applied some of the open step's tasks
+    replan: bool = False  # an edit's routes are to join the open step
+    cleared: bool = False  # this barrier's breakpoints are behind us
+    status: Status = "idle"
+    metadata: Mapping[str, Tree] = attrs.Factory(dict)
+    caller: Sequence[str] = ()  # the namespace, task and call that run this subgraph
+    persistent: bool = False
+
+    def finished(self) -> list[Task]:
+        """The tasks whose writes await the barrier, in the order in which it applies them."""
+        return [t for t in self.tasks.values() if t.writes is not None and not t.to_parent]
+
+    def child_ns(self, task: Task) -> str:
+        """The namespace of the first subgraph that `task` calls."""
+        return f"{self.ns}|{task.node}:{task.id}" if self.ns else f"{task.node}:{task.id}"
+
+    def copy(self) -> Self:
+        return attrs.evolve(
+            self,
+            values=dict(self.values),
+            saved=dict(self.saved),
+            versions=dict(self.versions),
+            tasks={key: task.copy() for key, task in self.tasks.items()},
+            agenda=list(self.agenda),
+        )
+
+
+class Declaration(NamedTuple):
+    outline: Mapping[str, Any]
+    initial: Mapping[str, Tree]
+    saved: Mapping[str, Tree]
+
+
+class Waiting(NamedTuple):
+    frame: Frame
+    task: Task
+    question: Question
+
+
+@attrs.define
+class Projection:
+    """A thread as of the event at `offset`."""
+
+    thread: str
+    offset: int = -1
+    at: str = ""
+    hash: str = ""
+    seed: str = ""
+    edits: int = 0
+    graphs: dict[str, Declaration] = attrs.Factory(dict)
+    frames: dict[str, Frame] = attrs.Factory(lambda: {"": Frame("")})
+    recent: dict[str, Tree] = attrs.Factory(dict)  # the bases of deltas, by slot
+
+    @property
+    def root(self) -> Frame:
+        return self.frames[""]
+
+    def children(self, task: Task) -> Iterator[Frame]:
+        """The unfinished subgraphs that `task` has called."""
+        for child in task.children.values():
+            if child.values is None and child.ns in self.frames:
+                yield self.frames[child.ns]
+
+    def waiting(self, frame: Frame, task: Task | None = None) -> Iterator[Waiting]:
+        """The open questions of a frame, or of one of its tasks, those in subgraphs included."""
+        for asker in frame.tasks.values() if task is None else (task,):
+            if asker.writes is None:
+                for question in asker.questions.values():
+                    if question.status == "open":
+                        yield Waiting(frame, asker, question)
+                for child in self.children(asker):
+                    yield from self.waiting(child)
+
+    def copy(self) -> Self:
+        """An independent projection. Trees are shared, so the state's size does not matter."""
+        return attrs.evolve(
+            self,
+            graphs=dict(self.graphs),
+            frames={ns: frame.copy() for ns, frame in self.frames.items()},
+            recent=dict(self.recent),
+        )

@@ -1,0 +1,107 @@
+"""From what a user gives as a node or a router to something that the runtime can call."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, Final, Literal, get_args, get_origin, get_type_hints
+
+from eventpregel.core.commands import Command
+from eventpregel.runtime.effects import is_async_callable
+from eventpregel.runtime.program import Action
+from eventpregel.runtime.scope import NodeError
+
+_INJECTED: Final = ("config", "runtime", "writer", "store")
+_BY_KEYWORD: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def is_runnable(thing: Any) -> bool:
+    return not isinstance(thing, type) and hasattr(thing, "invoke") and hasattr(thing, "ainvoke")
+
+
+def name_of(thing: Any) -> str:
+    if is_runnable(thing) and callable(getattr(thing, "get_name", None)):
+        return str(thing.get_name())
+    if isinstance(thing, functools.partial):
+        return name_of(thing.func)
+    return str(getattr(thing, "__name__", type(thing).__name__))
+
+
+def to_action(thing: Any, name: str, also: Collection[str] = ()) -> Action:
+    """Parameters after the first are filled in by name: config, runtime, writer, store, `also`."""
+    if is_runnable(thing):
+        return Action(name, thing.invoke, thing.ainvoke, [("config", "config")])
+    if not callable(thing):
+        raise TypeError(f"{name!r} must be a function, a Runnable or a graph, not {thing!r}.")
+    if inspect.isgeneratorfunction(thing) or inspect.isasyncgenfunction(thing):
+        raise TypeError(f"{name!r} is a generator. Return the result; stream with a writer.")
+    bound = thing.keywords if isinstance(thing, functools.partial) else ()
+    wants = []
+    for parameter in _parameters(thing)[1:]:
+        if parameter.kind in _BY_KEYWORD and parameter.name not in bound:
+            if parameter.name in _INJECTED or parameter.name in also:
+                wants.append((parameter.name, parameter.name))
+            elif "error" in also and hints_of(thing).get(parameter.name) is NodeError:
+                wants.append((parameter.name, "error"))
+    if is_async_callable(thing):
+        return Action(name, None, thing, wants)
+    return Action(name, thing, None, wants)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def hints_of(function: Any) -> dict[str, Any]:
+    """The annotations that can be resolved: one naming a local class should not hide the rest."""
+    if is_runnable(function) or isinstance(function, type):
+        return {}
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    names = getattr(function, "__globals__", None) or (vars(module) if module else {})
+    hints = {}
+    for name, annotation in _annotations(function).items():
+        holder = type("Holder", (), {"__annotations__": {name: annotation}})
+        try:
+            hints[name] = get_type_hints(holder, names)[name]
+        except Exception:  # An annotation may be any expression at all.
+            continue
+    return hints
+
+
+def _annotations(function: Any) -> dict[str, Any]:
+    try:
+        return dict(getattr(function, "__annotations__", {}))
+    except NameError:  # Evaluated on access, from Python 3.14.
+        return {}
+
+
+def state_hint(function: Any) -> Any:
+    """The annotation of the first parameter, or None."""
+    parameters = [] if is_runnable(function) else _parameters(function)
+    return hints_of(function).get(parameters[0].name) if parameters else None
+
+
+def literals(hint: Any) -> list[Any] | None:
+    return list(get_args(hint)) if get_origin(hint) is Literal else None
+
+
+def declared_gotos(function: Any) -> list[str]:
+    """The nodes in a return annotation such as `Command[Literal["a", "b"]]`."""
+    hint = hints_of(function).get("return")
+    commands = [h for h in (hint, *get_args(hint)) if get_origin(h) is Command]
+    return [name for h in commands for name in literals(get_args(h)[0]) or ()]
+
+
+def may_command(function: Any) -> bool:
+    """Whether a node might return a Command that it has not declared. Only warnings rely on it."""
+    hint = hints_of(function).get("return")
+    if any(h is Command or get_origin(h) is Command for h in (hint, *get_args(hint))):
+        return True
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is None or "Command" in (*code.co_names, *code.co_freevars)

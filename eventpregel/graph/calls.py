@@ -1,0 +1,85 @@
+"""The arguments of `invoke` and `stream`, and the shapes of what they return."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Generic, Literal, TypedDict
+
+import attrs
+from typing_extensions import TypeVar
+
+from eventpregel.core.commands import Interrupt
+from eventpregel.core.errors import did_you_mean
+from eventpregel.graph.schemas import has_keys
+from eventpregel.runtime.launch import Result
+from eventpregel.runtime.options import Durability
+from eventpregel.runtime.program import Program, Reads
+from eventpregel.runtime.reading import shape
+from eventpregel.runtime.streams import INTERRUPT, Listener, StreamMode, typed
+
+T = TypeVar("T", default=Any)
+
+
+class CallArguments(TypedDict, total=False):
+    context: Any
+    """Reaches nodes as `runtime.context`, and is never logged."""
+    stream_mode: StreamMode | Sequence[StreamMode] | None
+    output_keys: str | Sequence[str] | None
+    interrupt_before: Collection[str] | None
+    interrupt_after: Collection[str] | None
+    durability: Durability | None
+    """When events are flushed: before each step, in the background, or at the end."""
+    subgraphs: bool
+    version: Literal["v1", "v2"]
+
+
+@attrs.frozen(slots=False)
+class GraphOutput(Generic[T]):
+    """What `invoke(..., version="v2")` returns."""
+
+    value: T
+    interrupts: tuple[Interrupt, ...] = ()
+
+
+def chosen_keys(program: Program, keys: str | Sequence[str] | None) -> Reads | None:
+    if keys is None:
+        return None
+    names = [keys] if isinstance(keys, str) else list(keys)
+    for name in names:
+        if name not in program.writable:
+            hint = did_you_mean(name, program.writable)
+            raise ValueError(f"output_keys names {name!r}, which is not a key. {hint}")
+    return Reads(names, bare=isinstance(keys, str))
+
+
+def version_of(arguments: CallArguments) -> str:
+    version = arguments.get("version", "v1")
+    if version not in ("v1", "v2"):
+        raise ValueError(f"version is 'v1' or 'v2', not {version!r}.")
+    return version
+
+
+def listener_for(program: Program, arguments: CallArguments, default: StreamMode) -> Listener:
+    modes = arguments.get("stream_mode") or default
+    return Listener(
+        (modes,) if isinstance(modes, str) else tuple(modes),
+        not isinstance(modes, str),
+        arguments.get("subgraphs", False),
+        version_of(arguments),
+        chosen_keys(program, arguments.get("output_keys")),
+    )
+
+
+def returned(result: Result, reads: Reads, version: str) -> Any:
+    state, interrupts = result
+    if version == "v2":
+        return GraphOutput(None if state is None else typed(reads, state), tuple(interrupts))
+    value = None if state is None else shape(reads, state)
+    if not interrupts:
+        return value
+    return {**(value if isinstance(value, dict) else {}), INTERRUPT: list(interrupts)}
+
+
+def as_context(schema: Any, given: Any) -> Any:
+    """A dict stands for an instance of the context schema."""
+    if isinstance(given, Mapping) and has_keys(schema) and not issubclass(schema, dict):
+        return schema(**given)
+    return given

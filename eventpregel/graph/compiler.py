@@ -1,0 +1,118 @@
+"""From a `StateGraph`'s specification to the program that the runtime executes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from eventpregel.core.channels import BinaryOperatorAggregate, NamedBarrierValue
+from eventpregel.core.commands import END, START
+from eventpregel.core.errors import InvalidUpdateError
+from eventpregel.core.topology import Topology, TreeReducer
+from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.messages import MessageTrees, is_add_messages
+from eventpregel.graph.schemas import ROOT, Channel, Schema, items_of, root_items, write_check
+from eventpregel.graph.spec import GraphSpec
+from eventpregel.runtime.program import Items, Node, Program, Reads, Router
+
+
+def compile_spec(
+    spec: GraphSpec,
+    channels: Mapping[str, Channel],
+    schemas: Sequence[Schema],
+    name: str,
+    strict: bool,
+) -> Program:
+    # Plain edges need no channel: they are routes. A join is a barrier that its sources write to.
+    joins = {
+        f"join:{'|'.join(sources)}:{target}": (sources, target)
+        for sources, target in spec.joins
+        if target != END
+    }
+    barriers = {key: NamedBarrierValue(str, sources) for key, (sources, _) in joins.items()}
+    topology = Topology(
+        {**channels, **barriers},
+        {key: [target] for key, (_, target) in joins.items()},
+        frozenset(key for key, node in spec.nodes.items() if node.defer),
+        tree_reducers(channels),
+    )
+    bare = spec.state.reads.bare
+    return Program(
+        name,
+        _nodes(spec, joins),
+        topology,
+        accept=root_items if bare else _accept,
+        updates=root_items if bare else items_of,
+        input_keys=frozenset(spec.input.channels),
+        output=attrs.evolve(spec.output.reads, managed={}),
+        shown=Reads([ROOT], bare=True)
+        if bare
+        else Reads(list(channels), False, _full(spec, channels)),
+        edges=list(dict.fromkeys(spec.arrows())),
+        ignored_keys=frozenset(key for schema in schemas for key in schema.reads.managed),
+        schemas=[schema.source for schema in schemas],
+        check=write_check(spec.state),
+        strict=strict,
+    )
+
+
+def _full(spec: GraphSpec, channels: Mapping[str, Channel]) -> Any:
+    """How to make an instance of the whole state, if one schema covers it."""
+    return spec.state.reads.build if len(channels) == len(spec.state.channels) else None
+
+
+def tree_reducers(channels: Mapping[str, Channel]) -> dict[str, TreeReducer]:
+    return {
+        key: MessageTrees()
+        for key, channel in channels.items()
+        if type(channel) is BinaryOperatorAggregate and is_add_messages(channel.operator)
+    }
+
+
+def _accept(given: Any) -> Items:
+    try:
+        return items_of(given)
+    except InvalidUpdateError:
+        raise InvalidUpdateError(
+            f"The input {given!r:.80} is not a state. Give a dict of state keys."
+        ) from None
+
+
+def _nodes(spec: GraphSpec, joins: Mapping[str, tuple[Sequence[str], str]]) -> dict[str, Node]:
+    edges: dict[str, list[str]] = {}
+    for source, target in spec.edges:
+        if target != END:
+            edges.setdefault(source, []).append(target)
+
+    def wired(node: Node, schema: Schema) -> Node:
+        branches = spec.branches.get(node.name, {}).values()
+        return attrs.evolve(
+            node,
+            edges=edges.get(node.name, ()),
+            joins=[key for key, (sources, _) in joins.items() if node.name in sources],
+            routers=[Router(b.action, (b.schema or schema).reads, b.targets) for b in branches],
+        )
+
+    translate = _start_of_root if spec.state.reads.bare else None
+    nodes = {START: wired(Node(START, None, spec.input.reads, translate), spec.state)}
+    for name, given in spec.nodes.items():
+        policies = given.policies.over(spec.defaults)
+        node = Node(
+            name,
+            given.action,
+            given.schema.reads,
+            retry=policies.retry,
+            timeout=policies.timeout,
+            cache=policies.cache,
+            handler=policies.handler,
+            metadata=given.metadata,
+            source=given.source,
+            is_subgraph=isinstance(given.source, CompiledGraph),
+        )
+        nodes[name] = wired(node, given.schema)
+    return nodes
+
+
+def _start_of_root(given: Any) -> Items:
+    """A logged input is always keyed; an edit as START gives the bare value."""
+    return given.items() if isinstance(given, dict) and set(given) <= {ROOT} else root_items(given)

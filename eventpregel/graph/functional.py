@@ -1,0 +1,96 @@
+"""`@entrypoint`: a plain function as a graph of one node."""
+
+from collections.abc import Callable
+from typing import Any, Generic, Never
+
+import attrs
+from typing_extensions import TypeVar
+
+from eventpregel.core.channels import EphemeralValue, LastValue
+from eventpregel.core.commands import END, START
+from eventpregel.core.topology import Topology
+from eventpregel.graph.actions import hints_of, name_of, to_action
+from eventpregel.graph.arguments import refuse
+from eventpregel.graph.compiled import Checkpointer, CompiledGraph
+from eventpregel.runtime.caching import InMemoryCache
+from eventpregel.runtime.policies import (
+    CachePolicy,
+    Retries,
+    Timeout,
+    retry_policies,
+    timeout_policy,
+)
+from eventpregel.runtime.program import Items, Node, Program, Reads
+from eventpregel.runtime.run import PREVIOUS
+
+R = TypeVar("R", default=Any)
+S = TypeVar("S", default=Any)
+
+
+@attrs.frozen(slots=False, kw_only=True)
+class Final(Generic[R, S]):
+    """Return `value` to the caller, and keep `save` as the next call's `previous`."""
+
+    value: R
+    save: S
+
+
+def _writes(result: Any) -> Items:
+    if isinstance(result, Final):
+        return [(END, result.value), (PREVIOUS, result.save)]
+    return [(END, result), (PREVIOUS, result)]
+
+
+def _input(given: Any) -> Items:
+    return [(START, given)]
+
+
+class entrypoint:
+    """Makes a function a graph. It takes one input, and may ask for `previous` by name."""
+
+    final = Final
+
+    def __init__(
+        self,
+        checkpointer: Checkpointer = None,
+        store: Any = None,
+        cache: InMemoryCache | None = None,
+        context_schema: Any = None,
+        cache_policy: CachePolicy | None = None,
+        retry_policy: Retries = None,
+        timeout: Timeout = None,
+        **unsupported: Never,
+    ) -> None:
+        refuse("entrypoint", unsupported)
+        if callable(checkpointer):
+            raise TypeError("entrypoint takes arguments: write @entrypoint(), with parentheses.")
+        self._parts = {"store": store, "cache": cache, "context_schema": context_schema}
+        self._checkpointer, self._cache_policy = checkpointer, cache_policy
+        self._retry, self._timeout = retry_policies(retry_policy), timeout_policy(timeout)
+
+    def __call__(self, function: Callable[..., Any]) -> CompiledGraph:
+        name, output = name_of(function), Reads([END], bare=True)
+        node = Node(
+            name,
+            to_action(function, name, also=["previous"]),
+            Reads([START], bare=True),
+            _writes,
+            retry=self._retry,
+            timeout=self._timeout,
+            cache=self._cache_policy,
+            source=function,
+        )
+        channels = {START: EphemeralValue(), END: LastValue(), PREVIOUS: LastValue()}
+        program = Program(
+            name,
+            {name: node},
+            Topology(channels, {START: [name]}),
+            accept=_input,
+            updates=_writes,
+            input_keys=[START],
+            output=output,
+            shown=output,
+            edges=[(START, name, "edge", None)],
+            schemas=list(hints_of(function).values()),
+        )
+        return CompiledGraph(program, checkpointer=self._checkpointer, **self._parts)

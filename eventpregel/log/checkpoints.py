@@ -1,0 +1,154 @@
+"""Checkpoints: a namespace's barriers, each read together with the step that follows it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import orjson
+
+from eventpregel.core.errors import UnknownOffsetError
+from eventpregel.core.events import Body, Branched, RunEnded, StepPlanned, VersionsBumped
+from eventpregel.core.projection import Declaration, Frame, Projection, Task
+from eventpregel.log.chain import damaged
+from eventpregel.log.database import Row
+from eventpregel.log.ledger import Ledger, Segment
+
+_NOT_CHECKPOINTS = ("command", "partial")
+
+
+class Place(NamedTuple):
+    """Where a checkpoint's barrier is, and how far the thread that asks can see past it."""
+
+    thread: str
+    offset: int
+    horizon: int
+
+
+class Past(NamedTuple):
+    """A frame at a barrier, and what became of the tasks that followed."""
+
+    frame: Frame
+    seed: str
+    declaration: Declaration
+    tasks: Sequence[Task] = ()
+
+
+def checkpoint_id(reader: str, thread: str, offset: int) -> str:
+    """The id of a barrier. One that `reader` inherited through a fork also names its thread."""
+    return f"{offset:012d}" if thread == reader else f"{offset:012d}@{thread}"
+
+
+def _payload(row: Row) -> dict[str, Any]:
+    """For finding events only: those that are then folded are checked against their hashes."""
+    try:
+        return dict(orjson.loads(row[4]))
+    except (ValueError, TypeError):
+        raise damaged(row[0], row[1], "is not JSON") from None
+
+
+def _is_checkpoint(row: Row, ns: str) -> bool:
+    if row[2] != VersionsBumped.kind:
+        return False
+    fields = _payload(row)
+    return fields.get("ns") == ns and fields.get("source") not in _NOT_CHECKPOINTS
+
+
+def _ancestry(ledger: Ledger, thread: str) -> Iterator[Segment]:
+    """The whole of a thread, then as much of each ancestor as came before the fork."""
+    head = ledger.database.head(thread)
+    stop = head[1] if head else -1
+    while stop >= 0:
+        yield Segment(thread, 0, stop)
+        source = next(islice(ledger.lineage(thread, 0), 1, None), None)
+        if source is None:
+            return
+        thread, stop = source.thread, source.stop
+
+
+def places(ledger: Ledger, thread: str, ns: str, before: Place | None = None) -> Iterator[Place]:
+    """The checkpoints of every branch, newest first."""
+    for name, _, horizon in _ancestry(ledger, thread):
+        if before is not None and before.thread != name:
+            continue
+        stop, before = before.offset - 1 if before else horizon, None
+        for row in ledger.database.read(name, 0, stop, reverse=True):
+            if _is_checkpoint(row, ns):
+                yield Place(name, row[1], horizon)
+
+
+def newest(ledger: Ledger, thread: str, ns: str) -> Place:
+    for place in places(ledger, thread, ns):
+        return place
+    raise UnknownOffsetError(
+        f"Thread {thread!r} has no checkpoint in namespace {ns!r}."
+        " Take a subgraph's config from get_state(config).tasks."
+    )
+
+
+def find(ledger: Ledger, thread: str, ns: str, wanted: object) -> Place:
+    digits, _, owner = str(wanted).partition("@")
+    if digits.isascii() and digits.isdigit():
+        for name, _, horizon in _ancestry(ledger, thread):
+            if name == (owner or thread) and int(digits) <= horizon:
+                row = ledger.row(name, int(digits))
+                if row is not None and _is_checkpoint(row, ns):
+                    return Place(name, row[1], horizon)
+    ids = [checkpoint_id(thread, *place[:2]) for place in places(ledger, thread, ns)]
+    where = f"Thread {thread!r}" + (f", in namespace {ns!r}," if ns else "")
+    valid = f"Its {len(ids)} run from {ids[-1]!r} to {ids[0]!r}" if ids else "It has none yet"
+    raise UnknownOffsetError(
+        f"{where} has no checkpoint {wanted!r}. {valid}; get_state_history lists them."
+    )
+
+
+def _starts_checkpoint(body: Body, ns: str) -> bool:
+    return type(body) is VersionsBumped and body.ns == ns and body.source not in _NOT_CHECKPOINTS
+
+
+def _ends_step(body: Body, ns: str) -> bool:
+    if type(body) is RunEnded:
+        return body.ns == ns and body.status == "done"
+    return type(body) is Branched or _starts_checkpoint(body, ns)
+
+
+def read(ledger: Ledger, ns: str, wanted: Iterator[Place], first: int = 16) -> Iterator[Past]:
+    """The checkpoints at `wanted`, newest first, folded a growing batch at a time."""
+    size = first
+    while batch := list(islice(wanted, size)):
+        for _, group in groupby(batch, lambda place: place.thread):
+            yield from reversed(_read_forward(ledger, ns, list(group)[::-1]))
+        size = min(size * 4, 16_384)
+
+
+def _read_forward(ledger: Ledger, ns: str, wanted: Sequence[Place]) -> list[Past]:
+    found: list[Past] = []
+    current: Past | None = None
+    offsets = {place.offset for place in wanted}
+
+    def close(past: Past) -> None:
+        found.append(past._replace(tasks=[task.copy() for task in past.tasks]))
+
+    for row, body, thread in ledger.scan(*wanted[0]):
+        if current is not None and _ends_step(body, ns):
+            close(current)
+            current = None
+            if len(found) == len(wanted):
+                break
+        if row[1] in offsets:
+            frame = thread.frames[ns]
+            live = list(frame.tasks.values())
+            current = Past(frame.copy(), thread.seed, thread.graphs[frame.graph], live)
+        elif current is not None and type(body) is StepPlanned and body.ns == ns:
+            current = current._replace(tasks=list(thread.frames[ns].tasks.values()))
+    if current is not None:
+        close(current)
+    return found
+
+
+def pauses(ledger: Ledger, ns: str, place: Place) -> Iterator[Projection]:
+    """The thread at each moment when the step after this checkpoint waited for an answer."""
+    for row, body, thread in ledger.scan(*place):
+        if row[1] > place.offset and _ends_step(body, ns):
+            return
+        if type(body) is RunEnded and not body.ns and any(thread.waiting(thread.root)):
+            yield thread.copy()

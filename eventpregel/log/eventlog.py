@@ -1,0 +1,233 @@
+"""`EventLog`: the checkpointer, and everything that can be done with a log and no graph."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from eventpregel.core.errors import LogError, UnknownOffsetError
+from eventpregel.core.events import Branched, EffectFinished
+from eventpregel.core.ids import new_seed
+from eventpregel.core.packing import pack, slot
+from eventpregel.core.projection import Projection
+from eventpregel.core.trees import Tree
+from eventpregel.log.chain import GENESIS, link
+from eventpregel.log.codec import ValueCodec
+from eventpregel.log.connect import connect
+from eventpregel.log.database import DELETIONS, Batch
+from eventpregel.log.event import Event, view
+from eventpregel.log.ledger import Ledger, snapshot_faults
+from eventpregel.log.metadata import encode_metadata
+from eventpregel.log.records import serialise, thread_name, timestamp
+from eventpregel.log.writer import LogWriter
+
+if TYPE_CHECKING:
+    from eventpregel.log.verify import Verification
+
+Path = str | os.PathLike[str]
+
+
+class EventLog:
+    """An append-only log of threads, in a SQLite file, on PostgreSQL or (no path) in memory.
+
+    One object serves any number of graphs, threads and event loops.
+
+    Args:
+        path: The file, created if need be, or a `postgresql://` URL.
+        fsync: Whether a commit survives a power cut. Without it, it still survives the process.
+        timeout: How many seconds to wait for another process's write lock.
+        readonly: Never create or change anything.
+    """
+
+    def __init__(
+        self,
+        path: Path | None = None,
+        *,
+        fsync: bool = True,
+        timeout: float = 30.0,
+        readonly: bool = False,
+    ) -> None:
+        self._ledger = Ledger(connect(path, fsync=fsync, timeout=timeout, readonly=readonly))
+        self._codec = ValueCodec(mode="read")
+
+    def __repr__(self) -> str:
+        return f"<EventLog {self._ledger.database.name}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._ledger.close()
+
+    def threads(self) -> list[str]:
+        """The names of the threads, sorted."""
+        return list(self._ledger.database.threads())
+
+    def events(self, thread: object, *, start: int = 0, stop: int | None = None) -> Iterator[Event]:
+        """The thread's events from offset `start` to `stop`, both included, read as they go."""
+        return self._events(thread_name(thread), start, stop)
+
+    def deletions(self) -> Iterator[Event]:
+        """The `thread_deleted` events: which threads were erased, and when."""
+        return self._events(DELETIONS, 0, None)
+
+    def _events(self, thread: str, start: int, stop: int | None) -> Iterator[Event]:
+        head = self._ledger.database.head(thread)
+        if head is not None and start <= head[1]:
+            self._ledger.locate(thread, start)
+            last = head[1] if stop is None else stop
+            for _, body, after in self._ledger.scan(thread, start, last):
+                yield view(body, after, self._codec)
+
+    def state(self, thread: object, at: int | None = None, *, ns: str = "") -> dict[str, Any]:
+        """The state as of the last barrier at or before offset `at` (default: the head).
+
+        With `ns`, that of a subgraph that is running or paused at that offset.
+        """
+        projection = project(self._ledger, thread_name(thread), at)
+        return {key: self._codec.decode(tree) for key, tree in shown(projection, ns).items()}
+
+    def fork(
+        self,
+        thread: object,
+        at: int | None = None,
+        *,
+        into: object,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Start the new thread `into` as an exact cut of `thread` after the event at `at`.
+
+        Nothing is copied, and `thread` may be running. Returns the new thread's name.
+        """
+        ledger, name = self._ledger, thread_name(into)
+        source, offset, _, _, _, source_hash = ledger.locate(thread_name(thread), at)
+        about = encode_metadata(metadata, ValueCodec())
+        data = serialise(Branched(source, offset, source_hash, new_seed(), "cut", about))
+        now = timestamp()
+        chained = link(GENESIS, name, 0, Branched.kind, now, data)
+        lease = ledger.database.lock(name)
+        try:
+            if ledger.database.head(name) is not None:
+                raise LogError(f"Thread {name!r} already exists. Fork into a new name.")
+            row = (name, 0, Branched.kind, now, data.decode(), chained)
+            ledger.committer.wait(ledger.committer.enqueue(Batch(lease, [row])))
+        finally:
+            lease.release()
+        return name
+
+    def replace_result(
+        self,
+        thread: object,
+        result: Any,
+        *,
+        effect: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Give an effect of an unfinished task this result, in place of any that it had.
+
+        `effect` is the effect's name or the `call` id of its events; it may be left out when there
+        is only one. Typically used on a fork cut at the effect's own event.
+        """
+        name, codec = thread_name(thread), ValueCodec()
+        self._ledger.locate(name)
+        with closing(LogWriter(self._ledger, name)) as writer:
+            place, call, effect = _open_effect(writer.thread, effect)
+            packed = pack(
+                codec.encode(result), writer.thread.recent, slot("result", place[3], effect)
+            )
+            about = encode_metadata(metadata, codec)
+            writer.append(
+                EffectFinished(*place, call, effect, "returned", 0, packed, None, "replaced", about)
+            )
+            writer.commit()
+
+    def verify(self, thread: object = None, *, seal: Path | None = None) -> "Verification":
+        """Check the hash chain and snapshots of every thread, or of one; and a seal, if given."""
+        from eventpregel.log.verify import verify
+
+        name = None if thread is None else self._ledger.locate(thread_name(thread))[0]
+        faults = partial(snapshot_faults, self._ledger)
+        return verify(self._ledger.database, name, seal=seal, check_snapshots=faults)
+
+    def seal(self, path: Path) -> None:
+        """Write every thread's head to a small file, to keep elsewhere for `verify(seal=...)`."""
+        from eventpregel.log.verify import seal
+
+        seal(self._ledger.database, path)
+
+    def export(self, thread: object, path: Path) -> int:
+        """Write the thread, with its ancestry if it is a fork, as JSON Lines. Returns the count."""
+        from eventpregel.log.export import export
+
+        return export(self._ledger.database, self._ledger.locate(thread_name(thread))[0], path)
+
+    def load(self, path: Path) -> list[str]:
+        """Verify an export and take all of it or nothing. Returns its threads, ancestors first."""
+        from eventpregel.log.export import load
+
+        return load(self._ledger.database, path)
+
+    def delete_thread(self, thread: object, *, forks: bool = False) -> list[str]:
+        """Erase a thread, and with `forks` those forked from it. Returns the names erased."""
+        from eventpregel.log.erase import delete_thread
+
+        try:
+            return delete_thread(self._ledger.database, thread_name(thread), forks=forks)
+        finally:
+            self._ledger.drop_cache()
+
+    async def adelete_thread(self, thread: object, *, forks: bool = False) -> list[str]:
+        import asyncio
+
+        return await asyncio.to_thread(self.delete_thread, thread, forks=forks)
+
+
+def ledger_of(log: EventLog) -> Ledger:
+    """The inside of a log, for the packages above this one."""
+    return log._ledger
+
+
+def project(ledger: Ledger, thread: str, at: int | None = None) -> Projection:
+    """A thread that must exist, as of an offset that must exist. Not to be changed."""
+    ledger.locate(thread, at)
+    return ledger.latest(thread).thread if at is None else ledger.project(thread, at)
+
+
+def shown(thread: Projection, ns: str = "") -> dict[str, Tree]:
+    """A namespace's state, without the channels that only serve the engine."""
+    frame = thread.frames.get(ns)
+    if frame is None:
+        raise UnknownOffsetError(
+            f"At offset {thread.offset}, thread {thread.thread!r} has no open namespace {ns!r}."
+            f" It has {list(thread.frames)}."
+        )
+    keys = thread.graphs[frame.graph].outline["keys"] if frame.graph else ()
+    return {key: frame.values[key] for key in keys if key in frame.values}
+
+
+def _open_effect(
+    thread: Projection, wanted: str | None
+) -> tuple[tuple[str, int, str, str], str, str]:
+    calls = [
+        ((frame.ns, frame.step + 1, task.id, task.node), call, record.name)
+        for frame in thread.frames.values()
+        for task in frame.tasks.values()
+        if task.writes is None
+        for call, record in task.effects.items()
+    ]
+    matching = [found for found in calls if wanted is None or wanted in found[1:]]
+    if len(matching) == 1:
+        return matching[0]
+    listed = ", ".join(f"{name} (call {call})" for _, call, name in calls)
+    raise LogError(
+        f"{len(matching)} effects of thread {thread.thread!r} match {wanted!r}. "
+        + (
+            f"Name one of those in its unfinished tasks: {listed}."
+            if calls
+            else "No unfinished task has called one: fork at the effect's own event first."
+        )
+    )

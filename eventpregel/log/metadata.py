@@ -1,0 +1,20 @@
+"""A caller's metadata, as the log stores it."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from eventpregel.core.errors import GraphWarning, UnstorableValueError
+from eventpregel.core.trees import Codec, Tree
+
+
+def encode_metadata(metadata: Mapping[str, Any] | None, codec: Codec) -> dict[str, Tree]:
+    """Metadata only describes a run, so an entry that cannot be stored does not stop it."""
+    trees = {}
+    for key, value in (metadata or {}).items():
+        try:
+            trees[str(key)] = codec.encode(value)
+        except UnstorableValueError as error:
+            error.key = f"metadata[{key!r}]"
+            warnings.warn(f"{error} The run goes on without it.", GraphWarning, stacklevel=2)
+    return trees

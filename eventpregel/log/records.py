@@ -1,0 +1,62 @@
+"""The one mapping between events and stored rows."""
+
+import time
+from functools import lru_cache
+
+import orjson
+
+from eventpregel.core.errors import LogError, UnstorableValueError
+from eventpregel.core.events import KINDS, Body, payload
+from eventpregel.log.chain import check, damaged
+from eventpregel.log.database import DELETIONS, Row
+
+MAX_EVENT_BYTES = 128 * 2**20
+
+
+def serialise(body: Body) -> bytes:
+    data = orjson.dumps(payload(body))
+    if len(data) > MAX_EVENT_BYTES:
+        error = UnstorableValueError(
+            f"{body.kind} event",
+            f"it takes {len(data) / 2**20:.0f} MiB, and the limit is 128 MiB."
+            " Keep large data elsewhere and store a reference to it.",
+        )
+        error.node = getattr(body, "node", None)
+        raise error
+    return data
+
+
+def parse(row: Row, previous: str, offset: int) -> Body:
+    """The event in `row`, checked to be the one at `offset`, after the hash `previous`."""
+    data = check(row, previous, offset)
+    try:
+        return KINDS[row[2]](**orjson.loads(data))
+    except orjson.JSONDecodeError:
+        raise damaged(row[0], offset, "is not JSON") from None
+    except (KeyError, TypeError):
+        raise LogError(
+            f"The {row[2]} event at offset {offset} of thread {row[0]!r} is not one that this"
+            " version knows. Upgrade eventpregel."
+        ) from None
+
+
+@lru_cache(maxsize=1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def timestamp() -> str:
+    seconds, micros = divmod(int(time.time() * 1e6), 1_000_000)
+    return f"{_second(seconds)}.{micros:06d}+00:00"
+
+
+def thread_name(given: object) -> str:
+    """The name under which a thread id is stored: ints and UUIDs stand for their text."""
+    name = "" if given is None else str(given)
+    storable = "\0" not in name and name.encode(errors="ignore").decode() == name
+    if not name or name == DELETIONS or not storable:
+        raise ValueError(
+            f"{given!r} cannot name a thread. Use text that is not empty or {DELETIONS!r},"
+            " with no NUL or lone surrogate in it."
+        )
+    return name

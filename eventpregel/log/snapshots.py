@@ -1,0 +1,111 @@
+"""Snapshots: projections saved to bound a cold open. Any of them may be dropped at any time."""
+
+from hashlib import sha256
+from typing import Any, Final
+
+import attrs
+import orjson
+
+from eventpregel.core.projection import (
+    Checkpoint,
+    Child,
+    Declaration,
+    Due,
+    EffectRecord,
+    Frame,
+    Intent,
+    Projection,
+    Question,
+    Task,
+)
+from eventpregel.log.database import Snapshot
+
+LAYOUT: Final = 1
+"""Raise this when `Projection` or the fold changes shape. Other layouts are ignored."""
+
+MIN_BYTES: Final = 16_000
+_MAX_OPEN_ITEMS: Final = 64
+
+
+def is_due(thread: Projection, bytes_since: int, last_size: int) -> bool:
+    """Whether the events since the last snapshot outweigh it, which keeps their total linear."""
+    if bytes_since < max(MIN_BYTES, 2 * last_size):
+        return False
+    # Open tasks can share one large value, which a snapshot would spell out for each of them.
+    items = 0
+    for frame in thread.frames.values():
+        items += len(frame.tasks) + len(frame.agenda)
+        if items <= _MAX_OPEN_ITEMS:
+            items += sum(
+                len(t.effects) + len(t.children) + len(t.routes) for t in frame.tasks.values()
+            )
+        if items > _MAX_OPEN_ITEMS:
+            return False
+    return True
+
+
+def _plain(value: Any) -> Any:
+    return tuple(value) if isinstance(value, tuple) else attrs.astuple(value, recurse=False)
+
+
+def _checksum(offset: int, event_hash: str, body: bytes) -> str:
+    return sha256(f"{offset}\n{event_hash}\n".encode() + body).hexdigest()
+
+
+def take(thread: Projection) -> Snapshot:
+    body = orjson.dumps([LAYOUT, thread], default=_plain)
+    checksum = _checksum(thread.offset, thread.hash, body)
+    return Snapshot(thread.thread, thread.offset, thread.hash, body.decode(), checksum)
+
+
+def is_intact(snapshot: Snapshot) -> bool:
+    return isinstance(snapshot.body, str) and snapshot.checksum == _checksum(
+        snapshot.offset, snapshot.hash, snapshot.body.encode()
+    )
+
+
+def is_current(snapshot: Snapshot) -> bool:
+    return snapshot.body.startswith(f"[{LAYOUT},")
+
+
+def restore(snapshot: Snapshot) -> Projection | None:
+    """The projection, or None if the snapshot is damaged or of another layout."""
+    if not is_intact(snapshot) or not is_current(snapshot):
+        return None
+    try:
+        thread = Projection(*orjson.loads(snapshot.body)[1])
+        thread.graphs = _each(Declaration, thread.graphs)
+        thread.frames = {ns: _frame(raw) for ns, raw in thread.frames.items()}
+    except (TypeError, ValueError, LookupError, AttributeError):
+        return None
+    return thread if (thread.thread, thread.offset, thread.hash) == snapshot[:3] else None
+
+
+def _each(cls: Any, raw: Any) -> dict[str, Any]:
+    return {key: cls(*fields) for key, fields in raw.items()}
+
+
+def _frame(raw: Any) -> Frame:
+    frame = Frame(*raw)
+    frame.tasks = {key: _task(task) for key, task in frame.tasks.items()}
+    frame.agenda = [Due._make(due) for due in frame.agenda]
+    frame.checkpoint = frame.checkpoint and Checkpoint._make(frame.checkpoint)
+    if frame.intent:
+        source, mode, authors = frame.intent
+        frame.intent = Intent(source, mode, [_task(author) for author in authors])
+    return frame
+
+
+def _task(raw: Any) -> Task:
+    task = Task(*raw)
+    task.triggers = [Due._make(due) for due in task.triggers]
+    task.effects = _each(EffectRecord, task.effects)
+    task.questions = _each(Question, task.questions)
+    task.children = _each(Child, task.children)
+    return task
+
+
+def agrees(snapshot: Snapshot, thread: Projection) -> bool:
+    """Whether `snapshot` holds `thread`. Values are compared, since floats have many spellings."""
+    restored = restore(snapshot)
+    return restored is not None and take(restored).body == take(thread).body

@@ -1,0 +1,145 @@
+"""Appending to a thread: each event is chained, folded and queued for the next commit."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Literal
+
+from eventpregel.core.errors import LogError
+from eventpregel.core.events import Body, Branched
+from eventpregel.core.fold import fold
+from eventpregel.core.ids import new_seed
+from eventpregel.core.projection import Projection
+from eventpregel.core.trees import Tree
+from eventpregel.log import snapshots
+from eventpregel.log.chain import link
+from eventpregel.log.database import Batch, Row, Snapshot
+from eventpregel.log.ledger import ROW_OVERHEAD, Ledger, Loaded
+from eventpregel.log.records import serialise, timestamp
+
+if TYPE_CHECKING:
+    from eventpregel.log.committer import Ticket
+
+Watcher = Callable[[Body, Projection], None]
+
+
+class Writer:
+    """A thread with no log: its events are folded and dropped."""
+
+    durable = False
+
+    def __init__(self, thread: Projection) -> None:
+        self.thread = thread
+        self.lock = threading.RLock()
+        """Held to append, and by a task while it reads what it is about to append from."""
+        self.watchers: list[Watcher] = []
+
+    def append(self, body: Body) -> None:
+        with self.lock:
+            self._record(body)
+            for watcher in self.watchers:
+                watcher(body, self.thread)
+
+    def _record(self, body: Body) -> None:
+        self.thread.offset += 1
+        fold(self.thread, body)
+
+    def flush(self) -> "Ticket | None":
+        """Queue what has been appended. The ticket is done once all of that is committed."""
+        return None
+
+    def close(self) -> None:
+        """Give up the thread. Events that were not flushed are discarded."""
+
+
+class LogWriter(Writer):
+    """Holds a thread's lock, from construction to `close`."""
+
+    durable = True
+
+    def __init__(self, ledger: Ledger, name: str) -> None:
+        self.ledger = ledger
+        self._lease = ledger.database.lock(name)
+        try:
+            self._start_from(ledger.latest(name).copy())
+        except BaseException:
+            self._lease.release()
+            raise
+        super().__init__(self._loaded.thread)
+
+    def _start_from(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self.thread = loaded.thread
+        self._rows: list[Row] = []
+        self._tickets: list[Ticket] = []
+        self._refusal: str | None = None
+
+    def _record(self, body: Body) -> None:
+        if self._refusal is not None:
+            raise LogError(f"Cannot append to thread {self.thread.thread!r}: {self._refusal}.")
+        data = serialise(body)
+        thread = self.thread
+        name, offset, at = thread.thread, thread.offset + 1, timestamp()
+        chained = link(thread.hash, name, offset, body.kind, at, data)
+        self._refusal = "an append was cut short"  # stands if Ctrl-C lands in the next lines
+        if type(body) is Branched:
+            thread = self.thread = self._loaded.thread = self._source
+        thread.thread, thread.offset, thread.at, thread.hash = name, offset, at, chained
+        fold(thread, body)
+        self._rows.append((name, offset, body.kind, at, data.decode(), chained))
+        self._loaded.bytes_since += len(data) + ROW_OVERHEAD
+        self._refusal = None
+
+    def branch(
+        self, source: str, at: int, mode: Literal["cut", "redo"], metadata: Mapping[str, Tree]
+    ) -> None:
+        """Go on from an earlier event of this thread, or of one that it was forked from."""
+        self._source = self.ledger.project(source, at)
+        self.append(Branched(source, at, self._source.hash, new_seed(), mode, metadata))
+        self._loaded.bytes_since += snapshots.MIN_BYTES  # reaching the source may have been slow
+
+    def flush(self) -> "Ticket | None":
+        with self.lock:
+            self._check_tickets()
+            if self._rows:
+                rows, self._rows = self._rows, []
+                batch = Batch(self._lease, rows, self._snapshot())
+                self._tickets.append(self.ledger.committer.enqueue(batch))
+            return self._tickets[-1] if self._tickets else None
+
+    def _check_tickets(self) -> None:
+        """Raise the first failed commit, for ever after: the projection is now ahead of the log."""
+        tickets = self._tickets
+        while tickets and tickets[0].done:
+            if (error := tickets[0].error) is not None:
+                self._refusal = f"an earlier commit failed ({error})"
+                raise error
+            del tickets[0]
+
+    def _snapshot(self) -> Snapshot | None:
+        loaded = self._loaded
+        if self._refusal or not snapshots.is_due(
+            loaded.thread, loaded.bytes_since, loaded.snapshot_size
+        ):
+            return None
+        snapshot = snapshots.take(loaded.thread)
+        loaded.snapshot_size, loaded.bytes_since = len(snapshot.body), 0
+        return snapshot
+
+    def commit(self) -> None:
+        """Flush, and block until it is committed."""
+        if (ticket := self.flush()) is not None:
+            self.ledger.committer.wait(ticket)
+
+    def resync(self) -> None:
+        """Start again from what the log holds, after an interruption at an unknown point."""
+        with self.lock:
+            self.commit()
+            self._start_from(self.ledger.latest(self.thread.thread).copy())
+
+    def close(self) -> None:
+        with self.lock:
+            committed = all(ticket.done and ticket.error is None for ticket in self._tickets)
+            if committed and not self._rows and self._refusal is None and self.thread.offset >= 0:
+                self.ledger.remember(self._loaded)
+            self._rows, self._refusal = [], "its run has ended"
+        self._lease.release()

@@ -1,0 +1,85 @@
+"""Node and task results kept across runs. A look-up is an effect, so replay needs no cache."""
+
+import threading
+import time
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from cachetools import TLRUCache
+
+from eventpregel.core.digest import digest
+from eventpregel.log.codec import ValueCodec
+from eventpregel.runtime.effects import Effect
+from eventpregel.runtime.flow import Flow
+from eventpregel.runtime.journal import Live, Served
+from eventpregel.runtime.outputs import encode
+from eventpregel.runtime.policies import CachePolicy
+from eventpregel.runtime.scope import Scope
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.attempt import Attempt
+
+_LOOK_UP = Effect("cache.get")
+
+
+class InMemoryCache:
+    """Holds the results of nodes and tasks that have a `CachePolicy`, up to `maxsize` of them."""
+
+    def __init__(self, maxsize: int = 10_000) -> None:
+        self._entries: TLRUCache[tuple[str, str, str], Any] = TLRUCache(
+            maxsize, lambda _key, entry, now: now + entry[1], time.monotonic
+        )
+        self._lock = threading.Lock()
+        self._codec = ValueCodec(mode="volatile")
+
+    def _get(self, key: tuple[str, str, str]) -> list[Any]:
+        with self._lock:
+            entry = self._entries.get(key)
+        return [] if entry is None else [self._codec.decode(entry[0])]
+
+    def _set(self, key: tuple[str, str, str], value: Any, ttl: float | None) -> None:
+        with self._lock:
+            self._entries[key] = (self._codec.encode(value), float("inf") if ttl is None else ttl)
+
+    def clear(self, names: Collection[str] | None = None) -> None:
+        """Drop every entry, or those of the named nodes and tasks."""
+        with self._lock:
+            for key in [key for key in self._entries if names is None or key[0] in names]:
+                self._entries.pop(key, None)
+
+
+def cached(
+    scope: Scope, name: str, code: str, key: Any, policy: CachePolicy, compute: Flow[Any]
+) -> Flow[tuple[Any, bool]]:
+    """The result and whether it came from the cache. `code` tells apart equal names."""
+    run = scope.attempt.run
+    cache: InMemoryCache = run.cache
+    tree = encode(scope.journal.codec, key, "the cache key", scope.attempt.node.name)
+    entry = (name, code, digest(tree))
+    call = _LOOK_UP.call(scope, (), {"name": name, "key": entry[2]})
+    opened = yield from scope.journal.open(call)
+    if isinstance(opened, Live):
+        hit = encode(scope.journal.codec, cache._get(entry), "the cached result", name)
+        yield from scope.journal.close(opened, "returned", hit)
+        opened = Served("returned", hit)
+    found = scope.journal.codec.decode(opened.value)
+    if found:
+        return found[0], True
+    result = yield from compute
+    if run.session.subgraphs is None:  # A replay leaves the cache alone.
+        cache._set(entry, result, policy.ttl)
+    return result, False
+
+
+def code_of(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else f"{id(function)}"
+
+
+def through_cache(attempt: "Attempt", policy: CachePolicy, compute: Flow[Any]) -> Flow[Any]:
+    node, given = attempt.node, attempt.input()
+    key = given if policy.key_func is None else policy.key_func(given)
+    result, attempt.was_cached = yield from cached(
+        attempt.scope, node.name, code_of(node.source), key, policy, compute
+    )
+    return result

@@ -1,0 +1,134 @@
+"""Crews run the tasks of a step side by side: one on threads, one on an event loop."""
+
+import queue
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from typing import Any, Final
+
+import attrs
+
+from eventpregel.runtime.flow import Call, Flow, Request, drive
+
+DEFAULT_THREADS: Final = 64
+
+
+class Crew(ABC):
+    """Starts flows and gathers how each ended: with `None`, or with an exception."""
+
+    is_async: bool
+
+    def __init__(self, max_concurrency: int | None) -> None:
+        self.threads = max_concurrency or DEFAULT_THREADS
+        self.running: dict[Any, str] = {}
+        self._done: deque[Any] = deque()
+        self._pool: ThreadPoolExecutor | None = None
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Call `function` on one of this run's threads, in a copy of the current context."""
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(self.threads, "eventpregel")
+        return self._pool.submit(copy_context().run, function, *args)
+
+    def ended(self) -> list[tuple[str, BaseException | None]]:
+        """The label and outcome of each flow that has ended since the last call."""
+        outcomes = []
+        while self._done:
+            job = self._done[0]
+            outcome = None if job.cancelled() else job.exception() or job.result()
+            outcomes.append((self.running.pop(job, ""), outcome))
+            self._done.popleft()
+        return outcomes
+
+    def _watch(self, job: Any, label: str) -> None:
+        self.running[job] = label
+        job.add_done_callback(self._finish)
+
+    def _finish(self, job: Any) -> None:
+        self._done.append(job)
+        self.wake()
+
+    def cancel(self) -> None:
+        """Stop what can be stopped. A blocking call that has begun runs to its end."""
+        for job in list(self.running):
+            job.cancel()
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(wait=not self.running, cancel_futures=True)
+
+    @abstractmethod
+    def start(self, flow: Flow[BaseException | None], label: str) -> None: ...
+
+    @abstractmethod
+    def wake(self) -> None:
+        """End the current or next `pause`. Any thread may call this."""
+
+    @abstractmethod
+    def pause(self, timeout: float | None) -> Request: ...
+
+    @abstractmethod
+    def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
+        """A request for a blocking call. With `outlast_cancel`, a cancellation is then dropped."""
+
+
+class ThreadCrew(Crew):
+    is_async = False
+
+    def __init__(self, max_concurrency: int | None) -> None:
+        super().__init__(max_concurrency)
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def start(self, flow: Flow[BaseException | None], label: str) -> None:
+        self._watch(self.submit(drive, flow), label)
+
+    def wake(self) -> None:
+        self._wakes.put(None)
+
+    def pause(self, timeout: float | None) -> Request:
+        return Call(partial(self._pause, timeout))
+
+    def _pause(self, timeout: float | None) -> None:
+        with suppress(queue.Empty):
+            self._wakes.get(timeout=timeout)
+        while not self._wakes.empty():
+            self._wakes.get_nowait()
+
+    def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
+        return Call(function)
+
+
+@attrs.define
+class Slots:
+    """A counting semaphore that threads and event loops can both wait on."""
+
+    free: int
+    _lock: threading.Lock = attrs.field(init=False, factory=threading.Lock)
+    _waiting: deque[Future[None]] = attrs.field(init=False, factory=deque)
+
+    def take(self) -> Future[None]:
+        """A future that is done once the caller holds a slot. Cancel it to stop waiting."""
+        turn: Future[None] = Future()
+        with self._lock:
+            if self.free <= 0:
+                self._waiting.append(turn)
+                return turn
+            self.free -= 1
+        turn.set_result(None)
+        return turn
+
+    def give(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self.free += 1
+                    return
+                turn = self._waiting.popleft()
+            if turn.set_running_or_notify_cancel():
+                turn.set_result(None)
+                return

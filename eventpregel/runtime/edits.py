@@ -1,0 +1,191 @@
+"""`update_state`: writing to a thread from outside, as if a node had."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from eventpregel.core.barrier import Rejected, step_after
+from eventpregel.core.commands import END, START
+from eventpregel.core.errors import InvalidUpdateError, did_you_mean
+from eventpregel.core.events import EditMode, Source, StateEdited, VersionsBumped
+from eventpregel.core.packing import pack_routes, pack_writes
+from eventpregel.core.planner import plan, upcoming
+from eventpregel.core.projection import Frame, Projection, Task
+from eventpregel.log import checkpoints
+from eventpregel.log.writer import LogWriter
+from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.flow import Commit, Flow
+from eventpregel.runtime.launch import holding, new_crew, take_thread
+from eventpregel.runtime.opening import caller_metadata, older_checkpoint, settle
+from eventpregel.runtime.options import Options
+from eventpregel.runtime.outputs import Output
+from eventpregel.runtime.program import Program
+from eventpregel.runtime.run import Run
+from eventpregel.runtime.scope import CURRENT
+from eventpregel.runtime.views import config_of
+
+COPY = "__copy__"
+
+
+class StateUpdate(NamedTuple):
+    """One edit for `bulk_update_state`."""
+
+    values: Any
+    as_node: str | None = None
+    task_id: str | None = None
+
+
+def edit(
+    program: Program,
+    options: Options,
+    supersteps: Sequence[Sequence[StateUpdate]],
+    locate: Callable[[Projection, str], Program],
+    *,
+    is_async: bool,
+) -> Flow[dict[str, Any]]:
+    """Apply each list of updates as one superstep. All of them are committed, or none."""
+    if not supersteps or not all(supersteps):
+        raise ValueError("bulk_update_state needs at least one superstep, each with an update.")
+    run = Run(program, options, new_crew(options, is_async=is_async))
+    with holding(run):
+        yield run.crew.blocking(partial(_open, run, locate))
+        for updates in supersteps:
+            yield from _superstep(run, [StateUpdate(*update) for update in updates])
+        yield Commit(run.writer)
+        return config_of(options.thread, run.ns, run.frame.checkpoint)
+
+
+def _open(run: Run, locate: Callable[[Projection, str], Program]) -> None:
+    take_thread(run)
+    writer, ns = run.writer, run.options.ns
+    assert isinstance(writer, LogWriter)
+    if (place := older_checkpoint(run)) is not None:
+        paused = next(checkpoints.pauses(writer.ledger, ns, place), None)
+        tasks = paused.frames[ns].tasks.values() if paused and ns in paused.frames else ()
+        # Keep the step's question answerable, unless that would keep work which ignores the edit.
+        if paused and tasks and all(t.writes is None and not t.children for t in tasks):
+            writer.branch(place.thread, paused.offset, "cut", caller_metadata(run))
+        else:
+            writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
+    run.program = locate(writer.thread, ns)
+    run.attach(run.session, ns)
+    run.frame = writer.thread.frames[ns]
+    settle(run, inherited=True)
+
+
+def _superstep(run: Run, updates: Sequence[StateUpdate]) -> Flow[None]:
+    frame, writer = run.frame, run.writer
+    _check(run, updates)
+    graph = run.declare()
+    if updates[0].as_node == COPY:
+        writer.append(VersionsBumped(run.ns, step_after(frame, "fork"), source="fork"))
+        return
+    _apply_finished(run)
+    if any(update.task_id for update in updates):
+        _plan_for(run, updates)
+    mode, names = _decide(run, updates)
+    logged = []
+    for update, name in zip(updates, names, strict=True):
+        output = yield from edit_output(
+            run, update.values, name, routed=bool(name) and mode != "keep"
+        )
+        task = {"task": update.task_id} if update.task_id else {}
+        logged.append((name, output, task))
+    writer.append(StateEdited(run.ns, graph, mode, _packed(run, logged), caller_metadata(run)))
+    settle(run)
+
+
+def _packed(run: Run, logged: Sequence[tuple[str, Output, Any]]) -> list[dict[str, Any]]:
+    # Sends are packed only for a lone author, since each one folded moves the base of the next.
+    recent, updates = run.writer.thread.recent, []
+    for name, output, task in logged:
+        routes = pack_routes(output.routes, recent) if len(logged) == 1 else output.routes
+        writes = pack_writes(output.writes, run.frame)
+        updates.append({"node": name, "writes": writes, "routes": routes, **task})
+    return updates
+
+
+def _check(run: Run, updates: Sequence[StateUpdate]) -> None:
+    nodes = run.program.nodes
+    for values, name, _ in updates:
+        if name in (END, COPY) and (values is not None or len(updates) > 1):
+            raise InvalidUpdateError(f"An update as {name!r} stands alone, with None as values.")
+        if name is None and len(updates) > 1:
+            raise InvalidUpdateError("Several updates in one superstep each need an as_node.")
+        if name not in (None, END, COPY) and name not in nodes:
+            raise InvalidUpdateError(f"There is no node {name!r}. {did_you_mean(name, nodes)}")
+
+
+def _apply_finished(run: Run) -> None:
+    """The edit goes on top of the finished tasks' writes, as `get_state` showed them."""
+    while finished := run.frame.finished():
+        source: Source = "loop" if len(finished) == len(run.frame.tasks) else "partial"
+        try:
+            run.writer.append(run.barrier.close_step(run.frame, source))
+        except Rejected as rejected:
+            error = run.reject(rejected)
+            if not rejected.tasks:
+                raise error from None
+
+
+def _plan_for(run: Run, updates: Sequence[StateUpdate]) -> None:
+    frame, writer = run.frame, run.writer
+    if (planned := plan(frame, run.program.topology.deferred, writer.thread.seed)) is not None:
+        writer.append(planned)
+    for update in updates:
+        if update.task_id and update.task_id not in frame.tasks:
+            raise InvalidUpdateError(
+                f"No task {update.task_id!r} is pending. These are: {list(frame.tasks)}."
+            )
+
+
+def _decide(run: Run, updates: Sequence[StateUpdate]) -> tuple[EditMode, list[str]]:
+    """How the edit treats the pending work, and as which nodes it writes ("" for none)."""
+    frame = run.frame
+    tasks = upcoming(frame, run.program.topology.deferred, run.writer.thread.seed)
+    names = [u.as_node or (frame.tasks[u.task_id].node if u.task_id else "") for u in updates]
+    if names == [END]:
+        return "clear", [""]
+    if names == [""]:
+        return _infer(run, frame, tasks)
+    if any(task.node in names for task in tasks):
+        return "stand_in", names
+    behind = {*frame.ran, *(due.source for task in tasks for due in task.triggers)}
+    return ("keep" if frame.halfway and behind.issuperset(names) else "reroute"), names
+
+
+def _infer(run: Run, frame: Frame, tasks: Sequence[Task]) -> tuple[EditMode, list[str]]:
+    """Write as the node that wrote last, so that its routers see the edit."""
+    nodes, ran = run.program.nodes, frame.ran
+    if any(task.node == START and task.error is not None for task in tasks):
+        return "stand_in", [START]
+    if frame.checkpoint is None:
+        return ("reroute", [START]) if START in nodes else ("keep", [""])
+    if len(ran) == 1 and ran[0] in nodes and not frame.halfway:
+        return "reroute", [ran[0]]
+    commanded = any(due.via == "command" for due in frame.agenda)
+    if len(set(ran)) > 1 and frame.checkpoint.source == "loop" and not (frame.tasks or commanded):
+        raise InvalidUpdateError(
+            f"The last step ran {sorted(set(ran))}, so it is unclear whose edges the update should"
+            " follow. Name one with as_node."
+        )
+    return "keep", [""]
+
+
+def edit_output(run: Run, values: Any, name: str, *, routed: bool) -> Flow[Output]:
+    """What node `name` would have logged, had it returned `values`."""
+    thread, program = run.writer.thread, run.program
+    task = Task(f"edit/{thread.offset}/{name}", name)
+    if not routed:
+        output = Output(program, run.codec, name, run.id_seed(task))
+        output.take(program.nodes.get(name), values)
+        return output
+    attempt = Attempt(run, task, is_task=False)
+    token = CURRENT.set(attempt.scope)
+    try:
+        return (yield from attempt.conclude(values))
+    except Rejected as rejected:
+        raise rejected.error from rejected.error.__cause__
+    finally:
+        attempt.is_over = True
+        CURRENT.reset(token)

@@ -1,0 +1,254 @@
+"""`@effect`: a call to the outside world, made once and from then on served from the log."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar, overload
+
+import attrs
+
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import LogError, UnstorableValueError
+from eventpregel.core.trees import Tree
+from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
+from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
+from eventpregel.runtime.outputs import encode
+from eventpregel.runtime.scope import CURRENT, SCOPE_KEY, Runtime, Scope, require_scope
+from eventpregel.runtime.signals import GraphBubbleUp
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Injected:
+    """Marks what the engine hands to nodes. As an argument, it is no part of a call's identity."""
+
+
+def _is_injected(value: Any) -> bool:
+    if type(value) is dict:
+        configurable = value.get("configurable")
+        return isinstance(configurable, dict) and SCOPE_KEY in configurable
+    return isinstance(value, Runtime | Injected)
+
+
+@attrs.frozen
+class Effect:
+    """How the calls of one function are told apart and logged."""
+
+    name: str
+    signature: inspect.Signature | None = None
+    key: Callable[..., object] | str | None = None
+    ignore: Collection[str] = ()
+    fresh_on_retry: bool = False
+    at_most_once: bool = False
+
+    def call(self, scope: Scope, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> EffectCall:
+        key = self.key(*args, **kwargs) if callable(self.key) else self.key
+        named = {
+            name: value
+            for name, value in self._bind(args, kwargs).items()
+            if name not in self.ignore and not _is_injected(value)
+        }
+        try:
+            tree = encode(scope.journal.codec, named, f"{self.name}()", scope.attempt.node.name)
+        except UnstorableValueError as error:
+            error.reason += f" Or leave it out of the log: @effect(ignore={list(error.path[:1])})."
+            raise
+        flags = None if key is None else str(key), self.fresh_on_retry, self.at_most_once
+        return scope.journal.identify(EffectCall(self.name, scope.path, tree, digest(tree), *flags))
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if self.signature is None:
+            return {"args": list(args), **kwargs} if args else dict(kwargs)
+        named: dict[str, Any] = {}
+        for position, (name, value) in enumerate(
+            self.signature.bind(*args, **kwargs).arguments.items()
+        ):
+            kind = self.signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                named |= value
+            elif kind is inspect.Parameter.VAR_POSITIONAL:
+                named[name] = [item for item in value if not _is_injected(item)]
+            elif position or name not in ("self", "cls"):
+                named[name] = value
+        return named
+
+
+def describe(function: Callable[..., Any], name: str | None, **options: Any) -> Effect:
+    label = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{label} is a generator, whose result cannot be logged. Return a list.")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        signature = None
+    effect = Effect(name or label, signature, **options)
+    parameters = signature.parameters if signature else {}
+    is_open = not signature or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if not is_open and (unknown := [n for n in effect.ignore if n not in parameters]):
+        raise TypeError(f"{label} has no argument {unknown[0]!r} to ignore: {list(parameters)}.")
+    return effect
+
+
+def recording_scope() -> Scope | None:
+    """The current scope, if effects are recorded in it."""
+    scope = CURRENT.get()
+    return scope if scope is not None and scope.attempt.is_task else None
+
+
+@contextmanager
+def in_flight(journal: Journal, *, is_async: bool) -> Iterator[None]:
+    """Keep the attempt from ending while this runs beside it."""
+    done: Future[None] = Future()
+    journal.in_flight[done] = sys.modules["asyncio"].get_running_loop() if is_async else None
+    try:
+        yield
+    finally:
+        del journal.in_flight[done]
+        done.set_result(None)
+
+
+def unwrap(journal: Journal, call: EffectCall, served: Served) -> Any:
+    if served.outcome == "raised":
+        raise journal.note_error(call.id, journal.codec.decode_error(served.value))
+    return journal.codec.decode(served.value)
+
+
+def perform(scope: Scope, live: Live, body: Request) -> Flow[Tree]:
+    """Make a call that has been logged as started, and log how it ends."""
+    journal, call = scope.journal, live.call
+    token = CURRENT.set(Scope(scope.attempt, journal, call.id, live.idempotency_key))
+    try:
+        try:
+            result = yield body
+        finally:
+            CURRENT.reset(token)
+    except GraphBubbleUp:
+        yield from journal.close(live, "suspended")
+        raise
+    except LogError:
+        raise
+    except Exception as error:
+        journal.note_error(call.id, error)
+        yield from journal.close(live, "raised", journal.codec.encode_error(error))
+        raise
+    tree = encode(journal.codec, result, f"the result of {call.name}()", scope.attempt.node.name)
+    yield from journal.close(live, "returned", tree)
+    scope.attempt.progress()
+    return tree
+
+
+def record(scope: Scope, call: EffectCall, body: Callable[[], Any], *, is_async: bool) -> Flow[Any]:
+    """The call's result: from the log, or from `body` and then in the log."""
+    with in_flight(scope.journal, is_async=is_async):
+        opened = yield from scope.journal.open(call)
+        if isinstance(opened, Live):
+            opened = Served("returned", (yield from perform(scope, opened, Call(body))))
+        # Decoded even when live, so that the caller sees what a later attempt will see.
+        return unwrap(scope.journal, call, opened)
+
+
+def is_async_callable(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+
+
+def _wrap(function: Callable[..., Any], spec: Effect) -> Callable[..., Any]:
+    is_async = is_async_callable(function)
+
+    def flow(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flow[Any]:
+        body = functools.partial(function, *args, **kwargs)
+        scope = recording_scope()
+        if scope is None:
+            return (yield Call(body))
+        return (yield from record(scope, spec.call(scope, args, kwargs), body, is_async=is_async))
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        return await adrive(flow(args, kwargs))
+
+    def called(*args: Any, **kwargs: Any) -> Any:
+        return drive(flow(args, kwargs))
+
+    return functools.wraps(function)(awaited if is_async else called)
+
+
+@overload
+def effect(function: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def effect(
+    function: Callable[P, R],
+    /,
+    *,
+    name: str | None = ...,
+    key: Callable[..., object] | str | None = ...,
+    ignore: Collection[str] = ...,
+    fresh_on_retry: bool = ...,
+    at_most_once: bool = ...,
+) -> Callable[P, R]: ...
+@overload
+def effect(
+    *,
+    name: str | None = ...,
+    key: Callable[..., object] | str | None = ...,
+    ignore: Collection[str] = ...,
+    fresh_on_retry: bool = ...,
+    at_most_once: bool = ...,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def effect(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    key: Callable[..., object] | str | None = None,
+    ignore: Collection[str] = (),
+    fresh_on_retry: bool = False,
+    at_most_once: bool = False,
+) -> Any:
+    """Mark a call to the outside world. Once it has returned, its task never makes it again.
+
+    Outside a run, it is a plain call.
+
+    Args:
+        name: The name in the log. By default the function's own.
+        key: What tells calls apart, in place of their arguments and order: a function of the
+            same arguments, or a constant.
+        ignore: Arguments that are neither logged nor part of a call's identity.
+        fresh_on_retry: Call again after a failed attempt, as for a model whose answer was bad.
+        at_most_once: Pause and ask, rather than repeat a call whose outcome is unknown.
+    """
+    if fresh_on_retry and at_most_once:
+        raise ValueError("An effect cannot be both fresh_on_retry and at_most_once. Choose one.")
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        spec = describe(
+            function,
+            name,
+            key=key,
+            ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
+            fresh_on_retry=fresh_on_retry,
+            at_most_once=at_most_once,
+        )
+        return _wrap(function, spec)
+
+    return decorate if function is None else decorate(function)
+
+
+def idempotency_key() -> str:
+    """Inside an effect: a key that stays the same if a crash or an error makes the call repeat.
+
+    Outside a run nothing is repeated, so each call gets a random key.
+    """
+    if recording_scope() is None:
+        import uuid
+
+        return str(uuid.uuid4())
+    key = require_scope("idempotency_key()").idempotency_key
+    if key is None:
+        raise RuntimeError("idempotency_key() belongs to a call: use it inside an @effect.")
+    return key

@@ -1,0 +1,184 @@
+"""Flows, and the drivers that run them.
+
+Every rule of a run is written once, as a *flow*: a generator that yields a request whenever it
+has to wait, and is sent the outcome. A driver carries the requests out, by blocking or by awaiting.
+"""
+
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from types import GeneratorType
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import attrs
+
+from eventpregel.log.writer import LogWriter, Writer
+
+T = TypeVar("T")
+
+
+class Request(Protocol):
+    def block(self) -> Any: ...
+
+    def wait(self) -> Awaitable[Any]: ...
+
+
+Flow: TypeAlias = Generator[Request, Any, T]
+
+
+class Cancelled(BaseException):
+    """Thrown into a run whose stream was closed, or whose parent run was cancelled."""
+
+
+@attrs.define
+class Call:
+    """Call a function: a plain one under a blocking driver, an async one under asyncio."""
+
+    function: Callable[[], Any]
+
+    def block(self) -> Any:
+        return self.function()
+
+    def wait(self) -> Awaitable[Any]:
+        awaitable: Awaitable[Any] = self.function()
+        return awaitable
+
+
+@attrs.define
+class Sleep:
+    seconds: float
+
+    def block(self) -> None:
+        time.sleep(self.seconds)
+
+    async def wait(self) -> None:
+        import asyncio
+
+        await asyncio.sleep(self.seconds)
+
+
+@attrs.define
+class Join:
+    """Wait until a future is done, whatever its outcome."""
+
+    future: Future[Any]
+
+    def block(self) -> None:
+        wait([self.future])
+
+    async def wait(self) -> None:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        done = asyncio.Event()
+        self.future.add_done_callback(lambda _: call_on(loop, done.set))
+        await done.wait()
+
+
+def call_on(loop: Any, function: Callable[[], object]) -> None:
+    """Have an event loop call `function`, from any thread, unless the loop is gone."""
+    try:
+        loop.call_soon_threadsafe(function)
+    except RuntimeError:
+        if not loop.is_closed():
+            raise
+
+
+@attrs.define
+class Commit:
+    """Wait until all that has been appended is in the log."""
+
+    writer: Writer
+
+    def block(self) -> None:
+        if isinstance(self.writer, LogWriter):
+            self.writer.commit()
+
+    async def wait(self) -> None:
+        if isinstance(self.writer, LogWriter) and (ticket := self.writer.flush()) is not None:
+            await self.writer.ledger.committer.until(ticket)
+
+
+@attrs.define
+class Deliver:
+    """Hand chunks to the consumer of a stream. A driver with no consumer drops them."""
+
+    chunks: Sequence[Any]
+
+    def block(self) -> None:
+        pass
+
+    async def wait(self) -> None:
+        pass
+
+
+def _has_ended(flow: Flow[Any]) -> bool:
+    return isinstance(flow, GeneratorType) and flow.gi_frame is None
+
+
+def _step(flow: Flow[T], error: BaseException | None, *, stream: bool) -> T | Deliver:
+    """Run a flow, by blocking, to its end or (with `stream`) to its next delivery."""
+    resume: Callable[[Any], Request] = flow.send if error is None else flow.throw
+    value: Any = error
+    while True:
+        # One handler around the whole loop, so that Ctrl-C reaches the flow wherever it lands.
+        try:
+            while True:
+                request, resume = resume(value), flow.send
+                if stream and type(request) is Deliver:
+                    return request
+                value = request.block()
+        except BaseException as raised:
+            if not _has_ended(flow):
+                resume, value = flow.throw, raised
+            elif isinstance(raised, StopIteration):
+                return raised.value  # type: ignore[no-any-return]
+            else:
+                raise
+
+
+async def _astep(flow: Flow[T], error: BaseException | None, *, stream: bool) -> T | Deliver:
+    resume: Callable[[Any], Request] = flow.send if error is None else flow.throw
+    value: Any = error
+    while True:
+        try:
+            request = resume(value)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        if stream and type(request) is Deliver:
+            return request
+        try:
+            resume, value = flow.send, await request.wait()
+        except BaseException as raised:
+            resume, value = flow.throw, raised
+
+
+def drive(flow: Flow[T]) -> T:
+    return _step(flow, None, stream=False)  # type: ignore[return-value]
+
+
+async def adrive(flow: Flow[T]) -> T:
+    return await _astep(flow, None, stream=False)  # type: ignore[return-value]
+
+
+def iterate(flow: Flow[Any]) -> Generator[Any, None, None]:
+    """The chunks that a flow delivers. Closing the iterator cancels the flow."""
+    while type(request := _step(flow, None, stream=True)) is Deliver:
+        try:
+            yield from request.chunks
+        except BaseException:
+            with suppress(Cancelled):
+                _step(flow, Cancelled(), stream=False)
+            raise
+
+
+async def aiterate(flow: Flow[Any]) -> AsyncGenerator[Any, None]:
+    while type(request := await _astep(flow, None, stream=True)) is Deliver:
+        try:
+            for chunk in request.chunks:
+                yield chunk
+        except BaseException:
+            with suppress(Cancelled):
+                await _astep(flow, Cancelled(), stream=False)
+            raise

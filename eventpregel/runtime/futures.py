@@ -1,0 +1,232 @@
+"""`@task`: an effect that runs beside its caller, and so returns a future."""
+
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import attrs
+
+from eventpregel.runtime.caching import cached, code_of
+from eventpregel.runtime.effects import Effect, describe, is_async_callable, perform, unwrap
+from eventpregel.runtime.flow import Call, Cancelled, Flow, Join, Request, adrive, drive
+from eventpregel.runtime.journal import EffectCall, Live, Served, current_task
+from eventpregel.runtime.policies import (
+    CachePolicy,
+    Retries,
+    RetryPolicy,
+    Timeout,
+    TimeoutPolicy,
+    retry_delay,
+    retry_policies,
+    timeout_policy,
+)
+from eventpregel.runtime.scope import Scope, require_scope
+from eventpregel.runtime.signals import GraphBubbleUp
+from eventpregel.runtime.task import wait_to_retry
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class TaskFuture(Future[R], Generic[R]):
+    """Call `result()` on it, or await it."""
+
+    def __await__(self) -> Generator[Any, None, R]:
+        yield from Join(self).wait().__await__()
+        return self.result()
+
+
+@attrs.frozen
+class _Task:
+    function: Callable[..., Any]
+    effect: Effect
+    retry: Sequence[RetryPolicy]
+    cache: CachePolicy | None
+    timeout: TimeoutPolicy | None
+
+    def spawn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope = require_scope(f"The task {self.effect.name}()")
+        # Identified now, in the caller's order, whatever order the tasks then run in.
+        call = self.effect.call(scope, args, kwargs)
+        # The task gets copies, so that it cannot race with its caller over them.
+        codec = scope.attempt.run.program.volatile_barrier.codec
+        args, kwargs = codec.decode(codec.encode((args, kwargs)))
+        flow = self._attempts(scope, call, args, kwargs)
+        if current_task() is None:
+            return self._on_thread(scope, flow)
+        import asyncio
+
+        if not is_async_callable(self.function):
+            return asyncio.wrap_future(self._on_thread(scope, flow))
+        turn = _take_slot(scope) if scope.attempt.run.max_concurrency else None
+        job = asyncio.ensure_future(adrive(_after(turn, flow)))
+        job.add_done_callback(_track(scope, turn, asyncio.get_running_loop()))
+        return job
+
+    def _on_thread(self, scope: Scope, flow: Flow[Any]) -> TaskFuture[Any]:
+        future: TaskFuture[Any] = TaskFuture()
+        turn, context = _take_slot(scope), copy_context()
+        future.add_done_callback(_track(scope, turn, None))
+
+        def work() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                if is_async_callable(self.function):
+                    import asyncio
+
+                    future.set_result(context.run(asyncio.run, adrive(flow)))
+                else:
+                    future.set_result(context.run(drive, flow))
+            except BaseException as error:
+                future.set_exception(error)
+
+        # A thread each, started once it has a slot: in a pool, nested tasks could deadlock.
+        thread = threading.Thread(target=work, name="eventpregel-task")
+        turn.add_done_callback(lambda _: thread.start())
+        return future
+
+    def _attempts(
+        self, scope: Scope, call: EffectCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Flow[Any]:
+        journal, run, number = scope.journal, scope.attempt.run, 1
+        while isinstance(opened := (yield from journal.open(call)), Live):
+            try:
+                tree = yield from perform(scope, opened, self._body(call, args, kwargs))
+            except GraphBubbleUp:
+                raise
+            except Exception as error:
+                delay = retry_delay(self.retry, error, number)
+                if delay is None:
+                    raise
+                journal.retry(error, call.id)
+                if not (yield from wait_to_retry(run, delay)):
+                    raise Cancelled from error
+                number += 1
+            else:
+                run.streams.emit("updates", lambda _: {call.name: journal.codec.decode(tree)})  # noqa: B023
+                return unwrap(journal, call, Served("returned", tree))
+        return unwrap(journal, call, opened)
+
+    def _body(self, call: EffectCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+        body: Callable[[], Any] = functools.partial(self.function, *args, **kwargs)
+        if self.timeout is not None:
+            from eventpregel.runtime.loop import within
+
+            attempt = require_scope("A task").attempt
+            body = functools.partial(
+                within, self.timeout, call.name, lambda: attempt.last_progress, body
+            )
+        policy = self.cache
+        if policy is None or require_scope("A task").attempt.run.cache is None:
+            return Call(body)
+
+        def look_up() -> Flow[Any]:
+            key = call.digest if policy.key_func is None else policy.key_func(*args, **kwargs)
+            scope, code = require_scope("A task"), code_of(self.function)
+            result, _ = yield from cached(scope, call.name, code, key, policy, _just(Call(body)))
+            return result
+
+        driver = adrive if is_async_callable(self.function) else drive
+        return Call(functools.partial(driver, look_up()))
+
+
+def _just(request: Request) -> Flow[Any]:
+    return (yield request)
+
+
+def _after(turn: Future[None] | None, flow: Flow[Any]) -> Flow[Any]:
+    if turn is not None:
+        yield Join(turn)
+    return (yield from flow)
+
+
+def _take_slot(scope: Scope) -> Future[None]:
+    """A caller lends its own slot while it has tasks out, and the last to end hands one back."""
+    with scope.journal.writer.lock:
+        scope.spawned += 1
+        if scope.spawned > 1:
+            return scope.attempt.run.slots.take()
+    lent: Future[None] = Future()
+    lent.set_result(None)
+    return lent
+
+
+def _track(scope: Scope, turn: Future[None] | None, loop: Any) -> Callable[[Any], None]:
+    """Keep the attempt open for a task. Returns what to call when the task has ended."""
+    done: Future[None] = Future()
+    in_flight = scope.attempt.journal.in_flight
+    in_flight[done] = loop
+
+    def release(_: object) -> None:
+        with scope.journal.writer.lock:
+            scope.spawned -= 1
+            others = scope.spawned
+        if others:
+            scope.attempt.run.slots.give()
+
+    def ended(_: object) -> None:
+        if turn is not None:
+            turn.add_done_callback(release)
+        del in_flight[done]
+        done.set_result(None)
+
+    return ended
+
+
+class _Decorator:
+    def __init__(self, name: str | None, **policies: Any) -> None:
+        self._name, self._policies = name, policies
+
+    @overload
+    def __call__(self, function: Callable[P, Awaitable[R]]) -> Callable[P, TaskFuture[R]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R]) -> Callable[P, TaskFuture[R]]: ...
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        name = self._name or getattr(function, "__name__", None)
+        spec = _Task(function, describe(function, name), **self._policies)
+        if spec.timeout is not None and not is_async_callable(function):
+            raise ValueError(f"Task {name!r} blocks, so a timeout cannot stop it. Make it async.")
+
+        @functools.wraps(function)
+        def spawn(*args: Any, **kwargs: Any) -> Any:
+            return spec.spawn(args, kwargs)
+
+        return spawn
+
+
+@overload
+def task(function: Callable[P, Awaitable[R]], /) -> Callable[P, TaskFuture[R]]: ...
+@overload
+def task(function: Callable[P, R], /) -> Callable[P, TaskFuture[R]]: ...
+@overload
+def task(
+    *,
+    name: str | None = ...,
+    retry_policy: Retries = ...,
+    cache_policy: CachePolicy | None = ...,
+    timeout: Timeout = ...,
+) -> _Decorator: ...
+def task(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    retry_policy: Retries = None,
+    cache_policy: CachePolicy | None = None,
+    timeout: Timeout = None,
+) -> Any:
+    """Make a function start at once, beside the node that calls it, and return a future.
+
+    Like an effect, it is served from the log once it has returned.
+    """
+    decorator = _Decorator(
+        name,
+        retry=retry_policies(retry_policy),
+        cache=cache_policy,
+        timeout=timeout_policy(timeout),
+    )
+    return decorator if function is None else decorator(function)

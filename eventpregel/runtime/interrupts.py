@@ -1,0 +1,70 @@
+"""Asking a question from inside a node, and matching answers to open questions."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from eventpregel.core.commands import Interrupt
+from eventpregel.core.errors import UnknownInterruptError
+from eventpregel.core.projection import Frame, Projection, Task, Waiting
+from eventpregel.core.trees import Codec
+from eventpregel.runtime.outputs import encode
+from eventpregel.runtime.scope import require_scope
+
+_ID = re.compile("[0-9a-f]{32}")
+
+
+def interrupt(value: Any, *, bind: bool = True) -> Any:
+    """Pause the run with `value` as a question, and return the answer once there is one.
+
+    On resuming, the node runs again from its start. The answer belongs to the question that was
+    shown: if the node now asks something else, the run raises `QuestionChangedError`, unless the
+    state was edited meanwhile or `bind` is false.
+    """
+    scope = require_scope("interrupt()")
+    if not scope.attempt.is_task:
+        raise RuntimeError("A router cannot call interrupt() during update_state. Ask in a node.")
+    codec = scope.journal.codec
+    question = encode(codec, value, "interrupt", scope.attempt.node.name)
+    return codec.decode(scope.journal.ask(scope.path, question, bind=bind))
+
+
+def listed(
+    thread: Projection, frame: Frame, codec: Codec, task: Task | None = None
+) -> tuple[Interrupt, ...]:
+    """The open questions that no edit has come after."""
+    return tuple(
+        Interrupt(codec.decode(question.value), question.id)
+        for _, _, question in thread.waiting(frame, task)
+        if question.edits == thread.edits
+    )
+
+
+def addressed(resume: Any) -> Sequence[str]:
+    """The interrupt ids that `resume` maps to answers; none if it is itself an answer."""
+    if isinstance(resume, dict) and all(isinstance(k, str) and _ID.fullmatch(k) for k in resume):
+        return list(resume)
+    return ()
+
+
+def match_answers(thread: Projection, resume: Any) -> list[tuple[Waiting, Any]]:
+    waiting = {entry.question.id: entry for entry in thread.waiting(thread.root)}
+    if not waiting:
+        raise UnknownInterruptError(
+            f"Thread {thread.thread!r} has no open question to answer. To go on from a breakpoint"
+            " or a failure, pass None as the input."
+        )
+    ids = addressed(resume)
+    if unknown := [key for key in ids if key not in waiting]:
+        raise UnknownInterruptError(
+            f"Thread {thread.thread!r} has no open question {unknown[0]!r}: it was answered,"
+            f" replaced or never asked. The open ones are {list(waiting)}."
+        )
+    if ids:
+        return [(waiting[key], resume[key]) for key in ids]
+    if len(waiting) > 1:
+        raise RuntimeError(
+            f"Thread {thread.thread!r} has {len(waiting)} open questions. Say which you answer,"
+            f" with Command(resume={{id: answer}}). Their ids are {list(waiting)}."
+        )
+    return [(entry, resume) for entry in waiting.values()]

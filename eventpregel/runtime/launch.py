@@ -1,0 +1,247 @@
+"""A call of a graph, as a flow: open the run, execute it, and let go of what it held."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from eventpregel.core.barrier import Rejected
+from eventpregel.core.commands import Command, Interrupt
+from eventpregel.core.errors import InvalidUpdateError, LogError, ThreadBusyError
+from eventpregel.core.events import EMPTY, Ending
+from eventpregel.core.ids import long_id
+from eventpregel.core.projection import Child, Projection
+from eventpregel.core.trees import Tree
+from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.writer import LogWriter, Writer
+from eventpregel.runtime import bridge
+from eventpregel.runtime.crew import Crew, ThreadCrew
+from eventpregel.runtime.effects import in_flight
+from eventpregel.runtime.flow import Flow, Sleep
+from eventpregel.runtime.interrupts import listed
+from eventpregel.runtime.opening import (
+    nothing_to_continue,
+    open_root,
+    prepare_input,
+    resume_nested,
+    start,
+)
+from eventpregel.runtime.options import Options
+from eventpregel.runtime.outputs import Output, as_command
+from eventpregel.runtime.program import Program
+from eventpregel.runtime.reading import gather
+from eventpregel.runtime.run import Run, Session
+from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.signals import GraphInterrupt, ParentCommand
+from eventpregel.runtime.streams import Listener
+
+
+class Result(NamedTuple):
+    state: dict[str, Any] | None  # None if no run has written any output key
+    interrupts: Sequence[Interrupt] = ()
+
+
+def new_crew(options: Options, *, is_async: bool) -> Crew:
+    if not is_async:
+        return ThreadCrew(options.max_concurrency)
+    from eventpregel.runtime.loop import LoopCrew
+
+    return LoopCrew(options.max_concurrency)
+
+
+def launch(
+    program: Program, options: Options, given: Any, listener: Listener | None, *, is_async: bool
+) -> Flow[Result]:
+    run = Run(program, options, new_crew(options, is_async=is_async), options.parent)
+    if listener is not None:
+        run.streams.listen(listener)
+    if (langchain := bridge.langchain()) is not None:
+        run.observer = langchain.observe(run, given)
+    try:
+        if run.parent is None:
+            result = yield from _root(run, given)
+        else:
+            result = yield from _nested(run, run.parent, given)
+    except BaseException as error:
+        if run.observer is not None:
+            run.observer.close(None, error)
+        if isinstance(error, Exception) and run.has_begun and not isinstance(error, LogError):
+            yield from run.streams.deliver(ended=True)
+        raise
+    if run.observer is not None:
+        run.observer.close(result.state, None)
+    # The thread is free by now, so a consumer can answer a question as soon as it sees one.
+    yield from run.streams.deliver(ended=True)
+    return result
+
+
+def take_thread(run: Run) -> None:
+    """Attach the run to its log, which blocks, or to a thread that has none."""
+    options = run.options
+    if isinstance(options.checkpointer, EventLog):
+        writer: Writer = LogWriter(ledger_of(options.checkpointer), options.thread)
+    else:
+        writer = Writer(Projection(""))
+    run.attach(Session(writer, options.durability, options.tap))
+
+
+@contextmanager
+def holding(run: Run) -> Iterator[None]:
+    """Whatever happens inside, leave no thread or lock behind."""
+    try:
+        yield
+    finally:
+        try:
+            run.crew.close()
+        finally:
+            if hasattr(run, "writer"):
+                run.writer.close()
+
+
+def _open(run: Run, given: Any) -> None:
+    take_thread(run)
+    run.streams.watch()
+    open_root(run, given)
+
+
+def _root(run: Run, given: Any) -> Flow[Result]:
+    log = run.options.checkpointer
+    with holding(run):
+        if not isinstance(log, EventLog):
+            _open(run, given)
+            return (yield from _finish(run))
+        streaming, name = ledger_of(log).streaming, run.options.thread
+        yield from _open_when_free(run, given, streaming)
+        if run.crew.is_async and run.streams.own is not None:
+            streaming.add(name)
+        try:
+            return (yield from _finish(run))
+        finally:
+            streaming.discard(name)
+
+
+def _open_when_free(run: Run, given: Any, streaming: set[str]) -> Flow[None]:
+    # Python closes an async stream some time after the `break` that abandons it.
+    grace = 100 if run.crew.is_async and run.options.thread in streaming else 0
+    while True:
+        try:
+            yield run.crew.blocking(partial(_open, run, given))
+        except ThreadBusyError:
+            if not grace:
+                raise
+            grace -= 1
+            yield Sleep(0.01)
+        else:
+            return
+
+
+def _finish(run: Run) -> Flow[Result]:
+    run.has_begun = True
+    status: Ending = yield from run.execute()
+    frame, changed, interrupts = run.frame, EMPTY, tuple[Interrupt, ...]()
+    if status == "paused":
+        with suppress(Rejected):
+            changed = run.barrier.preview(frame, frame.finished())
+        run.streams.paused(changed)
+        with run.writer.lock:
+            interrupts = listed(run.writer.thread, frame, run.codec)
+        if run.parent is not None:
+            raise GraphInterrupt(interrupts)
+    escape = next(((t.writes, t.routes) for t in frame.tasks.values() if t.to_parent), None)
+    result = _result(run, frame.values, changed, escape)
+    written = (key in frame.versions or key in run.overlay for key in run.options.output.keys)
+    if interrupts or changed or run.parent is not None or any(written):
+        return result._replace(interrupts=interrupts)
+    return Result(None)
+
+
+def _result(
+    run: Run, values: Mapping[str, Tree], changed: Mapping[str, Tree], escape: Sequence[Any] | None
+) -> Result:
+    if escape is not None:
+        raise ParentCommand(as_command(escape[0], escape[1], run.codec))
+    if run.streams.own is not None and run.observer is None:
+        return Result(None)  # Nobody will look at it.
+    return Result(gather(run.options.output, values, run.codec, changed, run.overlay.values))
+
+
+def _nested(run: Run, parent: Scope, given: Any) -> Flow[Result]:
+    """Run a subgraph inside its caller's thread, going on from wherever an earlier call got."""
+    call = parent.attempt.run.session.subgraphs or call_subgraph
+    return (yield from call(run, parent, given))
+
+
+def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
+    outer = parent.attempt.run
+    with in_flight(parent.attempt.journal, is_async=run.crew.is_async):
+        run.attach(outer.session)
+        try:
+            if outer.writer.durable and run.options.checkpointer is False:
+                _open_unlogged(run, parent, given)
+            elif (done := _open_child(run, parent, given)) is not None:
+                return finished_call(run, done)
+            return (yield from _finish(run))
+        finally:
+            run.streams.unwatch()
+            run.crew.close()
+
+
+def finished_call(run: Run, child: Child) -> Result:
+    return _result(run, child.values or {}, EMPTY, child.escape)
+
+
+def child_input(run: Run, given: Any) -> tuple[Tree, Output]:
+    if given is None and not run.options.output.bare:
+        raise nothing_to_continue(run)
+    if isinstance(given, Command) and given.update is None and not given.goto:
+        raise InvalidUpdateError(
+            "A subgraph is resumed through its parent. Give Command(resume=...) to the outermost"
+            " graph, and call the subgraph with its usual input."
+        )
+    return prepare_input(run, given)
+
+
+def _open_unlogged(run: Run, parent: Scope, given: Any) -> None:
+    attempt = parent.attempt
+    path = f"{parent.path}/{parent.journal.count(parent.path, 'subgraph')}"
+    writer = Writer(Projection("", seed=long_id(f"{attempt.task.id}/{path}")))
+    host = Scope(attempt, parent.journal, path)
+    run.attach(Session(writer, host=host), attempt.run.frame.child_ns(attempt.task))
+    run.streams.watch()
+    start(run, *child_input(run, given))
+
+
+def _open_child(run: Run, parent: Scope, given: Any) -> Child | None:
+    """Log the start of the call; or return its record, if it has already run to its end."""
+    attempt, persistent = parent.attempt, run.options.checkpointer is True
+    outer, task = attempt.run, attempt.task
+    tree, output = child_input(run, given)
+    with run.writer.lock:
+        call = attempt.journal.claim_child(parent.path, run.program.name, tree)
+        child = task.children.get(call)
+        if child is not None and child.values is not None:
+            return child
+        ns = outer.frame.child_ns(task) + ("" if call == "0" else f"~{call}")
+        if persistent:
+            ns = _persistent_ns(run, ns, (outer.ns, task.id, call))
+        run.ns = ns if child is None else child.ns
+        run.streams.watch()
+        nested = {"caller": (outer.ns, task.id, call, parent.path), "persistent": persistent}
+        if child is None:
+            start(run, tree, output, **nested)
+        else:
+            run.overlay.values.update(output.untracked)
+            resume_nested(run, **nested)
+    return None
+
+
+def _persistent_ns(run: Run, ns: str, caller: tuple[str, str, str]) -> str:
+    """A subgraph that remembers has one namespace for all its calls, without task ids."""
+    ns = "|".join(part.partition(":")[0] for part in ns.split("|"))
+    frame = run.writer.thread.frames.get(ns)
+    if frame is not None and frame.caller and tuple(frame.caller[:3]) != caller:
+        raise InvalidUpdateError(
+            f"The subgraph in {ns!r} has checkpointer=True, so it has one state, and two calls of"
+            " it overlap. Call it once at a time, or compile it without a checkpointer."
+        )
+    return ns

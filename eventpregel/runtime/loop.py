@@ -1,0 +1,100 @@
+"""What a run needs from asyncio. Imported only by async runs, since asyncio is slow to load."""
+
+import asyncio
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Literal
+
+from eventpregel.core.errors import NodeTimeoutError
+from eventpregel.runtime.crew import Crew
+from eventpregel.runtime.flow import Call, Flow, Join, Request, adrive, call_on
+from eventpregel.runtime.policies import TimeoutPolicy
+
+
+class LoopCrew(Crew):
+    is_async = True
+
+    def __init__(self, max_concurrency: int | None) -> None:
+        super().__init__(max_concurrency)
+        self._loop = asyncio.get_running_loop()
+        self._home = threading.get_ident()
+        self._woken = asyncio.Event()
+
+    def start(self, flow: Flow[BaseException | None], label: str) -> None:
+        self._watch(self._loop.create_task(adrive(flow)), label)
+
+    def wake(self) -> None:
+        if threading.get_ident() == self._home:
+            self._woken.set()
+        else:
+            call_on(self._loop, self._woken.set)
+
+    def pause(self, timeout: float | None) -> Request:
+        return Call(partial(self._pause, timeout))
+
+    async def _pause(self, timeout: float | None) -> None:
+        timer = None if timeout is None else self._loop.call_later(timeout, self._woken.set)
+        try:
+            await self._woken.wait()
+        finally:
+            self._woken.clear()
+            if timer is not None:
+                timer.cancel()
+
+    def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
+        return Call(partial(self._offload, function, outlast_cancel))
+
+    async def _offload(self, function: Callable[[], Any], outlast_cancel: bool) -> Any:
+        job = self.submit(function)
+        cancelled = None
+        while not job.done():
+            try:
+                await Join(job).wait()
+            except asyncio.CancelledError as error:
+                if job.cancel():
+                    raise
+                cancelled = error  # A thread cannot be stopped, so see it through.
+        if cancelled is not None and not outlast_cancel:
+            raise cancelled
+        result = job.result()
+        return await result if inspect.iscoroutine(result) else result
+
+
+async def within(
+    policy: TimeoutPolicy,
+    node: str,
+    last_progress: Callable[[], float],
+    call: Callable[[], Awaitable[Any]],
+) -> Any:
+    """Await `call()`, cancelling it when it runs too long or goes too long without progress."""
+    loop, began = asyncio.get_running_loop(), time.monotonic()
+    expired: Literal["run", "idle"] | None = None
+    timer: asyncio.Handle
+
+    def watch() -> None:
+        nonlocal timer, expired
+        deadlines: list[tuple[float, Literal["run", "idle"]]] = []
+        if policy.run_timeout is not None:
+            deadlines.append((began + policy.run_timeout, "run"))
+        if policy.idle_timeout is not None:
+            deadlines.append((max(began, last_progress()) + policy.idle_timeout, "idle"))
+        deadline, kind = min(deadlines)
+        if (left := deadline - time.monotonic()) > 0:
+            timer = loop.call_later(left, watch)
+        else:
+            expired = kind
+            limit.reschedule(loop.time())
+
+    timer = loop.call_soon(watch)
+    try:
+        async with asyncio.timeout(None) as limit:
+            return await call()
+    except TimeoutError:
+        if expired is None:
+            raise
+        raise NodeTimeoutError(node, time.monotonic() - began, expired) from None
+    finally:
+        timer.cancel()

@@ -1,0 +1,218 @@
+"""How a run begins: take the thread, go back if asked, and log the input, command or answers."""
+
+import warnings
+from typing import Any
+
+from eventpregel.core.barrier import Rejected, step_after
+from eventpregel.core.commands import MISSING, START, Command
+from eventpregel.core.errors import EmptyInputError, GraphChangedError, GraphWarning, did_you_mean
+from eventpregel.core.events import InterruptAnswered, RunStarted, VersionsBumped
+from eventpregel.core.packing import pack, pack_routes, pack_writes, slot
+from eventpregel.core.projection import Frame
+from eventpregel.core.trees import Tree
+from eventpregel.log import checkpoints
+from eventpregel.log.metadata import encode_metadata
+from eventpregel.log.writer import LogWriter
+from eventpregel.runtime.interrupts import addressed, match_answers
+from eventpregel.runtime.outputs import Output, encode
+from eventpregel.runtime.run import Run
+
+
+def caller_metadata(run: Run) -> dict[str, Tree]:
+    if not run.writer.durable or run.parent is not None:
+        return {}
+    return encode_metadata(run.config.get("metadata"), run.codec)
+
+
+def older_checkpoint(run: Run) -> checkpoints.Place | None:
+    """The checkpoint that the config names, unless it is the newest of its namespace."""
+    writer, ns, wanted = run.writer, run.options.ns, run.options.checkpoint_id
+    if not isinstance(writer, LogWriter):
+        return None
+    name, frame = writer.thread.thread, writer.thread.frames.get(ns)
+    if wanted is None:
+        if frame is not None:
+            return None
+        place = checkpoints.newest(writer.ledger, name, ns)
+    else:
+        place = checkpoints.find(writer.ledger, name, ns, wanted)
+    is_newest = frame is not None and frame.checkpoint and frame.checkpoint[:2] == place[:2]
+    return None if is_newest else place
+
+
+def open_root(run: Run, given: Any) -> None:
+    """Nothing here is flushed, so an opening that raises leaves the log as it was."""
+    writer = run.writer
+    resume = given.resume if isinstance(given, Command) else MISSING
+    if resume is not MISSING and not writer.durable:
+        raise RuntimeError(
+            "Command(resume=...) needs a log to resume from: compile(checkpointer=EventLog(...))."
+        )
+    place = older_checkpoint(run)
+    if place is not None:
+        _go_back(run, place, resume)
+    run.frame = writer.thread.root
+    settle(run, inherited=True)
+    if given is None or isinstance(given, Command):
+        _go_on(run, given, redo=place is not None and given is None)
+    else:
+        start(run, *prepare_input(run, given))
+
+
+def _go_back(run: Run, place: checkpoints.Place, resume: Any) -> None:
+    writer = run.writer
+    assert isinstance(writer, LogWriter)
+    if resume is not MISSING:
+        # Another answer goes to the moment of the question, with all that was done until then.
+        ids, moment = set(addressed(resume)), None
+        for paused in checkpoints.pauses(writer.ledger, run.options.ns, place):
+            if ids <= {entry.question.id for entry in paused.waiting(paused.root)}:
+                moment = paused.offset
+        if moment is not None:
+            writer.branch(place.thread, moment, "cut", caller_metadata(run))
+            return
+    writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
+
+
+def _go_on(run: Run, command: Command[Any] | None, *, redo: bool) -> None:
+    frame, writer = run.frame, run.writer
+    answers = []
+    if command is not None and command.resume is not MISSING:
+        answers = match_answers(writer.thread, command.resume)
+    if frame.checkpoint is None:
+        if command is None:
+            raise nothing_to_continue(run)
+        start(run, *prepare_input(run, command))
+        return
+    check_graph(run, frame)
+    output = None if command is None else _command_output(run, command, answered=bool(answers))
+    _log_start(run, output)
+    if redo:
+        redone = writer.thread.frames[run.options.ns]
+        writer.append(VersionsBumped(redone.ns, step_after(redone, "fork"), source="fork"))
+    settle(run)
+    for (asker, task, question), answer in answers:
+        tree = encode(run.codec, answer, "resume", None)
+        place = asker.ns, asker.step + 1, task.id, task.node
+        writer.append(InterruptAnswered(*place, question.id, tree, frame.metadata))
+    run.streams.resumed()
+
+
+def nothing_to_continue(run: Run) -> EmptyInputError:
+    why = "its thread has no run to continue" if run.writer.durable else "it has no checkpointer"
+    return EmptyInputError(f"The graph got None as its input, and {why}. Pass an input.")
+
+
+def _command_output(run: Run, command: Command[Any], *, answered: bool) -> Output:
+    if command.graph is not None:
+        raise ValueError("A Command given as input is for this graph. Leave `graph` out.")
+    if command.update is None and not command.goto and not answered:
+        raise EmptyInputError("The Command is empty. Give it resume, update or goto, or pass None.")
+    thread = run.writer.thread
+    output = Output(run.program, run.codec, "", f"{thread.seed}/{thread.offset}")
+    output.command(command)
+    return output
+
+
+def prepare_input(run: Run, given: Any) -> tuple[Tree, Output]:
+    """The input as it is logged, and the part of it that is not."""
+    program = run.program
+    output = Output(program, run.codec, "", "", mint_ids=False)
+    goto = None
+    if isinstance(given, Command):
+        given, goto = given.update, given.goto
+        output.go("command", goto)  # only to check it now: the START task does the routing
+    if given is not None:
+        quietly = run.parent is not None
+        output.write(program.accept(given), keys=program.input_keys, quietly=quietly)
+    tree: Tree = {write[0]: write[1] for write in output.writes}
+    if goto and START in program.nodes:
+        update = {key: run.codec.decode(value) for key, value in tree.items()}
+        tree = encode(run.codec, Command(update=update, goto=goto), "input", None)
+    return tree, output
+
+
+def start(run: Run, given: Tree, output: Output, **nested: Any) -> None:
+    """Log a new input, which replaces whatever work was pending."""
+    writer, graph = run.writer, run.declare()
+    if writer.durable:
+        given = pack(given, writer.thread.recent, slot("input", graph))
+    _append_start(run, graph, "input", input=given, **nested)
+    run.overlay.values.update(output.untracked)
+    settle(run, [key for key, _ in output.untracked])
+
+
+def _log_start(run: Run, output: Output | None) -> None:
+    graph = run.declare()
+    if output is None:
+        _append_start(run, graph, "continue")
+        return
+    writes = pack_writes(output.writes, run.frame)
+    routes = pack_routes(output.routes, run.writer.thread.recent)
+    _append_start(run, graph, "command", writes=writes, routes=routes)
+    run.overlay.values.update(output.untracked)
+
+
+def resume_nested(run: Run, **nested: Any) -> None:
+    run.frame = run.writer.thread.frames[run.ns]
+    check_graph(run, run.frame)
+    _append_start(run, run.declare(), "continue", **nested)
+    if run.frame.intent is None:
+        run.streams.resumed()
+    settle(run)
+
+
+def _append_start(run: Run, graph: str, mode: Any, **fields: Any) -> None:
+    options = run.options
+    run.writer.append(
+        RunStarted(
+            run.ns,
+            graph,
+            mode,
+            options.limit,
+            before=list(options.before),
+            after=list(options.after),
+            metadata=caller_metadata(run),
+            **fields,
+        )
+    )
+    run.frame = run.writer.thread.frames[run.ns]
+
+
+def settle(run: Run, untracked: list[str] | None = None, *, inherited: bool = False) -> None:
+    """Log the barrier of the frame's intent, if it has one.
+
+    An `inherited` one was left by a cut, and must not block the thread if today's code refuses it.
+    """
+    frame = run.frame
+    if frame.intent is None:
+        return
+    try:
+        event = run.barrier.apply_intent(frame, frame.intent, untracked or ())
+    except Rejected as rejected:
+        error = run.reject(rejected)
+        if not inherited:
+            raise error from error.__cause__
+        message = f"The thread's last input or edit could not be applied: {error!r}"
+        warnings.warn(message, GraphWarning, stacklevel=2)
+        return
+    run.writer.append(event)
+    if run.streams.listeners and not inherited and event.source != "command":
+        run.streams.barrier(())
+
+
+def check_graph(run: Run, frame: Frame) -> None:
+    """Refuse to go on if work is pending for a node that no longer exists."""
+    needed = [due.node for due in frame.agenda]
+    for task in frame.tasks.values():
+        if task.writes is None:
+            needed.append(task.node)
+        elif not task.to_parent:
+            needed += [route[1] for route in task.routes]
+    for name in needed:
+        if name not in run.program.nodes:
+            raise GraphChangedError(
+                f"Thread {run.writer.thread.thread!r} is waiting to run node {name!r}, which the"
+                f" graph no longer has. {did_you_mean(name, set(run.program.nodes) - {START})}"
+                " Put the node back, or move the thread on with update_state(..., as_node=...)."
+            )

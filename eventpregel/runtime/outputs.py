@@ -1,0 +1,189 @@
+"""From what user code returns to the writes and routes that are logged."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from eventpregel.core.channels import LastValue
+from eventpregel.core.commands import END, MISSING, START, Command, Overwrite, Send
+from eventpregel.core.errors import (
+    GraphWarning,
+    InvalidUpdateError,
+    UnstorableValueError,
+    did_you_mean,
+)
+from eventpregel.core.events import Route, Write
+from eventpregel.core.ids import minter
+from eventpregel.core.trees import Codec, Tree
+from eventpregel.runtime.program import Items, Node, Program
+
+
+def encode(codec: Codec, value: Any, key: str, node: str | None) -> Tree:
+    try:
+        return codec.encode(value)
+    except UnstorableValueError as error:
+        error.key, error.node = key, node or None
+        raise
+
+
+def complain(program: Program, message: str, error: type[Exception] = InvalidUpdateError) -> None:
+    """Warn of a likely mistake, or raise if the graph is strict."""
+    if program.strict:
+        raise error(message)
+    warnings.warn(message, GraphWarning, stacklevel=2)
+
+
+@attrs.define
+class Output:
+    """Gathers one author's writes and routes, encoded."""
+
+    program: Program
+    codec: Codec
+    author: str
+    seed: str
+    mint_ids: bool = True  # false for an input, whose messages get theirs from the START task
+    writes: list[Write] = attrs.Factory(list)
+    routes: list[Route] = attrs.Factory(list)
+    to_parent: bool = False
+    untracked: list[tuple[str, Any]] = attrs.Factory(list)
+    sent_untracked: dict[int, dict[str, Any]] = attrs.Factory(dict)  # by the Send's position
+    _mint: Callable[[], str] | None = None
+
+    @property
+    def who(self) -> str:
+        return f"Node {self.author!r}" if self.author not in ("", START) else "The caller"
+
+    def take(self, node: Node | None, result: Any) -> None:
+        """Add all that a node's return value asks for."""
+        if node is not None and node.translate is not None:
+            self.write(node.translate(result))
+        elif type(result) is dict:
+            self.write(self.program.updates(result), quietly=bool(node and node.is_subgraph))
+        elif isinstance(result, list | tuple) and any(isinstance(r, Command) for r in result):
+            self._take_all(result)
+        else:
+            self._take_all([result])
+
+    def _take_all(self, results: Sequence[Any]) -> None:
+        leaving = [r for r in results if isinstance(r, Command) and r.graph is not None]
+        for result in leaving or results:
+            if not isinstance(result, Command):
+                self.write(self._items(result))
+            elif result.resume is not MISSING and result.resume is not None:
+                raise InvalidUpdateError(
+                    f"{self.who} returned Command(resume=...), which is only an input to a run."
+                )
+            elif leaving:
+                self._leave(result)
+            else:
+                self.command(result)
+
+    def _items(self, update: Any) -> Items:
+        try:
+            return self.program.updates(update)
+        except InvalidUpdateError as error:
+            raise InvalidUpdateError(f"{self.who} gave {error}") from None
+
+    def command(self, command: Command[Any]) -> None:
+        self.write(self._items(command.update))
+        self.go("command", command.goto)
+
+    def _leave(self, command: Command[Any]) -> None:
+        """The parent graph checks these writes and routes, when its task returns them."""
+        if command.graph != Command.PARENT:
+            raise InvalidUpdateError(
+                f"{self.who} returned a Command for graph {command.graph!r}."
+                " Use Command.PARENT, or leave `graph` out."
+            )
+        self.to_parent = True
+        for key, value in self._items(command.update):
+            self.writes.append((key, encode(self.codec, value, key, self.author)))
+        for target in _as_list(command.goto):
+            self._route("command", target)
+
+    def write(
+        self, items: Items, *, keys: Collection[str] | None = None, quietly: bool = False
+    ) -> None:
+        program = self.program
+        keys = program.writable if keys is None else keys
+        for key, value in items:
+            if key not in keys:
+                if not quietly and key not in program.ignored_keys:
+                    problem = f"{self.who} wrote {key!r}, which is not a key that it can write."
+                    complain(program, f"{problem} {did_you_mean(key, keys)}")
+            elif key in program.topology.untracked:
+                self.untracked.append((key, value))
+            else:
+                self.writes.append(
+                    (key, encode(self.codec, self._prepare(key, value), key, self.author))
+                )
+
+    def _prepare(self, key: str, value: Any) -> Any:
+        topology = self.program.topology
+        if type(value) is dict and len(value) == 1 and "__overwrite__" in value:
+            value = Overwrite(value["__overwrite__"])
+        if type(value) is Overwrite:
+            plain = self._prepare(key, value.value)
+            return plain if type(topology.channels[key]) is LastValue else Overwrite(plain)
+        if self.mint_ids and key in topology.tree_reducers:
+            self._mint = self._mint or minter(self.seed)
+            return topology.tree_reducers[key].prepare(value, self._mint)
+        return value
+
+    def follow_edges(self, node: Node) -> None:
+        for target in node.edges:
+            self.routes.append(("edge", target))
+        for join in node.joins:
+            self.writes.append((join, node.name))
+
+    def go(self, via: str, choice: Any, targets: Mapping[Any, str] | None = None) -> None:
+        """Add the routes of a `goto`, or of a router's choice."""
+        for target in _as_list(choice):
+            if targets is not None and not isinstance(target, Send):
+                if target not in targets:
+                    raise KeyError(
+                        f"The router of {self.author!r} chose {target!r}, which is not in its"
+                        f" path map. {did_you_mean(target, map(str, targets))}"
+                    )
+                target = targets[target]
+            if target == END:
+                continue
+            self._check_target(via, target)
+            self._route(via, target)
+
+    def _check_target(self, via: str, target: Any) -> None:
+        name = target.node if isinstance(target, Send) else target
+        nodes = self.program.nodes
+        if isinstance(name, str) and name in nodes and name != START:
+            return
+        who = f"The router of {self.author!r}" if via == "router" else self.who
+        if target is None or target == START:
+            raise ValueError(f"{who} chose {target!r}. Choose a node, END, or a list of those.")
+        raise InvalidUpdateError(
+            f"{who} routed to {name!r}, which is not a node."
+            f" {did_you_mean(name, (node for node in nodes if node != START))}"
+        )
+
+    def _route(self, via: str, target: Any) -> None:
+        if not isinstance(target, Send):
+            self.routes.append((via, str.__str__(target)))
+            return
+        arg, untracked = target.arg, self.program.topology.untracked
+        if untracked and type(arg) is dict and not untracked.isdisjoint(arg):
+            self.sent_untracked[len(self.routes)] = {k: v for k, v in arg.items() if k in untracked}
+            arg = {key: value for key, value in arg.items() if key not in untracked}
+        tree = encode(self.codec, arg, f"Send({target.node!r})", self.author)
+        self.routes.append((via, str.__str__(target.node), tree))
+
+
+def _as_list(choice: Any) -> Sequence[Any]:
+    return choice if isinstance(choice, list | tuple) else (choice,)
+
+
+def as_command(writes: Sequence[Write], routes: Sequence[Route], codec: Codec) -> Command[Any]:
+    """A subgraph's logged Command to its parent, as the parent's task is to return it."""
+    update = [(key, codec.decode(tree)) for key, tree in writes]
+    goto = [Send(node, codec.decode(*arg)) if arg else node for _, node, *arg in routes]
+    return Command(update=dict(update) if len(dict(update)) == len(update) else update, goto=goto)

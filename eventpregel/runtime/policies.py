@@ -1,0 +1,120 @@
+"""Policies for retrying, timing out and caching."""
+
+import random
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import attrs
+
+from eventpregel.core.errors import EventPregelError, NodeTimeoutError
+
+_BUGS = (
+    ArithmeticError,
+    ImportError,
+    LookupError,
+    NameError,
+    OSError,
+    ReferenceError,
+    RuntimeError,
+    StopAsyncIteration,
+    StopIteration,
+    SyntaxError,
+    TypeError,
+    ValueError,
+    EventPregelError,
+)
+
+
+def is_transient(error: Exception) -> bool:
+    """Lost connections, timeouts of a node, HTTP 5xx, and any error not known to be a bug."""
+    if isinstance(error, ConnectionError | NodeTimeoutError):
+        return True
+    if type(error).__name__ in ("HTTPError", "HTTPStatusError"):  # requests and httpx
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        return status is None or status >= 500
+    return not isinstance(error, _BUGS)
+
+
+class RetryPolicy(NamedTuple):
+    """When and how soon a failed attempt is made again. `max_attempts` counts the first."""
+
+    initial_interval: float = 0.5
+    backoff_factor: float = 2.0
+    max_interval: float = 128.0
+    max_attempts: int = 3
+    jitter: bool = True
+    retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = (
+        is_transient
+    )
+
+
+Retries: TypeAlias = RetryPolicy | Sequence[RetryPolicy] | None
+
+
+def retry_policies(given: Retries) -> tuple[RetryPolicy, ...]:
+    policies = (given,) if isinstance(given, RetryPolicy) else given or ()
+    if not isinstance(policies, Sequence) or not all(isinstance(p, RetryPolicy) for p in policies):
+        raise TypeError(f"retry_policy takes a RetryPolicy or a list of them, not {given!r}.")
+    return tuple(policies)
+
+
+def _covers(policy: RetryPolicy, error: Exception) -> bool:
+    rule = policy.retry_on
+    if isinstance(rule, type):
+        return isinstance(error, rule)
+    return isinstance(error, tuple(rule)) if isinstance(rule, Sequence) else bool(rule(error))
+
+
+def retry_delay(policies: Sequence[RetryPolicy], error: Exception, attempt: int) -> float | None:
+    """Seconds until the next attempt under the first policy that covers `error`; None to stop."""
+    policy = next((policy for policy in policies if _covers(policy, error)), None)
+    if policy is None or attempt >= policy.max_attempts:
+        return None
+    try:
+        delay = policy.initial_interval * policy.backoff_factor ** (attempt - 1)
+    except OverflowError:
+        delay = policy.max_interval
+    delay = min(delay, policy.max_interval)
+    return delay + random.uniform(0, min(delay, 1)) if policy.jitter else delay
+
+
+def _seconds(value: float | timedelta | None) -> float | None:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"A timeout must be above zero, not {value!r}.")
+    return seconds
+
+
+@attrs.frozen
+class TimeoutPolicy:
+    """Limits on one attempt of an async node: on its whole length, and on a silence.
+
+    `runtime.heartbeat()` ends a silence. Under `refresh_on="auto"`, so does a streamed chunk, an
+    effect or a subgraph's step.
+    """
+
+    run_timeout: float | None = attrs.field(default=None, converter=_seconds)
+    idle_timeout: float | None = attrs.field(default=None, converter=_seconds)
+    refresh_on: Literal["auto", "heartbeat"] = "auto"
+
+    def __attrs_post_init__(self) -> None:
+        if self.run_timeout is None and self.idle_timeout is None:
+            raise ValueError("A TimeoutPolicy needs a run_timeout, an idle_timeout or both.")
+        if self.refresh_on not in ("auto", "heartbeat"):
+            raise ValueError(f"refresh_on is 'auto' or 'heartbeat', not {self.refresh_on!r}.")
+
+
+Timeout: TypeAlias = float | timedelta | TimeoutPolicy | None
+
+
+def timeout_policy(given: Timeout) -> TimeoutPolicy | None:
+    return given if given is None or isinstance(given, TimeoutPolicy) else TimeoutPolicy(given)
+
+
+@attrs.frozen
+class CachePolicy:
+    """Reuse a result for `ttl` seconds (default: for ever) when `key_func(input)` is the same."""
+
+    key_func: Callable[..., Any] | None = None
+    ttl: float | None = None

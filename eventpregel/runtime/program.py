@@ -1,0 +1,159 @@
+"""A compiled graph as the runtime sees it, whichever API built it."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, Protocol
+
+import attrs
+import orjson
+
+from eventpregel.core.barrier import Barrier, Check
+from eventpregel.core.commands import MISSING
+from eventpregel.core.events import GraphDeclared
+from eventpregel.core.merging import state_of
+from eventpregel.core.topology import Topology
+from eventpregel.core.trees import Codec
+from eventpregel.log.codec import ValueCodec
+from eventpregel.runtime.flow import Flow
+from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.attempt import Attempt
+
+Items = Iterable[tuple[str, Any]]
+
+
+@attrs.frozen
+class Action:
+    """User code: a blocking form, an async form or both, and the extra arguments it asks for."""
+
+    name: str
+    plain: Callable[..., Any] | None
+    coroutine: Callable[..., Any] | None = None
+    wants: Sequence[tuple[str, str]] = ()  # a parameter's name, and what to pass for it
+
+
+@attrs.frozen(eq=False)
+class Reads:
+    """Which channels make up a value, and in what shape."""
+
+    keys: Sequence[str]
+    bare: bool = False  # the one key's value, rather than a dict
+    build: Callable[[dict[str, Any]], Any] | None = None
+    managed: Mapping[str, Callable[[int], Any]] = attrs.Factory(dict)  # of the steps remaining
+
+
+@attrs.frozen
+class Router:
+    action: Action
+    reads: Reads
+    targets: Mapping[Any, str] | None
+
+
+@attrs.frozen
+class Node:
+    name: str
+    action: Action | None  # None passes the input on
+    reads: Reads
+    translate: Callable[[Any], Items] | None = None  # from result to writes, if not an update
+    then: Sequence[Action] = ()  # each is given the result so far
+    edges: Sequence[str] = ()
+    joins: Sequence[str] = ()
+    routers: Sequence[Router] = ()
+    retry: Sequence[RetryPolicy] = ()
+    timeout: TimeoutPolicy | None = None
+    cache: CachePolicy | None = None
+    handler: Action | None = None
+    metadata: Mapping[str, Any] = attrs.Factory(dict)
+    tags: Sequence[str] = ()
+    source: Any = None  # what the user gave as the node
+    is_subgraph: bool = False
+
+
+class Executor(Protocol):
+    """Runs nodes somewhere other than this process."""
+
+    def check(self, node: Node) -> None:
+        """Raise, naming the node, if it could not be run. Called when the graph is compiled."""
+
+    def call(self, attempt: "Attempt", action: Action) -> Flow[Any]:
+        """What `action` returns for the attempt's input."""
+
+
+@attrs.frozen(slots=False, eq=False)
+class Program:
+    name: str
+    nodes: Mapping[str, Node]
+    topology: Topology
+    accept: Callable[[Any], Items]
+    """From a run's input to the writes that it asks for."""
+    updates: Callable[[Any], Items]
+    """From what a node returned, Commands aside, to the writes that it asks for."""
+    input_keys: Collection[str]
+    output: Reads
+    shown: Reads
+    edges: Sequence[tuple[str, str, str, str | None]] = ()  # source, target, kind, label
+    ignored_keys: Collection[str] = ()
+    schemas: Sequence[Any] = ()
+    check: Check | None = None
+    strict: bool = False
+
+    @cached_property
+    def writable(self) -> frozenset[str]:
+        return frozenset(key for key in self.topology.channels if not key.startswith("join:"))
+
+    @cached_property
+    def codec(self) -> Codec:
+        return ValueCodec(self.schemas)
+
+    @cached_property
+    def reading_codec(self) -> Codec:
+        return ValueCodec(self.schemas, "read")
+
+    @cached_property
+    def barrier(self) -> Barrier:
+        return Barrier(self.topology, self.codec, self.check)
+
+    @cached_property
+    def volatile_barrier(self) -> Barrier:
+        """For a run with no log, whose state may hold any object and needs no deltas."""
+        return Barrier(self.topology, ValueCodec(mode="volatile"), self.check, compact=False)
+
+    @cached_property
+    def outline(self) -> dict[str, Any]:
+        """The graph's shape, for readers who have none of its code."""
+        topology = self.topology
+        triggers: dict[str, list[str]] = {}
+        for key, nodes in topology.subscribers.items():
+            for node in nodes:
+                triggers.setdefault(node, []).append(key)
+        return {
+            "name": self.name,
+            "nodes": list(self.nodes),
+            "edges": [list(edge) for edge in self.edges],
+            "triggers": triggers,
+            "deferred": sorted(topology.deferred),
+            "keys": list(self.shown.keys),
+            "channels": {key: type(channel).__name__ for key, channel in topology.channels.items()},
+        }
+
+    def _declare(self, codec: Codec) -> GraphDeclared:
+        states = {
+            key: state_of(channel.from_checkpoint(MISSING), key, codec)
+            for key, channel in self.topology.channels.items()
+            if key not in self.topology.untracked
+        }
+        initial = {key: s.shown for key, s in states.items() if s.shown is not MISSING}
+        saved = {key: s.saved for key, s in states.items() if s.saved is not MISSING}
+        # Initial values may be random, so only which keys have one counts.
+        fingerprint = sha256(orjson.dumps([self.outline, list(initial)])).hexdigest()[:16]
+        return GraphDeclared(fingerprint, self.outline, initial, saved)
+
+    @cached_property
+    def declaration(self) -> GraphDeclared:
+        return self._declare(self.codec)
+
+    @cached_property
+    def volatile_declaration(self) -> GraphDeclared:
+        return self._declare(self.volatile_barrier.codec)

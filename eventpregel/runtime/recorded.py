@@ -1,0 +1,25 @@
+"""The clock and chance as effects, so that recovery and replay see the values that the run saw."""
+
+import random as _random
+import uuid
+from datetime import UTC, datetime
+
+from eventpregel.runtime.effects import effect
+
+
+@effect(name="now")
+def now() -> datetime:
+    """The current time, in UTC."""
+    return datetime.now(UTC)
+
+
+@effect(name="random")
+def random() -> float:
+    """A random number from 0 up to, but not including, 1."""
+    return _random.random()
+
+
+@effect(name="uuid4")
+def uuid4() -> uuid.UUID:
+    """A random UUID."""
+    return uuid.uuid4()

@@ -1,0 +1,119 @@
+"""Where running code is: which task, and which effect within it."""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Final, Generic, Protocol, TypeAlias
+
+import attrs
+from typing_extensions import TypeVar
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.attempt import Attempt
+    from eventpregel.runtime.journal import Journal
+
+ContextT = TypeVar("ContextT", default=Any)
+
+Config: TypeAlias = Mapping[str, Any]
+StreamWriter: TypeAlias = Callable[[Any], None]
+
+SCOPE_KEY: Final = "__eventpregel_scope"
+"""In a node's `configurable`, so that passing the config on also works across bare threads."""
+
+
+@attrs.frozen
+class ExecutionInfo:
+    checkpoint_id: str
+    checkpoint_ns: str
+    task_id: str
+    thread_id: str | None = None
+    run_id: str | None = None
+    node_attempt: int = 1
+    node_first_attempt_time: float | None = None
+
+
+def _ignore(*args: Any) -> None:
+    pass
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class Runtime(Generic[ContextT]):
+    """What a node may use besides the state. None of it is logged."""
+
+    context: ContextT = None  # type: ignore[assignment]
+    store: Any = None
+    stream_writer: StreamWriter = _ignore
+    heartbeat: Callable[[], None] = _ignore
+    previous: Any = None
+    execution_info: ExecutionInfo | None = None
+
+
+@attrs.frozen
+class NodeError:
+    """Passed to an error handler: which node gave up, and on what."""
+
+    node: str
+    error: BaseException
+
+
+class Observer(Protocol):
+    """Follows one run on behalf of another library."""
+
+    def enter(self, attempt: "Attempt") -> None:
+        """An attempt is about to call user code, in the context in which it will."""
+
+    def leave(self, attempt: "Attempt", result: Any, error: BaseException | None) -> None: ...
+
+    def close(self, output: Any, error: BaseException | None) -> None: ...
+
+
+@attrs.define(eq=False)
+class Scope:
+    """A task, or an effect within one. Calls and questions are counted per scope."""
+
+    attempt: "Attempt"
+    journal: "Journal"
+    path: str = ""
+    idempotency_key: str | None = None
+    spawned: int = 0  # @task calls that have not ended
+
+    def __deepcopy__(self, memo: object) -> "Scope":
+        return self
+
+
+CURRENT: ContextVar[Scope | None] = ContextVar("eventpregel_scope", default=None)
+
+
+def require_scope(name: str) -> Scope:
+    scope = CURRENT.get()
+    if scope is None:
+        raise RuntimeError(
+            f"{name} works only inside a running node. In a thread of your own,"
+            " run it with contextvars.copy_context().run."
+        )
+    return scope
+
+
+def enclosing(config: Config | None) -> Scope | None:
+    """The running task that a graph called with this config is part of, if any."""
+    scope = CURRENT.get() or ((config or {}).get("configurable") or {}).get(SCOPE_KEY)
+    return scope if isinstance(scope, Scope) and not scope.attempt.is_over else None
+
+
+def get_config() -> dict[str, Any]:
+    """The config of the running node."""
+    return require_scope("get_config()").attempt.config
+
+
+def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
+    """The running node's `Runtime`. `context_schema` only serves type checkers."""
+    return require_scope("get_runtime()").attempt.runtime
+
+
+def get_stream_writer() -> StreamWriter:
+    """A function that sends its argument to `stream_mode="custom"`."""
+    return get_runtime().stream_writer
+
+
+def get_store() -> Any:
+    """The store that the graph was compiled with."""
+    return get_runtime().store

@@ -1,0 +1,24 @@
+"""Exceptions that steer a run, rather than report a fault."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from eventpregel.core.commands import Command, Interrupt
+
+
+class GraphBubbleUp(Exception):
+    """Let these pass: a node that catches every `Exception` should raise them again."""
+
+
+class GraphInterrupt(GraphBubbleUp):
+    """Unwinds a task that waits for an answer, or whose subgraph has paused."""
+
+    def __init__(self, interrupts: Sequence[Interrupt] = ()) -> None:
+        super().__init__(interrupts)
+
+
+class ParentCommand(GraphBubbleUp):
+    """Carries `Command(graph=Command.PARENT)` out of a subgraph."""
+
+    def __init__(self, command: Command[Any]) -> None:
+        super().__init__(command)

@@ -1,0 +1,147 @@
+"""A task from start to end: its attempts, retries and error handler."""
+
+import time
+from typing import TYPE_CHECKING, Literal
+
+from eventpregel.core.barrier import Rejected
+from eventpregel.core.errors import GraphChangedError, LiveCallError, LogError
+from eventpregel.core.events import TaskFailed, TaskWrote
+from eventpregel.core.packing import pack_routes, pack_writes
+from eventpregel.core.projection import Task
+from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.flow import Flow, Join, Sleep
+from eventpregel.runtime.outputs import Output
+from eventpregel.runtime.policies import retry_delay
+from eventpregel.runtime.signals import GraphInterrupt
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.run import Run
+
+Then = Literal["retry", "handler", "raise"]
+
+_NOT_THE_NODES_FAULT = (LogError, GraphChangedError, LiveCallError)
+
+
+def run_task(run: "Run", task: Task) -> Flow[BaseException | None]:
+    """Returns None if the task finished or was stopped, or else what paused or failed it."""
+    slots = run.slots if run.max_concurrency else None
+    if slots is None:
+        return (yield from _attempts(run, task))
+    turn = slots.take()
+    try:
+        yield Join(turn)
+        return (yield from _attempts(run, task))
+    finally:
+        if not turn.cancel():
+            slots.give()
+
+
+def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
+    has_handler = task.handling and run.program.nodes[task.node].handler is not None
+    attempt = Attempt(run, task, 1, run.codec.decode_error(task.error) if has_handler else None)
+    while True:
+        try:
+            log_writes(attempt, (yield from attempt.execute()))
+        except GraphInterrupt as pause:
+            outcome: BaseException | None = _suspend(attempt) or pause
+        except Rejected as rejected:
+            outcome = run.reject(rejected)
+        except Exception as error:
+            then, delay = what_next(attempt, error)
+            _log_failure(attempt, error, then)
+            if then != "raise":
+                yield from run.checkpoint()
+                if (yield from wait_to_retry(run, delay)):
+                    attempt = _follow(attempt, error if then == "handler" else None)
+                    continue
+            outcome = None if then != "raise" else _annotate(attempt, error)
+        else:
+            outcome = None
+        run.streams.task_ended(attempt, outcome)
+        return outcome
+
+
+def _follow(attempt: Attempt, failure: BaseException | None) -> Attempt:
+    following = Attempt(attempt.run, attempt.task, attempt.number + 1, failure)
+    following.first_began = attempt.first_began
+    return following
+
+
+def what_next(attempt: Attempt, error: Exception) -> tuple[Then, float]:
+    node = attempt.node
+    if attempt.failure is not None or isinstance(error, _NOT_THE_NODES_FAULT):
+        return "raise", 0
+    delay = retry_delay(node.retry, error, attempt.number)
+    if delay is not None:
+        return "retry", delay
+    return ("raise" if node.handler is None else "handler"), 0
+
+
+def wait_to_retry(run: "Run", delay: float) -> Flow[bool]:
+    """Sleep, in slices so that a run which is stopping need not wait. False if it is."""
+    deadline = time.monotonic() + delay
+    while not run.is_stopping() and (left := deadline - time.monotonic()) > 0:
+        yield Sleep(min(left, 0.05))
+    return not run.is_stopping()
+
+
+def _milliseconds(attempt: Attempt) -> float:
+    return round((time.perf_counter() - attempt.began) * 1000, 3)
+
+
+def log_writes(attempt: Attempt, output: Output) -> None:
+    run, task = attempt.run, attempt.task
+    writer, writes, routes = run.writer, output.writes, output.routes
+    with writer.lock:
+        if writer.durable:
+            writes = pack_writes(writes, run.frame, task.arg)
+            routes = pack_routes(routes, writer.thread.recent)
+        ms, number = _milliseconds(attempt), attempt.number
+        writer.append(
+            TaskWrote(
+                run.ns,
+                attempt.step,
+                task.id,
+                task.node,
+                ms,
+                writes,
+                routes,
+                number,
+                output.to_parent,
+            )
+        )
+        if output.untracked or output.sent_untracked:
+            run.overlay.add(task, output)
+
+
+def _suspend(attempt: Attempt) -> Exception | None:
+    try:
+        return attempt.journal.suspend()
+    except Exception as error:  # such as a question too large to store
+        return error
+
+
+def _log_failure(attempt: Attempt, error: Exception, then: Then) -> None:
+    run, journal = attempt.run, attempt.scope.journal
+    if journal is attempt.journal:
+        forget = journal.spoiled_by(error)
+    else:
+        forget = []
+        journal.retry(error, attempt.scope.path)
+    stored, ms = run.codec.encode_error(error), _milliseconds(attempt)
+    place = run.ns, attempt.step, attempt.task.id, attempt.task.node
+    try:
+        run.writer.append(TaskFailed(*place, ms, stored, then, attempt.number, forget))
+    except LogError:
+        if not isinstance(error, LogError):
+            raise
+
+
+def _annotate(attempt: Attempt, error: Exception) -> Exception:
+    note = f"In node {attempt.node.name!r}, at step {attempt.step}."
+    if note not in getattr(error, "__notes__", ()):
+        try:
+            error.add_note(note)
+        except AttributeError:  # a frozen exception
+            return error
+    return error
