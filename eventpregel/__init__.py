@@ -75,6 +75,19 @@ if TYPE_CHECKING:
 # Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
     "Verification": "log.verify",
+    "BaseStore": "log.stores",
+    "InMemoryStore": "log.stores",
+    "InvalidNamespaceError": "log.stores",
+    "Item": "log.stores",
+    "LogStore": "log.stores",
+    "InjectedState": "integrations.langchain.tools",
+    "InjectedStore": "integrations.langchain.tools",
+    "ToolNode": "integrations.langchain.tools",
+    "ToolRuntime": "integrations.langchain.tools",
+    "tools_condition": "integrations.langchain.tools",
+    "record_model": "integrations.langchain.models",
+    "record_client": "integrations.http",
+    "RayExecutor": "integrations.ray",
 }
 
 __all__ = [

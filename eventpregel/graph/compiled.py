@@ -87,6 +87,17 @@ class CompiledGraph:
         bound.config = merge_configs(self.config, config, more)
         return bound
 
+    # As a step of a LangChain chain, which takes any callable
+
+    def __call__(self, input: Any, config: Config | None = None) -> Any:
+        return self.invoke(input, config)
+
+    def __or__(self, following: Any) -> Any:
+        return bridge.as_runnable(self) | following
+
+    def __ror__(self, preceding: Any) -> Any:
+        return preceding | bridge.as_runnable(self)
+
     # Running
 
     def _options(self, config: Config | None, arguments: CallArguments) -> Options:

@@ -23,3 +23,9 @@ def langchain() -> Bridge | None:
     if "langchain_core.runnables.config" not in sys.modules:
         return None
     return import_module(_MODULE)
+
+
+def as_runnable(graph: Any) -> Any:
+    from langchain_core.runnables import RunnableLambda
+
+    return RunnableLambda(graph.invoke, graph.ainvoke, name=graph.name)
