@@ -1,0 +1,19 @@
+"""Settings for the whole suite.
+
+Hypothesis runs a quick, repeatable profile unless given `--hypothesis-profile=long`, which draws
+fresh examples, and many more of them.
+"""
+
+import os
+
+from hypothesis import HealthCheck, settings
+
+# LangChain would otherwise send every test's trace out, on a machine that is set up for it.
+os.environ["LANGSMITH_TRACING"] = "false"
+os.environ["LANGCHAIN_TRACING_V2"] = "false"
+
+# No deadlines and no speed checks: a busy machine must not fail a test.
+_patient = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow], print_blob=True)
+settings.register_profile("quick", _patient, max_examples=100, derandomize=True, database=None)
+settings.register_profile("long", _patient, max_examples=600, derandomize=False)
+settings.load_profile("quick")
