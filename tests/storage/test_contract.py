@@ -239,7 +239,7 @@ def test_a_lock_dies_with_its_process_even_if_that_has_children(location):
         lease = db.lock("t")
         if os.fork() == 0:
             pipe.send("held")
-            pipe.recv()
+            pipe.poll(40)  # Nobody can kill this orphan, so it ends by itself.
             os._exit(0)
         threading.Event().wait()
         lease.release()
