@@ -1,12 +1,13 @@
 """Settings for the whole suite.
 
 Hypothesis runs a quick, repeatable profile unless given `--hypothesis-profile=long`, which draws
-fresh examples, and many more of them.
+fresh examples, and many more of them. `unshrunk` is the quick one, but reports a failure as soon
+as it finds one.
 """
 
 import os
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # LangChain would otherwise send every test's trace out, on a machine that is set up for it.
 os.environ["LANGSMITH_TRACING"] = "false"
@@ -16,4 +17,7 @@ os.environ["LANGCHAIN_TRACING_V2"] = "false"
 _patient = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow], print_blob=True)
 settings.register_profile("quick", _patient, max_examples=100, derandomize=True, database=None)
 settings.register_profile("long", _patient, max_examples=600, derandomize=False)
+settings.register_profile(
+    "unshrunk", settings.get_profile("quick"), phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("quick")

@@ -1,0 +1,139 @@
+"""Running a drawn program as an application would: answer, resume and retry until it is done."""
+
+import asyncio
+from collections import Counter
+from contextlib import contextmanager
+from copy import deepcopy
+from unittest import mock
+
+from hypothesis import settings
+
+import eventpregel
+from eventpregel import EventLog
+from eventpregel.log import snapshots
+from eventpregel.log.database import Batch
+from eventpregel.log.eventlog import ledger_of
+from tests.properties import model
+from tests.properties.building import Builder, Flaky, World
+
+MAX_CALLS = 200
+
+
+def share(examples):
+    """Settings for this many examples in the quick profile, and in proportion in any other."""
+    return settings(max_examples=max(1, examples * settings().max_examples // 100))
+
+
+class Driver:
+    """One program, compiled once. `arguments` go to each `invoke`."""
+
+    def __init__(
+        self, program, log, world=None, *, is_async=False, api=eventpregel, config=(), **arguments
+    ):
+        self.program, self.world, self.api = program, world or World(), api
+        self.is_async, self.arguments = is_async, arguments
+        self.extra_config = {"recursion_limit": program.limit, **dict(config)}
+        self.app = Builder(program, self.world, is_async, api).compile(log)
+        self.answers_at_once = None  # None for all that are open
+        self.before_call = lambda: None
+        self.chunks = []
+        self.answered = Counter()
+
+    @property
+    def log(self):
+        return self.app.checkpointer
+
+    def config(self, thread, **more):
+        return {"configurable": {"thread_id": thread, **more}, **self.extra_config}
+
+    def invoke(self, given, config):
+        self.before_call()
+        if self.is_async:
+            return asyncio.run(self.app.ainvoke(given, config, **self.arguments))
+        return self.app.invoke(given, config, **self.arguments)
+
+    def call(self, thread, given, **where):
+        """One run. Says whether it "returned", "failed" for now, or met a "conflict"."""
+        given = deepcopy(given)
+        try:
+            self.world.spoil(self.invoke(given, self.config(thread, **where)))
+        except (Flaky, self.api.GraphRecursionError):
+            return "failed"
+        except self.api.InvalidUpdateError as error:
+            if "takes one" not in str(error) and "one value per" not in str(error):
+                raise
+            return "conflict"
+        finally:
+            self.world.spoil(given)
+        return "returned"
+
+    def reply(self, thread):
+        """The input that moves the thread on: answers, or None."""
+        asked = self.app.get_state(self.config(thread)).interrupts[: self.answers_at_once]
+        self.answered.update(each.value for each in asked if isinstance(each.value, str))
+        # A question that is not text is the engine's own, about an at-most-once call.
+        answers = {
+            each.id: model.answer(each.value) if isinstance(each.value, str) else "call"
+            for each in asked
+        }
+        return self.api.Command(resume=answers) if answers else None
+
+    def finish(self, thread, given=None):
+        """Run the thread to the end of its turn. True if that end is a conflict."""
+        for _ in range(MAX_CALLS):
+            how = self.call(thread, given or self.reply(thread))
+            if how == "conflict":
+                return True
+            if how == "returned" and not self.app.get_state(self.config(thread)).tasks:
+                return False
+            given = None
+        raise AssertionError(f"Thread {thread!r} gets nowhere.")
+
+    def play(self, thread, begun=0):
+        """Finish the turn under way and those left. Returns what `Expected.ending` should be."""
+        conflict = self.finish(thread) if begun else False
+        for given in self.program.turns[begun:]:
+            conflict = conflict or self.finish(thread, given)
+        return self.state(thread), conflict
+
+    def state(self, thread):
+        return model.picture(self.log.state(thread))
+
+
+def is_turn(event):
+    return event.kind == "run_started" and event.ns == "" and event.mode == "input"
+
+
+def is_breakpoint(event):
+    return event.kind == "interrupt_raised" and event.breakpoint is not None
+
+
+def rows(log, thread):
+    """The thread's events exactly as they are stored."""
+    return list(ledger_of(log).database.read(thread))
+
+
+def saved_snapshots(log, thread):
+    return list(ledger_of(log).database.snapshots(thread))
+
+
+def restore(log, stored, snapshot=None):
+    """Put stored events into a log, as if they were all that a crash had left of their thread."""
+    database = ledger_of(log).database
+    lease = database.lock(stored[0][0])
+    try:
+        database.write([Batch(lease, stored, snapshot)])
+    finally:
+        lease.release()
+    return log
+
+
+def cold_copy(log, thread):
+    """A log with the thread's events and nothing else: no snapshot, and nothing cached."""
+    return restore(EventLog(), rows(log, thread))
+
+
+@contextmanager
+def snapshots_at_every_commit(wanted=True):
+    with mock.patch.object(snapshots, "is_due", lambda *_: wanted):
+        yield

@@ -1,0 +1,129 @@
+"""Any prefix of a thread is a state: it resumes and forks, and nothing is done twice (I2, I5)."""
+
+from collections import Counter
+
+from hypothesis import HealthCheck, event, given, settings
+from hypothesis import strategies as st
+
+from eventpregel import START, EventLog
+from tests.properties.driving import (
+    Driver,
+    is_breakpoint,
+    is_turn,
+    restore,
+    rows,
+    saved_snapshots,
+    share,
+    snapshots_at_every_commit,
+)
+from tests.properties.model import picture
+from tests.properties.strategies import expect, programs
+
+
+class Recording:
+    """A program's whole run on thread "t", from which others go on."""
+
+    def __init__(self, program, log, is_async=False, snapshots=False):
+        self.expected = expect(program)
+        self.driver = Driver(program, log, is_async=is_async)
+        self.log, self.snapshots = log, {}
+        with snapshots_at_every_commit(snapshots):
+            self.driver.before_call = self._keep_snapshots
+            assert self.driver.play("t") == self.expected.ending
+        self._keep_snapshots()
+        self.driver.before_call = lambda: None
+        self.rows, self.events = rows(log, "t"), list(log.events("t"))
+
+    def _keep_snapshots(self):
+        self.snapshots |= {saved.offset: saved for saved in saved_snapshots(self.log, "t")}
+
+    def cut(self, offset, empty_log):
+        """Lose all that came after `offset`, and finish the run."""
+        earlier = [saved for at, saved in sorted(self.snapshots.items()) if at <= offset]
+        log = restore(empty_log, self.rows[: offset + 1], *earlier[-1:])
+        self._finish(log, "t", offset)
+        assert rows(log, "t")[: offset + 1] == self.rows[: offset + 1]
+
+    def fork(self, offset):
+        name = self.log.fork("t", offset, into=f"fork-{offset}")
+        assert picture(self.log.state(name)) == picture(self.log.state("t", offset))
+        self._finish(self.log, name, offset)
+        assert rows(self.log, "t") == self.rows
+
+    def _finish(self, log, thread, offset):
+        driver, past = self.driver, self.events[: offset + 1]
+        driver.app.checkpointer = log
+        driver.world.forget()
+        start = len(rows(log, thread))
+        ending = driver.play(thread, begun=sum(map(is_turn, past)))
+        assert ending == self.expected.ending, f"after offset {offset}"
+        assert log.verify(thread).ok
+        if self.expected.conflict is None:  # A conflict rightly reopens the tasks at fault.
+            self._check_nothing_repeated(past, list(log.events(thread, start=start)))
+
+    def _check_nothing_repeated(self, past, since):
+        world, expected = self.driver.world, self.expected
+        wrote = [e for e in past + since if e.kind == "task_wrote" and e.node != START]
+        assert Counter(e.node for e in wrote) == expected.tasks
+        assert world.seen.keys().isdisjoint(e.task for e in past if e.kind == "task_wrote")
+
+        calls, returned = {}, Counter()
+        for each in past:
+            if each.kind == "effect_started":
+                calls[each.task, each.call] = each
+            elif each.kind == "effect_finished" and each.outcome == "returned":
+                started = calls.pop((each.task, each.call))
+                returned[started.name, started.args["name"]] += 1
+                assert started.idempotency_key not in world.calls
+        assert returned + world.effects == expected.effects
+        for started in calls.values():  # A call whose outcome was lost is made with the same key.
+            assert started.name == "refused" or started.idempotency_key in world.calls
+
+        assert sum(map(is_breakpoint, past + since)) == expected.breakpoints
+
+
+@share(12)
+@given(programs(max_tasks=10), st.booleans())
+def test_a_thread_cut_at_every_offset_resumes_to_the_same_end(program, snapshots):
+    with EventLog() as log:
+        recording = Recording(program, log, snapshots=snapshots)
+    for offset in range(len(recording.rows)):
+        with EventLog() as empty:
+            recording.cut(offset, empty)
+
+
+@share(10)
+@given(programs(max_tasks=10), st.booleans())
+def test_a_fork_at_every_offset_reaches_the_same_end_and_spares_its_parent(program, snapshots):
+    with EventLog() as log:
+        recording = Recording(program, log, snapshots=snapshots)
+        for offset in range(len(recording.rows)):
+            recording.fork(offset)
+
+
+@share(70)
+@given(programs(), st.booleans(), st.booleans(), st.data())
+def test_larger_programs_survive_a_cut_and_a_fork(program, is_async, snapshots, data):
+    with EventLog() as log, EventLog() as empty:
+        recording = Recording(program, log, is_async, snapshots)
+        # By kind first, or the rare kinds would hardly ever be the last event.
+        kinds = sorted({e.kind for e in recording.events})
+        kind = kinds[data.draw(st.integers(0, 999)) % len(kinds)]
+        offsets = [e.offset for e in recording.events if e.kind == kind]
+        offset = offsets[data.draw(st.integers(0, 999)) % len(offsets)]
+        event(f"cut after {kind}")
+        recording.fork(offset)
+        recording.cut(offset, empty)
+
+
+@settings(share(3), suppress_health_check=list(HealthCheck))
+@given(programs(max_tasks=6))
+def test_cuts_and_forks_on_postgres(postgres_url, program):
+    with EventLog(postgres_url, fsync=False) as log:
+        log.delete_thread("t", forks=True)
+        recording = Recording(program, log, snapshots=True)
+        for offset in range(len(recording.rows)):
+            recording.fork(offset)
+        for offset in range(len(recording.rows)):
+            log.delete_thread("t", forks=True)
+            recording.cut(offset, log)
