@@ -44,10 +44,13 @@ from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.functional import entrypoint
 from eventpregel.graph.messages import REMOVE_ALL_MESSAGES, MessagesState, add_messages
 from eventpregel.graph.pregel import NodeBuilder, Pregel
+from eventpregel.graph.recovery import Recovery
 from eventpregel.graph.schemas import IsLastStep, RemainingSteps
 from eventpregel.log.codec import StoredError, StoredObject, register_type
 from eventpregel.log.event import Event
 from eventpregel.log.eventlog import EventLog
+from eventpregel.replay.report import Divergence, ReplayReport
+from eventpregel.replay.whatif import WhatIf
 from eventpregel.runtime.caching import InMemoryCache
 from eventpregel.runtime.edits import StateUpdate
 from eventpregel.runtime.effects import effect, idempotency_key
@@ -103,6 +106,7 @@ __all__ = [
     "CompiledGraph",
     "CompiledStateGraph",
     "CorruptLogError",
+    "Divergence",
     "Durability",
     "EmptyChannelError",
     "EmptyInputError",
@@ -134,7 +138,9 @@ __all__ = [
     "Pregel",
     "PregelTask",
     "QuestionChangedError",
+    "Recovery",
     "RemainingSteps",
+    "ReplayReport",
     "RetryPolicy",
     "Runtime",
     "Send",
@@ -155,6 +161,7 @@ __all__ = [
     "UnstorableValueError",
     "UntrackedValue",
     "Verification",
+    "WhatIf",
     "add_messages",
     "effect",
     "entrypoint",

@@ -52,6 +52,7 @@ class RunStarted:
     metadata: Mapping[str, Tree] = EMPTY
     caller: Sequence[str] = ()
     persistent: bool = False
+    what_if: bool = False
 
 
 @attrs.frozen

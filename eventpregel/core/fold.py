@@ -77,8 +77,16 @@ def _thread_level(
         )
         if not thread.root.graph:
             _adopt(thread, thread.root, event.graph)
+    if isinstance(event, ev.Branched):
+        _disown(thread)
     if not isinstance(event, ev.ThreadDeleted):
         thread.seed = event.seed or thread.seed
+
+
+def _disown(thread: Projection) -> None:
+    """A run that was cut or edited midway is no crash: whoever did that decides what follows."""
+    if thread.root.status == "running":
+        thread.root.status = "idle"
 
 
 def _adopt(thread: Projection, frame: Frame, graph: str) -> None:
@@ -131,6 +139,7 @@ def _author(
 def _state_edited(thread: Projection, event: ev.StateEdited) -> None:
     frame = thread.frames[event.ns]
     _adopt(thread, frame, event.graph)
+    _disown(thread)
     frame.metadata = dict(event.metadata)
     authors = [
         _author(thread, frame, u.get("task", ""), u["node"], u["writes"], u["routes"])

@@ -1,7 +1,8 @@
 """The arguments of `invoke` and `stream`, and the shapes of what they return."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Generic, Literal, TypedDict
+from typing import Any, Generic, Literal, TypeAlias, TypedDict
 
 import attrs
 from typing_extensions import TypeVar
@@ -9,6 +10,8 @@ from typing_extensions import TypeVar
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.schemas import has_keys
+from eventpregel.log.eventlog import EventLog
+from eventpregel.replay.whatif import WhatIf
 from eventpregel.runtime.launch import Result
 from eventpregel.runtime.options import Durability
 from eventpregel.runtime.program import Program, Reads
@@ -29,6 +32,20 @@ class CallArguments(TypedDict, total=False):
     """When events are flushed: before each step, in the background, or at the end."""
     subgraphs: bool
     version: Literal["v1", "v2"]
+    what_if: WhatIf | None
+    """On a fork or a branch: reuse the parent's effect results, or refuse live calls."""
+
+
+Recording: TypeAlias = EventLog | str | os.PathLike[str]
+
+
+class ReplayArguments(TypedDict, total=False):
+    stub: Collection[str]
+    """Nodes whose writes are taken from the recording, for those that call out without @effect."""
+    ignore: Collection[str]
+    """Keys to leave out of every comparison, at any depth."""
+    context: Any
+    config: Mapping[str, Any] | None
 
 
 @attrs.frozen(slots=False)
@@ -69,7 +86,7 @@ def listener_for(program: Program, arguments: CallArguments, default: StreamMode
 
 
 def returned(result: Result, reads: Reads, version: str) -> Any:
-    state, interrupts = result
+    state, interrupts, _ = result
     if version == "v2":
         return GraphOutput(None if state is None else typed(reads, state), tuple(interrupts))
     value = None if state is None else shape(reads, state)

@@ -1,24 +1,36 @@
 """The compiled graph: running it, reading its threads and editing them."""
 
 import copy
-from collections.abc import AsyncGenerator, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Generator,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import partial
-from typing import Any, Self, TypeAlias, Unpack
+from typing import Any, Self, TypeAlias, TypeVar, Unpack
 
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.projection import Projection
-from eventpregel.graph import calls, validation
+from eventpregel.graph import calls, recovery, validation
 from eventpregel.graph.arguments import refuse
-from eventpregel.graph.calls import CallArguments
+from eventpregel.graph.calls import CallArguments, Recording, ReplayArguments
 from eventpregel.graph.drawing import Drawing, draw
+from eventpregel.graph.recovery import Recovery
 from eventpregel.graph.subgraphs import graphs_in, locate
 from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.replay.report import ReplayReport
+from eventpregel.replay.whatif import WhatIfTap
 from eventpregel.runtime import bridge
 from eventpregel.runtime.caching import InMemoryCache
 from eventpregel.runtime.crew import DEFAULT_THREADS, ThreadCrew
 from eventpregel.runtime.edits import StateUpdate, edit
 from eventpregel.runtime.flow import Flow, adrive, aiterate, drive, iterate
 from eventpregel.runtime.history import History
+from eventpregel.runtime.journal import current_task
 from eventpregel.runtime.launch import launch
 from eventpregel.runtime.options import Options, merge_configs
 from eventpregel.runtime.program import Executor, Program
@@ -29,6 +41,8 @@ from eventpregel.runtime.views import StateSnapshot
 
 Checkpointer: TypeAlias = EventLog | bool | None
 Configs: TypeAlias = Config | Sequence[Config] | None
+
+T = TypeVar("T")
 
 _ARGUMENTS = frozenset(CallArguments.__annotations__)
 
@@ -114,7 +128,9 @@ class CompiledGraph:
             _leave_task(merged["configurable"], config)
             if self.checkpointer is True:
                 raise RuntimeError("checkpointer=True is for a subgraph. Give an EventLog instead.")
-        context = arguments.get("context")
+        context, what_if = arguments.get("context"), arguments.get("what_if")
+        if what_if is not None and parent is not None:
+            raise ValueError("what_if covers a whole run. Give it to the outermost graph.")
         before, after = arguments.get("interrupt_before"), arguments.get("interrupt_after")
         return Options(
             merged,
@@ -125,7 +141,7 @@ class CompiledGraph:
             _or(recorded(self.store), outer and outer.store),
             _or(self.cache, outer and outer.cache),
             _or(self._executor, outer and outer.executor),
-            None,
+            None if what_if is None else WhatIfTap(what_if),
             validation.breakpoints(before, program.nodes) if before else self._before,
             validation.breakpoints(after, program.nodes) if after else self._after,
             arguments.get("durability") or "sync",
@@ -319,6 +335,53 @@ class CompiledGraph:
         self, config: Config, supersteps: Sequence[Sequence[StateUpdate]]
     ) -> dict[str, Any]:
         return await adrive(self._edit(config, supersteps, is_async=True))
+
+    # Replay and recovery
+
+    def replay(
+        self, recording: Recording, thread: object = None, **options: Unpack[ReplayArguments]
+    ) -> ReplayReport:
+        """Check today's code against a recorded thread, without calling any effect.
+
+        `recording` is an exported file, a log's file or an `EventLog`. `thread` may be left out
+        for an export, and for a log that has only one.
+        """
+        return self._drive(partial(self._replay, recording, thread, options))
+
+    async def areplay(
+        self, recording: Recording, thread: object = None, **options: Unpack[ReplayArguments]
+    ) -> ReplayReport:
+        return await adrive(self._replay(recording, thread, options, is_async=True))
+
+    def _replay(
+        self, recording: Recording, thread: object, given: ReplayArguments, *, is_async: bool
+    ) -> Flow[ReplayReport]:
+        from eventpregel.graph.replaying import replay
+
+        options = self._options(given.get("config"), {"context": given.get("context")})
+        return replay(self, options, recording, thread, given, is_async=is_async)
+
+    def recover(self, *, context: Any = None, config: Config | None = None) -> list[Recovery]:
+        """Finish the runs whose process died, side by side. Paused and live ones are left alone.
+
+        Any number of processes may do this at once: each thread is taken up by one of them.
+        """
+        log, _ = self._thread(config or {}, "recover")
+        options = self._options(config, {"context": context})
+        return recovery.recover(self._program, options, ledger_of(log), self._drive)
+
+    def _drive(self, make: Callable[..., Flow[T]]) -> T:
+        """Run a flow to its end from blocking code, on an event loop if the graph needs one."""
+        graphs = [self, *(graph for _, graph in self.get_subgraphs(recurse=True))]
+        if not any(graph._program.needs_loop for graph in graphs):
+            return drive(make(is_async=False))
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        if current_task() is None:
+            return asyncio.run(adrive(make(is_async=True)))
+        with ThreadPoolExecutor(1) as pool:  # This thread's own loop is busy running the caller.
+            return pool.submit(asyncio.run, adrive(make(is_async=True))).result()
 
     # The graph itself
 

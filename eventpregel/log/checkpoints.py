@@ -53,7 +53,7 @@ def _is_checkpoint(row: Row, ns: str) -> bool:
     return fields.get("ns") == ns and fields.get("source") not in _NOT_CHECKPOINTS
 
 
-def _ancestry(ledger: Ledger, thread: str) -> Iterator[Segment]:
+def ancestry(ledger: Ledger, thread: str) -> Iterator[Segment]:
     """The whole of a thread, then as much of each ancestor as came before the fork."""
     head = ledger.database.head(thread)
     stop = head[1] if head else -1
@@ -67,7 +67,7 @@ def _ancestry(ledger: Ledger, thread: str) -> Iterator[Segment]:
 
 def places(ledger: Ledger, thread: str, ns: str, before: Place | None = None) -> Iterator[Place]:
     """The checkpoints of every branch, newest first."""
-    for name, _, horizon in _ancestry(ledger, thread):
+    for name, _, horizon in ancestry(ledger, thread):
         if before is not None and before.thread != name:
             continue
         stop, before = before.offset - 1 if before else horizon, None
@@ -88,7 +88,7 @@ def newest(ledger: Ledger, thread: str, ns: str) -> Place:
 def find(ledger: Ledger, thread: str, ns: str, wanted: object) -> Place:
     digits, _, owner = str(wanted).partition("@")
     if digits.isascii() and digits.isdigit():
-        for name, _, horizon in _ancestry(ledger, thread):
+        for name, _, horizon in ancestry(ledger, thread):
             if name == (owner or thread) and int(digits) <= horizon:
                 row = ledger.row(name, int(digits))
                 if row is not None and _is_checkpoint(row, ns):

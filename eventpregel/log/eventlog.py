@@ -231,3 +231,13 @@ def _open_effect(
             else "No unfinished task has called one: fork at the effect's own event first."
         )
     )
+
+
+def is_export(location: Path) -> bool:
+    """Whether this names an exported thread, rather than a database."""
+    try:
+        with open(location, "rb") as file:
+            start = file.read(16)
+    except OSError:
+        return os.fspath(location).endswith(".jsonl")
+    return not start.startswith(b"SQLite format 3")

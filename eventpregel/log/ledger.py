@@ -3,13 +3,13 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
 import attrs
 from cachetools import LRUCache
 
-from eventpregel.core.errors import UnknownOffsetError, UnknownThreadError, did_you_mean
+from eventpregel.core.errors import UnknownOffsetError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
 from eventpregel.core.projection import Projection
@@ -18,6 +18,7 @@ from eventpregel.log.chain import GENESIS, damaged
 from eventpregel.log.committer import Committer
 from eventpregel.log.database import Database, Row
 from eventpregel.log.records import parse
+from eventpregel.log.sql import unknown_thread
 
 ROW_OVERHEAD: Final = 120
 _CACHE_BYTES: Final = 64 * 2**20
@@ -75,12 +76,16 @@ class Ledger:
     def row(self, thread: str, offset: int) -> Row | None:
         return next(self.database.read(thread, offset, offset), None)
 
+    def body(self, row: Row) -> Body:
+        """The event in a row that is read on its own, checked against the hash before it."""
+        before = self.row(row[0], row[1] - 1) if row[1] else None
+        return parse(row, before[5] if before else GENESIS, row[1])
+
     def locate(self, thread: str, at: int | None = None) -> Row:
         """The row at offset `at`, by default the head; or an error that says what there is."""
         head = self.database.head(thread)
         if head is None:
-            hint = did_you_mean(thread, self.database.threads())
-            raise UnknownThreadError(f"{self.database.name} has no thread {thread!r}. {hint}")
+            raise unknown_thread(self.database, thread)
         if at is None:
             return head
         if type(at) is not int or not 0 <= at <= head[1]:
@@ -109,12 +114,19 @@ class Ledger:
         return warm
 
     def scan(
-        self, thread: str, start: int = 0, stop: int | None = None
+        self,
+        thread: str,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        before: Callable[[Row, Body, Projection], None] | None = None,
     ) -> Iterator[tuple[Row, Body, Projection]]:
         """Each event with the projection just after it, which the next event goes on to change."""
         projection = self.project(thread, start - 1)
         for row in self.database.read(thread, start, stop):
             body = parse(row, projection.hash, projection.offset + 1)
+            if before is not None:
+                before(row, body, projection)
             if type(body) is Branched:
                 projection = self.project(body.source, body.source_offset)
                 _check_source(row, body, projection)
@@ -133,8 +145,7 @@ class Ledger:
         row = next(self.database.read(thread, start, stop, kind=Branched.kind, reverse=True), None)
         if row is None:
             return None
-        before = self.row(thread, row[1] - 1) if row[1] else None
-        body = parse(row, before[5] if before else GENESIS, row[1])
+        body = self.body(row)
         assert type(body) is Branched
         source = self.row(body.source, body.source_offset)
         if source is None or source[5] != body.source_hash:

@@ -13,7 +13,7 @@ from eventpregel.core.trees import Tree
 from eventpregel.log import snapshots
 from eventpregel.log.chain import link
 from eventpregel.log.database import Batch, Row, Snapshot
-from eventpregel.log.ledger import ROW_OVERHEAD, Ledger, Loaded
+from eventpregel.log.ledger import ROW_OVERHEAD, Ledger, Loaded, Segment
 from eventpregel.log.records import serialise, timestamp
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ class LogWriter(Writer):
         self._rows: list[Row] = []
         self._tickets: list[Ticket] = []
         self._refusal: str | None = None
+        self._branched_from: tuple[str, int] | None = None
 
     def _record(self, body: Body) -> None:
         if self._refusal is not None:
@@ -93,9 +94,16 @@ class LogWriter(Writer):
         self, source: str, at: int, mode: Literal["cut", "redo"], metadata: Mapping[str, Tree]
     ) -> None:
         """Go on from an earlier event of this thread, or of one that it was forked from."""
-        self._source = self.ledger.project(source, at)
+        self._source, self._branched_from = self.ledger.project(source, at), (source, at)
         self.append(Branched(source, at, self._source.hash, new_seed(), mode, metadata))
         self._loaded.bytes_since += snapshots.MIN_BYTES  # reaching the source may have been slow
+
+    def lineage(self, head: int) -> list[Segment]:
+        """`Ledger.lineage` as of the committed `head`, and of any branch that is not yet."""
+        name = self.thread.thread
+        if self._branched_from is None:
+            return list(self.ledger.lineage(name, head))
+        return [Segment(name, head + 1, head), *self.ledger.lineage(*self._branched_from)]
 
     def flush(self) -> "Ticket | None":
         with self.lock:

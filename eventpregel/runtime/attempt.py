@@ -13,7 +13,7 @@ from eventpregel.core.projection import Task
 from eventpregel.runtime.caching import through_cache
 from eventpregel.runtime.effects import Injected
 from eventpregel.runtime.flow import Call, Flow, Join, Request
-from eventpregel.runtime.journal import Journal, current_task
+from eventpregel.runtime.journal import current_task
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import TimeoutPolicy
 from eventpregel.runtime.program import Action, Node, Router
@@ -62,7 +62,7 @@ class Attempt:
         self.node: Node = run.program.nodes[task.node]
         self.step = run.frame.step + 1
         self.first_began, self.began = time.time(), time.perf_counter()
-        self.journal = Journal(run, task, number)
+        self.journal = run.session.journal(run, task, number)
         self.scope = self._scope()
 
     def _scope(self) -> Scope:
@@ -211,7 +211,7 @@ class Attempt:
                 return (yield self.request(node.handler, self.input()))
             if node.action is None:
                 return self.input()
-            if node.cache is not None and self.run.cache is not None:
+            if node.cache is not None and self.scope.journal.uses_cache:
                 return (yield from through_cache(self, node.cache, self._call_action(node.action)))
             return (yield from self._call_action(node.action))
         except ParentCommand as command:
@@ -241,11 +241,15 @@ class Attempt:
                     " none. Leave `graph` out, or run this graph as a subgraph."
                 )
         elif self.failure is None:
-            output.follow_edges(node)
-            for router in node.routers:
-                choice = yield self.request(router.action, self._router_input(router, output))
-                output.go("router", choice, router.targets)
+            yield from self.route(output)
         return output
+
+    def route(self, output: Output) -> Flow[None]:
+        """Add where the node's edges lead, and what its routers choose given its writes."""
+        output.follow_edges(self.node)
+        for router in self.node.routers:
+            choice = yield self.request(router.action, self._router_input(router, output))
+            output.go("router", choice, router.targets)
 
     def _router_input(self, router: Router, output: Output) -> Any:
         run, reads = self.run, router.reads

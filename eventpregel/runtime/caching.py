@@ -19,7 +19,7 @@ from eventpregel.runtime.scope import Scope
 if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
 
-_LOOK_UP = Effect("cache.get")
+LOOK_UP = Effect("cache.get")
 
 
 class InMemoryCache:
@@ -56,7 +56,7 @@ def cached(
     cache: InMemoryCache = run.cache
     tree = encode(scope.journal.codec, key, "the cache key", scope.attempt.node.name)
     entry = (name, code, digest(tree))
-    call = _LOOK_UP.call(scope, (), {"name": name, "key": entry[2]})
+    call = LOOK_UP.call(scope, (), {"name": name, "key": entry[2]})
     opened = yield from scope.journal.open(call)
     if isinstance(opened, Live):
         hit = encode(scope.journal.codec, cache._get(entry), "the cached result", name)
@@ -66,7 +66,7 @@ def cached(
     if found:
         return found[0], True
     result = yield from compute
-    if run.session.subgraphs is None:  # A replay leaves the cache alone.
+    if not scope.journal.is_replay:
         cache._set(entry, result, policy.ttl)
     return result, False
 

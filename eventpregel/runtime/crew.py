@@ -4,7 +4,7 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -43,6 +43,24 @@ class Crew(ABC):
             outcome = None if job.cancelled() else job.exception() or job.result()
             outcomes.append((self.running.pop(job, ""), outcome))
             self._done.popleft()
+        return outcomes
+
+    def run_all(
+        self, flows: Mapping[str, Flow[BaseException | None]]
+    ) -> Flow[dict[str, BaseException | None]]:
+        """Run flows side by side to their ends, a lone one on the caller's own thread."""
+        if len(flows) == 1 and not self.is_async:
+            [(label, flow)] = flows.items()
+            return {label: (yield Call(partial(copy_context().run, drive, flow)))}
+        outcomes: dict[str, BaseException | None] = {}
+        try:
+            for label, flow in flows.items():
+                self.start(flow, label)
+            while self.running:
+                yield self.pause(None)
+                outcomes.update(self.ended())
+        finally:
+            self.cancel()
         return outcomes
 
     def _watch(self, job: Any, label: str) -> None:

@@ -11,13 +11,13 @@ from typing import Any, ParamSpec, TypeVar, overload
 import attrs
 
 from eventpregel.core.digest import digest
-from eventpregel.core.errors import LogError, UnstorableValueError
+from eventpregel.core.errors import LiveCallError, LogError, UnstorableValueError
 from eventpregel.core.trees import Tree
 from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
 from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import CURRENT, SCOPE_KEY, Runtime, Scope, require_scope
-from eventpregel.runtime.signals import GraphBubbleUp
+from eventpregel.runtime.signals import GraphInterrupt
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -126,10 +126,10 @@ def perform(scope: Scope, live: Live, body: Request) -> Flow[Tree]:
             result = yield body
         finally:
             CURRENT.reset(token)
-    except GraphBubbleUp:
+    except GraphInterrupt:
         yield from journal.close(live, "suspended")
         raise
-    except LogError:
+    except (LogError, LiveCallError):
         raise
     except Exception as error:
         journal.note_error(call.id, error)

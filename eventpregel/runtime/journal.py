@@ -22,6 +22,7 @@ from eventpregel.core.ids import long_id, short_id, uuid_text
 from eventpregel.core.packing import pack, slot
 from eventpregel.core.projection import EffectRecord, Question, Task
 from eventpregel.core.trees import Tree
+from eventpregel.log.ledger import Ledger, Segment
 from eventpregel.runtime.flow import Commit, Flow
 from eventpregel.runtime.signals import GraphInterrupt
 
@@ -61,8 +62,14 @@ class Live(NamedTuple):
 class Tap(Protocol):
     """Sits between a run and the outside world."""
 
-    def serve(self, journal: "Journal", call: EffectCall) -> Served | None:
-        """An outcome to use in place of making the call; None to make it; or raise."""
+    def prepare(self, ledger: Ledger, lineage: list[Segment]) -> None:
+        """The run has opened, on the branch that is first in `lineage`."""
+
+    def serve(self, call: EffectCall) -> Served | None:
+        """An outcome to use in place of making the call, if there is one."""
+
+    def admit(self, call: EffectCall) -> None:
+        """The call is about to be made. Raise to prevent that."""
 
 
 class Asked(NamedTuple):
@@ -71,6 +78,8 @@ class Asked(NamedTuple):
 
 
 class Journal:
+    is_replay = False
+
     def __init__(self, run: "Run", task: Task, attempt: int) -> None:
         self.run, self.task, self.attempt = run, task, attempt
         self.codec = run.codec
@@ -84,6 +93,10 @@ class Journal:
         self._counts: dict[str, Counter[str]] = {}
         self._raised: list[tuple[str, BaseException]] = []
         self._afresh: set[str] = set()
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.run.cache is not None
 
     def count(self, scope: str, what: str) -> int:
         """How many times `what` has come up in `scope` before."""
@@ -122,10 +135,13 @@ class Journal:
         if record and record.status in ("returned", "raised") and call.id not in self._afresh:
             return Served("returned" if record.status == "returned" else "raised", record.value)
         self._afresh.discard(call.id)
-        origin: Origin = "answered"
-        served = self._confirm(call, record) if call.at_most_once else None
-        if served is None and (tap := self.run.session.tap) is not None:
-            served, origin = tap.serve(self, call), "reused"
+        tap = self.run.session.tap
+        origin: Origin = "reused"
+        served = tap.serve(call) if tap else None
+        if served is None and call.at_most_once:
+            served, origin = self._confirm(call, record), "answered"
+        if served is None and tap:
+            tap.admit(call)
         live = self._start(call, record)
         if served is not None:
             yield from self.close(live, *served, origin)

@@ -39,6 +39,7 @@ from eventpregel.runtime.streams import Listener
 class Result(NamedTuple):
     state: dict[str, Any] | None  # None if no run has written any output key
     interrupts: Sequence[Interrupt] = ()
+    paused: bool = False
 
 
 def new_crew(options: Options, *, is_async: bool) -> Crew:
@@ -151,8 +152,8 @@ def _finish(run: Run) -> Flow[Result]:
     result = _result(run, frame.values, changed, escape)
     written = (key in frame.versions or key in run.overlay for key in run.options.output.keys)
     if interrupts or changed or run.parent is not None or any(written):
-        return result._replace(interrupts=interrupts)
-    return Result(None)
+        return Result(result.state, interrupts, status == "paused")
+    return Result(None, paused=status == "paused")
 
 
 def _result(

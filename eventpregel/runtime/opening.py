@@ -5,7 +5,13 @@ from typing import Any
 
 from eventpregel.core.barrier import Rejected, step_after
 from eventpregel.core.commands import MISSING, START, Command
-from eventpregel.core.errors import EmptyInputError, GraphChangedError, GraphWarning, did_you_mean
+from eventpregel.core.errors import (
+    EmptyInputError,
+    GraphChangedError,
+    GraphWarning,
+    ThreadBusyError,
+    did_you_mean,
+)
 from eventpregel.core.events import InterruptAnswered, RunStarted, VersionsBumped
 from eventpregel.core.packing import pack, pack_routes, pack_writes, slot
 from eventpregel.core.projection import Frame
@@ -48,9 +54,13 @@ def open_root(run: Run, given: Any) -> None:
         raise RuntimeError(
             "Command(resume=...) needs a log to resume from: compile(checkpointer=EventLog(...))."
         )
-    place = older_checkpoint(run)
+    if run.options.only_at not in (None, writer.thread.hash):
+        raise ThreadBusyError(f"Another process has moved thread {writer.thread.thread!r} on.")
+    head, place = writer.thread.offset, older_checkpoint(run)
     if place is not None:
         _go_back(run, place, resume)
+    if (tap := run.options.tap) is not None and isinstance(writer, LogWriter):
+        tap.prepare(writer.ledger, writer.lineage(head))
     run.frame = writer.thread.root
     settle(run, inherited=True)
     if given is None or isinstance(given, Command):
@@ -173,6 +183,7 @@ def _append_start(run: Run, graph: str, mode: Any, **fields: Any) -> None:
             before=list(options.before),
             after=list(options.after),
             metadata=caller_metadata(run),
+            what_if=run.options.tap is not None,
             **fields,
         )
     )

@@ -65,6 +65,7 @@ class Options:
     after: Collection[str] = ()
     durability: Durability = attrs.field(default="sync")
     step_timeout: float | None = None
+    only_at: str | None = None  # the hash that the thread's head must still have
 
     @durability.validator
     def _check_durability(self, _: object, value: str) -> None:

@@ -104,6 +104,15 @@ class Program:
         return frozenset(key for key in self.topology.channels if not key.startswith("join:"))
 
     @cached_property
+    def needs_loop(self) -> bool:
+        """Whether some of its code can only be awaited."""
+        return any(
+            node.timeout or (action and action.plain is None)
+            for node in self.nodes.values()
+            for action in (node.action, node.handler, *node.then, *(r.action for r in node.routers))
+        )
+
+    @cached_property
     def codec(self) -> Codec:
         return ValueCodec(self.schemas)
 

@@ -28,7 +28,7 @@ from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.crew import Crew, Slots
 from eventpregel.runtime.flow import Call, Cancelled, Commit, Flow, drive
-from eventpregel.runtime.journal import Tap
+from eventpregel.runtime.journal import Journal, Tap
 from eventpregel.runtime.options import Durability, Options
 from eventpregel.runtime.outputs import complain
 from eventpregel.runtime.overlay import Overlay
@@ -49,6 +49,7 @@ class Session:
     durability: Durability = "sync"
     tap: Tap | None = None
     host: Scope | None = None  # of a subgraph that keeps no log: the task that called it
+    journal: "Callable[[Run, Task, int], Journal]" = Journal
     subgraphs: "Callable[[Run, Scope, Any], Flow[Any]] | None" = None  # in place of running them
 
 

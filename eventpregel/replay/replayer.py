@@ -1,0 +1,275 @@
+"""Running today's code through the checks of a recording."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import attrs
+
+from eventpregel.core import events as ev
+from eventpregel.core.barrier import Rejected
+from eventpregel.core.commands import MISSING
+from eventpregel.core.errors import StoredTypeError
+from eventpregel.core.fold import fold, writes_by_key
+from eventpregel.core.planner import plan
+from eventpregel.core.projection import Task
+from eventpregel.log.ledger import Ledger
+from eventpregel.log.plain import class_name
+from eventpregel.replay.playback import NoWriter, Playback, Stop
+from eventpregel.replay.report import Divergence, ReplayReport
+from eventpregel.replay.script import Check, Script
+from eventpregel.replay.verdict import Verdict
+from eventpregel.runtime import bridge
+from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.flow import Flow
+from eventpregel.runtime.launch import Result, call_subgraph, child_input, finished_call, new_crew
+from eventpregel.runtime.options import Options, merge_configs
+from eventpregel.runtime.outputs import Output
+from eventpregel.runtime.overlay import Overlay
+from eventpregel.runtime.program import Program
+from eventpregel.runtime.run import Run, Session
+from eventpregel.runtime.scope import CURRENT, Scope
+from eventpregel.runtime.signals import GraphInterrupt
+
+
+@attrs.define
+class Replayer:
+    stub: Collection[str]
+    ignore: Collection[str]
+    found: list[tuple[int, Divergence]] = attrs.Factory(list)
+    served: list[int] = attrs.Factory(list)  # for each attempt, the calls served
+
+    def replay(
+        self, program: Program, options: Options, ledger: Ledger, thread: str, *, is_async: bool
+    ) -> Flow[ReplayReport]:
+        root = Run(program, options, new_crew(options, is_async=is_async))
+        batches = iter(Script(ledger, thread))
+        try:
+            while not self.found:
+                batch = yield root.crew.blocking(partial(next, batches, None))
+                if batch is None:
+                    break
+                yield from self._run_checks(root, batch, options.config)
+        finally:
+            root.crew.close()
+        first = min(self.found, key=lambda entry: entry[0])[1] if self.found else None
+        return ReplayReport(thread, first, len(self.served), sum(self.served))
+
+    def _run_checks(self, base: Run, checks: Sequence[Check], config: Any = None) -> Flow[None]:
+        """`base` stands for the graph that the checks are about."""
+        for are_attempts, group in groupby(checks, lambda check: check.task is not None):
+            if are_attempts:
+                yield from self._attempts(base, list(group))
+            for check in () if are_attempts else group:
+                if isinstance(check.body, ev.RunStarted):
+                    _new_turn(base, check, config)
+                else:
+                    verdict = Verdict(check, self.ignore)
+                    yield from self._frame(self._stage(base, verdict), verdict)
+                    self.found += verdict.found
+
+    def _stage(self, base: Run, verdict: Verdict) -> Run:
+        """A run that stands where the recording stood."""
+        thread, frame = verdict.check.thread, verdict.check.frame
+        run = Run(base.program, base.options, base.crew, base.parent)
+        session = Session(
+            NoWriter(thread), journal=partial(Playback, verdict), subgraphs=self._child
+        )
+        run.attach(session, frame.ns)
+        run.frame, run.overlay, run.executor = frame, base.overlay, None
+        if (langchain := bridge.langchain()) is not None:
+            run.observer = base.observer = base.observer or langchain.observe(run, None)
+        declared = base.program.declaration
+        if declared.graph != frame.graph:  # Keys that are new start as they would today.
+            fresh = {k: v for k, v in declared.initial.items() if k not in frame.versions}
+            frame.values = fresh | frame.values
+        return run
+
+    # Attempts of tasks
+
+    def _attempts(self, base: Run, checks: Sequence[Check]) -> Flow[None]:
+        """Tasks run side by side, as they did: one may wait for another."""
+        by_task: dict[str, list[Check]] = {}
+        for check in checks:
+            assert check.task is not None
+            by_task.setdefault(check.task.id, []).append(check)
+        flows = {task: self._in_turn(base, attempts) for task, attempts in by_task.items()}
+        for outcome in (yield from base.crew.run_all(flows)).values():
+            if outcome is not None:
+                raise outcome
+
+    def _in_turn(self, base: Run, checks: Sequence[Check]) -> Flow[BaseException | None]:
+        for check in checks:
+            verdict = Verdict(check, self.ignore)
+            yield from self._attempt(self._stage(base, verdict), verdict)
+            self.found += verdict.found
+            if verdict.found:
+                break
+        return None
+
+    def _attempt(self, run: Run, verdict: Verdict) -> Flow[None]:
+        check, task = verdict.check, verdict.check.task
+        assert task is not None
+        if task.node not in run.program.nodes:
+            verdict.differ("graph", "the graph no longer has this node")
+            return
+        if task.node in self.stub:
+            if isinstance(check.body, ev.TaskWrote) and not (task.handling or check.body.to_parent):
+                yield from self._routes(run, verdict, task, check.fields)
+            return
+        if verdict.was_cut_short and not (check.effects or check.calls):
+            return
+        failure = run.codec.decode_error(task.error) if task.handling else None
+        attempt = Attempt(run, task, check.attempt, failure)
+        if failure is not None and attempt.node.handler is None:
+            verdict.differ("error", "it no longer has an error handler")
+            return
+        journal = attempt.journal
+        assert isinstance(journal, Playback)
+        try:
+            output = yield from attempt.execute()
+        except Exception as error:
+            verdict.attempt(attempt, journal, error)
+        except (Stop, BaseExceptionGroup):
+            if not (journal.ran_out or verdict.found):
+                raise
+        else:
+            verdict.attempt(attempt, journal, output)
+            if isinstance(check.body, ev.TaskWrote) and not verdict.found:
+                run.overlay.add(attrs.evolve(task, routes=check.fields["routes"]), output)
+        self.served.append(journal.served)
+
+    def _routes(self, run: Run, verdict: Verdict, task: Task, recorded: Any) -> Flow[None]:
+        """Take a node's writes and Commands from the recording, and check where they lead."""
+        attempt = Attempt(run, task)
+        output = Output(run.program, run.codec, task.node, "")
+        output.writes = [w for w in recorded["writes"] if not w[0].startswith("join:")]
+        output.routes = [route for route in recorded["routes"] if route[0] == "command"]
+        attempt.is_task = verdict.check.task is not None
+        token = CURRENT.set(attempt.scope)
+        try:
+            yield from attempt.route(output)
+        except Stop:
+            return
+        except Exception as error:
+            failure = run.codec.encode_error(error.error if isinstance(error, Rejected) else error)
+            verdict.differ(
+                "route", f"its router now raises {class_name(failure)}", MISSING, failure
+            )
+        else:
+            verdict.output(recorded["writes"], recorded["routes"], output)
+        finally:
+            CURRENT.reset(token)
+
+    def _child(self, run: Run, parent: Scope, given: Any) -> Flow[Result]:
+        """A call of a subgraph: make its checks, then end as the recorded call ended."""
+        if run.options.checkpointer is False:
+            return (yield from call_subgraph(run, parent, given))
+        journal = parent.attempt.journal
+        assert isinstance(journal, Playback)
+        verdict = journal.verdict
+        run.attach(parent.attempt.run.session)
+        tree, output = child_input(run, given)
+        name = journal.claim_child(parent.path, run.program.name, tree)
+        child, call = journal.task.children.get(name), journal.check.calls.get(name)
+        if child is None:
+            if not verdict.was_cut_short:
+                verdict.differ("graph", f"it now calls the subgraph {run.program.name!r}")
+            journal.run_out()
+        journal.met.add(name)
+        if call is not None:
+            summary = f"the input of the subgraph {run.program.name!r} changed"
+            if call.is_new and not verdict.compare(
+                "write", summary, child.input, tree, call.moment
+            ):
+                raise Stop
+            run.overlay.values.update(output.untracked)
+            known = len(self.found)
+            try:
+                yield from self._run_checks(run, call.checks)
+            finally:
+                run.crew.close()
+            if len(self.found) > known and any(d.ns.startswith(child.ns) for _, d in self.found):
+                journal.run_out()
+        journal.stop_if_through()
+        if child.values is not None:
+            return finished_call(run, child)
+        ending = call and call.ending
+        if ending and ending.status == "failed":
+            raise run.codec.decode_error(ending.error)
+        if ending and ending.status == "paused":
+            raise GraphInterrupt
+        journal.run_out()
+
+    # Plans, barriers and edits
+
+    def _frame(self, run: Run, verdict: Verdict) -> Flow[None]:
+        check, frame = verdict.check, run.frame
+        match check.body:
+            case ev.StepPlanned(tasks=tasks):
+                planned = plan(frame, run.program.topology.deferred, check.thread.seed)
+                now = [task["node"] for task in planned.tasks] if planned else []
+                verdict.compare("route", "other nodes are due", [t["node"] for t in tasks], now)
+            case ev.StateEdited(mode="reroute" | "stand_in"):
+                for update in check.fields["updates"]:
+                    verdict.node = update["node"]
+                    if update["node"] not in run.program.nodes:
+                        verdict.differ("graph", "the graph no longer has this node")
+                    else:
+                        yield from self._routes(run, verdict, Task("", update["node"]), update)
+            case ev.VersionsBumped(source=source) if source != "fork":
+                _barrier(run, verdict, source)
+            case ev.WritesRejected():
+                _barrier(run, verdict, "loop")
+
+
+def _new_turn(base: Run, check: Check, config: Any) -> None:
+    """Nodes see the recorded thread's name and metadata, under whatever the caller supplies."""
+    decode = base.program.reading_codec.decode
+    recorded = {
+        "configurable": {"thread_id": check.moment.thread},
+        "metadata": {key: decode(tree) for key, tree in check.fields["metadata"].items()},
+        "recursion_limit": check.fields["limit"],
+    }
+    base.options = attrs.evolve(base.options, config=merge_configs(recorded, config))
+    base.overlay = Overlay()
+
+
+def _barrier(run: Run, verdict: Verdict, source: ev.Source) -> None:
+    check, frame = verdict.check, run.frame
+    authors = frame.intent.authors if frame.intent else frame.finished()
+    try:
+        if frame.intent is not None:
+            event = run.barrier.apply_intent(frame, frame.intent)
+        else:
+            untracked = run.overlay.merge(run.program.topology, authors)
+            event = run.barrier.close_step(frame, source, untracked)
+    except Rejected as rejected:
+        if isinstance(rejected.error, StoredTypeError):
+            raise rejected.error from None
+        if not isinstance(check.body, ev.WritesRejected):
+            verdict.node = next((task.node for task in rejected.tasks), None)
+            error = run.codec.encode_error(rejected.error)
+            verdict.differ(
+                "reducer", f"the writes to {rejected.keys} are now refused", actual=error
+            )
+        return
+    if isinstance(check.body, ev.WritesRejected):
+        verdict.differ("reducer", "the writes are no longer refused", check.body.error)
+        return
+    recorded, before = check.fields, dict(frame.values)
+    writers = {key: task.node for task in authors for key in writes_by_key([task])}
+    for task in frame.tasks.values():
+        task.children.clear()  # Their frames are not part of this check.
+    fold(check.thread, event)
+    frame.step = recorded["step"] - 1
+    for key in {**recorded["channels"], **event.channels}:
+        if key in run.program.writable or key in recorded["values"]:
+            after = recorded["values"] if key in recorded["channels"] else before
+            was, now = ({key: held[key]} if key in held else {} for held in (after, frame.values))
+            verdict.node = writers.get(key) or None
+            verdict.compare("reducer", f"the writes to {key!r} merge to another value", was, now)
+    if not run.program.topology.untracked:
+        woke, wakes = (sorted(n for n, _ in each) for each in (recorded["woke"], event.woke))
+        verdict.compare("route", "the changes wake other nodes", woke, wakes)

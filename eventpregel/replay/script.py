@@ -1,0 +1,200 @@
+"""From a recording to the checks that a replay makes.
+
+Each check holds the state just before one recorded event, and what that event says happened. So
+checks do not depend on one another, and crashes, cancellations, edits and the order in which tasks
+finished need no re-enacting. A subgraph's checks are handed to the attempt that calls it, since
+only that call reveals which graph it is.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from eventpregel.core import events as ev
+from eventpregel.core.projection import Frame, Projection, Task
+from eventpregel.log.checkpoints import ancestry
+from eventpregel.log.database import Row
+from eventpregel.log.event import resolve
+from eventpregel.log.ledger import Ledger
+
+Caller: TypeAlias = tuple[str, ...]
+"""The namespace, task and call that run a subgraph; empty for the root."""
+
+
+class Moment(NamedTuple):
+    """Where an event is. `order` sorts those of a fork after those of its ancestors."""
+
+    order: int
+    thread: str
+    offset: int
+
+
+@attrs.define
+class Call:
+    """What one attempt's call of a subgraph did."""
+
+    moment: Moment
+    is_new: bool = False
+    checks: "list[Check]" = attrs.Factory(list)
+    ending: ev.RunEnded | None = None
+
+
+@attrs.define
+class Check:
+    moment: Moment
+    thread: Projection  # before the event, cut down to its frame
+    body: ev.Body | None  # None for an attempt that was cut short
+    fields: Mapping[str, Any] = ev.EMPTY
+    # For an attempt of a task:
+    task: Task | None = None
+    attempt: int = 1
+    effects: Mapping[str, Moment] = ev.EMPTY  # the calls that it started
+    calls: Mapping[str, Call] = ev.EMPTY
+    questions: list[Mapping[str, Any]] = attrs.Factory(list)
+
+    @property
+    def frame(self) -> Frame:
+        return next(iter(self.thread.frames.values()))
+
+
+@attrs.define
+class _Attempt:
+    """What a task has done since its last check."""
+
+    moment: Moment
+    number: int = 1
+    effects: dict[str, Moment] = attrs.Factory(dict)
+    calls: dict[str, Call] = attrs.Factory(dict)
+
+
+def _cut_down(thread: Projection, frame: Frame, tasks: Sequence[Task]) -> Projection:
+    frame = attrs.evolve(frame, tasks={task.id: task for task in tasks}, agenda=[]).copy()
+    return attrs.evolve(thread, frames={frame.ns: frame}, recent={})
+
+
+class Script:
+    """Reads a thread, with its ancestry, into batches of the root graph's checks."""
+
+    def __init__(self, ledger: Ledger, thread: str) -> None:
+        self._ledger, self._name = ledger, thread
+        self._ready: list[Check] = []
+        self._attempts: dict[tuple[str, str], _Attempt] = {}
+        self._moment = Moment(0, thread, 0)
+        self._made: Check | None = None
+
+    def __iter__(self) -> Iterator[list[Check]]:
+        for segment in reversed(list(ancestry(self._ledger, self._name))):
+            thread = None
+            for _, body, thread in self._ledger.scan(*segment, before=self._before):
+                if self._made is not None:
+                    self._after(self._made, body, thread)
+                if self._ready and type(body) in (ev.VersionsBumped, ev.RunEnded):
+                    batch, self._ready = self._ready, []
+                    yield batch
+            if thread is not None:
+                self._cut_short(thread, thread.root)
+        yield self._ready
+
+    def _before(self, row: Row, body: ev.Body, thread: Projection) -> None:
+        self._moment = Moment(self._moment.order + 1, row[0], row[1])
+        previous, self._made = self._made, None
+        match body:
+            case ev.EffectStarted():
+                self._attempt(body.ns, body.task).effects[body.call] = self._moment
+            case ev.InterruptRaised(task=str(task)):
+                asking = previous and isinstance(previous.body, ev.InterruptRaised)
+                if previous and asking and previous.task and previous.task.id == task:
+                    self._made = previous  # another question of the same attempt
+                else:
+                    self._end_attempt(thread, body.ns, task, body, body.attempt)
+            case ev.TaskWrote() | ev.TaskFailed():
+                self._end_attempt(thread, body.ns, body.task, body, body.attempt)
+            case ev.WritesRejected():
+                self._rejected(thread, body)
+            case ev.VersionsBumped() | ev.StepPlanned() | ev.StateEdited():
+                self._frame_check(thread, body)
+            case ev.RunStarted() | ev.RunEnded():
+                self._run_edge(thread, body)
+            case ev.Branched() | ev.EffectFinished(origin="replaced"):
+                self._cut_short(thread, thread.root)
+
+    def _after(self, check: Check, body: ev.Body, thread: Projection) -> None:
+        if type(body) is ev.InterruptRaised:
+            check.questions.append(resolve(body, thread))
+        else:
+            check.fields = resolve(body, thread)
+
+    def _attempt(self, ns: str, task: str) -> _Attempt:
+        attempt = self._attempts.setdefault((ns, task), _Attempt(self._moment))
+        attempt.moment = self._moment
+        return attempt
+
+    def _call(self, caller: Sequence[str]) -> Call:
+        return self._attempt(caller[0], caller[1]).calls.setdefault(caller[2], Call(self._moment))
+
+    def _add(self, frame: Frame, check: Check) -> None:
+        self._made = check
+        if not frame.ns:
+            self._ready.append(check)
+        elif frame.caller:
+            self._call(frame.caller).checks.append(check)
+
+    def _end_attempt(
+        self, thread: Projection, ns: str, task_id: str, body: ev.Body | None, number: int = 0
+    ) -> None:
+        frame = thread.frames[ns]
+        task = frame.tasks[task_id]
+        for child in thread.children(task):
+            self._cut_short(thread, child)
+        done = self._attempts.pop((ns, task_id), None) or _Attempt(self._moment)
+        before = _cut_down(thread, frame, [task])
+        check = Check(self._moment if body else done.moment, before, body)
+        check.task, check.attempt = check.frame.tasks[task_id], number or done.number
+        check.effects, check.calls = done.effects, done.calls
+        if type(body) is ev.TaskFailed and body.then != "raise":
+            self._attempt(ns, task_id).number = body.attempt + 1
+        self._add(frame, check)
+
+    def _cut_short(self, thread: Projection, frame: Frame) -> None:
+        """The frame's running attempts end here without an event: paused below, or stopped."""
+        for task in frame.tasks.values():
+            for child in thread.children(task):
+                self._cut_short(thread, child)
+            attempt = self._attempts.get((frame.ns, task.id))
+            if attempt is not None and (attempt.effects or attempt.calls):
+                self._end_attempt(thread, frame.ns, task.id, None)
+            self._attempts.pop((frame.ns, task.id), None)
+        self._made = None
+
+    def _rejected(self, thread: Projection, body: ev.WritesRejected) -> None:
+        tasks = thread.frames[body.ns].tasks
+        if len(body.tasks) == 1 and tasks[body.tasks[0]].writes is None:
+            self._end_attempt(thread, body.ns, body.tasks[0], body)  # in a router's preview
+        else:
+            self._frame_check(thread, body)
+
+    def _frame_check(
+        self,
+        thread: Projection,
+        body: ev.VersionsBumped | ev.StepPlanned | ev.StateEdited | ev.WritesRejected,
+    ) -> None:
+        frame = thread.frames[body.ns]
+        if type(body) is ev.StateEdited or (type(body) is ev.VersionsBumped and body.cancelled):
+            self._cut_short(thread, frame)
+        check = Check(self._moment, _cut_down(thread, frame, list(frame.tasks.values())), body)
+        check.frame.agenda = list(frame.agenda)
+        self._add(frame, check)
+
+    def _run_edge(self, thread: Projection, body: ev.RunStarted | ev.RunEnded) -> None:
+        frame = thread.frames.get(body.ns)
+        if frame is not None:
+            self._cut_short(thread, frame)
+        if isinstance(body, ev.RunEnded):
+            if frame is not None and frame.caller:
+                self._call(frame.caller).ending = body
+        elif body.caller:
+            call = self._call(body.caller)
+            call.is_new, call.ending = call.is_new or body.mode == "input", None
+        else:
+            self._add(thread.root, Check(self._moment, _cut_down(thread, thread.root, ()), body))

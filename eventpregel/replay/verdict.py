@@ -1,0 +1,170 @@
+"""Judging one check: comparing what today's code did with what the recording says."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from eventpregel.core import events as ev
+from eventpregel.core.barrier import Rejected
+from eventpregel.core.commands import MISSING
+from eventpregel.core.fold import writes_by_key
+from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.trees import Tree
+from eventpregel.log.plain import class_name, plain
+from eventpregel.replay.diffing import alike, describe_changes, without
+from eventpregel.replay.report import Divergence, What
+from eventpregel.replay.script import Check, Moment
+from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.journal import EffectCall
+from eventpregel.runtime.outputs import Output
+from eventpregel.runtime.signals import GraphInterrupt
+from eventpregel.runtime.task import what_next
+
+if TYPE_CHECKING:
+    from eventpregel.replay.playback import Playback
+
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
+
+
+class Verdict:
+    def __init__(self, check: Check, ignore: Collection[str]) -> None:
+        self.check, self.ignore = check, ignore
+        self.node = check.task.node if check.task else None
+        self.found: list[tuple[int, Divergence]] = []
+        body = check.body
+        timed_out = isinstance(body, ev.TaskFailed) and body.error["type"].endswith(
+            ":NodeTimeoutError"
+        )
+        self.was_cut_short = body is None or timed_out
+
+    def differ(
+        self,
+        what: What,
+        summary: str,
+        expected: Tree = MISSING,
+        actual: Tree = MISSING,
+        moment: Moment | None = None,
+    ) -> None:
+        order, thread, offset = moment or self.check.moment
+        frame, diff = self.check.frame, "\n".join(describe_changes(expected, actual))
+        shown = [None if tree is MISSING else plain(tree) for tree in (expected, actual)]
+        where = thread, offset, frame.ns, frame.step + 1, self.node
+        self.found.append((order, Divergence(*where, what, summary, diff, *shown)))
+
+    def compare(
+        self, what: What, summary: str, expected: Tree, actual: Tree, moment: Moment | None = None
+    ) -> bool:
+        """Whether the two agree, apart from the ignored keys."""
+        expected, actual = without(expected, self.ignore), without(actual, self.ignore)
+        if not (agree := alike(expected, actual)):
+            self.differ(what, summary, expected, actual, moment)
+        return agree
+
+    def changed_call(
+        self, call: EffectCall, missed: Sequence[tuple[str, EffectRecord, Moment]]
+    ) -> None:
+        """`call` matches no recorded one. Of several candidates, the most similar is shown."""
+        _, record, moment = min(
+            missed[:50], key=lambda entry: len(describe_changes(entry[1].args, call.args))
+        )
+        summary = f"the arguments of {call.name}() changed"
+        if self.compare("effect", summary, record.args, call.args, moment):
+            self.differ("effect", f"the key of a call of {call.name}() changed", moment=moment)
+
+    def output(self, writes: Sequence[ev.Write], routes: Sequence[ev.Route], now: Output) -> None:
+        if self.compare("write", "its writes changed", _written(writes), _written(now.writes)):
+            before, after = _routed(writes, routes), _routed(now.writes, now.routes)
+            self.compare("route", "its routes changed", before, after)
+
+    def attempt(
+        self, attempt: Attempt, journal: "Playback", outcome: Output | BaseException
+    ) -> None:
+        """Judge how a replayed attempt ended, unless it has already diverged on the way."""
+        if self.found or journal.ran_out:
+            return
+        ended_early = self._ending(attempt, journal, outcome)
+        if ended_early:
+            return  # That explains any call that it did not get to.
+        for _, record, moment in journal.missed_effects()[:1]:
+            self.differ("effect", f"it no longer calls {record.name}()", record.args, moment=moment)
+        for call in journal.missed_subgraphs()[:1]:
+            self.differ(
+                "graph", "it no longer calls a subgraph", moment=self.check.calls[call].moment
+            )
+
+    def _ending(
+        self, attempt: Attempt, journal: "Playback", outcome: Output | BaseException
+    ) -> bool:
+        """True if the attempt diverged by failing or pausing."""
+        body, fields = self.check.body, self.check.fields
+        if isinstance(outcome, GraphInterrupt):
+            self._questions(journal)
+            if not self.found and not (self.was_cut_short or self.check.questions):
+                self.differ("question", "it now pauses")
+            return bool(self.found)
+        if isinstance(outcome, BaseException):
+            self._error(attempt, outcome)
+            return bool(self.found)
+        if isinstance(body, ev.TaskWrote):
+            if body.to_parent != outcome.to_parent:
+                self.differ("route", "its Command is now for another graph")
+            else:
+                self.output(fields["writes"], fields["routes"], outcome)
+        elif self.check.questions:
+            self.differ("question", "it no longer asks", self.check.questions[0]["value"])
+        elif not self.was_cut_short:
+            self.differ("error", "it no longer fails", _failure(fields["error"]))
+        return False
+
+    def _questions(self, journal: "Playback") -> None:
+        """Questions inside a suspended effect are not asked again, since it is not called."""
+        expected = [
+            without(question["value"], self.ignore)
+            for question in self.check.questions
+            if not journal.is_inside(question["scope"], journal.suspended)
+        ]
+        for question, _ in journal.asked:
+            value = without(question.value, self.ignore)
+            match = next((i for i, other in enumerate(expected) if alike(other, value)), None)
+            if match is not None:
+                del expected[match]
+            elif question.id not in journal.task.questions and not self.was_cut_short:
+                summary = "its question changed" if expected else "it now asks a question"
+                self.differ("question", summary, expected[0] if expected else MISSING, value)
+                return
+        if expected and not any(asked.aside for asked in journal.asked):
+            self.differ("question", "it no longer asks", expected[0])
+
+    def _error(self, attempt: Attempt, outcome: BaseException) -> None:
+        body = self.check.body
+        error = outcome.error if isinstance(outcome, Rejected) else outcome
+        actual = _failure(attempt.run.codec.encode_error(error))
+        if not isinstance(body, ev.TaskFailed | ev.WritesRejected) or self.was_cut_short:
+            self.differ("error", f"it now raises {actual['type']}", MISSING, actual)
+        elif not alike(_failure(body.error), actual):
+            self.differ("error", "it fails in another way", _failure(body.error), actual)
+        elif isinstance(body, ev.TaskFailed) and isinstance(error, Exception):
+            then, _ = what_next(attempt, error)
+            self.compare("error", "what follows its failure changed", body.then, then)
+
+
+def _failure(error: Tree) -> dict[str, str]:
+    return {"type": class_name(error), "message": _ADDRESS.sub("0x…", error.get("message", ""))}
+
+
+def _written(writes: Sequence[ev.Write]) -> dict[str, Tree]:
+    grouped = writes_by_key([Task("", "", (), writes)])
+    return {
+        key: values[0] if len(values) == 1 else {"several writes": values}
+        for key, values in grouped.items()
+        if not key.startswith("join:")
+    }
+
+
+def _routed(writes: Sequence[ev.Write], routes: Sequence[ev.Route]) -> dict[str, Any]:
+    """What is to run next. Whether by an edge, a router or a Command makes no difference."""
+    joins = [key for key, _ in writes if key.startswith("join:")]
+    return {
+        "next": sorted({route[1] for route in routes if len(route) == 2}.union(joins)),
+        "sends": [{"node": route[1], "arg": route[2]} for route in routes if len(route) == 3],
+    }

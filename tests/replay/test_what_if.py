@@ -1,0 +1,86 @@
+import pytest
+
+from eventpregel import Command, EventLog, LiveCallError, LogError, WhatIf
+from tests.replay.shop import THREAD, offset_of, recorded, shop
+
+FORK = {"configurable": {"thread_id": "f"}}
+
+
+def forked(kind="versions_bumped", node=None):
+    log = recorded()
+    log.fork("t", offset_of(log, kind, node), into="f")
+    return log
+
+
+def test_identical_calls_are_reused_across_a_pause():
+    calls, what_if = [], WhatIf(allow_live=False)
+    app = shop(calls, forked())
+    app.invoke(None, FORK, what_if=what_if)
+    assert app.invoke(Command(resume="yes"), FORK, what_if=what_if)["notes"][-1] == "receipt 40"
+    assert (what_if.reused, what_if.live, calls) == (2, 0, [])
+    assert app.replay(app.checkpointer, "f").ok
+
+
+def test_only_the_changed_call_is_live():
+    calls, what_if = [], WhatIf()
+    app = shop(calls, forked(), prompt="cost of")
+    app.invoke(None, FORK, what_if=what_if)
+    app.invoke(Command(resume="yes"), FORK, what_if=what_if)
+    assert (what_if.reused, what_if.live, calls) == (1, 1, ["cost of tea"])
+
+
+def test_a_refused_call_is_not_made_and_the_fork_can_go_on():
+    calls = []
+    app = shop(calls, forked("interrupt_raised"))
+    app.update_state(FORK, {"price": 9})
+    with pytest.raises(LiveCallError, match=r"charge\(\{amount: 9\}\)"):
+        app.invoke(Command(resume="yes"), FORK, what_if=WhatIf(allow_live=False))
+    assert calls == []
+    assert app.invoke(None, FORK)["notes"][-1] == "receipt 9"
+
+
+def test_each_result_is_reused_once():
+    calls, what_if = [], WhatIf()
+    app = shop(calls, forked())
+    app.invoke(None, FORK, what_if=what_if)
+    app.invoke({"item": "tea"}, FORK, what_if=what_if)
+    assert (what_if.reused, what_if.live, calls) == (1, 1, ["price of tea"])
+
+
+def test_a_fork_of_a_fork_reuses_from_further_back():
+    log, calls = forked("effect_started"), []
+    log.fork("f", into="g")
+    shop(calls, log).invoke(None, {"configurable": {"thread_id": "g"}}, what_if=WhatIf())
+    assert calls == []
+
+
+def test_a_rewind_reuses_the_branch_it_left():
+    calls = []
+    app = shop(calls, recorded())
+    before = next(s for s in app.get_state_history(THREAD) if s.next == ("pay",))
+    app.invoke(None, before.config, what_if=WhatIf(allow_live=False))
+    assert calls == []
+    app.invoke(None, before.config)
+    assert calls == [40]
+
+
+@pytest.mark.parametrize("kind", ["effect_started", "effect_finished"])
+def test_an_effects_result_can_be_replaced(kind):
+    log, calls = forked(kind), []
+    log.replace_result("f", 75, effect="quote", metadata={"actor": "ops"})
+    assert shop(calls, log).invoke(None, FORK)["__interrupt__"][0].value == {"pay": 75}
+    assert calls == []
+    assert log.state("t")["price"] == 40
+    assert shop([]).replay(log, "f").ok
+
+
+def test_replacing_needs_an_open_effect():
+    with pytest.raises(LogError, match="fork at the effect's own event"):
+        recorded().replace_result("t", 1)
+
+
+def test_a_fork_needs_a_new_name():
+    with pytest.raises(LogError, match="already exists"):
+        forked().fork("t", into="f")
+    with pytest.raises(LogError, match="no thread"):
+        EventLog().fork("t", into="f")
