@@ -1,1 +1,5 @@
-"""The timeline as one self-contained HTML file."""
+"""The timeline: a log as one self-contained HTML page."""
+
+from eventpregel.viewer.page import render
+
+__all__ = ["render"]

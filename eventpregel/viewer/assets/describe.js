@@ -1,0 +1,140 @@
+// Events and values in a few words.
+
+const PREVIEW = 160;
+
+const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+const clip = (text, room) => (text.length > room ? `${text.slice(0, room - 1).toWellFormed()}…` : text);
+const nodeName = (node) => (node === START ? "start" : node === END ? "end" : node);
+const typeName = (tree) => String(tree.get("type") ?? tagOf(tree)).split(":").at(-1);
+const clock = (at) => `${at.slice(0, 10)} ${at.slice(11, 23)} UTC`;
+const placeOf = (event) => `${event.thread.name} @${event.offset}`;
+
+function duration(ms) {
+  if (ms < 1000) return `${ms.toFixed(ms < 10 ? 1 : 0)} ms`;
+  if (ms < 60e3) return `${(ms / 1000).toFixed(1)} s`;
+  return ms < 3600e3 ? `${(ms / 60e3).toFixed(1)} min` : `${(ms / 3600e3).toFixed(1)} h`;
+}
+
+/** Joins items until `room` is used up, so that a huge value costs no more than a small one. */
+function joinSome(items, spell, room) {
+  let text = "";
+  for (const item of items) {
+    if (text.length >= room) return `${text}, …`;
+    text += (text && ", ") + spell(item, room - text.length);
+  }
+  return text;
+}
+
+function preview(tree, room = PREVIEW) {
+  if (typeof tree === "string") return `“${clip(tree, Math.max(room, 8))}”`;
+  if (Array.isArray(tree)) return `[${joinSome(tree, preview, room)}]`;
+  if (!(tree instanceof Map)) return String(tree);
+  if (!tagOf(tree)) return `{${previewFields(tree, room)}}`;
+  return previewTagged(tree, tree.get("v"), room);
+}
+
+const previewFields = (tree, room = PREVIEW) =>
+  joinSome(tree, ([key, item], left) => `${clip(key, PREVIEW)}: ${preview(item, left)}`, room);
+
+function previewTagged(tree, content, room) {
+  switch (tagOf(tree)) {
+    case "error":
+      return clip(`${typeName(tree)}: ${tree.get("message") ?? ""}`, room);
+    case "int":
+      return clip(content.startsWith("-") ? `-${BigInt(content.slice(1))}` : `${BigInt(content)}`, room);
+    case "enum":
+      return `${typeName(tree)}.${content.get("name") ?? content.get("value")}`;
+    case "str": {
+      const parts = content.map((part) => (typeof part === "string" ? part : `\\u${part.toString(16)}`));
+      return preview(parts.join(""), room);
+    }
+    case "float":
+      return content;
+  }
+  if (typeof content === "string") return `${typeName(tree)}(${clip(content, Math.max(room, 8))})`;
+  if (Array.isArray(content)) return `${typeName(tree)}(${joinSome(content, preview, room)})`;
+  const isFields = content instanceof Map && !tagOf(content);
+  return `${typeName(tree)}(${isFields ? previewFields(content, room) : preview(content ?? null, room)})`;
+}
+
+function actorOf(log, event) {
+  const actor = log.value(event, "metadata", "actor") ?? "";
+  return typeof actor === "string" ? actor : preview(actor);
+}
+
+const named = (event, role) => [...new Set(event.values?.filter((v) => v[0] === role).map((v) => v[1]))];
+const stateKeys = (barrier) => barrier.keys.filter((key) => !key.startsWith("join:"));
+const listed = (names) => joinSome(names, String, PREVIEW);
+
+function tally(names) {
+  const counts = new Map();
+  for (const name of names) counts.set(name, (counts.get(name) ?? 0) + 1);
+  return listed([...counts].map(([name, n]) => nodeName(name) + (n > 1 ? ` ×${n}` : "")));
+}
+
+function outputOf(event) {
+  const sends = event.values?.filter(([role]) => role === "send") ?? [];
+  const targets = [...(event.routes ?? []), ...sends].map((route) => route[1]);
+  return [listed(named(event, "write")), targets.length && `→ ${tally(targets)}`].filter(Boolean).join(" ");
+}
+
+const ENDINGS = { done: "good", paused: "ask", failed: "bad", cancelled: "warn" };
+const AFTER_FAILURE = { retry: "will retry", handler: "handled", raise: "failed" };
+
+// For each kind: a tone, a sign, a title and a detail. `say` previews one of the event's values.
+const DESCRIPTIONS = {
+  graph_declared: (e) => ["plain", "◇", "Graph declared", e.name],
+  run_started: (e, say) => [
+    "plain", "▸",
+    `${e.ns ? "Subgraph" : "Run"} ${e.mode === "input" ? "started" : "resumed"}`,
+    e.mode === "input" ? say("input") : outputOf(e),
+  ],
+  step_planned: (e) => ["plain", "≡", `Step ${e.step} planned`, tally(e.tasks.map((task) => task[1]))],
+  task_wrote: (e) => ["good", "✓", named(e, "write").length ? "Wrote" : "Finished", outputOf(e)],
+  task_failed: (e, say) => [
+    e.then === "raise" ? "bad" : "warn", e.then === "retry" ? "↻" : "✕",
+    `Attempt ${e.attempt ?? 1} ${e.then === "raise" ? "failed" : `failed, ${AFTER_FAILURE[e.then]}`}`,
+    say("error"),
+  ],
+  effect_started: (e, say) => ["effect", "↗", `Called ${e.name}`, say("args")],
+  effect_finished: (e, say) => [
+    e.outcome === "raised" ? "bad" : "effect", "↙",
+    `${e.name} ${e.outcome}${e.origin ? ` (${e.origin})` : ""}`,
+    say("result") || say("error"),
+  ],
+  interrupt_raised: (e, say) =>
+    e.breakpoint
+      ? ["ask", "‖", `Breakpoint ${e.breakpoint}`, listed(e.nodes ?? [])]
+      : ["ask", "?", "Asked", say("value")],
+  interrupt_answered: (e, say) => ["ask", "↳", "Answered", say("answer")],
+  versions_bumped: (e) => ["plain", "═", "Barrier", listed(stateKeys(e)) || "no change"],
+  writes_rejected: (e, say) => ["bad", "✕", "Writes rejected", say("error")],
+  state_edited: (e) => {
+    const nodes = e.authors.map((author) => author[1]).filter(Boolean);
+    return ["edit", "✎", `State edited${nodes.length ? ` as ${tally(nodes)}` : ""}`, outputOf(e)];
+  },
+  branched: (e) => ["edit", "⑂", e.offset ? "Went back to" : "Forked from", placeOf(e.before)],
+  run_ended: (e, say) => [ENDINGS[e.status], "■", `${e.ns ? "Subgraph" : "Run"} ${e.status}`, say("error")],
+};
+
+function describeWith(event, say) {
+  const [tone, sign, title, detail] = DESCRIPTIONS[event.kind]?.(event, say) ?? ["plain", "·", event.kind, ""];
+  return { tone, sign, title, detail };
+}
+
+function describe(log, event) {
+  return describeWith(event, (role) => {
+    const tree = log.value(event, role);
+    if (tree === undefined) return "";
+    return tree instanceof Map && !tagOf(tree) ? previewFields(tree) : preview(tree);
+  });
+}
+
+/** The description without the event's values, which is cheap enough for every event. */
+const outline = (event) => describeWith(event, () => "");
+
+/** How the last run at or before the event ended. */
+function statusAt(event) {
+  const last = findBack(event, (e) => !e.ns && (e.kind === "run_started" || e.kind === "run_ended"));
+  return last?.status ?? (last ? "unfinished" : "idle");
+}

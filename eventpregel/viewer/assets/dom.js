@@ -1,0 +1,56 @@
+// Building elements. Text only ever becomes a text node, so nothing in a log is read as markup.
+
+const byId = (id) => document.getElementById(id);
+
+/** `h("button.quiet", {onclick}, "Close")`. Children that are false or missing are left out. */
+function h(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag || "div");
+  element.className = classes.join(" ");
+  if (children[0]?.constructor === Object) Object.assign(element, children.shift());
+  return fill(element, children);
+}
+
+function fill(element, ...children) {
+  element.replaceChildren();
+  for (const child of children.flat(Infinity)) if (child) element.append(child);
+  return element;
+}
+
+function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return fill(element, children);
+}
+
+function styled(element, properties) {
+  for (const [name, value] of Object.entries(properties)) element.style.setProperty(name, value);
+  return element;
+}
+
+const option = (value, label = value) => h("option", { value }, label);
+
+/** A button that gives its place to what `more` returns. */
+function expander(label, more) {
+  const button = h("button.more", label);
+  button.onclick = () => {
+    const parent = button.parentElement;
+    button.replaceWith(fill(document.createDocumentFragment(), more()));
+    parent.tabIndex = -1;
+    parent.focus({ preventScroll: true });
+  };
+  return button;
+}
+
+async function copyText(element, button) {
+  getSelection().selectAllChildren(element);
+  const label = button.textContent;
+  try {
+    await navigator.clipboard.writeText(element.textContent);
+    button.textContent = "Copied";
+  } catch {
+    // A page in a sandbox or served over plain HTTP has no clipboard.
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  }
+  setTimeout(() => (button.textContent = label), 1200);
+}

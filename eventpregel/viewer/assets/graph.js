@@ -1,0 +1,168 @@
+// The graph, laid out by dagre, with the active nodes lit.
+
+const NODE_HEIGHT = 30;
+const SMALLEST_SCALE = 0.6;
+const MOST_EDGES = 600; // Laying out more would hold the page up for seconds.
+
+const isTerminal = (id) => [START, END].includes(id.split(":").at(-1));
+const groupOf = (id) => id.split(":").slice(0, -1).join(":");
+const labelOf = (id) => clip(nodeName(id.split(":").at(-1)), 28);
+/** The ends of a subgraph stand for the node that runs it. */
+const outerId = (id, terminal) => (id.endsWith(`:${terminal}`) ? groupOf(id) : id);
+
+function textWidth(text, size) {
+  textWidth.context ??= h("canvas").getContext("2d");
+  textWidth.context.font = `500 ${size}px ${getComputedStyle(document.body).fontFamily}`;
+  return textWidth.context.measureText(text).width;
+}
+
+function layOut({ nodes, edges }) {
+  const graph = new dagre.graphlib.Graph({ compound: true });
+  graph.setGraph({ nodesep: 22, edgesep: 14, ranksep: 30, marginx: 14, marginy: 14 });
+  // dagre keeps ids as the keys of plain objects, so it gets numbered ones.
+  const keys = new Map();
+  const add = (id, shape) => {
+    keys.set(id, `n${keys.size}`);
+    graph.setNode(keys.get(id), { id, ...shape });
+    const group = groupOf(id);
+    if (group && !keys.has(group)) add(group, { isGroup: true });
+    if (group) graph.setParent(keys.get(id), keys.get(group));
+  };
+  for (const id of nodes) {
+    const width = textWidth(labelOf(id), 13) + 26;
+    if (!isTerminal(id)) add(id, { width: Math.max(width, 64), height: NODE_HEIGHT });
+    else add(id, groupOf(id) ? { width: 10, height: 10 } : { width, height: 22 });
+  }
+  for (const edge of edges) {
+    if (!keys.has(edge.source) || !keys.has(edge.target)) continue;
+    const ends = [keys.get(edge.source), keys.get(edge.target)];
+    const text = edge.data === edge.target ? "" : clip(edge.data ?? "", 18);
+    const label = text ? { width: textWidth(text, 11), height: 12, labelpos: "c" } : {};
+    graph.setEdge(...ends, { ...edge, text, ...label });
+  }
+  dagre.layout(graph);
+  return graph;
+}
+
+/** A smooth path from the first point to the last, drawn towards those between. */
+function curve(points) {
+  const at = ({ x, y }) => `${x.toFixed(1)} ${y.toFixed(1)}`;
+  const between = (a, b) => ({ x: (a.x + b.x) / 2, y: (a.y + b.y) / 2 });
+  const bends = points.slice(1, -1).map((point, index) => {
+    const next = points[index + 2];
+    return `Q${at(point)} ${at(index === points.length - 3 ? next : between(point, next))}`;
+  });
+  return `M${at(points[0])}${bends.join("") || `L${at(points.at(-1))}`}`;
+}
+
+/** An edge from a node to itself, as an ear on its right side. */
+function selfLoop({ x, y, width }) {
+  const side = x + width / 2;
+  return `M${side} ${y - 7}C${side + 28} ${y - 20} ${side + 28} ${y + 20} ${side + 1} ${y + 7}`;
+}
+
+function drawEdge(edge, source) {
+  const d = edge.source === edge.target ? selfLoop(source) : curve(edge.points);
+  return svg(
+    "g", { class: `edge${edge.conditional ? " conditional" : ""}` },
+    svg("path", { d }),
+    edge.text && svg("text", { x: edge.x, y: edge.y }, edge.text),
+  );
+}
+
+function drawNode({ id, x, y, width, height, isGroup }) {
+  const kind = isGroup ? "group" : isTerminal(id) ? "terminal" : "task";
+  const [left, top] = [x - width / 2, y - height / 2];
+  const isDot = kind === "terminal" && groupOf(id);
+  return svg(
+    "g", { class: `node ${kind}`, "data-node": id },
+    svg("title", {}, id.split(":").map(nodeName).join(" › ")),
+    svg("rect", { x: left, y: top, width, height, rx: kind === "terminal" ? height / 2 : 7 }),
+    !isDot && svg("text", isGroup ? { x: left + 8, y: top + 11 } : { x, y }, labelOf(id)),
+    svg("text", { class: "badge", x: left + width, y: top - 6 }),
+  );
+}
+
+function drawGraph(drawing) {
+  const crowded = drawing.edges.length > MOST_EDGES;
+  const edgesKept = crowded ? drawing.edges.filter((edge) => !edge.conditional) : drawing.edges;
+  const graph = layOut({ nodes: drawing.nodes, edges: edgesKept });
+  const { width, height } = graph.graph();
+  const laid = graph.nodes().map((key) => graph.node(key));
+  const byLayer = [...laid.filter((node) => node.isGroup).sort((a, b) => a.id.length - b.id.length), ...laid.filter((node) => !node.isGroup)];
+  const nodes = new Map(byLayer.map((node) => [node.id, drawNode(node)]));
+  const edges = graph.edges().map((ends) => [graph.edge(ends), drawEdge(graph.edge(ends), graph.node(ends.v))]);
+  const arrow = (id) =>
+    svg(
+      "marker", { id, viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse", orient: "auto" },
+      svg("path", { d: "M0 0.5L8 4L0 7.5z" }),
+    );
+  const picture = svg(
+    "svg", { viewBox: `0 0 ${width} ${height}`, role: "img" },
+    svg("defs", {}, arrow("arrow"), arrow("arrow-taken")),
+    [...nodes.values()], edges.map(([, element]) => element),
+  );
+  const note = crowded && h("p.dim", "The conditional edges are too many to draw.");
+  return { picture, note, nodes, edges, width, height };
+}
+
+class GraphView {
+  #drawn = new Map();
+  #element = byId("graph");
+
+  constructor(log, chooseNode) {
+    this.log = log;
+    this.#element.onclick = ({ target }) => {
+      const id = target.closest(".task, .group")?.dataset.node;
+      if (id) chooseNode(id.split(":").at(-1));
+    };
+    byId("zoom").onclick = ({ target }) => {
+      target.ariaPressed = String(byId("explorer").classList.toggle("zoomed"));
+    };
+    new ResizeObserver(() => this.#fit()).observe(this.#element);
+  }
+
+  show(event) {
+    if (!this.#drawn.has(event.drawing)) {
+      this.#drawn.set(event.drawing, drawGraph(this.log.data.drawings[event.drawing]));
+    }
+    const graph = this.#drawn.get(event.drawing);
+    if (graph !== this.graph) {
+      this.graph = graph;
+      fill(this.#element, graph.picture, graph.note);
+      this.#fit();
+    }
+    this.#light(activity(event));
+  }
+
+  #light({ nodes, edges }) {
+    for (const [id, element] of this.graph.nodes) {
+      const { phase = "", tasks = 0, done } = nodes.get(id) ?? {};
+      element.dataset.phase = phase;
+      element.lastChild.textContent = tasks > 1 ? `${done}/${tasks}` : "";
+    }
+    for (const [edge, element] of this.graph.edges) {
+      const [source, target] = [outerId(edge.source, END), outerId(edge.target, START)];
+      const joined = edges.has(edgeKey("", target)) && !edge.conditional;
+      element.classList.toggle("taken", joined || edges.has(edgeKey(source, target)));
+    }
+    const active = [...nodes].map(([id, { phase }]) => `${id} ${phase}`);
+    this.graph.picture.ariaLabel = `Active nodes: ${listed(active) || "none"}`;
+    this.#follow();
+  }
+
+  /** Shrinks the picture to its pane, but not until its names cannot be read. */
+  #fit() {
+    if (!this.graph) return;
+    const { picture, width, height } = this.graph;
+    const fitting = Math.min(1.1, (this.#element.offsetWidth - 2) / width, (this.#element.offsetHeight - 2) / height);
+    const scale = Math.max(fitting, SMALLEST_SCALE);
+    styled(picture, { width: `${width * scale}px`, height: `${height * scale}px` });
+    this.#follow();
+  }
+
+  #follow() {
+    const lit = this.graph.picture.querySelector('.task:not([data-phase=""])');
+    lit?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  }
+}

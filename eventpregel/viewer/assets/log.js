@@ -1,0 +1,73 @@
+// The log as document.py wrote it: threads, their events, and the state after each.
+
+const START = "__start__";
+const END = "__end__";
+
+async function unpack(base64) {
+  const binary = atob(base64);
+  const bytes = new Uint8Array(binary.length);
+  for (let at = 0; at < bytes.length; at++) bytes[at] = binary.charCodeAt(at);
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+class Log {
+  constructor(data) {
+    this.data = data;
+    this.values = new Values(data.texts, data.bases);
+    this.threads = new Map();
+    for (const thread of data.threads) {
+      thread.events = data.events.slice(thread.first, thread.first + thread.count);
+      this.threads.set(thread.name, thread);
+      thread.events.forEach((event, offset) => {
+        event.thread = thread;
+        event.offset = offset;
+        event.ns ??= "";
+        event.before =
+          event.kind === "branched"
+            ? this.event(event.source, event.source_offset)
+            : thread.events[offset - 1];
+      });
+    }
+  }
+
+  event(thread, offset) {
+    return this.threads.get(thread)?.events[offset];
+  }
+
+  /** The event's first value in this role, or undefined. */
+  value(event, role, name = "") {
+    const found = event.values?.find((value) => value[0] === role && value[1] === name);
+    return found && this.values.get(found[2]);
+  }
+
+  /** For each key, its value's number and the barrier that last changed it. */
+  state(number) {
+    const entries = number === undefined ? [] : [...this.values.get(number)];
+    const slot = ([value, barrier]) => ({ value, barrier: this.data.events[barrier] });
+    return new Map(entries.map(([key, numbers]) => [key.slice(1), slot(numbers)]));
+  }
+
+  /** The state of a barrier's own namespace, just before it. */
+  stateBefore(barrier) {
+    if (!barrier.ns) return this.state(barrier.before.state);
+    for (const event of history(barrier.before)) {
+      if (event.ns === barrier.ns) return this.state(event.inner);
+    }
+  }
+}
+
+/** The event, and all that it rests on, newest first. */
+function* history(event) {
+  for (; event; event = event.before) yield event;
+}
+
+function findBack(event, test) {
+  while (event && !test(event)) event = event.before;
+  return event;
+}
+
+const isBarrier = (event) => event.kind === "versions_bumped";
+const closesStep = (event) => isBarrier(event) && (event.source ?? "loop") === "loop";
+
+/** The names of the nodes that a namespace is nested in. */
+const nodePath = (ns) => (ns ? ns.split("|").map((part) => part.split(":")[0]) : []);

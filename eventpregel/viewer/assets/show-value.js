@@ -1,0 +1,120 @@
+// A value as a readable outline. Given what it was before, the parts that differ are marked.
+
+const PAGE = 20;
+const LONG_TEXT = 600;
+const ONE_LINE = 48;
+const OPEN_DEPTH = 3;
+const PAIRED = new Set(["dict", "counter", "ordereddict", "defaultdict"]);
+const LISTED = new Set(["tuple", "set", "frozenset", "deque"]);
+
+/** `was` is `{tree}` for the earlier value, whose tree is undefined if there was none. */
+function showValue(tree, was, depth = 0) {
+  if (was && sameTree(tree, was.tree)) was = undefined;
+  const parts = partsOf(tree);
+  if (isConversation(tree)) return showItems(tree, was, (message) => showMessage(message), "chat");
+  if (isMessage(tree) && tagOf(tree)) return h(`.chat${was ? ".new" : ""}`, showMessage(tree));
+  if (!parts || (!was && preview(tree).length <= ONE_LINE) || !(parts.length ?? parts.size)) {
+    return showLeaf(tree, was);
+  }
+  const type = tagOf(tree) && h("span.type", typeName(tree));
+  const earlier = was && { tree: partsOf(was.tree) };
+  const body = () =>
+    Array.isArray(parts)
+      ? showItems(parts, earlier, (item, old) => showValue(item, old, depth + 1), "items")
+      : showFields(parts, earlier, depth);
+  if (depth >= OPEN_DEPTH && !was) return expander(preview(tree, ONE_LINE), () => [type, body()]);
+  return h(".branching", type, body());
+}
+
+/** The items or fields inside a tree, looking through its tag. Nothing for a leaf. */
+function partsOf(tree) {
+  const tag = tagOf(tree);
+  if (!tag) return Array.isArray(tree) || tree instanceof Map ? tree : undefined;
+  if (tag === "error") return new Map([...tree].filter(([key]) => !["$", "type", "bases", "args"].includes(key)));
+  const content = tree.get("v");
+  if (LISTED.has(tag)) return content;
+  if (PAIRED.has(tag)) {
+    const pair = (_, at) => [preview(content[2 * at], Infinity), content[2 * at + 1]];
+    return new Map(Array.from({ length: content.length / 2 }, pair));
+  }
+  return tag === "enum" ? undefined : tag === "overwrite" || content instanceof Map ? partsOf(content) : undefined;
+}
+
+function showLeaf(tree, was) {
+  const old = was?.tree !== undefined && h("del", preview(was.tree, ONE_LINE));
+  const text = typeof tree === "string" ? tree || "“”" : preview(tree, Infinity);
+  const kind = typeof tree === "string" ? "text" : "literal";
+  return h("span.leaf", old, h(`span.${kind}${was ? ".new" : ""}`, showText(text)));
+}
+
+function showText(text) {
+  if (text.length <= LONG_TEXT) return text;
+  const cut = skipPoints(text.slice(0, 2 * LONG_TEXT), 0, LONG_TEXT - 100);
+  return [text.slice(0, cut), expander(`… ${count(text.length - cut, "more character")}`, () => text.slice(cut))];
+}
+
+/** Where two lists differ: from `start`, up to `end` of the new one and `oldEnd` of the old. */
+function changedRange(items, old) {
+  let start = 0;
+  while (start < items.length && start < old.length && sameTree(items[start], old[start])) start++;
+  let [end, oldEnd] = [items.length, old.length];
+  while (end > start && oldEnd > start && sameTree(items[end - 1], old[oldEnd - 1])) end--, oldEnd--;
+  return { start, end, oldEnd };
+}
+
+function showItems(items, was, show, kind) {
+  const old = Array.isArray(was?.tree) ? was.tree : [];
+  const { start, end, oldEnd } = was ? changedRange(items, old) : { start: 0, end: 0, oldEnd: 0 };
+  const inPlace = end === oldEnd;
+  const row = (index) => {
+    const item = items[index];
+    // A window that slides moves its items without changing them.
+    const moved = () => !inPlace && old.slice(index, index + PAGE).some((other) => sameTree(item, other));
+    const changed = index >= start && index < end && !(inPlace && sameTree(item, old[index])) && !moved();
+    const edited = changed && inPlace && kind === "items";
+    return h(
+      `.item${changed && !edited ? ".new" : ""}`,
+      kind === "items" && h("span.index", String(index)),
+      show(item, edited ? { tree: old[index] } : undefined),
+    );
+  };
+  const stop = was ? Math.min(items.length, end + 2) : items.length;
+  const removed = oldEnd - end;
+  return h(
+    `.${kind}`,
+    paged(items.length, Math.max(0, stop - PAGE), row),
+    removed > 0 && h("del", `${count(removed, "item")} ${was.elsewhere ? "fewer" : "removed"}`),
+  );
+}
+
+function showFields(fields, was, depth) {
+  const old = was && (was.tree instanceof Map ? was.tree : new Map());
+  const keys = [...fields.keys()];
+  const row = (index) => {
+    const key = keys[index];
+    return h(".field", h("span.name", key), showValue(fields.get(key), old && { tree: old.get(key) }, depth + 1));
+  };
+  const changed = old && keys.length > PAGE ? keys.findIndex((key) => !sameTree(fields.get(key), old.get(key))) : 0;
+  const gone = old ? [...old.keys()].filter((key) => !fields.has(key)) : [];
+  const from = Math.max(0, Math.min(changed, keys.length - PAGE));
+  return h(".fields", paged(keys.length, from, row), gone.length > 0 && h("del", listed(gone)));
+}
+
+/** One page of rows starting at `from`, and buttons that reveal those before and after it. */
+function paged(length, from, row) {
+  const rows = (start, stop) => Array.from({ length: stop - start }, (_, at) => row(start + at));
+  const earlier = (stop) =>
+    stop > 0 &&
+    expander(`${stop.toLocaleString("en")} earlier`, () => {
+      const start = Math.max(0, stop - 5 * PAGE);
+      return [earlier(start), rows(start, stop)];
+    });
+  const later = (start) =>
+    start < length &&
+    expander(`${(length - start).toLocaleString("en")} more`, () => {
+      const stop = Math.min(length, start + 5 * PAGE);
+      return [rows(start, stop), later(stop)];
+    });
+  const stop = Math.min(length, from + PAGE);
+  return [earlier(from), rows(from, stop), later(stop)];
+}

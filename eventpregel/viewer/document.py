@@ -1,0 +1,77 @@
+"""Everything that the page knows, read from the log in one pass."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eventpregel.core.errors import CorruptLogError
+from eventpregel.core.events import Branched, RunStarted
+from eventpregel.log.chain import damaged, now
+from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.ledger import Ledger
+from eventpregel.viewer.entries import Cursor, Entry
+from eventpregel.viewer.family import branch_points, family
+from eventpregel.viewer.shapes import Shapes
+from eventpregel.viewer.values import Values
+
+
+def document(log: EventLog, thread: str | None) -> dict[str, Any]:
+    """The data of a page on `thread` and its family, or on every thread."""
+    ledger = ledger_of(log)
+    if thread is not None:
+        ledger.locate(thread)
+    # The heads are fixed first, since a thread may be running.
+    names = family(ledger.database, thread)
+    heads = {name: head[1] for name in names if (head := ledger.database.head(name))}
+    reader = _Reader(ledger, heads)
+    threads = [reader.read(name, head) for name, head in heads.items()]
+    verified = [log.verify(name) for name in (heads if thread is not None else [None])]
+    problems = dict.fromkeys(problem for each in verified for problem in each.problems)
+    return {
+        "written": now(),
+        "threads": threads,
+        "events": reader.entries,
+        "texts": reader.values.texts,
+        "bases": reader.values.bases,
+        "drawings": reader.shapes.drawings(),
+        "problems": [str(problem) for problem in problems],
+    }
+
+
+class _Reader:
+    """Numbers the events of all threads in one sequence."""
+
+    def __init__(self, ledger: Ledger, heads: Mapping[str, int]) -> None:
+        self._ledger = ledger
+        self.values, self.shapes = Values(), Shapes()
+        self.entries: list[Entry] = []
+        self._wanted = {
+            (source.thread, source.offset)
+            for name, head in heads.items()
+            for source in branch_points(ledger.database, name, head)
+        }
+        self._cuts: dict[tuple[str, int], Cursor] = {}
+
+    def read(self, thread: str, head: int) -> dict[str, Any]:
+        """Take in a thread, as far as it is sound."""
+        first, fault = len(self.entries), None
+        try:
+            self._scan(thread, head)
+        except CorruptLogError as error:
+            fault = str(error)
+        return {"name": thread, "first": first, "count": len(self.entries) - first, "fault": fault}
+
+    def _scan(self, thread: str, head: int) -> None:
+        cursor = Cursor(self.values)
+        for (_, offset, kind, at, _, digest), body, after in self._ledger.scan(thread, 0, head):
+            if type(body) is Branched:
+                cut = self._cuts.get((body.source, body.source_offset))
+                if cut is None:
+                    raise damaged(thread, offset, "branches from an event that cannot be read")
+                cursor = cut.copy()
+            elif type(body) is RunStarted and body.caller:
+                self.shapes.note_call(body, after)
+            entry = cursor.entry(len(self.entries), body, after)
+            entry |= {"kind": kind, "at": at, "hash": digest, "drawing": self.shapes.number(after)}
+            self.entries.append(entry)
+            if (thread, offset) in self._wanted:
+                self._cuts[thread, offset] = cursor.copy()

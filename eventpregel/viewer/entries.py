@@ -1,0 +1,167 @@
+"""Events as the page holds them, with every value replaced by its number in the table.
+
+The engine's own fold says what each value and each state is. The page only has to apply deltas.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, Self, TypeAlias
+
+import attrs
+
+from eventpregel.core import events as ev
+from eventpregel.core.projection import Frame, Projection
+from eventpregel.core.trees import TAG, Tree
+from eventpregel.log.event import resolve
+from eventpregel.log.eventlog import shown
+from eventpregel.viewer.values import Held, Values
+
+Entry: TypeAlias = dict[str, Any]
+Shown: TypeAlias = tuple[str, str, int]
+"""One value of an event: its role, its key or target if it has one, and its number."""
+
+_SINGLE: Final = ("input", "args", "result", "value", "answer", "error")
+_NOT_PLAIN: Final = frozenset(
+    {*_SINGLE, "metadata", "writes", "routes", "updates", "outline", "initial", "saved", "channels"}
+)
+
+
+@attrs.define
+class _Mirror:
+    """What the table holds of one frame."""
+
+    graph: str = ""
+    channels: dict[str, Held] = attrs.Factory(dict)
+    changed: dict[str, int] = attrs.Factory(dict)  # the number of each key's last barrier
+    written: dict[str, Held] = attrs.Factory(dict)
+    state: Held | None = None
+
+    def copy(self) -> "_Mirror":
+        parts = dict(self.channels), dict(self.changed), dict(self.written)
+        return _Mirror(self.graph, *parts, self.state)
+
+
+@attrs.define
+class Cursor:
+    """Follows one line of events, remembering the values that the next are likely to resemble."""
+
+    values: Values
+    _mirrors: dict[str, _Mirror] = attrs.Factory(dict)
+    _recent: dict[tuple[str, ...], Held] = attrs.Factory(dict)
+
+    def copy(self) -> Self:
+        mirrors = {ns: mirror.copy() for ns, mirror in self._mirrors.items()}
+        return attrs.evolve(self, mirrors=mirrors, recent=dict(self._recent))
+
+    def entry(self, number: int, body: ev.Body, after: Projection) -> Entry:
+        """The entry of the event that `after` has just folded."""
+        stored, ns = ev.payload(body), getattr(body, "ns", "")
+        entry = {name: field for name, field in stored.items() if name not in _NOT_PLAIN}
+        frame = after.frames.get(ns)
+        if frame is not None:
+            mirror = self._follow(frame, number, body, after)
+            if values := list(self._shown(stored, resolve(body, after), mirror)):
+                entry["values"] = values
+            entry |= _links(body, frame)
+        elif type(body) is ev.RunEnded:
+            mirror = self._mirrors.pop(ns)
+        if ns and mirror.state:
+            entry["inner"] = mirror.state.number
+        if state := self._mirrors[""].state:
+            entry["state"] = state.number
+        return entry
+
+    def _follow(self, frame: Frame, number: int, body: ev.Body, after: Projection) -> _Mirror:
+        """Bring the frame's mirror up to date."""
+        mirror = self._mirrors.get(frame.ns)
+        if mirror is None or (mirror.changed and not frame.versions):
+            mirror = self._mirrors[frame.ns] = _Mirror()
+        changes = body.channels if type(body) is ev.VersionsBumped else {}
+        for key, (_, change) in changes.items():
+            mirror.changed[key] = number
+            self._change(mirror, key, frame, change)
+        adopted, mirror.graph = mirror.graph != frame.graph, frame.graph
+        if adopted:
+            for key in frame.values.keys() - frame.versions.keys():
+                mirror.channels.pop(key, None)
+        if changes or adopted:
+            state = {}
+            for key, tree in shown(after, frame.ns).items():
+                if key not in mirror.channels:
+                    mirror.channels[key] = self.values.add(tree)
+                state[f".{key}"] = [mirror.channels[key].number, mirror.changed.get(key, -1)]
+            mirror.state = self.values.add(state, mirror.state)
+        return mirror
+
+    def _change(self, mirror: _Mirror, key: str, frame: Frame, change: Any) -> None:
+        old = mirror.channels.pop(key, None)
+        if key not in frame.values:
+            return
+        tree = frame.values[key]
+        if change == "extend" and old is not None and type(tree) is list:
+            mirror.channels[key] = self.values.extend(tree, old)
+        else:
+            mirror.channels[key] = self.values.add(tree, old, mirror.written.get(key))
+
+    def _shown(self, stored: Entry, whole: Entry, mirror: _Mirror) -> Iterator[Shown]:
+        place = (stored.get("node") or stored.get("graph", ""), stored.get("name", ""))
+        for role in _SINGLE:
+            if role in stored or _is_none(role, whole):
+                yield role, "", self._add((role, *place), stored.get(role), whole[role]).number
+        authors = zip(stored.get("updates", [stored]), whole.get("updates", [whole]), strict=True)
+        for packed, author in authors:
+            yield from self._output(packed, author, mirror)
+        for key, tree in stored.get("metadata", {}).items():
+            yield "metadata", key, self.values.add(tree).number
+
+    def _output(self, stored: Entry, whole: Entry, mirror: _Mirror) -> Iterator[Shown]:
+        writes = zip(stored.get("writes", ()), whole.get("writes", ()), strict=True)
+        for (key, packed), (_, tree) in writes:
+            name = ("write", mirror.graph, stored.get("node", ""), key)
+            held = mirror.written[key] = self._add(name, packed, tree, mirror.channels.get(key))
+            yield "write", key, held.number
+        routes = zip(stored.get("routes", ()), whole.get("routes", ()), strict=True)
+        for packed, route in routes:
+            if len(route) == 3:
+                yield "send", route[1], self._add(("send", route[1]), packed[2], route[2]).number
+
+    def _add(self, name: tuple[str, ...], packed: Tree, tree: Tree, *bases: Held | None) -> Held:
+        # What the log stores whole, the page can afford to store whole.
+        is_delta = type(packed) is dict and packed.get(TAG) == "ref"
+        similar = (*bases, self._recent.get(name)) if is_delta else ()
+        held = self._recent[name] = self.values.add(tree, *similar)
+        return held
+
+
+def _is_none(role: str, whole: Entry) -> bool:
+    """Whether a field that was left out of the payload stands for a value of None."""
+    if role == "result":
+        return whole.get("outcome") == "returned"
+    return role == "value" and role in whole and whole["breakpoint"] is None
+
+
+def _links(body: ev.Body, frame: Frame) -> Entry:
+    """What ties the event to others: who was triggered by whom, and what changed."""
+    match body:
+        case ev.StepPlanned():
+            return {
+                "tasks": [
+                    (task.id, task.node, [(d.via, d.source, d.origin) for d in task.triggers])
+                    for task in frame.tasks.values()
+                ]
+            }
+        case ev.VersionsBumped():
+            return {"keys": list(body.channels)}
+        case ev.TaskWrote() | ev.RunStarted() if body.routes:
+            return {"routes": _targets(body.routes)}
+        case ev.StateEdited():
+            return {
+                "authors": [(u.get("task", ""), u["node"]) for u in body.updates],
+                "routes": _targets([route for u in body.updates for route in u["routes"]]),
+            }
+        case ev.GraphDeclared():
+            return {"name": body.outline["name"]}
+    return {}
+
+
+def _targets(routes: Sequence[ev.Route]) -> list[Sequence[str]]:
+    return [route for route in routes if len(route) == 2]

@@ -1,0 +1,65 @@
+"""The page's table of values. Each is JSON text: a whole tree, or a delta on an earlier value.
+
+Text, because a browser's own parser would round big integers and reorder numeric keys.
+"""
+
+from typing import NamedTuple
+
+import orjson
+
+from eventpregel.core.deltas import Op, diff
+from eventpregel.core.packing import WORTH_A_DELTA
+from eventpregel.core.trees import Tree
+
+
+class Held(NamedTuple):
+    """A value in the table, kept at hand as the base of a later one."""
+
+    number: int
+    tree: Tree
+    size: int  # no less than its length as JSON
+
+
+class Values:
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.bases: list[int] = []  # -1 for a whole tree
+        self._numbers: dict[tuple[int, bytes], int] = {}
+
+    def add(self, tree: Tree, *bases: Held | None) -> Held:
+        """Store `tree`, as a delta on the first of `bases` that it resembles."""
+        known = [base for base in bases if base is not None]
+        for base in known:
+            if base.tree is tree:
+                return base
+        for base in known:
+            if _comparable(base, tree):
+                text = orjson.dumps(diff(base.tree, tree))
+                if len(text) < base.size // 2:
+                    return self._delta(tree, base, text)
+        text = orjson.dumps(tree)
+        return Held(self._store(-1, text), tree, len(text))
+
+    def extend(self, tree: list[Tree], base: Held) -> Held:
+        """Store a list that is known to start with `base`, without comparing the two."""
+        start = len(base.tree)
+        splice: Op = ["splice", [], start, 0, tree[start:]]
+        return self._delta(tree, base, orjson.dumps([splice]))
+
+    def _delta(self, tree: Tree, base: Held, text: bytes) -> Held:
+        number = base.number if text == b"[]" else self._store(base.number, text)
+        return Held(number, tree, base.size + len(text))
+
+    def _store(self, base: int, text: bytes) -> int:
+        number = self._numbers.setdefault((base, text), len(self.texts))
+        if number == len(self.texts):
+            self.texts.append(text.decode())
+            self.bases.append(base)
+        return number
+
+
+def _comparable(base: Held, tree: Tree) -> bool:
+    kind = type(tree)
+    if base.size <= WORTH_A_DELTA or kind is not type(base.tree) or kind not in (list, dict, str):
+        return False
+    return len(base.tree) <= 4 * len(tree)

@@ -1,0 +1,183 @@
+"""Logs that between them hold every kind of event and every shape of graph."""
+
+import operator
+import time
+from contextlib import suppress
+from typing import Annotated, Any, TypedDict
+
+from eventpregel import (
+    END,
+    START,
+    Command,
+    MessagesState,
+    RetryPolicy,
+    Send,
+    StateGraph,
+    effect,
+    interrupt,
+)
+
+
+def config(thread, actor=None):
+    return {"configurable": {"thread_id": thread}, "metadata": {"actor": actor} if actor else {}}
+
+
+class Notes(TypedDict, total=False):
+    topic: str
+    notes: Annotated[list, operator.add]
+    verdict: Any
+
+
+def note(name):
+    return lambda state: {"notes": [name]}
+
+
+@effect
+def model(messages):
+    if messages[-1]["role"] == "tool":
+        return {"role": "assistant", "content": f"It is {messages[-1]['content']}."}
+    call = {"id": "c1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    return {"role": "assistant", "content": "Let me look.", "tool_calls": [call]}
+
+
+class Chat(TypedDict):
+    messages: Annotated[list, operator.add]
+
+
+def chat_graph(system="Be brief."):
+    def agent(state):
+        return {"messages": [model([{"role": "system", "content": system}, *state["messages"]])]}
+
+    def tools(state):
+        return {"messages": [{"role": "tool", "name": "weather", "content": "4 °C and raining"}]}
+
+    def route(state):
+        return "use a tool" if "tool_calls" in state["messages"][-1] else "reply"
+
+    builder = StateGraph(Chat).add_node(agent).add_node(tools)
+    builder.add_edge(START, "agent").add_edge("tools", "agent")
+    return builder.add_conditional_edges("agent", route, {"use a tool": "tools", "reply": END})
+
+
+def chat(log, turns=2):
+    """A cycle, with a prompt that grows."""
+    app = chat_graph().compile(checkpointer=log)
+    for turn in range(turns):
+        asked = {"role": "user", "content": f"What is the weather in Oslo on day {turn}?"}
+        app.invoke({"messages": [asked]}, config("chat", "customer"))
+
+
+def langchain_chat(log):
+    from langchain_core.messages import AIMessage, HumanMessage
+
+    call = {"name": "weather", "args": {"city": "Oslo"}, "id": "c1"}
+    reply = AIMessage([{"type": "text", "text": "Let me look."}], tool_calls=[call])
+    builder = StateGraph(MessagesState).add_node("agent", lambda state: {"messages": [reply]})
+    app = builder.add_edge(START, "agent").compile(checkpointer=log)
+    app.invoke({"messages": [HumanMessage("Weather?")]}, config("langchain"))
+
+
+def fan_out(log, width=9):
+    """Sends, then a join over two steps."""
+
+    def read(arg):
+        time.sleep(arg["page"] % 4 / 500)
+        return {"notes": [f"page {arg['page']}"]}
+
+    builder = StateGraph(Notes).add_node("plan", note("plan")).add_node(read)
+    builder.add_node("index", note("index")).add_node("rank", note("rank"))
+    builder.add_node("report", lambda state: {"verdict": len(state["notes"])})
+    builder.add_edge(START, "plan").add_edge("plan", "index").add_edge("read", "rank")
+    builder.add_conditional_edges(
+        "plan", lambda state: [Send("read", {"page": page}) for page in range(width)], ["read"]
+    )
+    builder.add_edge(["index", "rank"], "report")
+    builder.compile(checkpointer=log).invoke({"topic": "tides"}, config("fan-out"))
+
+
+def nested(log):
+    """Subgraphs two deep and side by side, with a question in the innermost."""
+    check = StateGraph(Notes).add_node("sign", lambda state: {"verdict": interrupt("Publish?")})
+    review = StateGraph(Notes).add_node("draft", note("draft"))
+    review.add_node("check", check.add_edge(START, "sign").compile())
+    review.add_edge(START, "draft").add_edge("draft", "check")
+    search = StateGraph(Notes).add_node("fetch", note("fetch")).add_edge(START, "fetch")
+    search.add_conditional_edges(
+        "fetch", lambda state: END if len(state["notes"]) > 1 else "fetch", ["fetch", END]
+    )
+    searcher = search.compile()
+    builder = StateGraph(Notes).add_node("review", review.compile())
+    builder.add_node("search", lambda state: {"notes": searcher.invoke({"notes": []})["notes"]})
+    builder.add_node("publish", note("publish"))
+    builder.add_edge(START, "review").add_edge(START, "search")
+    app = builder.add_edge(["review", "search"], "publish").compile(checkpointer=log)
+    app.invoke({"topic": "tides"}, config("nested", "author"))
+    app.invoke(Command(resume="yes"), config("nested", "editor"))
+
+
+def failures(log):
+    """Two retries, rejected writes, an edit, and then a failure for good."""
+    attempts = iter(range(3))
+
+    @effect
+    def charge(amount):
+        if next(attempts) < 2:
+            raise ConnectionError("the gateway timed out")
+        return {"receipt": "r-1"}
+
+    def notify(state):
+        raise KeyError("email")
+
+    builder = StateGraph(Notes).add_node(notify)
+    builder.add_node(
+        "pay",
+        lambda state: {"notes": [charge(40)]},
+        retry_policy=RetryPolicy(initial_interval=0.001, jitter=False),
+    )
+    for side in "left", "right":
+        builder.add_node(side, lambda state: {"verdict": 1}).add_edge("pay", side)
+        builder.add_edge(side, "notify")
+    app = builder.add_edge(START, "pay").compile(checkpointer=log)
+    with suppress(Exception):
+        app.invoke({"topic": "order"}, config("failures"))
+    app.update_state(config("failures", "ops"), {"verdict": 2}, as_node="left")
+    with suppress(KeyError):
+        app.invoke(None, config("failures"))
+
+
+def approval(log):
+    """A question, answered one way, then otherwise in a fork, its fork and a trip back in time."""
+
+    @effect
+    def quote(topic):
+        return 40
+
+    def ask(state):
+        return {"verdict": interrupt({"pay": quote(state["topic"])})}
+
+    builder = StateGraph(Notes).add_node("look", note("looked")).add_node(ask)
+    builder.add_node("act", lambda state: {"notes": [f"acted on {state['verdict']}"]})
+    builder.add_edge(START, "look").add_edge("look", "ask").add_edge("ask", "act")
+    app = builder.compile(checkpointer=log)
+    app.invoke({"topic": "refund"}, config("order", "customer"))
+    log.fork("order", into="declined")
+    app.invoke(Command(resume="yes"), config("order", "manager"))
+    app.invoke(Command(resume="no"), config("declined", "auditor"))
+    log.fork("declined", into="edited")
+    app.update_state(config("edited", "ops"), {"topic": "exchange"})
+    earlier = next(s for s in app.get_state_history(config("order")) if s.next == ("act",))
+    app.invoke(None, earlier.config)
+
+
+def series(log, values, thread="series"):
+    """One run for each value, which becomes the key `verdict`."""
+    builder = StateGraph(Notes).add_node("keep", lambda state: {"verdict": state["verdict"]})
+    app = builder.add_edge(START, "keep").compile(checkpointer=log)
+    for value in values:
+        app.invoke({"verdict": value}, config(thread))
+
+
+def everything(log):
+    for scene in chat, fan_out, nested, failures, approval:
+        scene(log)
+    return log
