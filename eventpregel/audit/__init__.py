@@ -1,1 +1,17 @@
-"""Readings of a log that need none of the agent's code."""
+"""Questions that the log alone can answer: what happened, what changed, and why."""
+
+from eventpregel.audit.causes import Cause, Explanation, why
+from eventpregel.audit.comparing import Change, StateDiff, diff
+from eventpregel.audit.threads import OpenQuestion, ThreadStatus, status
+
+__all__ = [
+    "Cause",
+    "Change",
+    "Explanation",
+    "OpenQuestion",
+    "StateDiff",
+    "ThreadStatus",
+    "diff",
+    "status",
+    "why",
+]

@@ -1,0 +1,210 @@
+"""`why`: from a value back to the input that led to it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
+
+import attrs
+
+from eventpregel.audit import summaries
+from eventpregel.audit.provenance import Link, Seen, Tracer
+from eventpregel.audit.text import Paint, Role, moment, path, unpainted
+from eventpregel.core import events as ev
+from eventpregel.core.commands import START
+from eventpregel.core.errors import EventPregelError, did_you_mean
+from eventpregel.core.projection import Due, Projection
+from eventpregel.log.database import Progress
+from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
+from eventpregel.log.ledger import Ledger
+from eventpregel.log.plain import brief, plain
+from eventpregel.log.records import thread_name
+
+DEPTH: Final = 100
+
+_VIA: Final = {"edge": "edge from", "router": "router of", "command": "command from"}
+_ROLES: Final[dict[str, Role]] = {
+    ev.EffectStarted.kind: "outside",
+    ev.EffectFinished.kind: "outside",
+    ev.InterruptRaised.kind: "notice",
+    ev.InterruptAnswered.kind: "notice",
+    ev.TaskFailed.kind: "bad",
+}
+
+
+class UnknownKeyError(EventPregelError, LookupError):
+    """The state has no such key, or no value for it at that offset."""
+
+
+@attrs.frozen
+class Cause:
+    """One event that a value goes back to."""
+
+    thread: str
+    offset: int
+    at: str
+    kind: str
+    ns: str
+    node: str | None
+    actor: str | None
+    summary: str
+    wrote: bool = False
+    """Whether it wrote to the key."""
+    triggers: list[str] = attrs.Factory(list)
+    """For a task: why it ran."""
+    used: list["Cause"] = attrs.Factory(list)
+    """For a task: its effects, questions, answers and failed attempts, oldest first."""
+    cut: bool = False
+    """Whether the steps between this one and its input are left out."""
+
+
+@attrs.frozen
+class Explanation:
+    """Why `key` had `value`, in its JSON form, at `offset`. The newest cause comes first."""
+
+    thread: str
+    offset: int
+    key: str
+    value: Any
+    summary: str
+    causes: list[Cause]
+
+    def __str__(self) -> str:
+        return "\n".join(explanation_lines(self, unpainted))
+
+
+def why(
+    log: EventLog,
+    thread: object,
+    key: str,
+    at: int | None = None,
+    *,
+    ns: str = "",
+    depth: int | None = DEPTH,
+) -> Explanation:
+    """Trace the value that `key` has at offset `at` (default: the head) back to the input.
+
+    Follows the last `depth` steps before the write, or all with None, and then names the input.
+    """
+    return explain(ledger_of(log), thread_name(thread), key, at, ns=ns, depth=depth)
+
+
+def explain(
+    ledger: Ledger,
+    thread: str,
+    key: str,
+    at: int | None,
+    *,
+    ns: str = "",
+    depth: int | None = DEPTH,
+    width: int = 120,
+    progress: Progress | None = None,
+) -> Explanation:
+    now = project(ledger, thread, at)
+    state = shown(now, ns)
+    if key not in state:
+        raise _no_value(now, ns, key)
+    version, links = now.frames[ns].versions.get(key), []
+    if version is not None:
+        tracer = Tracer(key, depth)
+        for body, after in _history(ledger, now, progress):
+            tracer.feed(body, after)
+            is_barrier = type(body) is ev.VersionsBumped and body.ns == ns
+            if is_barrier and after.frames[ns].versions.get(key) == version:
+                break
+        links = _ancestors(tracer.writers(ns))
+    causes = [_cause(link, key, width) for link in links]
+    return Explanation(thread, now.offset, key, plain(state[key]), brief(state[key], width), causes)
+
+
+def _no_value(now: Projection, ns: str, key: str) -> UnknownKeyError:
+    keys = now.graphs[now.frames[ns].graph].outline["keys"]
+    where = f"At offset {now.offset}, thread {now.thread!r}"
+    if key in keys:
+        return UnknownKeyError(f"{where} has no value for {key!r}. Try another offset.")
+    return UnknownKeyError(f"{where} has no key {key!r}. {did_you_mean(key, keys)}")
+
+
+def _history(
+    ledger: Ledger, now: Projection, progress: Progress | None
+) -> Iterator[tuple[ev.Body, Projection]]:
+    for segment in reversed(list(ledger.lineage(now.thread, now.offset))):
+        for _, body, after in ledger.scan(*segment):
+            yield body, after
+            if progress:
+                progress(1)
+
+
+def _ancestors(links: Sequence[Link]) -> list[Link]:
+    found, stack = set(links), list(links)
+    while stack:
+        new = set(stack.pop().causes) - found
+        found |= new
+        stack += new
+    return sorted(found, key=lambda link: link.event.order, reverse=True)
+
+
+def _cause(link: Link, key: str, width: int) -> Cause:
+    event = link.event
+    if isinstance(event.body, ev.TaskWrote):  # The key first, so that a short line still shows it.
+        writes = sorted(event.fields["writes"], key=lambda write: write[0] != key)
+        event = event._replace(fields={**event.fields, "writes": writes})
+    return attrs.evolve(
+        _event(event, width),
+        wrote=link.contributes,
+        triggers=list(dict.fromkeys(map(_trigger, link.triggers))),
+        used=[_event(seen, width) for seen in link.used],
+        cut=link.cut,
+    )
+
+
+def _event(seen: Seen, width: int) -> Cause:
+    body = seen.body
+    where = getattr(body, "ns", ""), getattr(body, "node", None)
+    said = summaries.actor_of(body), summaries.summary(body, seen.fields, width)
+    return Cause(seen.thread, seen.offset, seen.at, body.kind, *where, *said)
+
+
+def _trigger(due: Due) -> str:
+    if due.via == "channel" and due.source.startswith("join:"):
+        return "the join of " + due.source.split(":")[1].replace("|", ", ")
+    if due.via == "channel":
+        return f"a write to {due.source}"
+    if due.via == "input" or due.source == START:
+        return "the input"
+    if not due.source:
+        return "the caller's command"
+    return f"a Send from {due.source}" if due.sent else f"the {_VIA[due.via]} {due.source}"
+
+
+def explanation_lines(found: Explanation, paint: Paint) -> Iterator[str]:
+    yield paint(found.key, "strong") + f" = {found.summary}"
+    yield paint(f"in {found.thread} at offset {found.offset}; newest cause first, UTC", "faint")
+    if not found.causes:
+        yield "\nNothing has written to it: this is the value that the graph declared."
+    digits = max((len(str(cause.offset)) for cause in found.causes), default=0)
+    indent, thread = " " * (digits + 23), found.thread
+    for cause in found.causes:
+        yield ""
+        if cause.thread != thread:
+            thread = cause.thread
+            yield paint(f"before the fork, in {thread}:", "strong")
+        yield _line(cause, f"{cause.offset:>{digits}}", paint)
+        for used in reversed(cause.used):
+            elsewhere = "" if used.thread == thread else paint(f" (in {used.thread})", "faint")
+            stamp = paint(f"{used.offset:>{digits}}  {moment(used.at)}", "faint")
+            said = paint(used.summary, _ROLES[used.kind])
+            yield f"{stamp}  │ {said}{_by(used, paint)}{elsewhere}"
+        if cause.triggers:
+            yield indent + paint(f"└ triggered by {' and '.join(cause.triggers)}", "faint")
+        if cause.cut:
+            yield indent + paint("… earlier steps are left out; raise the depth for them", "notice")
+
+
+def _line(cause: Cause, offset: str, paint: Paint) -> str:
+    node = path(cause.ns, cause.node)
+    subject = paint(node, "good" if cause.wrote else "strong") + " " if node else ""
+    stamp = paint(f"{offset}  {moment(cause.at)}", "faint")
+    return f"{stamp}  {subject}{cause.summary}{_by(cause, paint)}"
+
+
+def _by(cause: Cause, paint: Paint) -> str:
+    return "" if cause.actor is None else paint(f" by {cause.actor}", "person")

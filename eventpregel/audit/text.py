@@ -1,0 +1,33 @@
+"""Putting text from a log before a reader. Whoever talked to the agent may have written it."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from eventpregel.log.plain import printable
+
+Role: TypeAlias = Literal["plain", "faint", "strong", "good", "bad", "notice", "outside", "person"]
+Paint: TypeAlias = Callable[[str, Role], str]
+"""Makes one line of text safe to show, and perhaps colours it."""
+
+
+def unpainted(text: str, role: Role) -> str:
+    return printable(text)
+
+
+def clip(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: max(width - 1, 0)] + "…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def moment(at: str) -> str:
+    """An event's timestamp to the second. It is in UTC."""
+    return at[:19].replace("T", " ")
+
+
+def path(ns: str | None, node: str | None = None) -> str:
+    """A node's name after those of the subgraph nodes that it is inside: `billing/charge`."""
+    outer = [part.partition(":")[0] for part in ns.split("|")] if ns else []
+    return "/".join([*outer, node] if node else outer)

@@ -1,0 +1,111 @@
+"""Where a thread stands, and what it waits for."""
+
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from eventpregel.audit import summaries
+from eventpregel.audit.text import moment, path
+from eventpregel.core.events import Branched, RunEnded, RunStarted
+from eventpregel.core.projection import Frame, Projection
+from eventpregel.log.chain import source_of
+from eventpregel.log.eventlog import EventLog, ledger_of, project
+from eventpregel.log.ledger import Ledger
+from eventpregel.log.plain import brief, plain, printable
+from eventpregel.log.records import parse, thread_name
+
+Standing: TypeAlias = Literal["done", "paused", "failed", "cancelled", "running", "crashed"]
+
+
+@attrs.frozen
+class OpenQuestion:
+    """A call of `interrupt` that has no answer yet. `value` is in its JSON form."""
+
+    id: str
+    ns: str
+    node: str
+    value: Any
+    summary: str
+
+    def __str__(self) -> str:
+        return printable(f"{path(self.ns, self.node)} asks {self.summary}")
+
+
+@attrs.frozen
+class ThreadStatus:
+    """A thread as of its last event, which is at `offset` and was written `at` that time.
+
+    `crashed` is a run that has not ended, and whose lock no process holds.
+    """
+
+    thread: str
+    status: Standing
+    offset: int
+    at: str
+    next: list[str]
+    """The nodes that are due or unfinished."""
+    waiting: list[OpenQuestion]
+    error: str | None
+    forked_from: tuple[str, int] | None
+
+    def __str__(self) -> str:
+        lines = [f"{self.thread}: {self.status} at offset {self.offset}, {moment(self.at)} UTC"]
+        if self.forked_from:
+            lines.append("  forked from {} at offset {}".format(*self.forked_from))
+        if self.error:
+            lines.append(f"  {self.error}")
+        if self.next:
+            lines.append(f"  next: {summaries.names(self.next)}")
+        lines += [f"  {question} (id {question.id})" for question in self.waiting]
+        return "\n".join(map(printable, lines))
+
+
+def status(log: EventLog, thread: object) -> ThreadStatus:
+    """Whether a thread is done, paused, failed, cancelled, running or crashed, and on what."""
+    ledger, name = ledger_of(log), thread_name(thread)
+    while True:
+        now = project(ledger, name)
+        standing = _standing(ledger, now)
+        # A run that ended between the two looks has let go of its lock, and has not crashed.
+        if standing != "crashed" or ledger.locate(name)[5] == now.hash:
+            break
+    waiting = [
+        OpenQuestion(asked.id, frame.ns, task.node, plain(asked.value), brief(asked.value, 400))
+        for frame, task, asked in now.waiting(now.root)
+    ]
+    error = _last_error(ledger, now) if standing == "failed" else None
+    first = ledger.locate(name, 0)
+    source = source_of(first)[:2] if first[2] == Branched.kind else None
+    return ThreadStatus(name, standing, now.offset, now.at, _next(now.root), waiting, error, source)
+
+
+def _standing(ledger: Ledger, now: Projection) -> Standing:
+    root = now.root
+    if root.status == "running":
+        if ledger.database.is_locked(now.thread):
+            return "running"
+        return "crashed" if _has_run_since_branching(ledger, now) else "paused"
+    if root.status == "idle" or root.status == "done":  # An edit may have scheduled more.
+        return "paused" if root.tasks or root.agenda or root.intent else "done"
+    return root.status
+
+
+def _has_run_since_branching(ledger: Ledger, now: Projection) -> bool:
+    """A fork that is cut in the middle of a run inherits that run, but no process ever had it."""
+    own = next(ledger.lineage(now.thread, now.offset))
+    return any(ledger.database.read(*own, kind=RunStarted.kind))
+
+
+def _next(frame: Frame) -> list[str]:
+    nodes = [task.node for task in frame.tasks.values() if task.writes is None]
+    routed = [route[1] for task in frame.finished() for route in task.routes]
+    return list(dict.fromkeys(nodes or [due.node for due in frame.agenda] + routed))
+
+
+def _last_error(ledger: Ledger, now: Projection) -> str | None:
+    for segment in ledger.lineage(now.thread, now.offset):
+        for row in ledger.database.read(*segment, kind=RunEnded.kind, reverse=True):
+            body = parse(row, ledger.locate(row[0], row[1] - 1)[5], row[1])
+            if isinstance(body, RunEnded) and not body.ns:
+                return summaries.error(body.error, 400) if body.error else None
+    return None

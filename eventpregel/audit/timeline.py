@@ -1,0 +1,95 @@
+"""A thread's events, filtered and read as they go, and as they come."""
+
+from collections.abc import Collection, Iterator
+from datetime import datetime
+from types import SimpleNamespace
+from typing import Any, Final, NamedTuple, cast
+
+import attrs
+
+from eventpregel.audit.summaries import actor_of, summary
+from eventpregel.audit.text import path
+from eventpregel.core import events as ev
+from eventpregel.core.trees import Codec, Tree
+from eventpregel.log.database import Progress, Row
+from eventpregel.log.event import Event, resolve
+from eventpregel.log.ledger import Ledger, Loaded
+from eventpregel.log.plain import plain
+
+_ENVELOPE: Final = ("thread", "offset", "kind", "at", "hash", "actor")
+_PLAIN: Final = cast(Codec, SimpleNamespace(decode=plain, decode_error=plain))
+
+
+class Entry(NamedTuple):
+    """An event, with its fields as whole trees."""
+
+    row: Row
+    body: ev.Body
+    fields: dict[str, Tree]
+
+    @property
+    def where(self) -> str:
+        return path(self.fields.get("ns"), self.fields.get("node"))
+
+    def summary(self, width: int) -> str:
+        return summary(self.body, self.fields, width)
+
+    def to_json(self) -> dict[str, Any]:
+        thread, offset, kind, at, _, hashed = self.row
+        event = Event(thread, offset, kind, at, hashed, self.fields, _PLAIN)
+        return {name: getattr(event, name) for name in _ENVELOPE} | event.fields
+
+
+@attrs.frozen
+class Filter:
+    """An event must pass every test that is given, by matching any of that test's values."""
+
+    kinds: Collection[str] = ()
+    nodes: Collection[str] = ()
+    actors: Collection[str] = ()
+    since: datetime | None = None
+    until: datetime | None = None
+
+    def accepts(self, row: Row, body: ev.Body) -> bool:
+        return (
+            (not self.kinds or body.kind in self.kinds)
+            and (not self.nodes or any(name in self.nodes for name in _nodes(body)))
+            and (not self.actors or actor_of(body) in self.actors)
+            and (self.since is None or datetime.fromisoformat(row[3]) >= self.since)
+            and (self.until is None or datetime.fromisoformat(row[3]) <= self.until)
+        )
+
+
+def _nodes(body: ev.Body) -> list[str | None]:
+    """The nodes that an event is about: its own, those it names, and those it is inside."""
+    ns, node = getattr(body, "ns", ""), getattr(body, "node", None)
+    return [node, path(ns, node), *path(ns).split("/"), *getattr(body, "nodes", ())]
+
+
+@attrs.define
+class Timeline:
+    """A place in a thread. Each `read` goes on from where the last one ended."""
+
+    ledger: Ledger
+    thread: str
+    next: int = 0
+    stop: int | None = None
+    filter: Filter = Filter()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stop is not None and self.next > self.stop
+
+    def read(self, progress: Progress | None = None) -> Iterator[Entry]:
+        head = self.ledger.database.head(self.thread)
+        if head is None or self.next > head[1] or self.is_finished:
+            return
+        last = head[1] if self.stop is None else min(self.stop, head[1])
+        for row, body, after in self.ledger.scan(self.thread, self.next, last):
+            self.next = row[1] + 1
+            if self.filter.accepts(row, body):
+                yield Entry(row, body, resolve(body, after))
+            if progress:
+                progress(1)
+            if row[1] == last:
+                self.ledger.remember(Loaded(after))  # So the next read folds only what is new.

@@ -1,0 +1,83 @@
+"""From an error to a message and an exit code."""
+
+import re
+import sysconfig
+import traceback
+from enum import IntEnum
+from pathlib import Path
+from typing import Final
+
+import click
+
+from eventpregel.core.errors import (
+    CorruptLogError,
+    EventPregelError,
+    LogBusyError,
+    ThreadBusyError,
+)
+from eventpregel.log.plain import printable
+
+
+class Exit(IntEnum):
+    FAILED = 1
+    """A check or a run failed."""
+    MISTAKE = 2
+    BUSY = 3
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+# The library's messages give their cure in Python.
+_IN_A_SHELL: Final = {
+    "forks=True": "--forks",
+    "in the config: {'recursion_limit': 100}": "with --recursion-limit",
+    "invoke it with None": "use `eventpregel resume`",
+    "pass None as the input": "leave out --answer",
+    "The graph got None as its input": "There is no --input",
+    ", or None for a log in memory": "",
+}
+_PASSWORD: Final = re.compile(r"(://[^:/\s]*:)\S*(?=@)|(password=)[^&\s]*")
+_LIBRARIES: Final = (
+    str(Path(__file__).parents[1]),
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    "<",
+)
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str, code: Exit = Exit.MISTAKE) -> None:
+        super().__init__(message)
+        self.exit_code = code  # type: ignore[misc]
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
+
+
+def fit_to_show(message: str) -> str:
+    for python, shell in _IN_A_SHELL.items():
+        message = message.replace(python, shell)
+    return "\n".join(map(printable, without_passwords(message).split("\n")))
+
+
+def failure_of(error: Exception, code: Exit = Exit.MISTAKE) -> Failure:
+    if isinstance(error, ThreadBusyError | LogBusyError):
+        code = Exit.BUSY
+    elif isinstance(error, CorruptLogError):
+        code = Exit.FAILED
+    failure = Failure(describe(error), code)
+    failure.__cause__ = error
+    return failure
+
+
+def describe(error: BaseException) -> str:
+    """The error on one line; and, if it came from the user's code, where."""
+    if isinstance(error, EventPregelError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    if not own and type(error) in (ValueError, TypeError, RuntimeError):
+        return str(error)  # The engine's own words about a bad argument.
+    where = "".join(f"\n  at {at.filename}:{at.lineno}, in {at.name}" for at in own[-1:])
+    return f"{type(error).__name__}: {error}{where}"

@@ -1,0 +1,104 @@
+"""Opening what a command is given as DB: a SQLite file, a PostgreSQL URL or an export."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Final
+
+from eventpregel.cli.failures import Failure
+from eventpregel.cli.terminal import progress
+from eventpregel.log.eventlog import EventLog, ledger_of
+
+LARGEST_IN_MEMORY: Final = 8 << 20
+"""A larger export is read through a temporary file."""
+
+
+def is_export(location: str) -> bool:
+    if not os.path.isfile(location):
+        return os.path.exists(location) and not os.path.isdir(location)  # a pipe
+    if os.path.exists(location + "-shm"):  # Closing a live log's file would drop SQLite's locks.
+        return False
+    with open(location, "rb") as file:
+        start = file.read(256)
+    text = start.decode(json.detect_encoding(start), "replace").lstrip()
+    is_named_so = location.lower().endswith((".jsonl", ".ndjson", ".json"))
+    return text.startswith("{") or (is_named_so and not text.startswith("SQLite format"))
+
+
+@contextmanager
+def reading(location: str) -> Iterator[EventLog]:
+    if is_export(location):
+        with unpacked(location) as (log, _):
+            yield log
+    else:
+        with EventLog(location, readonly=True) as log:
+            yield log
+
+
+@contextmanager
+def unpacked(export: str) -> Iterator[tuple[EventLog, str]]:
+    """A scratch log that holds a verified export, and the thread that the export is of."""
+    with ExitStack() as stack:
+        scratch = None
+        if os.path.getsize(export) > LARGEST_IN_MEMORY:
+            import tempfile
+
+            scratch = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log.db")
+        log = stack.enter_context(EventLog(scratch, fsync=False))
+        threads = load(log, export)
+        with suppress(AttributeError):
+            ledger_of(log).database.name = export  # type: ignore[misc]
+        yield log, threads[-1]
+
+
+@contextmanager
+def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[str]]]:
+    """The log, and `thread` or by default all of its threads; of an export, the exported one."""
+    if thread is None and is_export(location):
+        with unpacked(location) as (log, exported):
+            yield log, [exported]
+    else:
+        with reading(location) as log:
+            yield log, log.threads() if thread is None else [ledger_of(log).locate(thread)[0]]
+
+
+def load(log: EventLog, export: str) -> list[str]:
+    from eventpregel.log.export import load
+
+    total = (lambda: _count_lines(export)) if os.path.isfile(export) else None
+    with progress(f"Reading {os.path.basename(export)}", total) as advance:
+        return load(ledger_of(log).database, export, progress=advance)
+
+
+def _count_lines(path: str) -> int:
+    with open(path, "rb") as file:
+        return sum(1 for _ in file)
+
+
+def writing(location: str, *, create: bool = False) -> EventLog:
+    if is_export(location):
+        raise Failure(
+            f"{location} is an export, which cannot be changed. Put it in a log first:"
+            f" eventpregel import agent.db {location}"
+        )
+    if not create:
+        EventLog(location, readonly=True).close()  # A mistyped path must not become a new log.
+    return EventLog(location)
+
+
+def count_events(log: EventLog, thread: str | None = None) -> int:
+    database = ledger_of(log).database
+    heads = map(database.head, database.threads() if thread is None else [thread])
+    return sum(head[1] + 1 for head in heads if head)
+
+
+def check_target(target: str, *sources: str) -> None:
+    for source in sources:
+        if os.path.isfile(source) and os.path.exists(target) and os.path.samefile(source, target):
+            raise Failure(f"Will not write over {target}, which is being read. Choose another.")
+
+
+def name_of(log: EventLog) -> str:
+    """Where the log is, with no password."""
+    return ledger_of(log).database.name

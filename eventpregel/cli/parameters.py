@@ -1,0 +1,109 @@
+"""The arguments and options that several commands share."""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import click
+
+from eventpregel.log.records import thread_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_MISSPELLED: Final = {"true": "true", "false": "false", "none": "null", "null": "null"}
+
+
+def thread_of(text: str) -> str:
+    try:
+        return thread_name(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def value_of(text: str) -> Any:
+    """JSON, or else plain text. `@FILE` reads JSON from a file, and `@-` from standard input."""
+    try:
+        if text.startswith("@"):
+            return json.loads(
+                sys.stdin.buffer.read() if text == "@-" else Path(text[1:]).read_bytes()
+            )
+        return json.loads(text)
+    except OSError as error:
+        raise click.BadParameter(
+            f"Cannot read {text[1:]}: {error.strerror}. For text that starts with @, use a JSON"
+            " string, in double quotes."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith(("@", "{", "[", '"')):
+            raise click.BadParameter(f"{text:.80} is not valid JSON: {error}.") from None
+    if meant := _MISSPELLED.get(text.strip().lower()):  # The text "False" would count as a yes.
+        raise click.BadParameter(f"Write {meant} for the JSON value, or '\"{text}\"' for the text.")
+    return text
+
+
+def object_of(text: str) -> dict[str, Any]:
+    if not isinstance(value := value_of(text), dict):
+        raise click.BadParameter(f'{text:.80} is not a JSON object, such as {{"key": 1}}.')
+    return value
+
+
+def assignment_of(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise click.BadParameter(f"{text:.80} is not of the form KEY=VALUE, such as amount=40.")
+    return key, value_of(value)
+
+
+def time_of(text: str) -> datetime:
+    """ISO 8601, in UTC unless it names an offset; or a span such as `15m`, back from now."""
+    try:
+        if ago := re.fullmatch(r"(\d+)([smhd])", text):
+            return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
+        time = datetime.fromisoformat(text)
+    except (ValueError, OverflowError):
+        raise click.BadParameter(
+            f"{text:.80} is not a time. Write 2026-03-01, 2026-03-01T14:30, or an age such as 15m,"
+            " 2h or 7d."
+        ) from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def command(name: str, *examples: str) -> Callable[[Callable[..., Any]], click.Command]:
+    """A command, with its examples at the foot of its help, and `--json`."""
+    lines = "".join(f"\n  eventpregel {name} {example}".rstrip() for example in examples)
+    epilog = f"\b\nExample{'s' if len(examples) > 1 else ''}:{lines}"
+
+    def decorate(function: Callable[..., Any]) -> click.Command:
+        made = click.command(name, epilog=epilog)(function)
+        made.params.append(click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."))
+        return made
+
+    return decorate
+
+
+def given_value(*names: str, **settings: Any) -> Callable[[F], F]:
+    """An option whose values come as a tuple, so that `null` differs from leaving it out."""
+    return click.option(*names, type=value_of, metavar="VALUE", multiple=True, **settings)
+
+
+database = click.argument("db")
+thread = click.argument("thread", type=thread_of)
+any_thread = click.argument("thread", type=thread_of, required=False)
+graph = click.argument("graph", metavar="MODULE:GRAPH")
+at = click.option("--at", type=int, metavar="N", help="The offset. Default: the last event.")
+namespace = click.option(
+    "--ns", default="", metavar="NS", help="A subgraph that is open at that offset, by namespace."
+)
+actor = click.option("--actor", metavar="NAME", help="Who is doing this, for the record.")
+output = click.option("-o", "--output", metavar="FILE", help="The file to write.")
+context = click.option(
+    "--context", type=value_of, metavar="JSON", help="The graph's context. It is never logged."
+)
+config = click.option(
+    "--config", type=object_of, metavar="JSON", help="The run's config, as for invoke()."
+)

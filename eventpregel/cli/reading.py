@@ -1,0 +1,277 @@
+"""The commands that read a log: threads, log, state, diff and why."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Final, get_args
+
+import click
+
+from eventpregel import audit
+from eventpregel.audit.causes import DEPTH, explain, explanation_lines
+from eventpregel.audit.comparing import diff_lines
+from eventpregel.audit.text import moment
+from eventpregel.audit.threads import Standing
+from eventpregel.audit.timeline import Filter, Timeline
+from eventpregel.cli import logs, parameters, terminal
+from eventpregel.cli.failures import Exit, Failure
+from eventpregel.cli.parameters import command, thread_of, time_of
+from eventpregel.cli.showing import STANDINGS, UNCUT, EventPrinter, print_state, remarks
+from eventpregel.cli.terminal import note, paint, progress, say, say_json
+from eventpregel.core.events import KINDS
+from eventpregel.log.database import DELETIONS
+from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
+from eventpregel.log.ledger import Ledger
+from eventpregel.log.plain import plain, printable
+
+POLL_SECONDS: Final = 0.2
+_WIDEST_NAME: Final = 40
+
+full = click.option("--full", is_flag=True, help="Show long values whole.")
+
+
+@command("threads", "agent.db", "agent.db --status paused")
+@parameters.database
+@click.option(
+    "--status",
+    "wanted",
+    type=click.Choice(get_args(Standing)),
+    metavar="STATUS",
+    multiple=True,
+    help=f"Only these: {', '.join(get_args(Standing))}. Repeatable.",
+)
+def threads(db: str, wanted: Sequence[str], as_json: bool) -> None:
+    """List threads, their status and what they wait for.
+
+    A crashed thread is one whose run never ended, and that no process holds.
+    """
+    with logs.reading(db) as log:
+        names = ledger_of(log).database.threads
+        with progress("Reading", lambda: sum(1 for _ in names()), hidden=_is_watched()) as advance:
+
+            def statuses() -> Iterator[audit.ThreadStatus]:
+                for name in names():
+                    found = audit.status(log, name)
+                    advance(1)
+                    if not wanted or found.status in wanted:
+                        yield found
+
+            if as_json:
+                terminal.say_json_array(statuses())
+            else:
+                _print_threads(statuses(), min(max(map(len, names()), default=0), _WIDEST_NAME))
+
+
+def _is_watched() -> bool:
+    """Lines that scroll past are their own sign of progress, and a bar would garble them."""
+    return sys.stdout.isatty()
+
+
+def _print_threads(statuses: Iterable[audit.ThreadStatus], width: int) -> None:
+    width, is_empty = max(width, len("THREAD")), True
+    for found in statuses:
+        if is_empty:
+            say(paint(f"{'THREAD':<{width}}  STATUS     EVENTS  LAST EVENT (UTC)", "faint"))
+        is_empty = False
+        fork = "  fork of {} at {}".format(*found.forked_from) if found.forked_from else ""
+        say(
+            f"{printable(found.thread):<{width}}  "
+            + paint(f"{found.status:<9}", STANDINGS[found.status])
+            + printable(f"{found.offset + 1:>8,}  {moment(found.at)}")
+            + (fork and paint(fork, "faint")),
+            *(f"  {line}" for line in remarks(found)),
+        )
+    if is_empty:
+        note("No threads.")
+
+
+@command(
+    "log",
+    "agent.db refund-1",
+    "agent.db refund-1 --kind interrupt_answered --since 2h",
+    "agent.db refund-1 --follow",
+)
+@parameters.database
+@parameters.any_thread
+@click.option(
+    "--kind",
+    "kinds",
+    type=click.Choice(list(KINDS)),
+    metavar="KIND",
+    multiple=True,
+    help=f"Only events of this kind: {', '.join(KINDS)}.",
+)
+@click.option("--node", "nodes", metavar="NAME", multiple=True, help="Only events of this node.")
+@click.option("--actor", "actors", metavar="NAME", multiple=True, help="Only what this actor did.")
+@click.option("--since", type=time_of, metavar="TIME", help="Only from this time on.")
+@click.option("--until", type=time_of, metavar="TIME", help="Only up to this time.")
+@click.option("--from", "start", type=click.IntRange(0), metavar="N", help="The first offset.")
+@click.option("--to", "stop", type=click.IntRange(0), metavar="N", help="The last offset.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing events as they are committed.")
+@full
+def log(
+    db: str,
+    thread: str | None,
+    kinds: Sequence[str],
+    nodes: Sequence[str],
+    actors: Sequence[str],
+    since: datetime | None,
+    until: datetime | None,
+    start: int | None,
+    stop: int | None,
+    follow: bool,
+    full: bool,
+    as_json: bool,
+) -> None:
+    """Show a thread's timeline, or every thread's.
+
+    --kind, --node and --actor can be repeated. TIME is ISO 8601, in UTC unless it has an offset, or
+    an age such as 15m, 2h or 7d. --json prints one object a line.
+    """
+    if follow and (thread is None or logs.is_export(db)):
+        raise click.UsageError("--follow needs a live log and a THREAD.")
+    if start is not None and stop is not None and stop < start:
+        raise click.UsageError(f"--to {stop} is before --from {start}.")
+    wanted = Filter(kinds, nodes, actors, since, until)
+    with logs.reading(db) as opened:
+        ledger = ledger_of(opened)
+        if thread is not None and not follow:
+            ledger.locate(thread, start)
+        printer = EventPrinter(logs.count_events(opened, thread) - 1 if thread else 0, full=full)
+        hidden, printed = follow or _is_watched(), 0
+        with progress("Reading", lambda: logs.count_events(opened, thread), hidden=hidden) as step:
+            for name in [thread] if thread else _all_threads(ledger):
+                timeline = Timeline(ledger, name, start or 0, stop, wanted)
+                for _ in _polls(timeline) if follow else [None]:
+                    for entry in timeline.read(step):
+                        printed += 1
+                        say(terminal.as_json(entry.to_json())) if as_json else printer.print(entry)
+    if not printed and not as_json:
+        note("No events match.")
+
+
+def _all_threads(ledger: Ledger) -> Iterator[str]:
+    yield from ledger.database.threads()
+    yield DELETIONS
+
+
+def _polls(timeline: Timeline) -> Iterator[None]:
+    database, thread = timeline.ledger.database, timeline.thread
+    if database.head(thread) is None:
+        note(f"Waiting for thread {thread!r} to begin. Press Ctrl-C to stop.")
+    while (first := timeline.ledger.row(thread, 0)) is None:
+        time.sleep(POLL_SECONDS)
+    while timeline.ledger.row(thread, 0) == first:
+        yield
+        sys.stdout.flush()
+        if timeline.is_finished:
+            return
+        time.sleep(POLL_SECONDS)
+    raise Failure(f"Thread {thread!r} was deleted.", Exit.FAILED)
+
+
+@command("state", "agent.db refund-1", "agent.db refund-1 --at 17 --json")
+@parameters.database
+@parameters.thread
+@parameters.at
+@parameters.namespace
+def state(db: str, thread: str, at: int | None, ns: str, as_json: bool) -> None:
+    """Show a thread's state at any offset.
+
+    This is the state as of the last barrier, at or before that offset.
+    """
+    with logs.reading(db) as log, progress("Reading"):
+        trees = shown(project(ledger_of(log), thread, at), ns)
+    if as_json:
+        say_json({key: plain(tree) for key, tree in trees.items()})
+    elif trees:
+        print_state(trees, full=True)
+    else:
+        note("The state is empty at that offset.")
+
+
+@command(
+    "diff",
+    "agent.db refund-1 17 40",
+    "agent.db refund-1 what-if",
+    "agent.db refund-1 what-if --from 17 --to 9",
+)
+@parameters.database
+@parameters.thread
+@click.argument("others", nargs=-1, type=thread_of, metavar="[OTHER_THREAD | FROM [TO]]")
+@click.option("--from", "start", type=int, metavar="N", help="The offset of the first state.")
+@click.option("--to", "stop", type=int, metavar="N", help="The offset of the second state.")
+@parameters.namespace
+@click.option("--exit-code", is_flag=True, help="Exit with 1 if the states differ.")
+def diff(
+    db: str,
+    thread: str,
+    others: Sequence[str],
+    start: int | None,
+    stop: int | None,
+    ns: str,
+    exit_code: bool,
+    as_json: bool,
+) -> None:
+    """Compare the state at two offsets, or of two threads.
+
+    An offset that is left out is the thread's last. A lone number that names a thread is taken as
+    that thread: use --from for the offset.
+    """
+    with logs.reading(db) as log, progress("Reading"):
+        found = audit.diff(log, thread, *_sides(log, others, start, stop), ns=ns)
+    say_json(found) if as_json else say(*diff_lines(found, paint))
+    if found and exit_code:
+        raise click.exceptions.Exit(Exit.FAILED)
+
+
+def _sides(
+    log: EventLog, others: Sequence[str], start: int | None, stop: int | None
+) -> tuple[int | None, str | None, int | None]:
+    are_numbers = all(word.isdecimal() for word in others)
+    if len(others) == 1 and (not are_numbers or ledger_of(log).database.head(others[0])):
+        return start, others[0], stop
+    if not others and start is not None:
+        return start, None, stop
+    if (
+        len(others) in (1, 2)
+        and are_numbers
+        and start is None
+        and (stop is None or len(others) == 1)
+    ):
+        return int(others[0]), None, int(others[1]) if len(others) == 2 else stop
+    raise click.UsageError("After THREAD, give another thread, or one or two offsets.")
+
+
+@command("why", "agent.db refund-1 receipt", "agent.db refund-1 amount --at 30")
+@parameters.database
+@parameters.thread
+@click.argument("key")
+@parameters.at
+@parameters.namespace
+@click.option(
+    "--depth",
+    type=click.IntRange(0),
+    default=DEPTH,
+    metavar="N",
+    help=f"How many steps to follow before skipping to the input; 0 for all. Default: {DEPTH}.",
+)
+@full
+def why(
+    db: str, thread: str, key: str, at: int | None, ns: str, depth: int, full: bool, as_json: bool
+) -> None:
+    """Trace a value back to the input.
+
+    Shows the write, its task, the effects and answers that the task used, what triggered it, and
+    so on, with actors and times.
+    """
+    width = UNCUT if full else 120
+    with (
+        logs.reading(db) as log,
+        progress("Tracing", lambda: logs.count_events(log, thread)) as step,
+    ):
+        found = explain(
+            ledger_of(log), thread, key, at, ns=ns, depth=depth or None, width=width, progress=step
+        )
+    say_json(found) if as_json else say(*explanation_lines(found, paint))

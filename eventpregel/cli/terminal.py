@@ -1,0 +1,146 @@
+"""Everything that a command prints goes through here."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import count
+from typing import IO, Any, Final, cast
+
+import attrs
+import click
+
+from eventpregel.audit.text import Role
+from eventpregel.cli.failures import fit_to_show, without_passwords
+from eventpregel.log.plain import printable
+
+PATIENCE: Final = 0.5
+"""Work that takes longer than this many seconds gets a progress bar."""
+
+_STYLES: Final[dict[Role, dict[str, Any]]] = {
+    "faint": {"dim": True},
+    "strong": {"bold": True},
+    "good": {"fg": "green"},
+    "bad": {"fg": "red"},
+    "notice": {"fg": "yellow"},
+    "outside": {"fg": "cyan"},
+    "person": {"fg": "magenta"},
+}
+
+
+@lru_cache(maxsize=1)
+def _takes_colour(stream: Any) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, role: Role) -> str:
+    text = printable(text)
+    if role in _STYLES and _takes_colour(sys.stdout):
+        return click.style(text, **_STYLES[role])
+    return text
+
+
+def columns() -> int | None:
+    """The terminal's width, or None when the output goes elsewhere."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def say(*lines: str) -> None:
+    """Print lines that are already painted. Not `click.echo`, which flushes each one."""
+    for line in lines or ("",):
+        sys.stdout.write(line + "\n")
+
+
+def tell(text: str, role: Role = "plain") -> None:
+    say(*(paint(line, role) for line in text.split("\n")))
+
+
+def note(text: str) -> None:
+    sys.stdout.flush()
+    click.echo(fit_to_show(text), err=True)
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    """In ASCII alone, so no terminal acts on it and no encoding can spoil it."""
+    return json.dumps(value, indent=indent, default=_jsonable)
+
+
+def _jsonable(value: Any) -> Any:
+    return attrs.asdict(value, recurse=False) if attrs.has(type(value)) else str(value)
+
+
+def say_json(value: Any) -> None:
+    say(as_json(value, indent=2))
+
+
+def say_json_array(items: Iterable[Any]) -> None:
+    """One array, written an item at a time."""
+    opening = "[\n"
+    for item in items:
+        sys.stdout.write(f"{opening}  {as_json(item)}")
+        opening = ",\n"
+    say("[]" if opening == "[\n" else "\n]")
+
+
+def document_stream() -> IO[str]:
+    """Standard output for a whole file. A terminal gets it in ASCII, so cannot act on it."""
+    sys.stdout.flush()
+    return cast(IO[str], _Document())
+
+
+class _Document:
+    name = "standard output"
+
+    def write(self, text: str) -> None:
+        if sys.stdout.isatty():
+            text = re.sub("[^\n -~]+", lambda found: json.dumps(found[0])[1:-1], text)
+        sys.stdout.buffer.write(text.encode())
+
+
+def command_line(*words: object) -> str:
+    return without_passwords(shlex.join(["eventpregel", *map(str, words)]))
+
+
+def stop_printing() -> None:
+    """After the reader has gone: let later writes, and the flush at exit, go nowhere."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, sys.stdout.fileno())
+    os.close(nowhere)
+
+
+@contextmanager
+def progress(
+    label: str, total: Callable[[], int] | None = None, *, hidden: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each amount done. `total` is asked only if a bar appears."""
+    done, finished = 0, threading.Event()
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done += amount
+
+    def draw() -> None:
+        if finished.wait(PATIENCE):
+            return
+        length = total() if total else None
+        bar = click.progressbar(count(), length, label, file=sys.stderr, show_eta=bool(length))
+        while not finished.wait(0.1):
+            bar.update(max(done - bar.pos, 0) if length else 1)
+        sys.stderr.write("\r\x1b[K\x1b[?25h")  # Erase the bar, and show the cursor again.
+        sys.stderr.flush()
+
+    drawer = threading.Thread(target=draw, daemon=True)
+    if sys.stderr.isatty() and not hidden:
+        drawer.start()
+    try:
+        yield advance
+    finally:
+        finished.set()
+        if drawer.is_alive():
+            drawer.join()
