@@ -16,7 +16,7 @@ from eventpregel.cli.showing import remarks
 from eventpregel.cli.terminal import command_line, say, say_json, tell
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
-from eventpregel.log.eventlog import EventLog, _open_effect, ledger_of, project
+from eventpregel.log.eventlog import EventLog, ledger_of, open_effect, project
 
 
 @command(
@@ -41,7 +41,7 @@ from eventpregel.log.eventlog import EventLog, _open_effect, ledger_of, project
 @click.option("--as-node", metavar="NAME", help="Make the edit as if this node had written it.")
 @given_value("--result", "results", help="Replace the result of an unfinished task's effect.")
 @click.option(
-    "--effect", metavar="NAME", help="Which effect, by name or call id, if there are many."
+    "--effect", metavar="NAME", help="Which effect, by name or call id. Default: the one at N."
 )
 @parameters.actor
 def fork(
@@ -72,7 +72,8 @@ def fork(
         # Checked first, since a fork that has been made cannot be taken back without a trace.
         at = ledger_of(log).locate(thread, at)[1]
         if results:
-            _open_effect(project(ledger_of(log), thread, at), effect)
+            effect = effect or getattr(next(log.events(thread, start=at)), "call", None)
+            open_effect(project(ledger_of(log), thread, at), effect)
         if compiled is not None:
             _check_edit(compiled, edits, as_node)
         name = log.fork(thread, at, into=into or _free_name(log, thread), metadata=metadata)
