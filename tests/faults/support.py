@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 from hypothesis import settings
 
 from eventpregel import START, EventLog, RetryPolicy, StateGraph, idempotency_key
+from eventpregel.log.eventlog import ledger_of
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 30
@@ -128,8 +129,14 @@ def hashes(log, thread="t"):
 
 def ending(log, thread="t"):
     """How the thread's last run ended; None if the log does not say."""
-    *_, last = log.events(thread)
-    return last.status if last.kind == "run_ended" and not last.ns else None
+    for last in list(log.events(thread))[-1:]:
+        if last.kind == "run_ended" and not last.ns:
+            return last.status
+    return None
+
+
+def is_running(log, thread="t"):
+    return ledger_of(log).database.is_locked(thread)
 
 
 def questions(result):

@@ -1,0 +1,108 @@
+"""A process is killed, or gets Ctrl-C, at a random moment. The next one finishes its run."""
+
+import gc
+import random
+import signal
+import time
+from collections import Counter
+
+import pytest
+
+from eventpregel import EventLog
+from tests.faults.processes import Child, needs_fork
+from tests.faults.shop import Shop
+from tests.faults.support import Way, ending, engine_threads, eventually, is_running, times
+
+pytestmark = [needs_fork, pytest.mark.timeout(1800)]
+
+
+def work(child, shop, location, way, thread, durability):
+    with EventLog(location) as log:
+        app = shop.compile(log)
+        child.send("ready")
+        shop.finish(way, app, thread, durability=durability)
+
+
+def await_progress(shop, log_size, child):
+    """Wait for a random amount of work and a random pause, so that any machine's speed will do."""
+    target = log_size + random.randrange(8)
+    eventually(lambda: len(shop.read("nodes")) >= target or child.has_spoken())
+    time.sleep(random.uniform(0, 0.004))
+
+
+def test_sigkill_at_random_moments_loses_and_repeats_nothing(location, tmp_path):
+    kills, threads, endings = times(8, 500), 0, Counter()
+    while endings[None] < kills:
+        thread, threads = f"t{threads}", threads + 1
+        (folder := tmp_path / thread).mkdir()
+        shop, is_done = Shop(folder, padding=5000), False
+        while not is_done:  # Each process but the first is killed while it recovers.
+            way = Way(is_async=random.random() < 0.5)
+            durability = random.choice(["sync", "sync", "async", "exit"])
+            so_far = len(shop.read("nodes"))
+            with Child(work, shop, location, way, thread, durability) as child:
+                child.receive()
+                await_progress(shop, so_far, child)
+                is_done = child.has_spoken() and child.receive() is None
+            with EventLog(location) as log:
+                eventually(lambda: not is_running(log, thread))  # noqa: B023
+                shop.check_stopped(log, thread)
+                endings[ending(log, thread)] += 1
+                if is_done:
+                    shop.check_done(log, thread)
+    print(f"{endings[None]} kills in mid-run, over {threads} threads")
+
+
+def test_sigkill_while_a_log_is_created_leaves_one_that_opens(tmp_path):
+    def create(child, shop, path):
+        child.send("ready")
+        work(child, shop, path, Way(False), "t", "sync")
+
+    for trial in range(times(5, 100)):
+        (folder := tmp_path / str(trial)).mkdir()
+        shop, path = Shop(folder, rounds=1), folder / "log.db"
+        with Child(create, shop, path) as child:
+            child.receive()
+            eventually(path.exists)
+            time.sleep(random.uniform(0, 0.01))
+        with EventLog(path, fsync=False) as log:
+            shop.finish(Way(False), shop.compile(log))
+            shop.check_done(log)
+
+
+def survive_ctrl_c(child, shop, path, way):
+    """Takes one Ctrl-C during its run, and then goes on with the same objects."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.freeze()
+    with EventLog(path, fsync=False) as log:
+        app = shop.compile(log)
+        try:
+            child.send("ready")
+            shop.finish(way, app)
+            child.send("too late")
+            time.sleep(60)
+        except KeyboardInterrupt:
+            # Still holding the traceback, as an interactive session does.
+            stopped = ending(log)
+            shop.check_stopped(log)
+            shop.finish(way, app)
+        shop.check_done(log)
+        eventually(lambda: not engine_threads())
+        return stopped
+
+
+def test_ctrl_c_at_random_moments_leaves_a_process_that_can_go_on(flat, tmp_path):
+    endings = Counter()
+    for trial in range(times(8, 200)):
+        (folder := tmp_path / str(trial)).mkdir()
+        shop = Shop(folder)
+        with Child(survive_ctrl_c, shop, folder / "log.db", flat) as child:
+            child.receive()
+            await_progress(shop, 1, child)
+            child.signal(signal.SIGINT)
+            while (stopped := child.receive()) == "too late":
+                pass
+        endings[stopped] += 1
+    print(endings)
+    assert endings["cancelled"]
+    assert not endings["failed"]
