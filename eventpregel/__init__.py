@@ -73,11 +73,15 @@ from eventpregel.runtime.streams import StreamMode
 from eventpregel.runtime.views import PregelTask, StateSnapshot
 
 if TYPE_CHECKING:
+    from eventpregel.audit import Explanation, StateDiff, ThreadStatus, diff, status, why
+    from eventpregel.audit.causes import UnknownKeyError
     from eventpregel.log.verify import Verification
 
 # Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
     "Verification": "log.verify",
+    **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),
+    "UnknownKeyError": "audit.causes",
     "BaseStore": "log.stores",
     "InMemoryStore": "log.stores",
     "InvalidNamespaceError": "log.stores",
@@ -90,6 +94,8 @@ _LAZY = {
     "tools_condition": "integrations.langchain.tools",
     "record_model": "integrations.langchain.models",
     "record_client": "integrations.http",
+    "import_langgraph": "integrations.langgraph_import",
+    "ImportReport": "integrations.langgraph_import",
     "RayExecutor": "integrations.ray",
 }
 
@@ -114,6 +120,7 @@ __all__ = [
     "Event",
     "EventLog",
     "EventPregelError",
+    "Explanation",
     "GraphBubbleUp",
     "GraphChangedError",
     "GraphInterrupt",
@@ -144,6 +151,7 @@ __all__ = [
     "RetryPolicy",
     "Runtime",
     "Send",
+    "StateDiff",
     "StateGraph",
     "StateSnapshot",
     "StateUpdate",
@@ -153,9 +161,11 @@ __all__ = [
     "StreamMode",
     "StreamWriter",
     "ThreadBusyError",
+    "ThreadStatus",
     "TimeoutPolicy",
     "Topic",
     "UnknownInterruptError",
+    "UnknownKeyError",
     "UnknownOffsetError",
     "UnknownThreadError",
     "UnstorableValueError",
@@ -163,6 +173,7 @@ __all__ = [
     "Verification",
     "WhatIf",
     "add_messages",
+    "diff",
     "effect",
     "entrypoint",
     "get_config",
@@ -174,8 +185,10 @@ __all__ = [
     "now",
     "random",
     "register_type",
+    "status",
     "task",
     "uuid4",
+    "why",
 ]
 
 

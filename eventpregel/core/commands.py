@@ -1,9 +1,9 @@
 """The values with which a node steers its graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Final, Generic, Literal
 
-import attrs
 from typing_extensions import TypeVar
 
 START: Final = "__start__"
@@ -24,15 +24,24 @@ MISSING: Final[Any] = _Missing()
 """No value at all, where `None` is a value like any other."""
 
 
-@attrs.frozen
+# These are dataclasses so that `replace`, `asdict` and web frameworks work on them.
+
+
+@dataclass(frozen=True, slots=True, init=False)
 class Send:
     """Run `node` in the next step, with `arg` in place of the state."""
 
     node: str
     arg: Any
 
+    def __init__(self, node: str, arg: Any, *, timeout: None = None) -> None:
+        if timeout is not None:
+            raise TypeError("Send does not support a timeout. Give it to add_node instead.")
+        object.__setattr__(self, "node", node)
+        object.__setattr__(self, "arg", arg)
 
-@attrs.frozen(kw_only=True, slots=False, repr=False)
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Command(Generic[N]):
     """Update the state and choose what runs next; as a run's input, also answer a question."""
 
@@ -44,21 +53,23 @@ class Command(Generic[N]):
     goto: N | Send | Sequence[N | Send] = ()
 
     def __repr__(self) -> str:
-        given = ((field, getattr(self, field.name)) for field in attrs.fields(Command))
+        given = ((field, getattr(self, field.name)) for field in fields(Command))
         shown = (f"{field.name}={value!r}" for field, value in given if value is not field.default)
         return f"Command({', '.join(shown)})"
 
 
-@attrs.frozen
+@dataclass(frozen=True, slots=True)
 class Overwrite:
     """A write that replaces a key's value instead of passing through its reducer."""
 
     value: Any
 
 
-@attrs.frozen
+@dataclass(frozen=True, slots=True)
 class Interrupt:
     """A question that waits for `Command(resume=...)`."""
 
     value: Any
-    id: str
+    id: str = ""
+    response_schema: Mapping[str, Any] | None = None
+    """The JSON Schema of the answer, if the question gave one."""

@@ -142,6 +142,7 @@ class InterruptRaised:
     attempt: int = 1
     alone: bool = True
     replaces: Sequence[str] = ()
+    response_schema: Tree = None
     breakpoint: Literal["before", "after"] | None = None
     nodes: Sequence[str] = ()
 

@@ -121,6 +121,7 @@ def _run_started(thread: Projection, event: ev.RunStarted) -> None:
         frame.intent = Intent("command" if frame.checkpoint else "input", "keep", [author])
     if event.caller:
         ns, task, call, scope = frame.caller = event.caller
+        frame.metadata = thread.frames[ns].metadata
         children = thread.frames[ns].tasks[task].children
         children.setdefault(call, Child(event.ns, event.graph, scope, given))
 
@@ -222,7 +223,7 @@ def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
         task.questions[stale] = task.questions[stale]._replace(status="replaced")
     value = unpack(event.value, thread.recent, slot("question", event.node))
     task.questions[event.id] = Question(
-        event.id, event.scope, value, event.digest, event.alone, thread.edits
+        event.id, event.scope, value, event.digest, event.alone, thread.edits, event.response_schema
     )
     if not task.handling:
         task.error = None
@@ -247,8 +248,7 @@ def _run_ended(thread: Projection, event: ev.RunEnded) -> None:
     if event.status == "done" and frame.caller:
         ns, task, call, _ = frame.caller
         children = thread.frames[ns].tasks[task].children
-        escape = next(((t.writes, t.routes) for t in frame.tasks.values() if t.to_parent), None)
-        children[call] = children[call]._replace(values=dict(frame.values), escape=escape)
+        children[call] = children[call]._replace(values=dict(frame.values), escape=frame.escape())
         _discard(thread, frame)
 
 

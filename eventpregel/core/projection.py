@@ -1,7 +1,7 @@
 """What a thread's events add up to. Only `fold` changes any of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
 
 import attrs
 
@@ -9,6 +9,9 @@ from eventpregel.core.events import EditMode, Ending, Outcome, Route, Source, Wr
 from eventpregel.core.trees import Tree
 
 Status: TypeAlias = Ending | Literal["running", "idle"]
+
+IMPORTED: Final = "imported"
+"""Marks what another engine ran: a key of the graph's outline, and the scope of its questions."""
 
 
 class Due(NamedTuple):
@@ -44,6 +47,7 @@ class Question(NamedTuple):
     digest: str
     alone: bool
     edits: int
+    response_schema: Tree = None
     status: Literal["open", "answered", "replaced"] = "open"
     answer: Tree = None
 
@@ -56,7 +60,7 @@ class Child(NamedTuple):
     scope: str
     input: Tree
     values: Mapping[str, Tree] | None = None
-    escape: Sequence[Any] | None = None  # the writes and routes of a Command to the parent
+    escape: Sequence[Any] | None = None  # see Frame.escape
 
 
 @attrs.define
@@ -139,6 +143,10 @@ class Frame:
         """The tasks whose writes await the barrier, in the order in which it applies them."""
         return [t for t in self.tasks.values() if t.writes is not None and not t.to_parent]
 
+    def escape(self) -> Sequence[Any] | None:
+        """The id, writes and routes of the first task that returned a Command to the parent."""
+        return next(((t.id, t.writes, t.routes) for t in self.tasks.values() if t.to_parent), None)
+
     def child_ns(self, task: Task) -> str:
         """The namespace of the first subgraph that `task` calls."""
         return f"{self.ns}|{task.node}:{task.id}" if self.ns else f"{task.node}:{task.id}"
@@ -192,6 +200,8 @@ class Projection:
 
     def waiting(self, frame: Frame, task: Task | None = None) -> Iterator[Waiting]:
         """The open questions of a frame, or of one of its tasks, those in subgraphs included."""
+        if frame.intent is not None and frame.intent.mode == "clear":
+            return  # A new input is about to drop them.
         for asker in frame.tasks.values() if task is None else (task,):
             if asker.writes is None:
                 for question in asker.questions.values():

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Collection
 from typing import Any, Final, Literal, get_args, get_origin, get_type_hints
@@ -12,6 +13,7 @@ from eventpregel.runtime.program import Action
 from eventpregel.runtime.scope import NodeError
 
 _INJECTED: Final = ("config", "runtime", "writer", "store")
+_OUR_TYPES: Final = re.compile("Any|Config|dict|Mapping|Runtime|Callable|Writer|Store")
 _BY_KEYWORD: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -39,13 +41,22 @@ def to_action(thing: Any, name: str, also: Collection[str] = ()) -> Action:
     wants = []
     for parameter in _parameters(thing)[1:]:
         if parameter.kind in _BY_KEYWORD and parameter.name not in bound:
-            if parameter.name in _INJECTED or parameter.name in also:
+            if parameter.name in also or _is_ours(thing, parameter):
                 wants.append((parameter.name, parameter.name))
             elif "error" in also and hints_of(thing).get(parameter.name) is NodeError:
                 wants.append((parameter.name, "error"))
     if is_async_callable(thing):
         return Action(name, None, thing, wants)
     return Action(name, thing, None, wants)
+
+
+def _is_ours(function: Any, parameter: inspect.Parameter) -> bool:
+    """Not if its own default and a type such as `int` show that it only shares the name."""
+    if parameter.name not in _INJECTED:
+        return False
+    if parameter.default is parameter.empty or parameter.annotation is parameter.empty:
+        return True
+    return bool(_OUR_TYPES.search(str(hints_of(function).get(parameter.name, "Any"))))
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

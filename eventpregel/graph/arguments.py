@@ -27,3 +27,21 @@ def refuse(where: str, given: Mapping[str, Any], known: Iterable[str] = ()) -> N
             continue
         cure = _INSTEAD.get(name) or (did_you_mean(name, known) if known else "Leave it out.")
         raise TypeError(f"{where} does not support the argument {name!r}. {cure}")
+
+
+_NOT_HERE: Final = {
+    "stream_events": "Use stream(stream_mode=['messages', 'updates', 'custom']).",
+    "aget_subgraphs": "Use get_subgraphs(), which does no I/O.",
+    "builder": "Keep the StateGraph that you compiled, or use get_graph().",
+    "channels": "Use get_state() for values.",
+    "get_input_jsonschema": "Ask pydantic: TypeAdapter(YourSchema).json_schema().",
+    "get_output_jsonschema": "Ask pydantic: TypeAdapter(YourSchema).json_schema().",
+    "as_tool": "Wrap it first: RunnableLambda(graph.invoke).as_tool(...).",
+}
+
+
+def missing_attribute(owner: object, name: str) -> AttributeError:
+    kind = type(owner).__name__
+    if name in _NOT_HERE:
+        return AttributeError(f"{kind} does not support {name}. {_NOT_HERE[name]}")
+    return AttributeError(f"{kind!r} object has no attribute {name!r}", name=name, obj=owner)

@@ -90,7 +90,10 @@ def _nodes(spec: GraphSpec, joins: Mapping[str, tuple[Sequence[str], str]]) -> d
             node,
             edges=edges.get(node.name, ()),
             joins=[key for key, (sources, _) in joins.items() if node.name in sources],
-            routers=[Router(b.action, (b.schema or schema).reads, b.targets) for b in branches],
+            routers=[
+                Router(b.action, (b.schema or schema).reads, b.targets, not b.schema)
+                for b in branches
+            ],
         )
 
     translate = _start_of_root if spec.state.reads.bare else None

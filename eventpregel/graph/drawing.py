@@ -72,6 +72,26 @@ def _mermaid_ids(nodes: Mapping[str, DrawnNode]) -> dict[str, str]:
     }
 
 
+class _Opened(NamedTuple):
+    nodes: dict[str, DrawnNode]
+    edges: list[Edge]
+    ports: dict[str, str]  # the nodes that stand for its START and its END
+
+
+def _trimmed(drawing: Drawing) -> _Opened:
+    """A subgraph's own START and END are left out where each has a single plain edge."""
+    nodes, edges = dict(drawing.nodes), list(drawing.edges)
+    ports = {START: START, END: END if END in nodes else START}
+    for end in START, END:
+        touching = [edge for edge in edges if end in edge[:2]]
+        if len(touching) == 1 and not touching[0].conditional and len(nodes) > 1:
+            ports[end] = touching[0].target if end == START else touching[0].source
+            edges.remove(touching[0])
+            del nodes[end]
+    ports[END] = ports[END] if ports[END] in nodes else ports[START]
+    return _Opened(nodes, edges, ports)
+
+
 def draw(outline: Mapping[str, Any], inner: Mapping[str, Drawing] | None = None) -> Drawing:
     """The drawing of a declared graph, with the `inner` drawings in place of their nodes."""
     names = [name for name in outline["nodes"] if name != START]
@@ -83,21 +103,19 @@ def draw(outline: Mapping[str, Any], inner: Mapping[str, Drawing] | None = None)
     sources = {edge.source for edge in edges}
     edges += [Edge(name, END) for name in names if name not in sources]
     ends = [END] if any(edge.target == END for edge in edges) else []
-    inner = inner or {}
+    opened = {name: _trimmed(drawing) for name, drawing in (inner or {}).items()}
     nodes: dict[str, str] = {}
     for name in (START, *names, *ends):
-        if name in inner:
-            nodes |= {f"{name}:{key}": node.name for key, node in inner[name].nodes.items()}
+        if name in opened:
+            nodes |= {f"{name}:{key}": node.name for key, node in opened[name].nodes.items()}
         else:
             nodes[name] = name
 
     def port(name: str, which: str) -> str:
-        if name not in inner:
-            return name
-        return f"{name}:{which if which in inner[name].nodes else START}"
+        return f"{name}:{opened[name].ports[which]}" if name in opened else name
 
     edges = [e._replace(source=port(e.source, END), target=port(e.target, START)) for e in edges]
-    for name, drawing in inner.items():
+    for name, drawing in opened.items():
         edges += [
             e._replace(source=f"{name}:{e.source}", target=f"{name}:{e.target}")
             for e in drawing.edges

@@ -11,6 +11,7 @@ from eventpregel.core.errors import GraphChangedError, ThreadBusyError
 from eventpregel.core.events import RunEnded, RunStarted
 from eventpregel.core.projection import Projection
 from eventpregel.log.ledger import Ledger
+from eventpregel.log.sql import forks
 from eventpregel.runtime.crew import DEFAULT_THREADS
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.options import Options, merge_configs
@@ -29,9 +30,16 @@ class Recovery:
 def recover(
     program: Program, options: Options, ledger: Ledger, drive: Callable[[Any], Result]
 ) -> list[Recovery]:
+    forked = {source.hash: fork for fork, source in forks(ledger.database.query)}
+
     def finish(thread: Projection) -> Recovery | None:
         name, start = thread.thread, last_start(ledger, thread)
-        if reason := reason_to_skip(program, thread, start):
+        reason = reason_to_skip(program, thread, start)
+        if thread.hash in forked:  # as is the ancestry that comes with an imported fork
+            reason = (
+                f"Fork {forked[thread.hash]!r} went on from its last event, and may have acted."
+            )
+        if reason:
             return Recovery(
                 name, "skipped", GraphChangedError(f"Thread {name!r} was left. {reason}")
             )

@@ -2,22 +2,20 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import attrs
 
 from eventpregel.core.errors import LogError, did_you_mean
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.calls import Recording, ReplayArguments
+from eventpregel.graph.subgraphs import family
 from eventpregel.log.eventlog import EventLog, is_export, ledger_of
 from eventpregel.log.records import thread_name
 from eventpregel.replay.replayer import Replayer
 from eventpregel.replay.report import ReplayReport
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.options import Options
-
-if TYPE_CHECKING:
-    from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.runtime.program import Program
 
 
 @contextmanager
@@ -38,7 +36,7 @@ def _names(given: Collection[str] | None) -> frozenset[str]:
 
 
 def replay(
-    graph: "CompiledGraph",
+    program: Program,
     options: Options,
     recording: Recording,
     thread: object,
@@ -48,7 +46,7 @@ def replay(
 ) -> Flow[ReplayReport]:
     known = ReplayArguments.__annotations__
     refuse("replay", {key: value for key, value in given.items() if key not in known}, known)
-    stub, program = _names(given.get("stub")), graph._program
+    stub = _names(given.get("stub"))
     with _opened(recording) as (log, exported):
         names = [thread_name(thread)] if thread is not None else exported or log.threads()
         if len(names) != 1:
@@ -56,8 +54,8 @@ def replay(
         ledger = ledger_of(log)
         ledger.locate(names[0])
         declared = ledger.latest(names[0]).thread.graphs.values() if stub else ()
-        nodes = {*program.nodes, *(node for each in declared for node in each.outline["nodes"])}
-        nodes.update(n for _, g in graph.get_subgraphs(recurse=True) for n in g._program.nodes)
+        nodes = {node for each in declared for node in each.outline["nodes"]}
+        nodes.update(node for each in family(program) for node in each.nodes)
         for name in sorted(stub - nodes):
             raise ValueError(f"There is no node {name!r} to stub. {did_you_mean(name, nodes)}")
         replayer = Replayer(stub, _names(given.get("ignore")))

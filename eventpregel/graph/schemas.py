@@ -10,6 +10,7 @@ from typing_extensions import ReadOnly, get_type_hints, is_typeddict
 
 from eventpregel.core.barrier import Check, Rejected
 from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
+from eventpregel.core.commands import Interrupt, Overwrite, Send
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.trees import TAG, Codec, Tree
 from eventpregel.runtime.program import Items, Reads
@@ -182,7 +183,7 @@ def items_of(update: Any) -> Items:
             for name, value in values
             if value is not None or name in given or fields[name].default is not None
         ]
-    if (names := _field_names(cls)) is not None:
+    if cls not in (Interrupt, Overwrite, Send) and (names := _field_names(cls)) is not None:
         return [(name, getattr(update, name)) for name in names]
     if isinstance(update, list | tuple) and all(
         type(pair) is tuple and len(pair) == 2 and isinstance(pair[0], str) for pair in update

@@ -50,11 +50,24 @@ def locate(program: Program, thread: Projection, ns: str) -> Program | None:
     """The program that runs in a namespace. Of a node's several, the one that the log names."""
     parts = ns.split("|") if ns else []
     for depth, part in enumerate(parts, 1):
+        if part.isdigit() and part not in program.nodes:
+            continue  # the number of a task's later call
         node = program.nodes.get(part.partition(":")[0])
         candidates = [p for graph in (graphs_in(node) if node else ()) if (p := program_of(graph))]
         if not candidates:
             return None
-        frame = thread.frames.get("|".join(parts[:depth]))
+        is_numbered = depth < len(parts) and parts[depth].isdigit()
+        frame = thread.frames.get("|".join(parts[: depth + is_numbered]))
         outline = thread.graphs[frame.graph].outline if frame else None
         program = next((p for p in candidates if p.outline == outline), candidates[0])
     return program
+
+
+def family(program: Program) -> list[Program]:
+    """The program and all that its nodes are known to run, at any depth."""
+    found = [program]
+    for member in found:
+        for node in member.nodes.values():
+            inner = (program_of(graph) for graph in graphs_in(node))
+            found += [each for each in inner if each is not None and each not in found]
+    return found

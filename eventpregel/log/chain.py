@@ -1,6 +1,7 @@
 """The hash chain: each event's hash covers its envelope, its payload's text and the hash before."""
 
-from datetime import UTC, datetime
+import time
+from functools import lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -19,8 +20,14 @@ def link(previous: str, thread: str, offset: int, kind: str, at: str, payload: b
     return sha256(f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n{digest}".encode()).hexdigest()
 
 
+@lru_cache(maxsize=1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
 def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
+    seconds, micros = divmod(int(time.time() * 1e6), 1_000_000)
+    return f"{_second(seconds)}.{micros:06d}+00:00"
 
 
 def check(row: Row, previous: str, expected_offset: int) -> bytes:

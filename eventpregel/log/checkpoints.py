@@ -8,7 +8,7 @@ import orjson
 
 from eventpregel.core.errors import UnknownOffsetError
 from eventpregel.core.events import Body, Branched, RunEnded, StepPlanned, VersionsBumped
-from eventpregel.core.projection import Declaration, Frame, Projection, Task
+from eventpregel.core.projection import Declaration, Frame, Projection, Question, Task
 from eventpregel.log.chain import damaged
 from eventpregel.log.database import Row
 from eventpregel.log.ledger import Ledger, Segment
@@ -30,7 +30,8 @@ class Past(NamedTuple):
     frame: Frame
     seed: str
     declaration: Declaration
-    tasks: Sequence[Task] = ()
+    tasks: Sequence[Task]
+    waited: dict[str, list[Question]]  # by task: what it, or a subgraph of it, last paused on
 
 
 def checkpoint_id(reader: str, thread: str, offset: int) -> str:
@@ -137,9 +138,13 @@ def _read_forward(ledger: Ledger, ns: str, wanted: Sequence[Place]) -> list[Past
         if row[1] in offsets:
             frame = thread.frames[ns]
             live = list(frame.tasks.values())
-            current = Past(frame.copy(), thread.seed, thread.graphs[frame.graph], live)
+            current = Past(frame.copy(), thread.seed, thread.graphs[frame.graph], live, {})
         elif current is not None and type(body) is StepPlanned and body.ns == ns:
             current = current._replace(tasks=list(thread.frames[ns].tasks.values()))
+        elif current is not None and type(body) is RunEnded and body.ns == ns:
+            for task in current.tasks:
+                if waiting := [entry.question for entry in thread.waiting(current.frame, task)]:
+                    current.waited[task.id] = waiting
     if current is not None:
         close(current)
     return found

@@ -2,13 +2,13 @@
 
 import warnings
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import orjson
 
-from eventpregel.core.errors import CorruptLogError, LogError
+from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.chain import GENESIS, link, now, source_of
+from eventpregel.log.chain import GENESIS, link, now
 from eventpregel.log.database import DELETIONS, Database, Execute, Row
 
 
@@ -35,11 +35,9 @@ def delete_thread(database: Database, thread: str, *, forks: bool = False) -> li
 def _family(execute: Execute, thread: str) -> list[str]:
     """The thread and its forks to any depth, each after its source."""
     children = defaultdict(list)
-    starts = f"""SELECT {sql.COLUMNS} FROM events WHERE kind = 'branched' AND "offset" = 0"""
-    for row in execute(starts):
-        with suppress(CorruptLogError):  # A damaged fork must not block every deletion.
-            if row[0] != thread:
-                children[source_of(row).thread].append(row[0])
+    for fork, source in sql.forks(execute):
+        if fork != thread:
+            children[source.thread].append(fork)
     family = [thread]
     for name in family:
         family += sorted(children.pop(name, ()))

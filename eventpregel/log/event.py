@@ -88,7 +88,7 @@ def _updates(updates: Any, decode: Decode) -> list[dict[str, Any]]:
 
 
 _DECODERS: Final[Mapping[str, Callable[[Any, Decode], Any]]] = {
-    **dict.fromkeys(("input", "args", "result", "value", "answer"), _value),
+    **dict.fromkeys(("input", "args", "result", "value", "answer", "response_schema"), _value),
     **dict.fromkeys(("initial", "saved", "metadata", "values"), _keyed),
     "writes": _writes,
     "routes": _routes,

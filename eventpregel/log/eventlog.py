@@ -12,14 +12,14 @@ from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import pack, slot
 from eventpregel.core.projection import Projection
 from eventpregel.core.trees import Tree
-from eventpregel.log.chain import GENESIS, link
+from eventpregel.log.chain import GENESIS, link, now
 from eventpregel.log.codec import ValueCodec
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Batch
 from eventpregel.log.event import Event, view
 from eventpregel.log.ledger import Ledger, snapshot_faults
 from eventpregel.log.metadata import encode_metadata
-from eventpregel.log.records import serialise, thread_name, timestamp
+from eventpregel.log.records import serialise, thread_name
 from eventpregel.log.writer import LogWriter
 
 if TYPE_CHECKING:
@@ -107,13 +107,13 @@ class EventLog:
         source, offset, _, _, _, source_hash = ledger.locate(thread_name(thread), at)
         about = encode_metadata(metadata, ValueCodec())
         data = serialise(Branched(source, offset, source_hash, new_seed(), "cut", about))
-        now = timestamp()
-        chained = link(GENESIS, name, 0, Branched.kind, now, data)
+        at_time = now()
+        chained = link(GENESIS, name, 0, Branched.kind, at_time, data)
         lease = ledger.database.lock(name)
         try:
             if ledger.database.head(name) is not None:
                 raise LogError(f"Thread {name!r} already exists. Fork into a new name.")
-            row = (name, 0, Branched.kind, now, data.decode(), chained)
+            row = (name, 0, Branched.kind, at_time, data.decode(), chained)
             ledger.committer.wait(ledger.committer.enqueue(Batch(lease, [row])))
         finally:
             lease.release()
@@ -135,7 +135,7 @@ class EventLog:
         name, codec = thread_name(thread), ValueCodec()
         self._ledger.locate(name)
         with closing(LogWriter(self._ledger, name)) as writer:
-            place, call, effect = _open_effect(writer.thread, effect)
+            place, call, effect = open_effect(writer.thread, effect)
             packed = pack(
                 codec.encode(result), writer.thread.recent, slot("result", place[3], effect)
             )
@@ -209,7 +209,7 @@ def shown(thread: Projection, ns: str = "") -> dict[str, Tree]:
     return {key: frame.values[key] for key in keys if key in frame.values}
 
 
-def _open_effect(
+def open_effect(
     thread: Projection, wanted: str | None
 ) -> tuple[tuple[str, int, str, str], str, str]:
     calls = [
@@ -222,15 +222,13 @@ def _open_effect(
     matching = [found for found in calls if wanted is None or wanted in found[1:]]
     if len(matching) == 1:
         return matching[0]
-    listed = ", ".join(f"{name} (call {call})" for _, call, name in calls)
-    raise LogError(
-        f"{len(matching)} effects of thread {thread.thread!r} match {wanted!r}. "
-        + (
-            f"Name one of those in its unfinished tasks: {listed}."
-            if calls
-            else "No unfinished task has called one: fork at the effect's own event first."
+    if not calls:
+        raise LogError(
+            f"No unfinished task of thread {thread.thread!r} has called an effect."
+            " To replace a result, fork at the effect's own event first."
         )
-    )
+    listed = ", ".join(f"{name} (call {call})" for _, call, name in calls)
+    raise LogError(f"Name just one of the effects open in thread {thread.thread!r}: {listed}.")
 
 
 def is_export(location: Path) -> bool:

@@ -1,8 +1,5 @@
 """The one mapping between events and stored rows."""
 
-import time
-from functools import lru_cache
-
 import orjson
 
 from eventpregel.core.errors import LogError, UnstorableValueError
@@ -38,16 +35,6 @@ def parse(row: Row, previous: str, offset: int) -> Body:
             f"The {row[2]} event at offset {offset} of thread {row[0]!r} is not one that this"
             " version knows. Upgrade eventpregel."
         ) from None
-
-
-@lru_cache(maxsize=1)
-def _second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
-
-
-def timestamp() -> str:
-    seconds, micros = divmod(int(time.time() * 1e6), 1_000_000)
-    return f"{_second(seconds)}.{micros:06d}+00:00"
 
 
 def thread_name(given: object) -> str:

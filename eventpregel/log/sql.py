@@ -3,18 +3,20 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import chain
 from typing import Any, Final
 
 from eventpregel.core.errors import (
+    CorruptLogError,
     LogBusyError,
     LogError,
     ThreadBusyError,
     UnknownThreadError,
     did_you_mean,
 )
-from eventpregel.log.chain import source_of
+from eventpregel.log.chain import Source, source_of
 from eventpregel.log.database import (
     DELETIONS,
     FORMAT_VERSION,
@@ -136,6 +138,15 @@ def head(execute: Execute, thread: str) -> Row | None:
 def hash_at(execute: Execute, thread: str, offset: int) -> str | None:
     rows = execute('SELECT hash FROM events WHERE thread = ? AND "offset" = ?', (thread, offset))
     return rows[0][0] if rows else None
+
+
+def forks(execute: Execute) -> Iterator[tuple[str, Source]]:
+    """Each fork, with the event that it goes on from."""
+    for row in execute(
+        f"""SELECT {COLUMNS} FROM events WHERE kind = 'branched' AND "offset" = 0"""
+    ):
+        with suppress(CorruptLogError):  # One damaged fork must not hide the others.
+            yield row[0], source_of(row)
 
 
 def thread_of(batch: Batch) -> str:

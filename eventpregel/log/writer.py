@@ -11,10 +11,10 @@ from eventpregel.core.ids import new_seed
 from eventpregel.core.projection import Projection
 from eventpregel.core.trees import Tree
 from eventpregel.log import snapshots
-from eventpregel.log.chain import link
+from eventpregel.log.chain import link, now
 from eventpregel.log.database import Batch, Row, Snapshot
 from eventpregel.log.ledger import ROW_OVERHEAD, Ledger, Loaded, Segment
-from eventpregel.log.records import serialise, timestamp
+from eventpregel.log.records import serialise
 
 if TYPE_CHECKING:
     from eventpregel.log.committer import Ticket
@@ -58,6 +58,7 @@ class LogWriter(Writer):
 
     def __init__(self, ledger: Ledger, name: str) -> None:
         self.ledger = ledger
+        self.clock: Callable[[], str] = now  # An import keeps its source's times.
         self._lease = ledger.database.lock(name)
         try:
             self._start_from(ledger.latest(name).copy())
@@ -79,7 +80,7 @@ class LogWriter(Writer):
             raise LogError(f"Cannot append to thread {self.thread.thread!r}: {self._refusal}.")
         data = serialise(body)
         thread = self.thread
-        name, offset, at = thread.thread, thread.offset + 1, timestamp()
+        name, offset, at = thread.thread, thread.offset + 1, self.clock()
         chained = link(thread.hash, name, offset, body.kind, at, data)
         self._refusal = "an append was cut short"  # stands if Ctrl-C lands in the next lines
         if type(body) is Branched:

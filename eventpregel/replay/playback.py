@@ -1,6 +1,5 @@
 """The journal of a replayed attempt: it serves every call from the recording, and makes none."""
 
-from collections.abc import Collection
 from typing import TYPE_CHECKING, NoReturn
 
 from eventpregel.core.commands import MISSING
@@ -13,7 +12,7 @@ from eventpregel.replay.script import Moment
 from eventpregel.runtime.caching import LOOK_UP
 from eventpregel.runtime.flow import Flow, Sleep
 from eventpregel.runtime.journal import EffectCall, Journal, Live, Served, current_task
-from eventpregel.runtime.signals import GraphInterrupt
+from eventpregel.runtime.signals import Paused
 
 if TYPE_CHECKING:
     from eventpregel.replay.verdict import Verdict
@@ -48,12 +47,6 @@ class Playback(Journal):
     @property
     def uses_cache(self) -> bool:
         return any(record.name == LOOK_UP.name for record in self.task.effects.values())
-
-    def is_inside(self, scope: str, calls: Collection[str]) -> bool:
-        """Whether `scope` lies within one of these effects."""
-        while scope not in calls and scope in self.task.effects:
-            scope = self.task.effects[scope].scope
-        return scope in calls
 
     def missed_effects(self) -> list[tuple[str, EffectRecord, Moment]]:
         """The recorded attempt's calls not made so far. Those inside an effect never are."""
@@ -94,12 +87,13 @@ class Playback(Journal):
             self._confirm(call, record)  # asks if an earlier attempt left it open
         if record.status in ("returned", "raised"):
             self.served += 1
+            self._served.add(found)
         self.stop_if_through()
         if record.status == "returned" or record.status == "raised":
             return Served(record.status, record.value)
         if record.status == "suspended":
             self.suspended.add(found)
-            raise GraphInterrupt
+            raise Paused
         if not self.verdict.was_cut_short and current_task() is not None:
             yield Sleep(_PATIENCE)
         self.run_out()
@@ -128,10 +122,10 @@ class Playback(Journal):
             self.verdict.differ("effect", f"it now calls {call.name}()", MISSING, call.args)
         raise Stop
 
-    def ask(self, scope: str, value: Tree, *, bind: bool) -> Tree:
+    def ask(self, scope: str, value: Tree, *, bind: bool, schema: Tree = None) -> Tree:
         if ignore := self.verdict.ignore:
             for question in self.task.questions.values():
                 is_free = question.id not in self._claims(scope) and question.scope == scope
                 if is_free and alike(without(question.value, ignore), without(value, ignore)):
-                    return super().ask(scope, question.value, bind=bind)
-        return super().ask(scope, value, bind=bind)
+                    return super().ask(scope, question.value, bind=bind, schema=schema)
+        return super().ask(scope, value, bind=bind, schema=schema)

@@ -30,7 +30,7 @@ from eventpregel.runtime.overlay import Overlay
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import CURRENT, Scope
-from eventpregel.runtime.signals import GraphInterrupt
+from eventpregel.runtime.signals import Paused
 
 
 @attrs.define
@@ -199,7 +199,7 @@ class Replayer:
         if ending and ending.status == "failed":
             raise run.codec.decode_error(ending.error)
         if ending and ending.status == "paused":
-            raise GraphInterrupt
+            raise Paused
         journal.run_out()
 
     # Plans, barriers and edits

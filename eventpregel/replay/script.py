@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from eventpregel.core import events as ev
-from eventpregel.core.projection import Frame, Projection, Task
+from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
 from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
@@ -135,6 +135,9 @@ class Script:
 
     def _add(self, frame: Frame, check: Check) -> None:
         self._made = check
+        declared = check.thread.graphs.get(frame.graph)
+        if declared and IMPORTED in declared.outline and type(check.body) is not ev.RunStarted:
+            return  # Imported steps hold no effects, so running them would make live calls.
         if not frame.ns:
             self._ready.append(check)
         elif frame.caller:

@@ -23,6 +23,9 @@ from eventpregel.runtime.task import what_next
 if TYPE_CHECKING:
     from eventpregel.replay.playback import Playback
 
+_IMPOSED = ("eventpregel:NodeTimeoutError", "eventpregel:LiveCallError")
+"""Failures that come from outside a node, so that replay takes them as given."""
+
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
@@ -32,10 +35,8 @@ class Verdict:
         self.node = check.task.node if check.task else None
         self.found: list[tuple[int, Divergence]] = []
         body = check.body
-        timed_out = isinstance(body, ev.TaskFailed) and body.error["type"].endswith(
-            ":NodeTimeoutError"
-        )
-        self.was_cut_short = body is None or timed_out
+        stopped = isinstance(body, ev.TaskFailed) and body.error["type"] in _IMPOSED
+        self.was_cut_short = body is None or stopped
 
     def differ(
         self,

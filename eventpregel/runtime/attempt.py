@@ -12,8 +12,7 @@ from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Task
 from eventpregel.runtime.caching import through_cache
 from eventpregel.runtime.effects import Injected
-from eventpregel.runtime.flow import Call, Flow, Join, Request
-from eventpregel.runtime.journal import current_task
+from eventpregel.runtime.flow import Call, Flow, Join, Request, call_on, current_task
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import TimeoutPolicy
 from eventpregel.runtime.program import Action, Node, Router
@@ -26,7 +25,7 @@ from eventpregel.runtime.scope import (
     Runtime,
     Scope,
 )
-from eventpregel.runtime.signals import ParentCommand
+from eventpregel.runtime.signals import GraphInterrupt, ParentCommand, Paused
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
@@ -79,10 +78,11 @@ class Attempt:
     def config(self) -> dict[str, Any]:
         run, node = self.run, self.node
         config, ns = dict(run.config), run.frame.child_ns(self.task)
+        thread_id = run.configurable.get("thread_id")
         config["configurable"] = {**run.configurable, "checkpoint_ns": ns, SCOPE_KEY: self.scope}
         config["metadata"] = {
             **config.get("metadata", {}),
-            **({"thread_id": run.configurable["thread_id"]} if run.writer.durable else {}),
+            **({} if thread_id is None else {"thread_id": thread_id}),
             "langgraph_step": self.step,
             "langgraph_node": node.name,
             "langgraph_triggers": trigger_names(self.task),
@@ -140,9 +140,7 @@ class Attempt:
     def input(self) -> Any:
         run, task, reads = self.run, self.task, self.node.reads
         if task.sent:
-            arg = run.codec.decode(task.arg)
-            untracked = run.overlay.sent.get(id(task.arg))
-            return arg | untracked[1] if untracked else arg
+            return run.overlay.arg(task.arg, run.codec)
         state = gather(reads, run.frame.values, run.codec, overlay=run.overlay.values)
         return present(reads, state, run.frame.last_step - self.step)
 
@@ -177,26 +175,30 @@ class Attempt:
 
     def execute(self) -> Flow[Output]:
         """Run user code up to the point where its writes and routes are known."""
-        observer, result = self.run.observer, None
+        observer, journal = self.run.observer, self.journal
         token = CURRENT.set(self.scope)
         try:
-            if observer is not None:
-                observer.enter(self)
+            if observer is not None and (request := observer.enter(self)):
+                yield request
             result = yield from self._call_node()
             output = yield from self.conclude(result)
-            if self.journal.in_flight:
-                yield from self._wait_for_stragglers()
+            if journal.in_flight or journal.loose_ends:
+                yield from self.wait_for_stragglers()
+        except GeneratorExit:
+            raise
         except BaseException as error:
-            if not isinstance(error, GeneratorExit | NodeTimeoutError):
-                yield from self._wait_for_stragglers(stop=not isinstance(error, Exception))
-            if observer is not None:
-                observer.leave(self, None, error)
+            if isinstance(error, NodeTimeoutError) or not isinstance(error, Exception):
+                self._stop_stragglers()
+            if not isinstance(error, NodeTimeoutError):  # A retry need not wait for them.
+                yield from self.wait_for_stragglers()
+            if observer is not None and (request := observer.leave(self, None, error)):
+                yield request
             raise
         finally:
-            self.is_over = True
+            self.is_over = journal.is_over = True
             CURRENT.reset(token)
-        if observer is not None:
-            observer.leave(self, result, None)
+        if observer is not None and (request := observer.leave(self, result, None)):
+            yield request
         if self.journal.asked:
             message = (
                 f"Node {self.node.name!r} caught the GraphInterrupt of a question and went on."
@@ -216,6 +218,13 @@ class Attempt:
             return (yield from self._call_action(node.action))
         except ParentCommand as command:
             return command.args[0]
+        except GraphInterrupt as pause:
+            if isinstance(pause, Paused):
+                raise
+            raise TypeError(
+                f"Node {node.name!r} raised GraphInterrupt itself, which cannot be answered."
+                " Call interrupt(question) instead."
+            ) from pause
 
     def _call_action(self, action: Action) -> Flow[Any]:
         if (executor := self.run.executor) is not None:
@@ -233,6 +242,8 @@ class Attempt:
             result.close()
             raise needs_loop(node.name)
         output = Output(run.program, run.codec, node.name, run.id_seed(self.task))
+        if run.parent is not None:
+            output.parent = run.parent.attempt.run.program
         output.take(node, result)
         if output.to_parent:
             if run.parent is None:
@@ -241,14 +252,17 @@ class Attempt:
                     " none. Leave `graph` out, or run this graph as a subgraph."
                 )
         elif self.failure is None:
-            yield from self.route(output)
+            yield from self.route(output, result)
         return output
 
-    def route(self, output: Output) -> Flow[None]:
+    def route(self, output: Output, result: Any = None) -> Flow[None]:
         """Add where the node's edges lead, and what its routers choose given its writes."""
         output.follow_edges(self.node)
         for router in self.node.routers:
-            choice = yield self.request(router.action, self._router_input(router, output))
+            state = self._router_input(router, output)
+            if router.sees_result and type(result) is dict and type(state) is dict:
+                state |= {key: value for key, value in result.items() if key not in state}
+            choice = yield self.request(router.action, state)
             output.go("router", choice, router.targets)
 
     def _router_input(self, router: Router, output: Output) -> Any:
@@ -265,14 +279,24 @@ class Attempt:
             run.barrier.validate(run.frame, [draft], changed)  # blames the write, if it is at fault
             raise
 
-    def _wait_for_stragglers(self, *, stop: bool = False) -> Flow[None]:
+    def _stop_stragglers(self) -> None:
+        self.journal.is_stopping = True
+        for job in list(self.journal.in_flight.values()):
+            if job is not None and job is not current_task():
+                call_on(job.get_loop(), job.cancel)
+
+    def wait_for_stragglers(self) -> Flow[None]:
         """Let the effects, tasks and subgraphs still running beside the node reach the log."""
+        journal = self.journal
         while waiting := [
             done
-            for done, loop in list(self.journal.in_flight.items())
-            if loop is None or (loop.is_running() and not stop)
+            for done, job in list(journal.in_flight.items())
+            if job is None
+            or (job is not current_task() and job.get_loop().is_running() and not job.done())
         ]:
             yield Join(waiting[-1])
+        while journal.loose_ends and not journal.is_stopping:
+            yield from journal.loose_ends.pop()()
 
 
 def _has_default(function: Callable[..., Any], name: str) -> bool:

@@ -22,6 +22,7 @@ from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import CURRENT
+from eventpregel.runtime.task import run_task
 from eventpregel.runtime.views import config_of
 
 COPY = "__copy__"
@@ -48,14 +49,16 @@ def edit(
         raise ValueError("bulk_update_state needs at least one superstep, each with an update.")
     run = Run(program, options, new_crew(options, is_async=is_async))
     with holding(run):
-        yield run.crew.blocking(partial(_open, run, locate))
+        went_back = yield run.crew.blocking(partial(_open, run, locate))
+        if not went_back:
+            yield from _take_input(run)
         for updates in supersteps:
             yield from _superstep(run, [StateUpdate(*update) for update in updates])
         yield Commit(run.writer)
         return config_of(options.thread, run.ns, run.frame.checkpoint)
 
 
-def _open(run: Run, locate: Callable[[Projection, str], Program]) -> None:
+def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
     take_thread(run)
     writer, ns = run.writer, run.options.ns
     assert isinstance(writer, LogWriter)
@@ -71,6 +74,17 @@ def _open(run: Run, locate: Callable[[Projection, str], Program]) -> None:
     run.attach(run.session, ns)
     run.frame = writer.thread.frames[ns]
     settle(run, inherited=True)
+    return place is not None
+
+
+def _take_input(run: Run) -> Flow[None]:
+    """A thread cut just after an input applies it first, so that the edit comes on top."""
+    frame = run.frame
+    if any(due.node == START for due in frame.agenda):
+        _plan_for(run, ())
+    for task in list(frame.tasks.values()):
+        if task.node == START and task.writes is None and task.error is None:
+            yield from run_task(run, task)
 
 
 def _superstep(run: Run, updates: Sequence[StateUpdate]) -> Flow[None]:
@@ -157,7 +171,7 @@ def _decide(run: Run, updates: Sequence[StateUpdate]) -> tuple[EditMode, list[st
 def _infer(run: Run, frame: Frame, tasks: Sequence[Task]) -> tuple[EditMode, list[str]]:
     """Write as the node that wrote last, so that its routers see the edit."""
     nodes, ran = run.program.nodes, frame.ran
-    if any(task.node == START and task.error is not None for task in tasks):
+    if any(task.node == START for task in tasks):
         return "stand_in", [START]
     if frame.checkpoint is None:
         return ("reroute", [START]) if START in nodes else ("keep", [""])

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ import attrs
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import LiveCallError, LogError, UnstorableValueError
 from eventpregel.core.trees import Tree
-from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
+from eventpregel.runtime.flow import Call, Flow, Request, adrive, current_task, drive
 from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import CURRENT, SCOPE_KEY, Runtime, Scope, require_scope
@@ -34,6 +33,10 @@ def _is_injected(value: Any) -> bool:
     return isinstance(value, Runtime | Injected)
 
 
+def _names(given: Collection[str]) -> Collection[str]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
 @attrs.frozen
 class Effect:
     """How the calls of one function are told apart and logged."""
@@ -41,7 +44,7 @@ class Effect:
     name: str
     signature: inspect.Signature | None = None
     key: Callable[..., object] | str | None = None
-    ignore: Collection[str] = ()
+    ignore: Collection[str] = attrs.field(default=(), converter=_names)
     fresh_on_retry: bool = False
     at_most_once: bool = False
 
@@ -55,7 +58,7 @@ class Effect:
         try:
             tree = encode(scope.journal.codec, named, f"{self.name}()", scope.attempt.node.name)
         except UnstorableValueError as error:
-            error.reason += f" Or leave it out of the log: @effect(ignore={list(error.path[:1])})."
+            error.reason += f" Or leave it out of the log: ignore={list(error.path[:1])}."
             raise
         flags = None if key is None else str(key), self.fresh_on_retry, self.at_most_once
         return scope.journal.identify(EffectCall(self.name, scope.path, tree, digest(tree), *flags))
@@ -103,7 +106,7 @@ def recording_scope() -> Scope | None:
 def in_flight(journal: Journal, *, is_async: bool) -> Iterator[None]:
     """Keep the attempt from ending while this runs beside it."""
     done: Future[None] = Future()
-    journal.in_flight[done] = sys.modules["asyncio"].get_running_loop() if is_async else None
+    journal.in_flight[done] = current_task() if is_async else None
     try:
         yield
     finally:
@@ -144,9 +147,13 @@ def perform(scope: Scope, live: Live, body: Request) -> Flow[Tree]:
 def record(scope: Scope, call: EffectCall, body: Callable[[], Any], *, is_async: bool) -> Flow[Any]:
     """The call's result: from the log, or from `body` and then in the log."""
     with in_flight(scope.journal, is_async=is_async):
-        opened = yield from scope.journal.open(call)
-        if isinstance(opened, Live):
-            opened = Served("returned", (yield from perform(scope, opened, Call(body))))
+        let_go = yield from scope.journal.hold(call)
+        try:
+            opened = yield from scope.journal.open(call)
+            if isinstance(opened, Live):
+                opened = Served("returned", (yield from perform(scope, opened, Call(body))))
+        finally:
+            let_go()
         # Decoded even when live, so that the caller sees what a later attempt will see.
         return unwrap(scope.journal, call, opened)
 
@@ -230,7 +237,7 @@ def effect(
             function,
             name,
             key=key,
-            ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
+            ignore=ignore,
             fresh_on_retry=fresh_on_retry,
             at_most_once=at_most_once,
         )

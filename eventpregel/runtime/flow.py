@@ -4,6 +4,7 @@ Every rule of a run is written once, as a *flow*: a generator that yields a requ
 has to wait, and is sent the outcome. A driver carries the requests out, by blocking or by awaiting.
 """
 
+import sys
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future, wait
@@ -182,3 +183,12 @@ async def aiterate(flow: Flow[Any]) -> AsyncGenerator[Any, None]:
             with suppress(Cancelled):
                 await _astep(flow, Cancelled(), stream=False)
             raise
+
+
+def current_task() -> Any:
+    """The asyncio task that is running on this thread, if any."""
+    asyncio = sys.modules.get("asyncio")
+    try:
+        return asyncio and asyncio.current_task()
+    except RuntimeError:
+        return None

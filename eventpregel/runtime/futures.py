@@ -2,13 +2,14 @@
 
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Generator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import attrs
 
+from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.caching import cached, code_of
 from eventpregel.runtime.effects import Effect, describe, is_async_callable, perform, unwrap
 from eventpregel.runtime.flow import Call, Cancelled, Flow, Join, Request, adrive, drive
@@ -54,7 +55,7 @@ class _Task:
         # The task gets copies, so that it cannot race with its caller over them.
         codec = scope.attempt.run.program.volatile_barrier.codec
         args, kwargs = codec.decode(codec.encode((args, kwargs)))
-        flow = self._attempts(scope, call, args, kwargs)
+        flow = self._run(scope, call, args, kwargs)
         if current_task() is None:
             return self._on_thread(scope, flow)
         import asyncio
@@ -63,7 +64,7 @@ class _Task:
             return asyncio.wrap_future(self._on_thread(scope, flow))
         turn = _take_slot(scope) if scope.attempt.run.max_concurrency else None
         job = asyncio.ensure_future(adrive(_after(turn, flow)))
-        job.add_done_callback(_track(scope, turn, asyncio.get_running_loop()))
+        job.add_done_callback(_track(scope, turn, job))
         return job
 
     def _on_thread(self, scope: Scope, flow: Flow[Any]) -> TaskFuture[Any]:
@@ -89,27 +90,38 @@ class _Task:
         turn.add_done_callback(lambda _: thread.start())
         return future
 
-    def _attempts(
-        self, scope: Scope, call: EffectCall, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Flow[Any]:
+    def _run(self, scope: Scope, call: EffectCall, args: Any, kwargs: Any) -> Flow[Any]:
+        if scope.attempt.journal.is_stopping or scope.attempt.run.is_cancelled():
+            raise Cancelled
+        let_go = yield from scope.journal.hold(call)
+        try:
+            return (yield from self._attempts(scope, call, args, kwargs))
+        finally:
+            let_go()
+
+    def _attempts(self, scope: Scope, call: EffectCall, args: Any, kwargs: Any) -> Flow[Any]:
         journal, run, number = scope.journal, scope.attempt.run, 1
-        while isinstance(opened := (yield from journal.open(call)), Live):
+        while True:
+            opened = yield from journal.open(call)
             try:
+                if not isinstance(opened, Live):
+                    # A logged failure may have tries left, if a crash came before the next.
+                    number = journal.tries(call)
+                    return unwrap(journal, call, opened)
                 tree = yield from perform(scope, opened, self._body(call, args, kwargs))
             except GraphBubbleUp:
                 raise
             except Exception as error:
-                delay = retry_delay(self.retry, error, number)
-                if delay is None:
+                delay = None if journal.is_replay else retry_delay(self.retry, error, number)
+                if delay is None or (isinstance(opened, Served) and opened.outcome != "raised"):
                     raise
                 journal.retry(error, call.id)
                 if not (yield from wait_to_retry(run, delay)):
                     raise Cancelled from error
                 number += 1
             else:
-                run.streams.emit("updates", lambda _: {call.name: journal.codec.decode(tree)})  # noqa: B023
+                run.streams.emit("updates", functools.partial(_update, journal.codec, call, tree))
                 return unwrap(journal, call, Served("returned", tree))
-        return unwrap(journal, call, opened)
 
     def _body(self, call: EffectCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         body: Callable[[], Any] = functools.partial(self.function, *args, **kwargs)
@@ -134,6 +146,10 @@ class _Task:
         return Call(functools.partial(driver, look_up()))
 
 
+def _update(codec: Codec, call: EffectCall, result: Tree, _: object) -> dict[str, Any]:
+    return {call.name: codec.decode(result)}
+
+
 def _just(request: Request) -> Flow[Any]:
     return (yield request)
 
@@ -155,11 +171,11 @@ def _take_slot(scope: Scope) -> Future[None]:
     return lent
 
 
-def _track(scope: Scope, turn: Future[None] | None, loop: Any) -> Callable[[Any], None]:
+def _track(scope: Scope, turn: Future[None] | None, job: Any) -> Callable[[Any], None]:
     """Keep the attempt open for a task. Returns what to call when the task has ended."""
     done: Future[None] = Future()
     in_flight = scope.attempt.journal.in_flight
-    in_flight[done] = loop
+    in_flight[done] = job
 
     def release(_: object) -> None:
         with scope.journal.writer.lock:
@@ -178,8 +194,8 @@ def _track(scope: Scope, turn: Future[None] | None, loop: Any) -> Callable[[Any]
 
 
 class _Decorator:
-    def __init__(self, name: str | None, **policies: Any) -> None:
-        self._name, self._policies = name, policies
+    def __init__(self, name: str | None, ignore: Collection[str], **policies: Any) -> None:
+        self._name, self._ignore, self._policies = name, ignore, policies
 
     @overload
     def __call__(self, function: Callable[P, Awaitable[R]]) -> Callable[P, TaskFuture[R]]: ...
@@ -187,7 +203,7 @@ class _Decorator:
     def __call__(self, function: Callable[P, R]) -> Callable[P, TaskFuture[R]]: ...
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         name = self._name or getattr(function, "__name__", None)
-        spec = _Task(function, describe(function, name), **self._policies)
+        spec = _Task(function, describe(function, name, ignore=self._ignore), **self._policies)
         if spec.timeout is not None and not is_async_callable(function):
             raise ValueError(f"Task {name!r} blocks, so a timeout cannot stop it. Make it async.")
 
@@ -206,6 +222,7 @@ def task(function: Callable[P, R], /) -> Callable[P, TaskFuture[R]]: ...
 def task(
     *,
     name: str | None = ...,
+    ignore: Collection[str] = ...,
     retry_policy: Retries = ...,
     cache_policy: CachePolicy | None = ...,
     timeout: Timeout = ...,
@@ -215,16 +232,19 @@ def task(
     /,
     *,
     name: str | None = None,
+    ignore: Collection[str] = (),
     retry_policy: Retries = None,
     cache_policy: CachePolicy | None = None,
     timeout: Timeout = None,
 ) -> Any:
     """Make a function start at once, beside the node that calls it, and return a future.
 
-    Like an effect, it is served from the log once it has returned.
+    Like an effect, it is served from the log once it has returned, and the arguments named in
+    `ignore` are neither logged nor part of its identity.
     """
     decorator = _Decorator(
         name,
+        ignore,
         retry=retry_policies(retry_policy),
         cache=cache_policy,
         timeout=timeout_policy(timeout),

@@ -9,32 +9,48 @@ from eventpregel.core.errors import UnknownInterruptError
 from eventpregel.core.projection import Frame, Projection, Task, Waiting
 from eventpregel.core.trees import Codec
 from eventpregel.runtime.outputs import encode
+from eventpregel.runtime.questions import shown
 from eventpregel.runtime.scope import require_scope
 
 _ID = re.compile("[0-9a-f]{32}")
 
 
-def interrupt(value: Any, *, bind: bool = True) -> Any:
+def interrupt(value: Any, *, bind: bool = True, response_schema: Any = None) -> Any:
     """Pause the run with `value` as a question, and return the answer once there is one.
 
     On resuming, the node runs again from its start. The answer belongs to the question that was
     shown: if the node now asks something else, the run raises `QuestionChangedError`, unless the
     state was edited meanwhile or `bind` is false.
+
+    `response_schema` describes the answer: a JSON Schema, which is only shown; or a type, which
+    pydantic validates the answer into. An invalid answer raises, and the question stays open.
     """
     scope = require_scope("interrupt()")
     if not scope.attempt.is_task:
         raise RuntimeError("A router cannot call interrupt() during update_state. Ask in a node.")
     codec = scope.journal.codec
     question = encode(codec, value, "interrupt", scope.attempt.node.name)
-    return codec.decode(scope.journal.ask(scope.path, question, bind=bind))
+    adapter = None
+    if response_schema is not None and not isinstance(response_schema, dict):
+        from pydantic import TypeAdapter
+
+        adapter = TypeAdapter(response_schema)
+    schema = codec.encode(adapter.json_schema() if adapter else response_schema)
+    answer = codec.decode(scope.journal.ask(scope.path, question, bind=bind, schema=schema))
+    try:
+        return adapter.validate_python(answer) if adapter else answer
+    except ValueError as error:
+        scope.journal.refuse_answer(scope.path, question, error)
 
 
 def listed(
     thread: Projection, frame: Frame, codec: Codec, task: Task | None = None
 ) -> tuple[Interrupt, ...]:
     """The open questions that no edit has come after."""
+    if frame.intent is not None:
+        return ()
     return tuple(
-        Interrupt(codec.decode(question.value), question.id)
+        shown(question, codec)
         for _, _, question in thread.waiting(frame, task)
         if question.edits == thread.edits
     )

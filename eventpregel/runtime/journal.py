@@ -1,30 +1,21 @@
-"""What one attempt of a task does to the log before it ends: effects, questions and subgraphs.
+"""The effects of one attempt: which are served from the log, and which are made and logged."""
 
-A task may run many times. Its record in the projection holds what earlier attempts did, and the
-journal matches each call of this attempt against that record.
-"""
-
-import sys
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import attrs
 
-from eventpregel.core.commands import MISSING, Interrupt
-from eventpregel.core.deltas import same
-from eventpregel.core.digest import digest
-from eventpregel.core.errors import QuestionChangedError
-from eventpregel.core.events import EffectFinished, EffectStarted, InterruptRaised, Origin, Outcome
-from eventpregel.core.ids import long_id, short_id, uuid_text
-from eventpregel.core.packing import pack, slot
-from eventpregel.core.projection import EffectRecord, Question, Task
+from eventpregel.core.events import EffectFinished, EffectStarted, Origin, Outcome
+from eventpregel.core.ids import short_id, uuid_text
+from eventpregel.core.packing import slot
+from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
 from eventpregel.log.ledger import Ledger, Segment
-from eventpregel.runtime.flow import Commit, Flow
-from eventpregel.runtime.signals import GraphInterrupt
+from eventpregel.runtime.flow import Commit, Flow, Join
+from eventpregel.runtime.flow import current_task as current_task
+from eventpregel.runtime.questions import Questions
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
@@ -72,67 +63,71 @@ class Tap(Protocol):
         """The call is about to be made. Raise to prevent that."""
 
 
-class Asked(NamedTuple):
-    question: Question
-    aside: bool  # from a coroutine of its own, which may have overtaken another
+class _Raised(NamedTuple):
+    call: str
+    error: BaseException
+    calls_before: int
 
 
-class Journal:
+class Journal(Questions):
     is_replay = False
+    is_over = False
+    is_stopping = False
 
     def __init__(self, run: "Run", task: Task, attempt: int) -> None:
-        self.run, self.task, self.attempt = run, task, attempt
-        self.codec = run.codec
-        self.writer = run.writer
-        self.place = (run.ns, run.frame.step + 1, task.id, task.node)
-        self.claimed: dict[str, set[str]] = {}
-        """By scope: the ids of the calls, questions and subgraphs that this attempt has met."""
-        self.asked: list[Asked] = []
-        self.lane: object = None  # the asyncio task in which the node itself runs
-        self.in_flight: dict[Future[Any], Any] = {}  # each with the event loop that it needs
-        self._counts: dict[str, Counter[str]] = {}
-        self._raised: list[tuple[str, BaseException]] = []
+        super().__init__(run, task, attempt)
+        self.in_flight: dict[Future[Any], Any] = {}
+        """What runs beside the node, each with its asyncio task, or None if it blocks."""
+        self.setbacks: dict[str, EffectCall] = {}
+        """By id: calls whose result reports a failure, such as an HTTP 500."""
+        self.loose_ends: list[Callable[[], Flow[None]]] = []
+        """To run when the attempt ends, unless it is cancelled: they log streams left open."""
+        self._held: dict[str, Future[None]] = {}
+        self._calls = 0
+        self._served: set[str] = set()
+        self._raised: list[_Raised] = []
         self._afresh: set[str] = set()
+
+    def follow(self, earlier: "Journal") -> None:
+        """An attempt that timed out may have left calls running."""
+        self.in_flight, self._held = earlier.in_flight, earlier._held
 
     @property
     def uses_cache(self) -> bool:
         return self.run.cache is not None
 
-    def count(self, scope: str, what: str) -> int:
-        """How many times `what` has come up in `scope` before."""
-        with self.writer.lock:
-            counts = self._counts.setdefault(scope, Counter())
-            counts[what] += 1
-            return counts[what] - 1
-
-    def enter(self, scope: str) -> None:
-        """A scope's code starts from the top."""
-        self._counts.pop(scope, None)
-        self.claimed.pop(scope, None)
-
-    def _claims(self, scope: str) -> set[str]:
-        return self.claimed.setdefault(scope, set())
-
-    def pack(self, tree: Tree, name: str) -> Tree:
-        return pack(tree, self.writer.thread.recent, name) if self.writer.durable else tree
-
-    # Effects
+    def is_inside(self, scope: str, calls: Collection[str]) -> bool:
+        """Whether `scope` lies within one of these effects."""
+        while scope not in calls and scope in self.task.effects:
+            scope = self.task.effects[scope].scope
+        return scope in calls
 
     def identify(self, call: EffectCall) -> EffectCall:
         """The call with its id, which is the same in every attempt."""
         if call.key is None:
-            what = f"{call.name}/{call.digest}"
-            what += f"/{self.count(call.scope, what)}"
+            what = f"{call.scope}/{call.name}/{call.digest}"
+            found = short_id(f"{what}/{self.count(call.scope, what)}")
         else:
-            what = f"{call.name}#{call.key}"
-        call = attrs.evolve(call, id=short_id(f"{call.scope}/{what}"))
-        self._claims(call.scope).add(call.id)
-        return call
+            # A key stands for one call, until that call fails and the node itself tries again.
+            found, failed = _stem(call), {raised.call for raised in self._raised}
+            while found in failed and found in self._claims(call.scope):
+                found = short_id(found)
+        self._calls += 1
+        self._claims(call.scope).add(found)
+        return attrs.evolve(call, id=found)
+
+    def hold(self, call: EffectCall) -> Flow[Callable[[], None]]:
+        """Wait until nobody else is making this very call. Returns how to let the next one in."""
+        mine: Future[None] = Future()
+        while (holder := self._held.setdefault(call.id, mine)) is not mine:
+            yield Join(holder)
+        return lambda: self._held.pop(call.id).set_result(None)
 
     def open(self, call: EffectCall) -> Flow[Served | Live]:
         """Serve the call from the log, or log that it starts."""
         record = self.task.effects.get(call.id)
         if record and record.status in ("returned", "raised") and call.id not in self._afresh:
+            self._served.add(call.id)
             return Served("returned" if record.status == "returned" else "raised", record.value)
         self._afresh.discard(call.id)
         tap = self.run.session.tap
@@ -153,12 +148,13 @@ class Journal:
         with self.writer.lock:
             if record is None or (record.fresh_on_retry and record.status == "forgotten"):
                 starts = record.starts if record else 0
-                key = uuid_text(f"{self.writer.thread.seed}/{self.task.id}/{call.id}/{starts}")
+                stem = call.id if call.key is None else _stem(call)
+                key = uuid_text(f"{self.writer.thread.seed}/{self.task.id}/{stem}/{starts}")
             else:
                 key = record.idempotency_key
             args = self.pack(call.args, slot("args", self.task.node, call.name))
             flags = call.key, call.fresh_on_retry, call.at_most_once
-            self._check_open()
+            self._check_open(self.is_over)
             self.writer.append(
                 EffectStarted(
                     *self.place, call.id, call.name, args, call.digest, key, call.scope, *flags
@@ -184,9 +180,9 @@ class Journal:
             )
         yield Commit(self.writer)
 
-    def _check_open(self) -> None:
+    def _check_open(self, too_late: bool = False) -> None:
         frame = self.writer.thread.frames.get(self.run.ns)
-        if frame is None or frame.tasks.get(self.task.id) is not self.task:
+        if too_late or frame is None or frame.tasks.get(self.task.id) is not self.task:
             raise RuntimeError(
                 f"An effect outlived its task, {self.task.node!r}, and cannot be logged."
                 " Wait for the threads and coroutines that a node starts before it returns."
@@ -197,8 +193,10 @@ class Journal:
         reason, earlier = "its outcome is unknown", record
         if record is None:
             reason, earlier = "it was made with other arguments", self._rival(call)
-        elif record.status != "started":
+        elif record.status == "suspended":
             earlier = None
+        elif record.status != "started":
+            reason = "it raised an error, and may have taken effect all the same"
         if earlier is None:
             return None
         question = {
@@ -210,143 +208,71 @@ class Journal:
             "answer_with": "'call' to make the call, or {'result': value} to go on without it",
         }
         while True:
-            answer = self.ask(f"{call.id}:{earlier.starts}", question, bind=True)
+            answer = self.ask(f"{call.id}:{record.starts if record else 0}", question, bind=True)
             if answer == "call":
                 return None
             if type(answer) is dict and list(answer) == ["result"]:
                 return Served("returned", answer["result"])
 
     def _rival(self, call: EffectCall) -> EffectRecord | None:
+        """An earlier attempt's call of the same effect that this attempt has not come to."""
         for other, record in list(self.task.effects.items()):
             if (
-                (record.scope, record.name) == (call.scope, call.name)
-                and other not in self._claims(call.scope)
-                and record.status in ("started", "returned")
+                record.name == call.name
+                and record.status in ("started", "returned", "forgotten")
                 and record.edits == self.writer.thread.edits
+                and other not in self._claims(record.scope)
+                and not self.is_inside(record.scope, self._served)
             ):
                 return record
         return None
 
+    def tries(self, call: EffectCall) -> int:
+        """How often the call has been started, in all attempts."""
+        record = self.task.effects.get(call.id)
+        return record.starts if record else 0
+
     def note_error(self, call: str, error: BaseException) -> BaseException:
-        self._raised.append((call, error))
+        self._raised.append(_Raised(call, error, self._calls))
         return error
 
     def spoiled_by(self, error: BaseException, scope: str = "") -> list[str]:
         """The calls to make afresh now that `error` has failed an attempt of `scope`."""
-        causes = {id(cause) for cause in _causes(error)}
-        calls = [call for call, raised in self._raised if id(raised) in causes]
-        effects = dict(self.task.effects)
-
-        def is_within(path: str) -> bool:
-            while path != scope and path in effects:
-                path = effects[path].scope
-            return path == scope or not scope
-
-        calls += [
+        causes, contexts = _causes(error, implicit=False), _causes(error, implicit=True)
+        # An error that was only being handled counts as caught, once another call has followed.
+        calls = [
             call
-            for call, record in effects.items()
-            if record.fresh_on_retry and record.status == "returned" and is_within(record.scope)
+            for call, raised, before in self._raised
+            if id(raised) in (contexts if before == self._calls else causes)
         ]
+        effects = dict(self.task.effects)
+        doubted = [(call.id, call.scope) for call in list(self.setbacks.values())]
+        doubted += [
+            (call, record.scope)
+            for call, record in effects.items()
+            if record.fresh_on_retry and record.status == "returned"
+        ]
+        calls += [call for call, where in doubted if not scope or self.is_inside(where, [scope])]
         return [call for call in dict.fromkeys(calls) if call in effects]
 
     def retry(self, error: BaseException, scope: str) -> None:
         """Part of this attempt failed and is about to run again."""
         self._afresh.update(self.spoiled_by(error, scope))
 
-    # Questions
 
-    def ask(self, scope: str, value: Tree, *, bind: bool) -> Tree:
-        """The answer to this question, or `GraphInterrupt` if it has none yet."""
-        fingerprint = digest(value)
-        with self.writer.lock:
-            claims, edits = self._claims(scope), self.writer.thread.edits
-            known = [q for q in self.task.questions.values() if q.scope == scope]
-            free = [q for q in known if q.id not in claims and q.status != "replaced"]
-            found = next((q for q in free if q.digest == fingerprint), None)
-            if found is None and free:
-                first = free[0]
-                loose = first.status == "answered" and first.alone and first.edits < edits
-                found = first if loose or not bind else None
-            if found is None:
-                twins = sum(q.digest == fingerprint for q in known) + self.count(scope, fingerprint)
-                new_id = long_id(f"{self.task.id}/{scope}/{fingerprint}/{twins}")
-                found = Question(new_id, scope, value, fingerprint, True, -1)
-            claims.add(found.id)
-            if found.status == "answered":
-                return found.answer
-            self.asked.append(Asked(found, self._is_aside()))
-        raise GraphInterrupt((Interrupt(self.codec.decode(found.value), found.id),))
-
-    def _is_aside(self) -> bool:
-        return self.lane is not None and current_task() not in (None, self.lane)
-
-    def suspend(self) -> QuestionChangedError | None:
-        """Log this attempt's open questions. Returns an error if one displaced an answer."""
-        changed = None
-        per_scope = Counter(asked.question.scope for asked in self.asked)
-        with self.writer.lock:
-            for question, aside in sorted(self.asked, key=lambda asked: asked.question.id):
-                if question.edits == self.writer.thread.edits:
-                    continue  # logged before, and still listed
-                is_new = question.id not in self.task.questions
-                stale = self._unclaimed(question.scope) if is_new and not aside else []
-                if answered := next((q for q in stale if q.status == "answered"), None):
-                    values = map(self.codec.decode, (answered.value, question.value))
-                    if answered.edits == self.writer.thread.edits:
-                        changed = changed or QuestionChangedError(self.task.node, *values)
-                value = self.pack(question.value, slot("question", self.task.node))
-                alone = per_scope[question.scope] == 1 and not aside
-                about = question.digest, question.scope, self.attempt, alone, [q.id for q in stale]
-                ns, step, task, node = self.place
-                self.writer.append(
-                    InterruptRaised(ns, step, task, node, question.id, value, *about)
-                )
-        return changed
-
-    def _unclaimed(self, scope: str) -> list[Question]:
-        return [
-            q
-            for q in self.task.questions.values()
-            if q.scope == scope and q.status != "replaced" and q.id not in self._claims(scope)
-        ]
-
-    # Subgraphs
-
-    def claim_child(self, scope: str, name: str, given: Tree = MISSING) -> str:
-        """The id of this call of a subgraph: that of an earlier attempt's, if there was one."""
-        with self.writer.lock:
-            claims, graphs = self._claims(scope), self.writer.thread.graphs
-            free = [
-                (call, child)
-                for call, child in self.task.children.items()
-                if child.scope == scope
-                and call not in claims
-                and graphs[child.graph].outline["name"] == name
-            ]
-            # Concurrent calls may come in any order, and an edit may have changed the input.
-            call = next((call for call, child in free if same(child.input, given)), None)
-            if call is None:
-                call = free[0][0] if free else str(len(self.task.children))
-            claims.add(call)
-            return call
+def _stem(call: EffectCall) -> str:
+    return short_id(f"{call.scope}/{call.name}#{call.key}")
 
 
-def current_task() -> object:
-    asyncio = sys.modules.get("asyncio")
-    try:
-        return asyncio and asyncio.current_task()
-    except RuntimeError:
-        return None
-
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def _causes(error: BaseException, *, implicit: bool) -> set[int]:
+    """The identities of an error and of those behind it."""
     seen: set[int] = set()
     stack: list[BaseException | None] = [error]
     while stack:
         cause = stack.pop()
         if cause is not None and id(cause) not in seen:
             seen.add(id(cause))
-            yield cause
-            stack += [cause.__cause__, cause.__context__]
+            stack += [cause.__cause__, cause.__context__ if implicit else None]
             if isinstance(cause, BaseExceptionGroup):
                 stack += cause.exceptions
+    return seen

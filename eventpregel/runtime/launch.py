@@ -27,12 +27,12 @@ from eventpregel.runtime.opening import (
     start,
 )
 from eventpregel.runtime.options import Options
-from eventpregel.runtime.outputs import Output, as_command
+from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.reading import gather
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
-from eventpregel.runtime.signals import GraphInterrupt, ParentCommand
+from eventpregel.runtime.signals import ParentCommand, Paused
 from eventpregel.runtime.streams import Listener
 
 
@@ -59,18 +59,22 @@ def launch(
     if (langchain := bridge.langchain()) is not None:
         run.observer = langchain.observe(run, given)
     try:
+        if run.observer is not None and (request := run.observer.open()):
+            yield request
         if run.parent is None:
             result = yield from _root(run, given)
         else:
             result = yield from _nested(run, run.parent, given)
+    except GeneratorExit:
+        raise
     except BaseException as error:
-        if run.observer is not None:
-            run.observer.close(None, error)
+        if run.observer is not None and (request := run.observer.close(None, error)):
+            yield request
         if isinstance(error, Exception) and run.has_begun and not isinstance(error, LogError):
             yield from run.streams.deliver(ended=True)
         raise
-    if run.observer is not None:
-        run.observer.close(result.state, None)
+    if run.observer is not None and (request := run.observer.close(result.state, None)):
+        yield request
     # The thread is free by now, so a consumer can answer a question as soon as it sees one.
     yield from run.streams.deliver(ended=True)
     return result
@@ -147,11 +151,11 @@ def _finish(run: Run) -> Flow[Result]:
         with run.writer.lock:
             interrupts = listed(run.writer.thread, frame, run.codec)
         if run.parent is not None:
-            raise GraphInterrupt(interrupts)
-    escape = next(((t.writes, t.routes) for t in frame.tasks.values() if t.to_parent), None)
+            raise Paused(interrupts)
+    escape = frame.escape()
     result = _result(run, frame.values, changed, escape)
     written = (key in frame.versions or key in run.overlay for key in run.options.output.keys)
-    if interrupts or changed or run.parent is not None or any(written):
+    if interrupts or not run.is_new_turn or run.parent is not None or any(written):
         return Result(result.state, interrupts, status == "paused")
     return Result(None, paused=status == "paused")
 
@@ -160,7 +164,7 @@ def _result(
     run: Run, values: Mapping[str, Tree], changed: Mapping[str, Tree], escape: Sequence[Any] | None
 ) -> Result:
     if escape is not None:
-        raise ParentCommand(as_command(escape[0], escape[1], run.codec))
+        raise ParentCommand(run.overlay.command(escape, run.codec))
     if run.streams.own is not None and run.observer is None:
         return Result(None)  # Nobody will look at it.
     return Result(gather(run.options.output, values, run.codec, changed, run.overlay.values))
@@ -222,9 +226,9 @@ def _open_child(run: Run, parent: Scope, given: Any) -> Child | None:
         child = task.children.get(call)
         if child is not None and child.values is not None:
             return child
-        ns = outer.frame.child_ns(task) + ("" if call == "0" else f"~{call}")
+        ns = outer.frame.child_ns(task) + ("" if call == "0" else f"|{call}")
         if persistent:
-            ns = _persistent_ns(run, ns, (outer.ns, task.id, call))
+            ns = _persistent_ns(parent, ns)
         run.ns = ns if child is None else child.ns
         run.streams.watch()
         nested = {"caller": (outer.ns, task.id, call, parent.path), "persistent": persistent}
@@ -236,13 +240,16 @@ def _open_child(run: Run, parent: Scope, given: Any) -> Child | None:
     return None
 
 
-def _persistent_ns(run: Run, ns: str, caller: tuple[str, str, str]) -> str:
-    """A subgraph that remembers has one namespace for all its calls, without task ids."""
+def _persistent_ns(parent: Scope, ns: str) -> str:
+    """A subgraph that remembers has the same namespace in every step: one without task ids."""
     ns = "|".join(part.partition(":")[0] for part in ns.split("|"))
-    frame = run.writer.thread.frames.get(ns)
-    if frame is not None and frame.caller and tuple(frame.caller[:3]) != caller:
-        raise InvalidUpdateError(
-            f"The subgraph in {ns!r} has checkpointer=True, so it has one state, and two calls of"
-            " it overlap. Call it once at a time, or compile it without a checkpointer."
-        )
+    scope: Scope | None = parent
+    while scope is not None:
+        run, node = scope.attempt.run, scope.attempt.node.name
+        if sum(task.node == node for task in run.frame.tasks.values()) > 1:
+            raise InvalidUpdateError(
+                f"The subgraph in {ns!r} has checkpointer=True, and so one state, but this step has"
+                f" several tasks of {node!r}. Send one at a time, or leave its checkpointer out."
+            )
+        scope = run.parent
     return ns

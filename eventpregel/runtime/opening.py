@@ -89,13 +89,15 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool) -> None:
     answers = []
     if command is not None and command.resume is not MISSING:
         answers = match_answers(writer.thread, command.resume)
+    if command is not None:
+        _check_command(command)
     if frame.checkpoint is None:
         if command is None:
             raise nothing_to_continue(run)
         start(run, *prepare_input(run, command))
         return
     check_graph(run, frame)
-    output = None if command is None else _command_output(run, command, answered=bool(answers))
+    output = None if command is None else _command_output(run, command)
     _log_start(run, output)
     if redo:
         redone = writer.thread.frames[run.options.ns]
@@ -113,11 +115,14 @@ def nothing_to_continue(run: Run) -> EmptyInputError:
     return EmptyInputError(f"The graph got None as its input, and {why}. Pass an input.")
 
 
-def _command_output(run: Run, command: Command[Any], *, answered: bool) -> Output:
+def _check_command(command: Command[Any]) -> None:
     if command.graph is not None:
         raise ValueError("A Command given as input is for this graph. Leave `graph` out.")
-    if command.update is None and not command.goto and not answered:
+    if command.update is None and not command.goto and command.resume is MISSING:
         raise EmptyInputError("The Command is empty. Give it resume, update or goto, or pass None.")
+
+
+def _command_output(run: Run, command: Command[Any]) -> Output:
     thread = run.writer.thread
     output = Output(run.program, run.codec, "", f"{thread.seed}/{thread.offset}")
     output.command(command)
@@ -145,6 +150,7 @@ def prepare_input(run: Run, given: Any) -> tuple[Tree, Output]:
 def start(run: Run, given: Tree, output: Output, **nested: Any) -> None:
     """Log a new input, which replaces whatever work was pending."""
     writer, graph = run.writer, run.declare()
+    run.is_new_turn = True
     if writer.durable:
         given = pack(given, writer.thread.recent, slot("input", graph))
     _append_start(run, graph, "input", input=given, **nested)

@@ -7,6 +7,7 @@ import attrs
 
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.records import thread_name
+from eventpregel.runtime import bridge
 from eventpregel.runtime.journal import Tap
 from eventpregel.runtime.program import Executor, Reads
 from eventpregel.runtime.scope import Config, Scope
@@ -36,6 +37,8 @@ def merge_configs(*configs: Config | None) -> dict[str, Any]:
                 merged[key] = {**merged.get(key, {}), **value}
             elif key == "tags":
                 merged[key] = list(dict.fromkeys((*merged.get(key, ()), *value)))
+            elif key == "callbacks" and key in merged:
+                merged[key] = bridge.join_callbacks(merged[key], value)
             elif key in _CONFIG_KEYS:
                 merged[key] = value
             else:

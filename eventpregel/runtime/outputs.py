@@ -44,6 +44,7 @@ class Output:
     author: str
     seed: str
     mint_ids: bool = True  # false for an input, whose messages get theirs from the START task
+    parent: Program | None = None
     writes: list[Write] = attrs.Factory(list)
     routes: list[Route] = attrs.Factory(list)
     to_parent: bool = False
@@ -61,6 +62,8 @@ class Output:
             self.write(node.translate(result))
         elif type(result) is dict:
             self.write(self.program.updates(result), quietly=bool(node and node.is_subgraph))
+        elif isinstance(result, Send):
+            self.go("command", result)
         elif isinstance(result, list | tuple) and any(isinstance(r, Command) for r in result):
             self._take_all(result)
         else:
@@ -99,9 +102,16 @@ class Output:
             )
         self.to_parent = True
         for key, value in self._items(command.update):
-            self.writes.append((key, encode(self.codec, value, key, self.author)))
+            if key in self._untracked_keys():
+                self.untracked.append((key, value))
+            else:
+                self.writes.append((key, encode(self.codec, value, key, self.author)))
         for target in _as_list(command.goto):
             self._route("command", target)
+
+    def _untracked_keys(self) -> frozenset[str]:
+        ours = self.program.topology.untracked
+        return ours | self.parent.topology.untracked if self.to_parent and self.parent else ours
 
     def write(
         self, items: Items, *, keys: Collection[str] | None = None, quietly: bool = False
@@ -124,6 +134,8 @@ class Output:
         topology = self.program.topology
         if type(value) is dict and len(value) == 1 and "__overwrite__" in value:
             value = Overwrite(value["__overwrite__"])
+        elif type(value) is dict and len(value) == 2 and _is_overwrite(value):
+            value = Overwrite(value["value"])
         if type(value) is Overwrite:
             plain = self._prepare(key, value.value)
             return plain if type(topology.channels[key]) is LastValue else Overwrite(plain)
@@ -170,7 +182,7 @@ class Output:
         if not isinstance(target, Send):
             self.routes.append((via, str.__str__(target)))
             return
-        arg, untracked = target.arg, self.program.topology.untracked
+        arg, untracked = target.arg, self._untracked_keys()
         if untracked and type(arg) is dict and not untracked.isdisjoint(arg):
             self.sent_untracked[len(self.routes)] = {k: v for k, v in arg.items() if k in untracked}
             arg = {key: value for key, value in arg.items() if key not in untracked}
@@ -178,12 +190,12 @@ class Output:
         self.routes.append((via, str.__str__(target.node), tree))
 
 
+def _is_overwrite(value: dict[Any, Any]) -> bool:
+    """An Overwrite as it comes through JSON."""
+    return (
+        "value" in value and isinstance(kind := value.get("type"), str) and kind == "__overwrite__"
+    )
+
+
 def _as_list(choice: Any) -> Sequence[Any]:
     return choice if isinstance(choice, list | tuple) else (choice,)
-
-
-def as_command(writes: Sequence[Write], routes: Sequence[Route], codec: Codec) -> Command[Any]:
-    """A subgraph's logged Command to its parent, as the parent's task is to return it."""
-    update = [(key, codec.decode(tree)) for key, tree in writes]
-    goto = [Send(node, codec.decode(*arg)) if arg else node for _, node, *arg in routes]
-    return Command(update=dict(update) if len(dict(update)) == len(update) else update, goto=goto)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from eventpregel.core.barrier import Rejected, blame
-from eventpregel.core.commands import MISSING
+from eventpregel.core.commands import MISSING, Command, Send
 from eventpregel.core.projection import Task
 from eventpregel.core.topology import Topology
-from eventpregel.core.trees import Tree
+from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.outputs import Output
 
 
@@ -25,6 +25,20 @@ class Overlay:
         for position, values in output.sent_untracked.items():
             arg = task.routes[position][2]
             self.sent[id(arg)] = (arg, values)
+
+    def arg(self, tree: Tree, codec: Codec) -> Any:
+        """A Send's argument, with the untracked keys that were kept out of the log."""
+        arg, kept = codec.decode(tree), self.sent.get(id(tree))
+        return arg | kept[1] if kept else arg
+
+    def command(self, escape: Sequence[Any], codec: Codec) -> Command[Any]:
+        """A subgraph's Command to its parent, as the parent's task is to return it."""
+        task, writes, routes = escape
+        update = [(key, codec.decode(tree)) for key, tree in writes]
+        update += self.pending.get(task, ())
+        goto = [Send(node, self.arg(arg[0], codec)) if arg else node for _, node, *arg in routes]
+        is_dict = len(dict(update)) == len(update)
+        return Command(update=dict(update) if is_dict else update, goto=goto)
 
     def merge(self, topology: Topology, authors: Sequence[Task]) -> list[str]:
         """Apply what these tasks wrote, and return the keys that changed."""

@@ -49,6 +49,7 @@ class Router:
     action: Action
     reads: Reads
     targets: Mapping[Any, str] | None
+    sees_result: bool = False  # besides its keys, it is shown any others that the node returned
 
 
 @attrs.frozen

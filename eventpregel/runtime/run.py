@@ -72,7 +72,7 @@ class Run:
         self.overlay = Overlay()
         self.streams = Streams(self)
         self.observer: Observer | None = None
-        self.has_begun = self._failing = self._cancelled = False
+        self.has_begun = self.is_new_turn = self._failing = self._cancelled = False
 
     def attach(self, session: Session, ns: str = "") -> None:
         self.session, self.writer, self.ns = session, session.writer, ns
@@ -105,11 +105,11 @@ class Run:
         return self.codec.decode(self.frame.values.get(PREVIOUS))
 
     def is_stopping(self) -> bool:
-        return self._failing or self._is_cancelled()
+        return self._failing or self.is_cancelled()
 
-    def _is_cancelled(self) -> bool:
+    def is_cancelled(self) -> bool:
         parent = self.parent
-        return self._cancelled or (parent is not None and parent.attempt.run._is_cancelled())
+        return self._cancelled or (parent is not None and parent.attempt.run.is_cancelled())
 
     def checkpoint(self) -> Flow[None]:
         """Flush what has been appended, as far as the run's durability asks."""
@@ -177,11 +177,15 @@ class Run:
 
     def _step(self) -> Flow[bool]:
         """Run the open step's unfinished tasks. True if any of them has paused."""
-        if self.parent is not None and self._is_cancelled():
+        if self.parent is not None and self.is_cancelled():
             raise Cancelled
         tasks = [task for task in self.frame.tasks.values() if task.writes is None]
         if not tasks:
             return False
+        if len(tasks) > 1:
+            tasks.sort(
+                key=lambda task: not task.sent
+            )  # Sends start first; writes merge as planned.
         streams, first = self.streams, self.program.nodes[tasks[0].node]
         if streams.listeners:
             streams.tasks_started(tasks)
@@ -201,7 +205,7 @@ class Run:
     def _check_all_finished(self) -> None:
         for task in self.frame.tasks.values():
             if task.writes is None:
-                if self._is_cancelled():
+                if self.is_cancelled():
                     raise Cancelled
                 raise RuntimeError(
                     f"Node {task.node!r} raised CancelledError although its run was not"
@@ -228,7 +232,7 @@ class Run:
                     raise self._out_of_time()
                 yield from self.checkpoint()
                 yield from self.streams.deliver()
-                if self.parent is not None and self._is_cancelled():
+                if self.parent is not None and self.is_cancelled():
                     raise Cancelled
         return outcomes
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Final, Generic, Protocol, TypeAlias
 import attrs
 from typing_extensions import TypeVar
 
+from eventpregel.runtime.flow import Request
+
 if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
     from eventpregel.runtime.journal import Journal
@@ -56,14 +58,18 @@ class NodeError:
 
 
 class Observer(Protocol):
-    """Follows one run on behalf of another library."""
+    """Follows one run on behalf of another library. A hook may ask the run to wait for it."""
 
-    def enter(self, attempt: "Attempt") -> None:
+    def open(self) -> Request | None: ...
+
+    def enter(self, attempt: "Attempt") -> Request | None:
         """An attempt is about to call user code, in the context in which it will."""
 
-    def leave(self, attempt: "Attempt", result: Any, error: BaseException | None) -> None: ...
+    def leave(
+        self, attempt: "Attempt", result: Any, error: BaseException | None
+    ) -> Request | None: ...
 
-    def close(self, output: Any, error: BaseException | None) -> None: ...
+    def close(self, output: Any, error: BaseException | None) -> Request | None: ...
 
 
 @attrs.define(eq=False)

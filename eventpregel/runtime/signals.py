@@ -17,6 +17,10 @@ class GraphInterrupt(GraphBubbleUp):
         super().__init__(interrupts)
 
 
+class Paused(GraphInterrupt):
+    """The `GraphInterrupt` that the engine raises, when there is a logged reason to pause."""
+
+
 class ParentCommand(GraphBubbleUp):
     """Carries `Command(graph=Command.PARENT)` out of a subgraph."""
 

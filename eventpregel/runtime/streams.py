@@ -1,5 +1,6 @@
 """Streams: what a run tells those who listen, in each mode."""
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias, get_args
@@ -11,11 +12,12 @@ from eventpregel.core.errors import did_you_mean
 from eventpregel.core.events import EMPTY, Body
 from eventpregel.core.projection import Projection, Task
 from eventpregel.core.trees import Tree
+from eventpregel.log.chain import now
 from eventpregel.log.event import view
-from eventpregel.log.records import timestamp
 from eventpregel.runtime.attempt import Attempt, trigger_names
 from eventpregel.runtime.flow import Commit, Deliver, Flow
 from eventpregel.runtime.interrupts import listed
+from eventpregel.runtime.messages import stream_written
 from eventpregel.runtime.program import Reads
 from eventpregel.runtime.reading import gather, shape
 from eventpregel.runtime.signals import GraphInterrupt
@@ -42,6 +44,7 @@ class Listener:
     version: str = "v1"
     keys: Reads | None = None
     chunks: deque[Any] = attrs.Factory(deque)
+    seen_messages: set[str] = attrs.Factory(set)
     owner: "Run | None" = None
     away: bool = False  # it holds a chunk, and the run's loop stands still
 
@@ -133,7 +136,7 @@ class Streams:
         self.emit(mode, lambda _: make())
         self.emit(
             "debug",
-            lambda _: {"step": step, "timestamp": timestamp(), "type": kind, "payload": make()},
+            lambda _: {"step": step, "timestamp": now(), "type": kind, "payload": make()},
         )
 
     # What happens in a run
@@ -209,6 +212,8 @@ class Streams:
         if not self.listeners or task.node == START:
             return
         if task.writes is not None and not task.to_parent:
+            if "messages" in self.modes:
+                stream_written(attempt)
             self._update(task, cached=attempt.was_cached)
 
         def payload() -> dict[str, Any]:
@@ -222,7 +227,9 @@ class Streams:
                 "interrupts": list(_plain(asked)),
             }
 
-        self._detail("tasks", "task_result", attempt.step, payload)
+        at_breakpoint = isinstance(outcome, GraphInterrupt) and not outcome.args[0]
+        if not (at_breakpoint or task.to_parent):
+            self._detail("tasks", "task_result", attempt.step, payload)
         if run.session.durability != "exit" and any(each.away for each in self.listeners):
             run.flush_soon()
 
@@ -249,7 +256,7 @@ class Streams:
             for listener in self.listeners:
                 asked = [each for t in tasks if (each := listed(thread, run.frame, run.codec, t))]
                 if "updates" in listener.modes:
-                    for interrupts in asked or [()]:
+                    for interrupts in asked or ([()] if listener is self.own else []):
                         listener.push(run.ns, "updates", {INTERRUPT: interrupts})
                 if asked and "values" in listener.modes:
                     self._values(listener, changed, listed(thread, run.frame, run.codec))
@@ -264,4 +271,4 @@ def typed(reads: Reads, state: dict[str, Any]) -> Any:
 
 
 def _plain(interrupts: Sequence[Interrupt]) -> tuple[dict[str, Any], ...]:
-    return tuple({"value": each.value, "id": each.id} for each in interrupts)
+    return tuple(dataclasses.asdict(each) for each in interrupts)

@@ -48,6 +48,8 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
             outcome = run.reject(rejected)
         except Exception as error:
             then, delay = what_next(attempt, error)
+            if then != "retry":
+                yield from attempt.wait_for_stragglers()
             _log_failure(attempt, error, then)
             if then != "raise":
                 yield from run.checkpoint()
@@ -64,6 +66,7 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
 def _follow(attempt: Attempt, failure: BaseException | None) -> Attempt:
     following = Attempt(attempt.run, attempt.task, attempt.number + 1, failure)
     following.first_began = attempt.first_began
+    following.journal.follow(attempt.journal)
     return following
 
 

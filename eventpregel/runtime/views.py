@@ -10,11 +10,12 @@ from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import START, Interrupt
 from eventpregel.core.events import EMPTY
 from eventpregel.core.planner import upcoming
-from eventpregel.core.projection import Frame, Projection, Task
+from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.log.checkpoints import Past, checkpoint_id
 from eventpregel.runtime.interrupts import listed
 from eventpregel.runtime.program import Program, Reads
+from eventpregel.runtime.questions import shown as as_interrupt
 from eventpregel.runtime.reading import gather, shape
 
 
@@ -89,13 +90,13 @@ class Viewer:
     def past(self, past: Past) -> StateSnapshot:
         outline = past.declaration.outline
         tasks = past.tasks or upcoming(past.frame, outline["deferred"], past.seed)
-        asked = {task.id: self._last_asked(task) for task in tasks}
+        asked = {task.id: self._last_asked(task, past) for task in tasks}
         return self._snapshot(past.frame, outline, tasks, asked, EMPTY, False)
 
-    def _last_asked(self, task: Task) -> tuple[Interrupt, ...]:
+    def _last_asked(self, task: Task, past: Past) -> tuple[Interrupt, ...]:
         questions = [q for q in task.questions.values() if q.status != "replaced"]
-        shown = [q for q in questions if q.status == "open"] or questions[-1:]
-        return tuple(Interrupt(self.codec.decode(q.value), q.id) for q in shown)
+        last = past.waited.get(task.id) or [q for q in questions if q.status == "open"]
+        return tuple(as_interrupt(question, self.codec) for question in last or questions[-1:])
 
     def _snapshot(
         self,
@@ -116,9 +117,11 @@ class Viewer:
         )
         # A step whose tasks have all finished still has its barrier to come.
         left = [task for task in tasks if task.writes is None] if preview else tasks
-        last = frame.checkpoint
+        last, values = frame.checkpoint, frame.values
+        if self.program is not None and IMPORTED in outline:  # It was imported without them.
+            values = {**self.program.declaration.initial, **values}
         return StateSnapshot(
-            shape(reads, gather(reads, frame.values, self.codec, changed)),
+            shape(reads, gather(reads, values, self.codec, changed)),
             tuple(task.node for task in left or tasks),
             config_of(self.thread, frame.ns, last),
             self.metadata(frame),
@@ -149,6 +152,6 @@ class Viewer:
             ns = next((child for child in children if child.values is None), children[-1]).ns
             return self.subgraph(config_of(self.thread, ns))
         node = self.program.nodes.get(task.node) if self.program else None
-        if node is None or not node.is_subgraph:
+        if node is None or not node.is_subgraph or node.source.checkpointer is False:
             return None
         return self.subgraph(config_of(self.thread, frame.child_ns(task)))

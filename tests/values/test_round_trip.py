@@ -137,7 +137,7 @@ def test_steering_values_have_tags_of_their_own():
 
 
 def test_a_subclass_of_command():
-    @attrs.frozen(kw_only=True, slots=False)
+    @dataclasses.dataclass(frozen=True, kw_only=True)
     class Handoff(Command):
         reason: str = ""
 

@@ -100,6 +100,13 @@ def _write_command(encoder: Encoder, value: Command[Any], depth: int) -> Tree:
     return {TAG: "command", "v": encoder.fields(given, depth)}
 
 
+def _write_interrupt(encoder: Encoder, value: Interrupt, depth: int) -> Tree:
+    given = {"value": value.value, "id": value.id}
+    if value.response_schema is not None:
+        given["response_schema"] = value.response_schema
+    return {TAG: "interrupt", "v": encoder.fields(given, depth)}
+
+
 def _write_stand_in(encoder: Encoder, value: StoredObject, depth: int) -> Tree:
     tree = value._tree or {TAG: "object", "type": value.type_name}
     if not all(type(name) is str and name != TAG and is_text(name) for name in value.fields):
@@ -151,10 +158,7 @@ WRITERS: Final[dict[type, Writer]] = {
         TAG: "send",
         "v": encoder.fields({"node": value.node, "arg": value.arg}, depth),
     },
-    Interrupt: lambda encoder, value, depth: {
-        TAG: "interrupt",
-        "v": encoder.fields({"value": value.value, "id": value.id}, depth),
-    },
+    Interrupt: _write_interrupt,
     Command: _write_command,
     StoredObject: _write_stand_in,
 }

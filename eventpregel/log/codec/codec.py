@@ -1,10 +1,9 @@
 """`ValueCodec`: the door to the walks, where their faults become the public errors."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from math import isfinite
 from typing import Any, Final, Literal
-
-import attrs
 
 from eventpregel.core.commands import Command, Interrupt, Overwrite, Send
 from eventpregel.core.errors import CorruptLogError, StoredTypeError
@@ -80,7 +79,7 @@ class ValueCodec:
         """Share a value that is past the limits, but leave a command around it readable."""
         if not any(type(value) is cls for cls in (Command, Interrupt, Overwrite, Send)):
             return Foreign(value)
-        parts = attrs.asdict(value, recurse=False)
+        parts = {field.name: getattr(value, field.name) for field in fields(value)}
         tree = self.encode(type(value)(**dict.fromkeys(parts, 0)))
         # An inner command is not opened: it may lead back to this one.
         trees = {name: self._encode_or_share(part) for name, part in parts.items()}

@@ -59,6 +59,8 @@ class ModelLayout(Layout):
         return tree
 
     def read(self, decoder: Decoder, tree: Tree) -> Any:
+        if "dumped" in tree:
+            return self._validate(decoder.fields(tree["v"]))
         state = self.read_state(decoder, tree)
         extra: State | None = {} if self.allows_extra else None
         if "extra" in tree:
@@ -73,6 +75,16 @@ class ModelLayout(Layout):
         has_private = self.private or "private" in tree
         self.set_private(value, self._read_private(decoder, tree) if has_private else None)
         return value
+
+    def _validate(self, dumped: State) -> Any:
+        """An imported model: only validation can turn the dicts in it back into models."""
+        try:
+            return self.cls(**dumped)
+        except Exception:  # such as a field with an alias, which was dumped by its name
+            try:
+                return self.cls.model_validate(dumped, by_name=True)
+            except Exception as error:
+                raise Misfit(f"its imported fields do not fit the class: {error}") from error
 
     def _read_extra(self, decoder: Decoder, tree: Tree, state: State) -> State | None:
         if tree["extra"] is None:

@@ -93,10 +93,13 @@ def enum_writer(cls: type[Enum]) -> Writer:
 
 def _read_enum(decoder: Decoder, tree: Tree) -> Enum:
     fields = decoder.fields(tree["v"])
-    name = fields["name"]
     cls = _class_of(decoder, tree)
     if not issubclass(cls, Enum):
         raise Misfit("the class is no longer an enum.")
+    if "dumped" in tree:  # Imported, with nothing but its value.
+        found: Enum = _or_misfit(cls, fields["value"], "looking up its value")
+        return found
+    name = fields["name"]
     member = cls.__members__.get(name)
     if member is None and issubclass(cls, Flag):
         combined = _or_misfit(cls, expect(int, fields["value"]), "combining its flags")

@@ -1,0 +1,117 @@
+"""The questions of one attempt: which have answers, and which are now to be logged."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+from eventpregel.core.commands import Interrupt
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import QuestionChangedError
+from eventpregel.core.events import InterruptRaised
+from eventpregel.core.ids import long_id
+from eventpregel.core.packing import slot
+from eventpregel.core.projection import IMPORTED, Question, Task
+from eventpregel.core.trees import Codec, Tree
+from eventpregel.runtime.claims import Claims
+from eventpregel.runtime.flow import current_task
+from eventpregel.runtime.signals import Paused
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.run import Run
+
+
+class Asked(NamedTuple):
+    question: Question
+    aside: bool  # from a coroutine of its own, which may have overtaken another
+
+
+class Questions(Claims):
+    lane: object = None  # the asyncio task in which the node itself runs
+    _complaint: Exception | None = None
+
+    def __init__(self, run: "Run", task: Task, attempt: int) -> None:
+        super().__init__(run, task, attempt)
+        self.asked: list[Asked] = []
+        self._answered: dict[tuple[str, str], Question] = {}
+
+    def ask(self, scope: str, value: Tree, *, bind: bool, schema: Tree = None) -> Tree:
+        """The answer to this question, or `GraphInterrupt` if it has none yet."""
+        fingerprint = digest(value)
+        with self.writer.lock:
+            claims, edits = self._claims(scope), self.writer.thread.edits
+            known, free = self._questions(scope), self._unclaimed(scope)
+            # An imported answer may have lost its question. It then has no digest, and fits any.
+            found = next((q for q in free if q.digest in (fingerprint, "")), None)
+            if found is None and scope:
+                found = self._claim_imported(fingerprint)
+            if found is None and free:
+                first = free[0]
+                loose = first.status == "answered" and first.alone and first.edits < edits
+                found = first if loose or not bind else None
+            if found is None:
+                twins = sum(q.digest == fingerprint for q in known) + self.count(scope, fingerprint)
+                new_id = long_id(f"{self.task.id}/{scope}/{fingerprint}/{twins}")
+                found = Question(new_id, scope, value, fingerprint, True, -1, schema)
+            claims.add(found.id)
+            if found.status == "answered":
+                self._answered[scope, fingerprint] = found
+                return found.answer
+        return self._pause_on(found)
+
+    def refuse_answer(self, scope: str, value: Tree, error: Exception) -> NoReturn:
+        """The answer that `ask` just gave is invalid: open its question again, and say why."""
+        self._complaint = error
+        self._pause_on(self._answered[scope, digest(value)]._replace(edits=-1))
+
+    def _pause_on(self, question: Question) -> NoReturn:
+        self.asked.append(Asked(question, self._is_aside()))
+        raise Paused((shown(question, self.codec),))
+
+    def _questions(self, scope: str) -> list[Question]:
+        scopes = (scope,) if scope else (scope, IMPORTED)
+        return [q for q in self.task.questions.values() if q.scope in scopes]
+
+    def _claim_imported(self, fingerprint: str) -> Question | None:
+        """An import cannot tell which tool asked, so a tool may claim the very same question."""
+        for question in self._unclaimed(""):
+            if question.scope == IMPORTED and question.digest == fingerprint:
+                self._claims("").add(question.id)
+                return question
+        return None
+
+    def _is_aside(self) -> bool:
+        return self.lane is not None and current_task() not in (None, self.lane)
+
+    def suspend(self) -> Exception | None:
+        """Log this attempt's open questions. Returns an error if an answer could not be used."""
+        changed = self._complaint
+        per_scope = Counter(asked.question.scope for asked in self.asked)
+        with self.writer.lock:
+            for question, aside in sorted(self.asked, key=lambda asked: asked.question.id):
+                if question.edits == self.writer.thread.edits:
+                    continue  # logged before, and still listed
+                is_new = question.id not in self.task.questions
+                stale = self._unclaimed(question.scope) if is_new and not aside else []
+                if answered := next((q for q in stale if q.status == "answered"), None):
+                    values = map(self.codec.decode, (answered.value, question.value))
+                    if answered.edits == self.writer.thread.edits:
+                        changed = changed or QuestionChangedError(self.task.node, *values)
+                value = self.pack(question.value, slot("question", self.task.node))
+                alone = per_scope[question.scope] == 1 and not aside
+                about = question.digest, question.scope, self.attempt, alone, [q.id for q in stale]
+                ns, step, task, node = self.place
+                self.writer.append(
+                    InterruptRaised(
+                        ns, step, task, node, question.id, value, *about, question.response_schema
+                    )
+                )
+        return changed
+
+    def _unclaimed(self, scope: str) -> list[Question]:
+        claims = self._claims(scope)
+        return [q for q in self._questions(scope) if q.status != "replaced" and q.id not in claims]
+
+
+def shown(question: Question, codec: Codec) -> Interrupt:
+    return Interrupt(
+        codec.decode(question.value), question.id, codec.decode(question.response_schema)
+    )
