@@ -62,15 +62,26 @@ class Barrier:
         )
         return attrs.evolve(event, cancelled=[t.id for t in cancelled], unscheduled=unscheduled)
 
-    def preview(self, frame: Frame, authors: Sequence[Task]) -> dict[str, Tree]:
+    def preview(
+        self, frame: Frame, authors: Sequence[Task], *, age: bool = False
+    ) -> dict[str, Tree]:
         """The values that `authors` alone would change, unlogged. `MISSING` marks one emptied."""
         changed = {}
-        for key, writes in writes_by_key(authors).items():
+        for key, writes in self._written(frame, authors, age).items():
             if key in self.topology.channels:
                 merged = self._merge_key(frame, key, writes, authors)
                 if merged is not None:
                     changed[key] = merged.shown
         return changed
+
+    def _written(self, frame: Frame, authors: Sequence[Task], age: bool) -> dict[str, list[Tree]]:
+        """The writes by key. With `age`, the channels that last one step are told it is over."""
+        written = writes_by_key(authors)
+        if age:
+            for key in self.topology.ageing:
+                if key in frame.values:
+                    written.setdefault(key, [])
+        return written
 
     def _is_idle(self, frame: Frame, authors: Sequence[Task]) -> bool:
         return not frame.agenda and not any(task.routes for task in authors)
@@ -85,13 +96,9 @@ class Barrier:
         finish: bool = False,
     ) -> dict[str, Merged]:
         topology = self.topology
-        written = writes_by_key(authors)
+        written = self._written(frame, authors, age)
         for key in consumed:
             written.setdefault(key, [])
-        if age:
-            for key in topology.ageing:
-                if key in frame.values:
-                    written.setdefault(key, [])
         if finish:
             for key in topology.finishing:
                 written.setdefault(key, [])

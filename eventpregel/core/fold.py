@@ -79,6 +79,7 @@ def _thread_level(
             _adopt(thread, thread.root, event.graph)
     if isinstance(event, ev.Branched):
         _disown(thread)
+        _clear_breakpoints(thread)
     if not isinstance(event, ev.ThreadDeleted):
         thread.seed = event.seed or thread.seed
 
@@ -87,6 +88,13 @@ def _disown(thread: Projection) -> None:
     """A run that was cut or edited midway is no crash: whoever did that decides what follows."""
     if thread.root.status == "running":
         thread.root.status = "idle"
+
+
+def _clear_breakpoints(thread: Projection) -> None:
+    """Someone has seen the pause. Until then, a crash must not let recovery run past it."""
+    for frame in thread.frames.values():
+        if frame.stopped:
+            frame.stopped, frame.cleared = False, True
 
 
 def _adopt(thread: Projection, frame: Frame, graph: str) -> None:
@@ -166,7 +174,7 @@ def _step_planned(thread: Projection, event: ev.StepPlanned) -> None:
         [] if len(taken) == len(agenda) else [d for i, d in enumerate(agenda) if i not in taken]
     )
     frame.plans += 1
-    frame.replan = False
+    frame.replan = frame.stopped = False
     frame.cleared = True
 
 
@@ -216,7 +224,7 @@ def _effect_finished(thread: Projection, event: ev.EffectFinished) -> None:
 def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
     frame = thread.frames[event.ns]
     if event.task is None or event.id is None or event.digest is None:
-        frame.cleared = True
+        frame.stopped = True
         return
     task = frame.tasks[event.task]
     for stale in event.replaces:
@@ -245,6 +253,8 @@ def _writes_rejected(thread: Projection, event: ev.WritesRejected) -> None:
 def _run_ended(thread: Projection, event: ev.RunEnded) -> None:
     frame = thread.frames[event.ns]
     frame.status = event.status
+    if event.status == "paused" and not event.ns:
+        _clear_breakpoints(thread)
     if event.status == "done" and frame.caller:
         ns, task, call, _ = frame.caller
         children = thread.frames[ns].tasks[task].children
@@ -297,7 +307,7 @@ def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
         _after_intent(thread, frame, intent)
     elif source != "fork":
         _note_authors(frame, ["" if task.handling else task.node for task in authors])
-    frame.cleared = source != "loop" and source != "input"
+    frame.stopped, frame.cleared = False, source != "loop" and source != "input"
     if source != "command" and source != "partial":
         last = frame.checkpoint
         frame.step = event.step

@@ -133,6 +133,7 @@ class Frame:
     ran: Sequence[str] = ()  # who wrote the agenda; "" for an error handler
     halfway: bool = False  # an edit has applied some of the open step's tasks
     replan: bool = False  # an edit's routes are to join the open step
+    stopped: bool = False  # at a breakpoint that no caller has been told of yet
     cleared: bool = False  # this barrier's breakpoints are behind us
     status: Status = "idle"
     metadata: Mapping[str, Tree] = attrs.Factory(dict)

@@ -1,7 +1,7 @@
 """`@entrypoint`: a plain function as a graph of one node."""
 
 from collections.abc import Callable
-from typing import Any, Generic, Never
+from typing import Any, Generic, Never, TypeAlias
 
 import attrs
 from typing_extensions import TypeVar
@@ -49,7 +49,7 @@ def _input(given: Any) -> Items:
 class entrypoint:
     """Makes a function a graph. It takes one input, and may ask for `previous` by name."""
 
-    final = Final
+    final: TypeAlias = Final
 
     def __init__(
         self,

@@ -83,9 +83,10 @@ class Playback(Journal):
         found = self._find(call)
         record = self.task.effects[found]
         self.met.add(found)
-        if call.at_most_once and found not in self.check.effects:
+        is_settled = record.status in ("returned", "raised")
+        if call.at_most_once and not is_settled and found not in self.check.effects:
             self._confirm(call, record)  # asks if an earlier attempt left it open
-        if record.status in ("returned", "raised"):
+        if is_settled:
             self.served += 1
             self._served.add(found)
         self.stop_if_through()

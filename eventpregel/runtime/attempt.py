@@ -268,7 +268,7 @@ class Attempt:
     def _router_input(self, router: Router, output: Output) -> Any:
         run, reads = self.run, router.reads
         draft = Task(self.task.id, self.node.name, (), output.writes)
-        changed = run.barrier.preview(run.frame, [draft])
+        changed = run.barrier.preview(run.frame, [draft], age=self.is_task)
         overlay = run.overlay.values
         if output.untracked:
             overlay = overlay | dict(output.untracked)

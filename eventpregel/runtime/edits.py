@@ -15,7 +15,7 @@ from eventpregel.log import checkpoints
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Commit, Flow
-from eventpregel.runtime.launch import holding, new_crew, take_thread
+from eventpregel.runtime.launch import holding, new_crew, take_thread, when_free
 from eventpregel.runtime.opening import caller_metadata, older_checkpoint, settle
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.outputs import Output
@@ -49,7 +49,7 @@ def edit(
         raise ValueError("bulk_update_state needs at least one superstep, each with an update.")
     run = Run(program, options, new_crew(options, is_async=is_async))
     with holding(run):
-        went_back = yield run.crew.blocking(partial(_open, run, locate))
+        went_back = yield from when_free(run, partial(_open, run, locate))
         if not went_back:
             yield from _take_input(run)
         for updates in supersteps:

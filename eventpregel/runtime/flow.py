@@ -8,12 +8,13 @@ import sys
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from types import GeneratorType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import attrs
 
+from eventpregel.core.errors import LogError
 from eventpregel.log.writer import LogWriter, Writer
 
 T = TypeVar("T")
@@ -163,13 +164,18 @@ async def adrive(flow: Flow[T]) -> T:
     return await _astep(flow, None, stream=False)  # type: ignore[return-value]
 
 
+def _while_closing() -> AbstractContextManager[None]:
+    """At exit, the log may have been closed before the stream that writes to it."""
+    return suppress(Cancelled, LogError) if sys.is_finalizing() else suppress(Cancelled)
+
+
 def iterate(flow: Flow[Any]) -> Generator[Any, None, None]:
     """The chunks that a flow delivers. Closing the iterator cancels the flow."""
     while type(request := _step(flow, None, stream=True)) is Deliver:
         try:
             yield from request.chunks
         except BaseException:
-            with suppress(Cancelled):
+            with _while_closing():
                 _step(flow, Cancelled(), stream=False)
             raise
 
@@ -180,7 +186,7 @@ async def aiterate(flow: Flow[Any]) -> AsyncGenerator[Any, None]:
             for chunk in request.chunks:
                 yield chunk
         except BaseException:
-            with suppress(Cancelled):
+            with _while_closing():
                 await _astep(flow, Cancelled(), stream=False)
             raise
 

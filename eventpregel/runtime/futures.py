@@ -26,7 +26,7 @@ from eventpregel.runtime.policies import (
 )
 from eventpregel.runtime.scope import Scope, require_scope
 from eventpregel.runtime.signals import GraphBubbleUp
-from eventpregel.runtime.task import wait_to_retry
+from eventpregel.runtime.task import NOT_THE_NODES_FAULT, wait_to_retry
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -109,7 +109,7 @@ class _Task:
                     number = journal.tries(call)
                     return unwrap(journal, call, opened)
                 tree = yield from perform(scope, opened, self._body(call, args, kwargs))
-            except GraphBubbleUp:
+            except (GraphBubbleUp, *NOT_THE_NODES_FAULT):
                 raise
             except Exception as error:
                 delay = None if journal.is_replay else retry_delay(self.retry, error, number)

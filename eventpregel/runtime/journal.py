@@ -238,7 +238,7 @@ class Journal(Questions):
 
     def spoiled_by(self, error: BaseException, scope: str = "") -> list[str]:
         """The calls to make afresh now that `error` has failed an attempt of `scope`."""
-        causes, contexts = _causes(error, implicit=False), _causes(error, implicit=True)
+        causes, contexts = causes_of(error, implicit=False), causes_of(error, implicit=True)
         # An error that was only being handled counts as caught, once another call has followed.
         calls = [
             call
@@ -264,7 +264,7 @@ def _stem(call: EffectCall) -> str:
     return short_id(f"{call.scope}/{call.name}#{call.key}")
 
 
-def _causes(error: BaseException, *, implicit: bool) -> set[int]:
+def causes_of(error: BaseException, *, implicit: bool) -> set[int]:
     """The identities of an error and of those behind it."""
     seen: set[int] = set()
     stack: list[BaseException | None] = [error]

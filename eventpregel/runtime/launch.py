@@ -1,9 +1,9 @@
 """A call of a graph, as a flow: open the run, execute it, and let go of what it held."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import Command, Interrupt
@@ -34,6 +34,8 @@ from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
 from eventpregel.runtime.signals import ParentCommand, Paused
 from eventpregel.runtime.streams import Listener
+
+T = TypeVar("T")
 
 
 class Result(NamedTuple):
@@ -116,7 +118,7 @@ def _root(run: Run, given: Any) -> Flow[Result]:
             _open(run, given)
             return (yield from _finish(run))
         streaming, name = ledger_of(log).streaming, run.options.thread
-        yield from _open_when_free(run, given, streaming)
+        yield from when_free(run, partial(_open, run, given))
         if run.crew.is_async and run.streams.own is not None:
             streaming.add(name)
         try:
@@ -125,19 +127,16 @@ def _root(run: Run, given: Any) -> Flow[Result]:
             streaming.discard(name)
 
 
-def _open_when_free(run: Run, given: Any, streaming: set[str]) -> Flow[None]:
+def when_free(run: Run, take: Callable[[], T]) -> Flow[T]:
+    """Call `take`, which locks the run's thread, allowing for a stream that is being closed."""
+    log = run.options.checkpointer
     # Python closes an async stream some time after the `break` that abandons it.
-    grace = 100 if run.crew.is_async and run.options.thread in streaming else 0
-    while True:
-        try:
-            yield run.crew.blocking(partial(_open, run, given))
-        except ThreadBusyError:
-            if not grace:
-                raise
-            grace -= 1
-            yield Sleep(0.01)
-        else:
-            return
+    closing = isinstance(log, EventLog) and run.options.thread in ledger_of(log).streaming
+    for _ in range(100 if closing and run.crew.is_async else 0):
+        with suppress(ThreadBusyError):
+            return cast(T, (yield run.crew.blocking(take)))
+        yield Sleep(0.01)
+    return cast(T, (yield run.crew.blocking(take)))
 
 
 def _finish(run: Run) -> Flow[Result]:

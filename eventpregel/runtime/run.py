@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from functools import cached_property, partial
 from typing import Any
@@ -131,6 +132,10 @@ class Run:
         try:
             status = yield from self._supersteps()
         except GeneratorExit:
+            # Collected with its stream. It cannot yield any more, so it ends by blocking.
+            if not self.crew.is_async or not self.crew.running:
+                with suppress(LogError):
+                    drive(self._end_by(Cancelled()))
             raise
         except BaseException as error:
             yield from self._end_by(error)

@@ -101,7 +101,8 @@ def require_scope(name: str) -> Scope:
 
 def enclosing(config: Config | None) -> Scope | None:
     """The running task that a graph called with this config is part of, if any."""
-    scope = CURRENT.get() or ((config or {}).get("configurable") or {}).get(SCOPE_KEY)
+    configurable = config.get("configurable") if isinstance(config, Mapping) else None
+    scope = CURRENT.get() or (configurable or {}).get(SCOPE_KEY)
     return scope if isinstance(scope, Scope) and not scope.attempt.is_over else None
 
 

@@ -4,12 +4,12 @@ import time
 from typing import TYPE_CHECKING, Literal
 
 from eventpregel.core.barrier import Rejected
-from eventpregel.core.errors import GraphChangedError, LiveCallError, LogError
+from eventpregel.core.errors import GraphChangedError, LiveCallError, LogError, QuestionChangedError
 from eventpregel.core.events import TaskFailed, TaskWrote
 from eventpregel.core.packing import pack_routes, pack_writes
 from eventpregel.core.projection import Task
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.flow import Flow, Join, Sleep
+from eventpregel.runtime.flow import Cancelled, Flow, Join, Sleep
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import retry_delay
 from eventpregel.runtime.signals import GraphInterrupt
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 Then = Literal["retry", "handler", "raise"]
 
-_NOT_THE_NODES_FAULT = (LogError, GraphChangedError, LiveCallError)
+NOT_THE_NODES_FAULT = (LogError, GraphChangedError, LiveCallError, QuestionChangedError)
+"""No retry or error handler applies to these: they are for the caller."""
 
 
 def run_task(run: "Run", task: Task) -> Flow[BaseException | None]:
@@ -46,6 +47,10 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
             outcome: BaseException | None = _suspend(attempt) or pause
         except Rejected as rejected:
             outcome = run.reject(rejected)
+        except Cancelled:
+            if not run.is_stopping():
+                raise
+            return None  # What stopped the run is the thing to report.
         except Exception as error:
             then, delay = what_next(attempt, error)
             if then != "retry":
@@ -72,7 +77,7 @@ def _follow(attempt: Attempt, failure: BaseException | None) -> Attempt:
 
 def what_next(attempt: Attempt, error: Exception) -> tuple[Then, float]:
     node = attempt.node
-    if attempt.failure is not None or isinstance(error, _NOT_THE_NODES_FAULT):
+    if attempt.failure is not None or isinstance(error, NOT_THE_NODES_FAULT):
         return "raise", 0
     delay = retry_delay(node.retry, error, attempt.number)
     if delay is not None:
