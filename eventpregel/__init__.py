@@ -38,6 +38,7 @@ from eventpregel.core.errors import (
     UnknownThreadError,
     UnstorableValueError,
 )
+from eventpregel.graph.arguments import NOT_IMPORTABLE as _NOT_IMPORTABLE
 from eventpregel.graph.builder import CompiledStateGraph, StateGraph
 from eventpregel.graph.calls import GraphOutput
 from eventpregel.graph.compiled import CompiledGraph
@@ -193,6 +194,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in _NOT_IMPORTABLE:
+        # `from eventpregel import ...` would throw the text of an AttributeError away.
+        raise ImportError(f"eventpregel has no {name}. {_NOT_IMPORTABLE[name]}")
     if name not in _LAZY:
         raise AttributeError(f"module 'eventpregel' has no attribute {name!r}")
     return getattr(import_module(f"eventpregel.{_LAZY[name]}"), name)

@@ -45,3 +45,15 @@ def missing_attribute(owner: object, name: str) -> AttributeError:
     if name in _NOT_HERE:
         return AttributeError(f"{kind} does not support {name}. {_NOT_HERE[name]}")
     return AttributeError(f"{kind!r} object has no attribute {name!r}", name=name, obj=owner)
+
+
+NOT_IMPORTABLE: Final = {
+    **dict.fromkeys(("MemorySaver", "InMemorySaver"), "Use EventLog(), which is in memory."),
+    **dict.fromkeys(("SqliteSaver", "AsyncSqliteSaver"), "Use EventLog('agent.db')."),
+    **dict.fromkeys(("PostgresSaver", "AsyncPostgresSaver"), "Use EventLog('postgresql://...')."),
+    "BaseCheckpointSaver": "The only checkpointer is EventLog.",
+    "DeltaChannel": "Use a plain reducer: every channel is stored as deltas.",
+    "MessageGraph": "Use StateGraph(MessagesState).",
+    "NodeInterrupt": "Call interrupt(question).",
+    "create_react_agent": "Build it from ToolNode and tools_condition, as examples/agent.py does.",
+}

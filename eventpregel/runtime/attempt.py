@@ -187,12 +187,7 @@ class Attempt:
         except GeneratorExit:
             raise
         except BaseException as error:
-            if isinstance(error, NodeTimeoutError) or not isinstance(error, Exception):
-                self._stop_stragglers()
-            if not isinstance(error, NodeTimeoutError):  # A retry need not wait for them.
-                yield from self.wait_for_stragglers()
-            if observer is not None and (request := observer.leave(self, None, error)):
-                yield request
+            yield from self._unwind(error)
             raise
         finally:
             self.is_over = journal.is_over = True
@@ -278,6 +273,17 @@ class Attempt:
         except Exception:
             run.barrier.validate(run.frame, [draft], changed)  # blames the write, if it is at fault
             raise
+
+    def _unwind(self, error: BaseException) -> Flow[None]:
+        timed_out, observer = isinstance(error, NodeTimeoutError), self.run.observer
+        if timed_out or not isinstance(error, Exception):
+            self._stop_stragglers()
+        try:
+            if not timed_out:  # A retry need not wait for them.
+                yield from self.wait_for_stragglers()
+        finally:
+            if observer is not None and (request := observer.leave(self, None, error)):
+                yield request
 
     def _stop_stragglers(self) -> None:
         self.journal.is_stopping = True

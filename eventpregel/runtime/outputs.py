@@ -85,7 +85,7 @@ class Output:
 
     def _items(self, update: Any) -> Items:
         try:
-            return self.program.updates(update)
+            return () if update is None else self.program.updates(update)
         except InvalidUpdateError as error:
             raise InvalidUpdateError(f"{self.who} gave {error}") from None
 

@@ -109,7 +109,12 @@ class Viewer:
     ) -> StateSnapshot:
         reads = self.program.shown if self.program else Reads(outline["keys"])
         if len(tasks) > 1:
-            rank = {name: index for index, name in enumerate(outline["nodes"])}
+            rank = {
+                name: index
+                for index, name in enumerate(
+                    self.program.nodes if self.program else outline["nodes"]
+                )
+            }
             tasks = sorted(tasks, key=lambda task: -1 if task.sent else rank.get(task.node, 0))
         shown = tuple(
             self._task(frame, task, index, reads, asked[task.id])
