@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from eventpregel.audit.threads import status
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.core.events import Branched, RunStarted
+from eventpregel.core.events import Branched
 from eventpregel.log.chain import damaged, now
 from eventpregel.log.eventlog import EventLog, ledger_of
-from eventpregel.log.ledger import Ledger
 from eventpregel.viewer.entries import Cursor, Entry
 from eventpregel.viewer.family import branch_points, family
 from eventpregel.viewer.shapes import Shapes
@@ -22,7 +22,7 @@ def document(log: EventLog, thread: str | None) -> dict[str, Any]:
     # The heads are fixed first, since a thread may be running.
     names = family(ledger.database, thread)
     heads = {name: head[1] for name in names if (head := ledger.database.head(name))}
-    reader = _Reader(ledger, heads)
+    reader = _Reader(log, heads)
     threads = [reader.read(name, head) for name, head in heads.items()]
     verified = [log.verify(name) for name in (heads if thread is not None else [None])]
     problems = dict.fromkeys(problem for each in verified for problem in each.problems)
@@ -40,14 +40,14 @@ def document(log: EventLog, thread: str | None) -> dict[str, Any]:
 class _Reader:
     """Numbers the events of all threads in one sequence."""
 
-    def __init__(self, ledger: Ledger, heads: Mapping[str, int]) -> None:
-        self._ledger = ledger
+    def __init__(self, log: EventLog, heads: Mapping[str, int]) -> None:
+        self._log, self._ledger = log, ledger_of(log)
         self.values, self.shapes = Values(), Shapes()
         self.entries: list[Entry] = []
         self._wanted = {
             (source.thread, source.offset)
             for name, head in heads.items()
-            for source in branch_points(ledger.database, name, head)
+            for source in branch_points(self._ledger.database, name, head)
         }
         self._cuts: dict[tuple[str, int], Cursor] = {}
 
@@ -56,9 +56,11 @@ class _Reader:
         first, fault = len(self.entries), None
         try:
             self._scan(thread, head)
+            standing: str = status(self._log, thread).status
         except CorruptLogError as error:
-            fault = str(error)
-        return {"name": thread, "first": first, "count": len(self.entries) - first, "fault": fault}
+            standing, fault = "damaged", str(error)
+        count = len(self.entries) - first
+        return {"name": thread, "first": first, "count": count, "status": standing, "fault": fault}
 
     def _scan(self, thread: str, head: int) -> None:
         cursor = Cursor(self.values)
@@ -68,10 +70,9 @@ class _Reader:
                 if cut is None:
                     raise damaged(thread, offset, "branches from an event that cannot be read")
                 cursor = cut.copy()
-            elif type(body) is RunStarted and body.caller:
-                self.shapes.note_call(body, after)
+            drawing = self.shapes.note(body, after)
             entry = cursor.entry(len(self.entries), body, after)
-            entry |= {"kind": kind, "at": at, "hash": digest, "drawing": self.shapes.number(after)}
+            entry |= {"kind": kind, "at": at, "hash": digest, "drawing": drawing}
             self.entries.append(entry)
             if (thread, offset) in self._wanted:
                 self._cuts[thread, offset] = cursor.copy()

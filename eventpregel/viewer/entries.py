@@ -3,7 +3,7 @@
 The engine's own fold says what each value and each state is. The page only has to apply deltas.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Final, Self, TypeAlias
 
 import attrs
@@ -13,6 +13,7 @@ from eventpregel.core.projection import Frame, Projection
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.event import resolve
 from eventpregel.log.eventlog import shown
+from eventpregel.viewer.links import is_fresh, links
 from eventpregel.viewer.values import Held, Values
 
 Entry: TypeAlias = dict[str, Any]
@@ -34,10 +35,11 @@ class _Mirror:
     changed: dict[str, int] = attrs.Factory(dict)  # the number of each key's last barrier
     written: dict[str, Held] = attrs.Factory(dict)
     state: Held | None = None
+    due: int = 0  # the length of its agenda
 
     def copy(self) -> "_Mirror":
         parts = dict(self.channels), dict(self.changed), dict(self.written)
-        return _Mirror(self.graph, *parts, self.state)
+        return _Mirror(self.graph, *parts, self.state, self.due)
 
 
 @attrs.define
@@ -61,7 +63,8 @@ class Cursor:
             mirror = self._follow(frame, number, body, after)
             if values := list(self._shown(stored, resolve(body, after), mirror)):
                 entry["values"] = values
-            entry |= _links(body, frame)
+            entry |= links(body, frame, mirror.due)
+            mirror.due = len(frame.agenda)
         elif type(body) is ev.RunEnded:
             mirror = self._mirrors.pop(ns)
         if ns and mirror.state:
@@ -73,7 +76,7 @@ class Cursor:
     def _follow(self, frame: Frame, number: int, body: ev.Body, after: Projection) -> _Mirror:
         """Bring the frame's mirror up to date."""
         mirror = self._mirrors.get(frame.ns)
-        if mirror is None or (mirror.changed and not frame.versions):
+        if mirror is None or is_fresh(body, frame):
             mirror = self._mirrors[frame.ns] = _Mirror()
         changes = body.channels if type(body) is ev.VersionsBumped else {}
         for key, (_, change) in changes.items():
@@ -84,7 +87,7 @@ class Cursor:
             for key in frame.values.keys() - frame.versions.keys():
                 mirror.channels.pop(key, None)
         if changes or adopted:
-            state = {}
+            state = {}  # The dots keep a key named "$" from being read as a tag.
             for key, tree in shown(after, frame.ns).items():
                 if key not in mirror.channels:
                     mirror.channels[key] = self.values.add(tree)
@@ -137,31 +140,3 @@ def _is_none(role: str, whole: Entry) -> bool:
     if role == "result":
         return whole.get("outcome") == "returned"
     return role == "value" and role in whole and whole["breakpoint"] is None
-
-
-def _links(body: ev.Body, frame: Frame) -> Entry:
-    """What ties the event to others: who was triggered by whom, and what changed."""
-    match body:
-        case ev.StepPlanned():
-            return {
-                "tasks": [
-                    (task.id, task.node, [(d.via, d.source, d.origin) for d in task.triggers])
-                    for task in frame.tasks.values()
-                ]
-            }
-        case ev.VersionsBumped():
-            return {"keys": list(body.channels)}
-        case ev.TaskWrote() | ev.RunStarted() if body.routes:
-            return {"routes": _targets(body.routes)}
-        case ev.StateEdited():
-            return {
-                "authors": [(u.get("task", ""), u["node"]) for u in body.updates],
-                "routes": _targets([route for u in body.updates for route in u["routes"]]),
-            }
-        case ev.GraphDeclared():
-            return {"name": body.outline["name"]}
-    return {}
-
-
-def _targets(routes: Sequence[ev.Route]) -> list[Sequence[str]]:
-    return [route for route in routes if len(route) == 2]

@@ -16,9 +16,10 @@ from eventpregel.viewer.document import document
 if TYPE_CHECKING:
     from eventpregel.replay.report import Divergence
 
-# The scripts share one scope, and each uses only those before it.
+# The scripts share one scope: first those that read the log, then those that show it.
 _SCRIPTS: Final = (
-    *("trees", "values", "log", "describe", "branches", "causes", "activity", "steps", "search"),
+    *("trees", "values", "log", "messages", "describe", "branches", "causes", "activity", "steps"),
+    *("search", "command"),
     *("dom", "show-value", "show-messages", "list", "graph", "timeline", "scrubber"),
     *("inspector", "why", "compare", "header", "main"),
 )
@@ -65,7 +66,7 @@ def render(
 
 def _divergence(found: "Divergence") -> dict[str, Any]:
     place = {"thread": found.thread, "offset": found.offset, "node": found.node}
-    return place | {"what": _text(found.what), "diff": _text(found.diff)}
+    return place | {"summary": _text(found.summary), "diff": _text(found.diff)}
 
 
 def _text(text: str) -> str:

@@ -1,14 +1,15 @@
-"""The drawings of the graphs that a log declares, with the subgraphs that were seen to run."""
+"""The drawings of a log's graphs: what each declares, and the routes and subgraphs seen to run."""
 
 from collections.abc import Mapping
 from typing import Any, Final
 
-from eventpregel.core.events import RunStarted
+from eventpregel.core.commands import END
+from eventpregel.core.events import Body, RunStarted, StepPlanned
 from eventpregel.core.projection import Projection
 from eventpregel.graph.drawing import Drawing, draw
 
 _DEEPEST: Final = 3
-"""A graph can call itself, so opening subgraphs has to stop somewhere."""
+"""Subgraphs are opened this far down. Their number can multiply at each level."""
 
 
 class Shapes:
@@ -16,20 +17,26 @@ class Shapes:
         self._outlines: dict[str, Mapping[str, Any]] = {}
         self._numbers: dict[str, int] = {}
         self._calls: dict[str, dict[str, str]] = {}  # by graph and node, the graph called
+        self._routes: dict[str, dict[tuple[str, str], str]] = {}  # by graph and ends, the kind
 
-    def number(self, thread: Projection) -> int:
-        """Which of the drawings shows the thread's root graph."""
-        graph = thread.root.graph
-        if graph not in self._numbers:
-            self._outlines[graph] = thread.graphs[graph].outline
-            self._numbers[graph] = len(self._numbers)
-        return self._numbers[graph]
-
-    def note_call(self, event: RunStarted, thread: Projection) -> None:
-        caller = thread.frames[event.caller[0]]
-        node = caller.tasks[event.caller[1]].node
-        self._outlines[event.graph] = thread.graphs[event.graph].outline
-        self._calls.setdefault(caller.graph, {}).setdefault(node, event.graph)
+    def note(self, event: Body, after: Projection) -> int:
+        """Learn from an event. Returns which of the drawings shows its thread's root graph."""
+        if type(event) is RunStarted and event.caller:
+            caller = after.frames[event.caller[0]]
+            node = caller.tasks[event.caller[1]].node
+            self._outlines[event.graph] = after.graphs[event.graph].outline
+            self._calls.setdefault(caller.graph, {}).setdefault(node, event.graph)
+        elif type(event) is StepPlanned:
+            frame = after.frames[event.ns]
+            self._routes.setdefault(frame.graph, {}).update(
+                ((due.source, task.node), due.via)
+                for task in frame.tasks.values()
+                for due in task.triggers
+                if due.via in ("router", "command")
+            )
+        root = after.root.graph
+        self._outlines[root] = after.graphs[root].outline
+        return self._numbers.setdefault(root, len(self._numbers))
 
     def drawings(self) -> list[dict[str, Any]]:
         return [self._draw((graph,)).to_json() for graph in self._numbers]
@@ -39,4 +46,14 @@ class Shapes:
         inner = {
             node: self._draw((*path, graph)) for node, graph in calls.items() if graph not in path
         }
-        return draw(self._outlines[path[-1]], inner)
+        return draw(self._as_run(path[-1]), inner)
+
+    def _as_run(self, graph: str) -> Mapping[str, Any]:
+        """A router that could go anywhere is drawn to where it went, not to every node."""
+        outline = self._outlines[graph]
+        edges = [(a, END if b == "*" else b, *rest) for a, b, *rest in outline["edges"]]
+        declared, nodes = {edge[:2] for edge in edges}, set(outline["nodes"])
+        for ends, via in self._routes.get(graph, {}).items():
+            if ends not in declared and nodes.issuperset(ends):
+                edges.append((*ends, via, None))
+        return {**outline, "edges": edges}

@@ -10,11 +10,14 @@ from eventpregel import (
     START,
     Command,
     MessagesState,
+    Overwrite,
     RetryPolicy,
     Send,
     StateGraph,
     effect,
+    entrypoint,
     interrupt,
+    task,
 )
 
 
@@ -169,6 +172,44 @@ def approval(log):
     app.invoke(None, earlier.config)
 
 
+def steering(log):
+    """Undeclared routes, an Overwrite, a breakpoint, a command, and a graph that gains a key."""
+
+    class Later(Notes):
+        seen: Annotated[list, operator.add]
+
+    def build(schema):
+        inner = StateGraph(Notes).add_node("count", note("count")).add_edge(START, "count")
+        escape = StateGraph(Notes).add_edge(START, "leave")
+        escape.add_node("leave", lambda state: Command(graph=Command.PARENT, goto="reset"))
+        builder = StateGraph(schema).add_edge(START, "pick").add_node("unused", note("unused"))
+        builder.add_node("pick", lambda state: Command(update={"notes": ["pick"]}, goto="keep"))
+        builder.add_node("keep", inner.compile(checkpointer=True))
+        builder.add_node("escape", escape.compile())
+        builder.add_node("reset", lambda state: {"notes": Overwrite(["reset"])})
+        builder.add_conditional_edges("keep", lambda state: "escape")
+        builder.add_conditional_edges("unused", lambda state: END)
+        return builder.compile(checkpointer=log, interrupt_before=["reset"])
+
+    app, thread = build(Notes), config("steering")
+    app.invoke({"topic": "one"}, thread)
+    app.invoke(None, thread)
+    app.invoke({"topic": "two"}, thread)
+    build(Later).invoke(Command(update={"seen": [1]}, goto="unused"), thread)
+
+
+def functional(log):
+    @task
+    def double(number):
+        return 2 * number
+
+    @entrypoint(checkpointer=log)
+    def total(numbers):
+        return sum(future.result() for future in [double(number) for number in numbers])
+
+    total.invoke([1, 2, 3], config("functional"))
+
+
 def series(log, values, thread="series"):
     """One run for each value, which becomes the key `verdict`."""
     builder = StateGraph(Notes).add_node("keep", lambda state: {"verdict": state["verdict"]})
@@ -178,6 +219,6 @@ def series(log, values, thread="series"):
 
 
 def everything(log):
-    for scene in chat, fan_out, nested, failures, approval:
+    for scene in chat, fan_out, nested, failures, approval, steering, functional:
         scene(log)
     return log

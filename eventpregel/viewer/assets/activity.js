@@ -15,14 +15,16 @@ function activeTasks(event) {
   const note = (task, phase) => phases.has(task) || phases.set(task, phase);
   const planned = new Set();
   const tasks = [];
-  for (const past of history(event)) {
+  for (const past of lineage(event)) {
     if (planned.has(past.ns)) continue;
     if (past.task) note(past.task, phaseAfter(past));
     if (past.kind === "writes_rejected") past.tasks.forEach((task) => note(task, "failed"));
-    if (past.kind === "run_ended" && past.status === "paused" && past.ns) note(past.ns, "waiting");
+    for (const node of past.breakpoint === "before" ? past.nodes : []) {
+      tasks.push({ path: nodePath(past.ns), node, triggers: [], phase: "waiting" });
+    }
     if (isBarrier(past)) past.cancelled?.forEach((task) => note(task, "cancelled"));
     if (past.kind === "step_planned") {
-      for (const [id, node, triggers] of past.tasks) {
+      for (const { id, node, triggers } of past.tasks) {
         tasks.push({ path: nodePath(past.ns), node, triggers, phase: phases.get(id) ?? "running" });
       }
     }
@@ -49,10 +51,17 @@ function activity(event) {
       edges.add(edgeKey(via === "channel" ? "" : [...path, source].join(":"), id));
     }
   }
+  for (const [id, { phase }] of nodes) {
+    // A task that runs a subgraph waits when anything in it does.
+    for (let group = groupOf(id); phase === "waiting" && nodes.has(group); group = groupOf(group)) {
+      if (nodes.get(group).phase === "running") nodes.get(group).phase = phase;
+    }
+  }
   if (event.kind === "run_ended" && event.status === "done") {
     nodes.set([...nodePath(event.ns), END].join(":"), { phase: "done", tasks: 1, done: 1 });
   }
   return { nodes, edges };
 }
 
+const groupOf = (id) => id.split(":").slice(0, -1).join(":");
 const edgeKey = (source, target) => JSON.stringify([source, target]);

@@ -34,9 +34,15 @@ function relatives(branch) {
   return found;
 }
 
+/** Where the replay diverged. One that goes on past the recording does so after its last event. */
+function divergentEvent(log) {
+  const { thread, offset } = log.data.divergence;
+  return log.event(thread, offset) ?? log.threads.get(thread)?.events.at(-1);
+}
+
 /** The last event that two lines share, if any, and the events of each after it. */
 function parting(a, b) {
-  const ofA = new Set(history(a));
+  const ofA = new Set(lineage(a));
   const shared = findBack(b, (event) => ofA.has(event));
   const since = (tip) => {
     const events = [];

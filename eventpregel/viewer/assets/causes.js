@@ -1,96 +1,182 @@
-// Why a key has its value: who wrote it, what that task used and what triggered it, back to the input.
+// Why a key has its value. This is the rule of audit/provenance.py, and a test holds the two equal.
+// It runs here because a chain for every key at every offset would not fit in a linear file.
 
-const isIntent = (event) =>
-  event.kind === "state_edited" ||
-  (event.kind === "run_started" && (event.mode === "input" || Boolean(event.routes || named(event, "write").length || named(event, "send").length)));
+const newLink = (event, causes = []) => ({ event, causes, triggers: [], used: [] });
+const newTask = () => ({ causes: [], used: new Map(), result: [], writes: [] });
+const writesOf = (event) => event.values?.filter(([role]) => role === "write") ?? [];
 
-/** The events whose writes to `key` a barrier applied. */
-function writersOf(barrier, key) {
-  if (!closesStep(barrier) && barrier.source !== "partial") {
-    return [findBack(barrier, (event) => event.ns === barrier.ns && isIntent(event))];
+/** The links behind each part of one namespace. */
+const newTrail = () => ({
+  agenda: [],
+  tasks: new Map(),
+  writers: new Map(),
+  interventions: [], // since the last step ended
+  lastStep: [],
+});
+
+/** Takes a lineage, oldest event first, and links each write to what led to it. */
+class Tracer {
+  #trails = new Map([["", newTrail()]]);
+  #kinds = new Map(); // by graph: the class of each channel
+
+  constructor(log, key) {
+    Object.assign(this, { log, key });
   }
-  const writers = [];
-  const seen = new Set();
-  for (const event of history(barrier.before)) {
-    if (event.ns !== barrier.ns) continue;
-    if (closesStep(event) || event.source === "partial" || event.source === "input") break;
-    if (isBarrier(event)) event.cancelled?.forEach((task) => seen.add(task));
-    if (event.kind === "writes_rejected") event.tasks.forEach((task) => seen.add(task));
-    if (event.kind === "task_wrote" && !seen.has(event.task) && !event.to_parent) {
-      if (named(event, "write").includes(key)) writers.push(event);
+
+  writers(ns, key = this.key) {
+    return this.#trails.get(ns).writers.get(key) ?? [];
+  }
+
+  feed(event) {
+    if (event.fresh) this.#trails.set(event.ns, newTrail());
+    const trail = this.#trails.get(event.ns);
+    const use = (slot) => trail.tasks.get(event.task)?.used.set(slot, event);
+    switch (event.kind) {
+      case "graph_declared":
+        return this.#kinds.set(event.graph, new Map(event.channels));
+      case "run_started":
+        return this.#started(trail, event);
+      case "step_planned":
+        return this.#planned(trail, event);
+      case "task_wrote":
+        return this.#wrote(trail, event);
+      case "versions_bumped":
+        return this.#barrier(trail, event);
+      case "writes_rejected":
+        return event.tasks.forEach((id) => (trail.tasks.get(id).finished = false));
+      case "state_edited":
+        return this.#intend(trail, newLink(event));
+      case "branched":
+        return this.#branched(newLink(event));
+      case "run_ended":
+        return event.ns && event.status === "done" && this.#returned(trail, event.ns);
+      case "task_failed":
+        return use(event);
+      default:
+        return use(`${event.kind} ${event.call ?? event.id}`);
     }
   }
-  return writers.reverse();
-}
 
-/** A finished task's earlier events, those of its subgraphs included, and its triggers. */
-function workOf(wrote) {
-  const inside = `${wrote.node}:${wrote.task}`;
-  const used = [];
-  let plan;
-  for (const event of history(wrote.before)) {
-    if (event.ns === wrote.ns && closesStep(event)) break;
-    if (event.ns === wrote.ns && event.kind === "step_planned") {
-      const planned = event.tasks.find(([id]) => id === wrote.task);
-      if (!planned) break;
-      plan ??= { event, triggers: planned[2] };
-    } else if (event.task === wrote.task || event.ns.includes(inside)) {
-      if (isEvidence(event)) used.push(event);
+  #started(trail, event) {
+    const link = newLink(event);
+    trail.kinds = this.#kinds.get(event.graph);
+    if (event.caller) {
+      const outer = this.#trails.get(event.caller[0]);
+      trail.caller = outer.tasks.get(event.caller[1]);
+      link.causes = [...trail.caller.causes, ...outer.interventions];
+    }
+    const commands = event.routes || writesOf(event).length;
+    if (event.mode === "input") trail.interventions = [];
+    if (event.mode === "input" || commands) this.#intend(trail, link);
+    else if (event.mode === "continue" && !event.ns) trail.interventions.push(link);
+  }
+
+  #intend(trail, link) {
+    trail.kinds = this.#kinds.get(link.event.graph);
+    const direct = link.event.fills?.map((key) => ["write", key]);
+    trail.intent = { result: [link], writes: direct ?? writesOf(link.event) };
+  }
+
+  #branched(link) {
+    for (const trail of this.#trails.values()) trail.interventions.push(link);
+  }
+
+  #planned(trail, event) {
+    const tasks = new Map();
+    const taken = new Set();
+    for (const { id, triggers, takes } of event.tasks) {
+      const task = Object.assign(trail.tasks.get(id) ?? newTask(), { triggers });
+      task.causes = task.causes.concat(takes.flatMap((index) => trail.agenda[index]));
+      takes.forEach((index) => taken.add(index));
+      tasks.set(id, task);
+    }
+    trail.tasks = tasks;
+    trail.agenda = trail.agenda.filter((_, index) => !taken.has(index));
+  }
+
+  #wrote(trail, event) {
+    const task = trail.tasks.get(event.task);
+    const link = newLink(event, [...task.causes, ...trail.interventions]);
+    link.triggers = task.triggers;
+    link.used = [...task.used.values()].sort(inOrder);
+    // The start node only hands the input on.
+    task.result = event.node === START && !task.used.size ? task.causes : [link];
+    task.writes = writesOf(event);
+    task.finished = !event.to_parent;
+    if (event.to_parent) trail.lastStep = task.result;
+  }
+
+  #returned({ caller, lastStep }, ns) {
+    if (caller) caller.causes = caller.causes.concat(lastStep, this.writers(ns));
+  }
+
+  #barrier(trail, event) {
+    const take = (id) => [trail.tasks.get(id), trail.tasks.delete(id)][0];
+    const displaced = (event.cancelled ?? []).flatMap((id) => take(id).causes);
+    for (const index of event.unscheduled?.toReversed() ?? []) {
+      displaced.push(...trail.agenda.splice(index, 1)[0]);
+    }
+    let authors, routedBy;
+    if (closesStep(event) || event.source === "partial") {
+      const ids = [...trail.tasks.keys()].filter((id) => trail.tasks.get(id).finished);
+      const closed = new Map(ids.map((id) => [id, take(id)]));
+      authors = [...closed.values()];
+      routedBy = (origin) => closed.get(origin)?.result ?? [];
+      trail.lastStep = authors.flatMap((author) => author.result);
+      if (closesStep(event)) trail.interventions = [];
+    } else {
+      authors = trail.intent && event.source !== "fork" ? [trail.intent] : [];
+      const given = authors.flatMap((author) => author.result);
+      if (event.source !== "input") trail.interventions.push(...given);
+      // What an edit schedules again is still owed to the past.
+      routedBy = () => (event.source === "input" ? given : [...given, ...displaced]);
+    }
+    trail.intent = undefined;
+    this.#noteWriters(trail, event, authors);
+    this.#schedule(trail, event, routedBy);
+  }
+
+  #noteWriters(trail, event, authors) {
+    const writes = authors.flatMap(({ writes, result }) =>
+      writes.map(([, key, number]) => ({ key, number, result })),
+    );
+    for (const [key, group] of Map.groupBy(writes, (write) => write.key)) {
+      const links = group.flatMap((write) => write.result);
+      const earlier = trail.writers.get(key) ?? [];
+      if (key === this.key) {
+        if (!event.keys.includes(key)) continue;
+        links.forEach((link) => (link.wrote = true));
+        if (this.#accumulates(trail, event, group))
+          links[0].causes = links[0].causes.concat(earlier);
+      }
+      trail.writers.set(key, isJoin(trail, key) ? [...earlier, ...links] : links);
     }
   }
-  return { used: used.reverse(), plan };
-}
 
-const isEvidence = (event) =>
-  ["effect_finished", "interrupt_answered", "task_failed"].includes(event.kind) ||
-  (event.kind === "interrupt_raised" && !event.breakpoint);
-
-/** The events behind one trigger of a planned task. */
-function triggeredBy(plan, [via, source, origin]) {
-  const find = (test) => findBack(plan, (event) => event.ns === plan.ns && test(event));
-  if (via === "channel") return wokenBy(find, source);
-  if (!origin) return [find(isIntent)];
-  const made = (event) => event.kind === "task_wrote" && event.task === origin;
-  return [find((event) => made(event) || event.authors?.some(([task]) => task === origin))];
-}
-
-/** A join is filled over several barriers; any other channel wakes a node by its last change. */
-function wokenBy(find, channel) {
-  const changes = (event) => isBarrier(event) && event.keys.includes(channel);
-  const wakes = (event) => event.woke?.some(([, by]) => by === channel);
-  const last = find(changes);
-  if (!last) return [];
-  const writers = writersOf(last, channel);
-  for (const event of channel.startsWith("join:") ? history(last.before) : []) {
-    if (event.ns !== last.ns || !changes(event)) continue;
-    if (wakes(event)) break;
-    writers.push(...writersOf(event, channel));
+  /** With a reducer, a value also rests on those who wrote it before. */
+  #accumulates(trail, event, writes) {
+    const overwrites = ({ number }) => this.log.values.tag(number) === "overwrite";
+    const reduced = trail.kinds.get(this.key) === "BinaryOperatorAggregate";
+    return (reduced && !writes.some(overwrites)) || event.extended?.includes(this.key);
   }
-  return writers;
-}
 
-/** The links of the chain, newest first. Lazy, since a long loop has thousands. */
-function* causes(barrier, key) {
-  const pending = writersOf(barrier, key).filter(Boolean);
-  const seen = new Set(pending);
-  const direct = new Set(pending);
-  const position = (event) => event.thread.first + event.offset;
-  while (pending.length) {
-    const event = pending.sort((a, b) => position(a) - position(b)).pop();
-    const { used = [], plan } = event.kind === "task_wrote" ? workOf(event) : {};
-    const triggers = plan?.triggers ?? [];
-    yield { event, wrote: direct.has(event), used, triggers };
-    const earlier = triggers.flatMap((trigger) => triggeredBy(plan.event, trigger));
-    for (const cause of event.caller ? callerCauses(event) : earlier) {
-      if (cause && !seen.has(cause)) pending.push(cause);
-      seen.add(cause);
+  #schedule(trail, event, routedBy) {
+    const woke = event.woke?.map(([, channel]) => channel) ?? [];
+    for (const origin of event.routed ?? []) trail.agenda.push(routedBy(origin));
+    for (const channel of woke) trail.agenda.push(trail.writers.get(channel) ?? []);
+    for (const channel of woke) {
+      if (isJoin(trail, channel) && channel !== this.key) trail.writers.delete(channel);
     }
   }
 }
 
-/** A subgraph's input comes from the task that called it, so the chain goes on from its triggers. */
-function callerCauses(started) {
-  const [ns, task] = started.caller;
-  const { plan } = workOf({ ns, task, node: "", before: started.before });
-  return plan?.triggers.flatMap((trigger) => triggeredBy(plan.event, trigger)) ?? [];
+const isJoin = (trail, key) => trail.kinds.get(key) === "NamedBarrierValue";
+
+/** The links behind the value that a barrier gave to `key`, newest first. */
+function causes(log, barrier, key) {
+  const tracer = new Tracer(log, key);
+  for (const event of [...lineage(barrier)].reverse()) tracer.feed(event);
+  const found = new Set(tracer.writers(barrier.ns));
+  for (const link of found) link.causes.forEach((cause) => found.add(cause));
+  return [...found].sort((a, b) => inOrder(b.event, a.event));
 }

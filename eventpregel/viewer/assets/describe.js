@@ -3,9 +3,13 @@
 const PREVIEW = 160;
 
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
-const clip = (text, room) => (text.length > room ? `${text.slice(0, room - 1).toWellFormed()}…` : text);
+const clip = (text, room) =>
+  text.length > room ? `${text.slice(0, room - 1).toWellFormed()}…` : text;
 const nodeName = (node) => (node === START ? "start" : node === END ? "end" : node);
-const typeName = (tree) => String(tree.get("type") ?? tagOf(tree)).split(":").at(-1);
+const typeName = (tree) =>
+  String(tree.get("type") ?? tagOf(tree))
+    .split(":")
+    .at(-1);
 const clock = (at) => `${at.slice(0, 10)} ${at.slice(11, 23)} UTC`;
 const placeOf = (event) => `${event.thread.name} @${event.offset}`;
 
@@ -27,10 +31,25 @@ function joinSome(items, spell, room) {
 
 function preview(tree, room = PREVIEW) {
   if (typeof tree === "string") return `“${clip(tree, Math.max(room, 8))}”`;
+  if (room <= PREVIEW && isMessage(tree)) return previewMessage(tree, room);
+  if (room <= PREVIEW && isConversation(tree) && tree.length > 1) {
+    return `[${tree.length - 1} earlier, ${previewMessage(tree.at(-1), room)}]`;
+  }
   if (Array.isArray(tree)) return `[${joinSome(tree, preview, room)}]`;
   if (!(tree instanceof Map)) return String(tree);
   if (!tagOf(tree)) return `{${previewFields(tree, room)}}`;
   return previewTagged(tree, tree.get("v"), room);
+}
+
+/** A preview that does without the outermost braces. */
+const previewBare = (tree) =>
+  tree instanceof Map && !tagOf(tree) && !isMessage(tree) ? previewFields(tree) : preview(tree);
+
+function previewMessage(tree, room) {
+  const { role, blocks, calls } = readMessage(tree);
+  const said = blocks.find((block) => typeof block === "string");
+  const called = calls.map((call) => `${call.name}(…)`);
+  return [role, said && preview(said, room), ...called].filter(Boolean).join(" ");
 }
 
 const previewFields = (tree, room = PREVIEW) =>
@@ -41,11 +60,16 @@ function previewTagged(tree, content, room) {
     case "error":
       return clip(`${typeName(tree)}: ${tree.get("message") ?? ""}`, room);
     case "int":
-      return clip(content.startsWith("-") ? `-${BigInt(content.slice(1))}` : `${BigInt(content)}`, room);
+      return clip(
+        content.startsWith("-") ? `-${BigInt(content.slice(1))}` : `${BigInt(content)}`,
+        room,
+      );
     case "enum":
       return `${typeName(tree)}.${content.get("name") ?? content.get("value")}`;
     case "str": {
-      const parts = content.map((part) => (typeof part === "string" ? part : `\\u${part.toString(16)}`));
+      const parts = content.map((part) =>
+        typeof part === "string" ? part : `\\u${part.toString(16)}`,
+      );
       return preview(parts.join(""), room);
     }
     case "float":
@@ -62,8 +86,11 @@ function actorOf(log, event) {
   return typeof actor === "string" ? actor : preview(actor);
 }
 
-const named = (event, role) => [...new Set(event.values?.filter((v) => v[0] === role).map((v) => v[1]))];
-const stateKeys = (barrier) => barrier.keys.filter((key) => !key.startsWith("join:"));
+const named = (event, role) => event.values?.filter((v) => v[0] === role).map((v) => v[1]) ?? [];
+const isJoinKey = (key) => key.startsWith("join:");
+const stateKeys = (keys) => [...new Set(keys)].filter((key) => !isJoinKey(key));
+const pathOf = (event) =>
+  [...nodePath(event.ns), event.node].filter(Boolean).map(nodeName).join(" › ");
 const listed = (names) => joinSome(names, String, PREVIEW);
 
 function tally(names) {
@@ -72,33 +99,54 @@ function tally(names) {
   return listed([...counts].map(([name, n]) => nodeName(name) + (n > 1 ? ` ×${n}` : "")));
 }
 
+/** Where an event leads other than by a Send, as `[via, node]`. */
+function routesOf(event) {
+  const joins = named(event, "write").filter(isJoinKey);
+  return [...(event.routes ?? []), ...joins.map((key) => ["join", key.split(":").at(-1)])];
+}
+
 function outputOf(event) {
-  const sends = event.values?.filter(([role]) => role === "send") ?? [];
-  const targets = [...(event.routes ?? []), ...sends].map((route) => route[1]);
-  return [listed(named(event, "write")), targets.length && `→ ${tally(targets)}`].filter(Boolean).join(" ");
+  const targets = [...routesOf(event).map(([, node]) => node), ...named(event, "send")];
+  return [listed(stateKeys(named(event, "write"))), targets.length && `→ ${tally(targets)}`]
+    .filter(Boolean)
+    .join(" ");
 }
 
 const ENDINGS = { done: "good", paused: "ask", failed: "bad", cancelled: "warn" };
-const AFTER_FAILURE = { retry: "will retry", handler: "handled", raise: "failed" };
+const STATUS_TONES = { ...ENDINGS, crashed: "bad", damaged: "bad" };
+const AFTER_FAILURE = { retry: ", will retry", handler: ", handled", raise: "" };
 
 // For each kind: a tone, a sign, a title and a detail. `say` previews one of the event's values.
 const DESCRIPTIONS = {
   graph_declared: (e) => ["plain", "◇", "Graph declared", e.name],
   run_started: (e, say) => [
-    "plain", "▸",
+    "plain",
+    "▸",
     `${e.ns ? "Subgraph" : "Run"} ${e.mode === "input" ? "started" : "resumed"}`,
     e.mode === "input" ? say("input") : outputOf(e),
   ],
-  step_planned: (e) => ["plain", "≡", `Step ${e.step} planned`, tally(e.tasks.map((task) => task[1]))],
-  task_wrote: (e) => ["good", "✓", named(e, "write").length ? "Wrote" : "Finished", outputOf(e)],
+  step_planned: (e) => [
+    "plain",
+    "≡",
+    `Step ${e.step} planned`,
+    tally(e.tasks.map((task) => task.node)),
+  ],
+  task_wrote: (e) => [
+    "good",
+    "✓",
+    stateKeys(named(e, "write")).length ? "Wrote" : "Finished",
+    outputOf(e),
+  ],
   task_failed: (e, say) => [
-    e.then === "raise" ? "bad" : "warn", e.then === "retry" ? "↻" : "✕",
-    `Attempt ${e.attempt ?? 1} ${e.then === "raise" ? "failed" : `failed, ${AFTER_FAILURE[e.then]}`}`,
+    e.then === "raise" ? "bad" : "warn",
+    e.then === "retry" ? "↻" : "✕",
+    `Attempt ${e.attempt ?? 1} failed${AFTER_FAILURE[e.then]}`,
     say("error"),
   ],
   effect_started: (e, say) => ["effect", "↗", `Called ${e.name}`, say("args")],
   effect_finished: (e, say) => [
-    e.outcome === "raised" ? "bad" : "effect", "↙",
+    e.outcome === "raised" ? "bad" : "effect",
+    "↙",
     `${e.name} ${e.outcome}${e.origin ? ` (${e.origin})` : ""}`,
     say("result") || say("error"),
   ],
@@ -107,34 +155,54 @@ const DESCRIPTIONS = {
       ? ["ask", "‖", `Breakpoint ${e.breakpoint}`, listed(e.nodes ?? [])]
       : ["ask", "?", "Asked", say("value")],
   interrupt_answered: (e, say) => ["ask", "↳", "Answered", say("answer")],
-  versions_bumped: (e) => ["plain", "═", "Barrier", listed(stateKeys(e)) || "no change"],
+  versions_bumped: (e) => [
+    "plain",
+    "═",
+    "Barrier",
+    listed(stateKeys(e.keys)) || (e.source ?? "no change"),
+  ],
   writes_rejected: (e, say) => ["bad", "✕", "Writes rejected", say("error")],
-  state_edited: (e) => {
-    const nodes = e.authors.map((author) => author[1]).filter(Boolean);
-    return ["edit", "✎", `State edited${nodes.length ? ` as ${tally(nodes)}` : ""}`, outputOf(e)];
-  },
-  branched: (e) => ["edit", "⑂", e.offset ? "Went back to" : "Forked from", placeOf(e.before)],
-  run_ended: (e, say) => [ENDINGS[e.status], "■", `${e.ns ? "Subgraph" : "Run"} ${e.status}`, say("error")],
+  state_edited: (e) => [
+    "edit",
+    "✎",
+    `State edited${e.authors.length ? ` as ${tally(e.authors)}` : ""}`,
+    outputOf(e),
+  ],
+  branched: (e) => ["edit", "↱", e.offset ? "Went back to" : "Forked from", placeOf(e.before)],
+  run_ended: (e, say) => [
+    ENDINGS[e.status],
+    "■",
+    `${e.ns ? "Subgraph" : "Run"} ${e.status}`,
+    say("error"),
+  ],
 };
 
 function describeWith(event, say) {
-  const [tone, sign, title, detail] = DESCRIPTIONS[event.kind]?.(event, say) ?? ["plain", "·", event.kind, ""];
+  const [tone, sign, title, detail] = DESCRIPTIONS[event.kind]?.(event, say) ?? [
+    "plain",
+    "·",
+    event.kind,
+    "",
+  ];
   return { tone, sign, title, detail };
 }
 
 function describe(log, event) {
   return describeWith(event, (role) => {
     const tree = log.value(event, role);
-    if (tree === undefined) return "";
-    return tree instanceof Map && !tagOf(tree) ? previewFields(tree) : preview(tree);
+    return tree === undefined ? "" : previewBare(tree);
   });
 }
 
 /** The description without the event's values, which is cheap enough for every event. */
 const outline = (event) => describeWith(event, () => "");
 
-/** How the last run at or before the event ended. */
+/** The thread's status at its head; earlier, how the last run ended. */
 function statusAt(event) {
-  const last = findBack(event, (e) => !e.ns && (e.kind === "run_started" || e.kind === "run_ended"));
+  if (event === event.thread.events.at(-1)) return event.thread.status;
+  const last = findBack(
+    event,
+    (e) => !e.ns && (e.kind === "run_started" || e.kind === "run_ended"),
+  );
   return last?.status ?? (last ? "unfinished" : "idle");
 }

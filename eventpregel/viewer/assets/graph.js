@@ -2,13 +2,17 @@
 
 const NODE_HEIGHT = 30;
 const SMALLEST_SCALE = 0.6;
-const MOST_EDGES = 600; // Laying out more would hold the page up for seconds.
+const MOST_EDGES = 300; // Laying out more would hold the page up for seconds.
 
 const isTerminal = (id) => [START, END].includes(id.split(":").at(-1));
-const groupOf = (id) => id.split(":").slice(0, -1).join(":");
 const labelOf = (id) => clip(nodeName(id.split(":").at(-1)), 28);
-/** The ends of a subgraph stand for the node that runs it. */
-const outerId = (id, terminal) => (id.endsWith(`:${terminal}`) ? groupOf(id) : id);
+
+/** The nodes that an edge was declared between, though it may be drawn into their subgraphs. */
+function declaredEnds({ source, target }) {
+  const [from, to] = [source.split(":"), target.split(":")];
+  const depth = from.findIndex((name, at) => name !== to[at]) + 1 || from.length;
+  return [from, to].map((names) => names.slice(0, depth).join(":"));
+}
 
 function textWidth(text, size) {
   textWidth.context ??= h("canvas").getContext("2d");
@@ -44,6 +48,23 @@ function layOut({ nodes, edges }) {
   return graph;
 }
 
+/** The nodes alone, one under another. */
+function layOutInRows({ nodes }) {
+  const graph = new dagre.graphlib.Graph();
+  const tasks = nodes.filter((id) => !isTerminal(id));
+  const pitch = NODE_HEIGHT + 16;
+  tasks.forEach((id, index) => {
+    graph.setNode(`n${index}`, {
+      id,
+      x: 120,
+      y: (index + 0.75) * pitch,
+      width: 220,
+      height: NODE_HEIGHT,
+    });
+  });
+  return graph.setGraph({ width: 240, height: (tasks.length + 0.5) * pitch });
+}
+
 /** A smooth path from the first point to the last, drawn towards those between. */
 function curve(points) {
   const at = ({ x, y }) => `${x.toFixed(1)} ${y.toFixed(1)}`;
@@ -64,7 +85,8 @@ function selfLoop({ x, y, width }) {
 function drawEdge(edge, source) {
   const d = edge.source === edge.target ? selfLoop(source) : curve(edge.points);
   return svg(
-    "g", { class: `edge${edge.conditional ? " conditional" : ""}` },
+    "g",
+    { class: `edge${edge.conditional ? " conditional" : ""}` },
     svg("path", { d }),
     edge.text && svg("text", { x: edge.x, y: edge.y }, edge.text),
   );
@@ -75,34 +97,51 @@ function drawNode({ id, x, y, width, height, isGroup }) {
   const [left, top] = [x - width / 2, y - height / 2];
   const isDot = kind === "terminal" && groupOf(id);
   return svg(
-    "g", { class: `node ${kind}`, "data-node": id },
+    "g",
+    { class: `node ${kind}`, "data-node": id },
     svg("title", {}, id.split(":").map(nodeName).join(" › ")),
     svg("rect", { x: left, y: top, width, height, rx: kind === "terminal" ? height / 2 : 7 }),
-    !isDot && svg("text", isGroup ? { x: left + 8, y: top + 11 } : { x, y }, labelOf(id)),
+    !isDot && svg("text", isGroup ? { x: left + 6, y: top - 8 } : { x, y }, labelOf(id)),
     svg("text", { class: "badge", x: left + width, y: top - 6 }),
   );
 }
 
 function drawGraph(drawing) {
   const crowded = drawing.edges.length > MOST_EDGES;
-  const edgesKept = crowded ? drawing.edges.filter((edge) => !edge.conditional) : drawing.edges;
-  const graph = layOut({ nodes: drawing.nodes, edges: edgesKept });
+  const graph = crowded ? layOutInRows(drawing) : layOut(drawing);
   const { width, height } = graph.graph();
   const laid = graph.nodes().map((key) => graph.node(key));
-  const byLayer = [...laid.filter((node) => node.isGroup).sort((a, b) => a.id.length - b.id.length), ...laid.filter((node) => !node.isGroup)];
+  const byLayer = [
+    ...laid.filter((node) => node.isGroup).sort((a, b) => a.id.length - b.id.length),
+    ...laid.filter((node) => !node.isGroup),
+  ];
   const nodes = new Map(byLayer.map((node) => [node.id, drawNode(node)]));
-  const edges = graph.edges().map((ends) => [graph.edge(ends), drawEdge(graph.edge(ends), graph.node(ends.v))]);
+  const edges = graph
+    .edges()
+    .map((ends) => [graph.edge(ends), drawEdge(graph.edge(ends), graph.node(ends.v))]);
   const arrow = (id) =>
     svg(
-      "marker", { id, viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse", orient: "auto" },
+      "marker",
+      {
+        id,
+        viewBox: "0 0 8 8",
+        refX: 7,
+        refY: 4,
+        markerWidth: 8,
+        markerHeight: 8,
+        markerUnits: "userSpaceOnUse",
+        orient: "auto",
+      },
       svg("path", { d: "M0 0.5L8 4L0 7.5z" }),
     );
   const picture = svg(
-    "svg", { viewBox: `0 0 ${width} ${height}`, role: "img" },
+    "svg",
+    { viewBox: `0 0 ${width} ${height}`, role: "img" },
     svg("defs", {}, arrow("arrow"), arrow("arrow-taken")),
-    [...nodes.values()], edges.map(([, element]) => element),
+    [...nodes.values()],
+    edges.map(([, element]) => element),
   );
-  const note = crowded && h("p.dim", "The conditional edges are too many to draw.");
+  const note = crowded && h("p.dim", "This graph has too many edges to draw.");
   return { picture, note, nodes, edges, width, height };
 }
 
@@ -129,7 +168,7 @@ class GraphView {
     const graph = this.#drawn.get(event.drawing);
     if (graph !== this.graph) {
       this.graph = graph;
-      fill(this.#element, graph.picture, graph.note);
+      fill(this.#element, graph.note, graph.picture);
       this.#fit();
     }
     this.#light(activity(event));
@@ -142,7 +181,7 @@ class GraphView {
       element.lastChild.textContent = tasks > 1 ? `${done}/${tasks}` : "";
     }
     for (const [edge, element] of this.graph.edges) {
-      const [source, target] = [outerId(edge.source, END), outerId(edge.target, START)];
+      const [source, target] = declaredEnds(edge);
       const joined = edges.has(edgeKey("", target)) && !edge.conditional;
       element.classList.toggle("taken", joined || edges.has(edgeKey(source, target)));
     }
@@ -155,13 +194,19 @@ class GraphView {
   #fit() {
     if (!this.graph) return;
     const { picture, width, height } = this.graph;
-    const fitting = Math.min(1.1, (this.#element.offsetWidth - 2) / width, (this.#element.offsetHeight - 2) / height);
+    const fitting = Math.min(
+      1.1,
+      (this.#element.offsetWidth - 2) / width,
+      (this.#element.offsetHeight - 2) / height,
+    );
     const scale = Math.max(fitting, SMALLEST_SCALE);
+    this.overflows = scale > fitting;
     styled(picture, { width: `${width * scale}px`, height: `${height * scale}px` });
     this.#follow();
   }
 
   #follow() {
+    if (!this.overflows) return;
     const lit = this.graph.picture.querySelector('.task:not([data-phase=""])');
     lit?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }

@@ -3,72 +3,111 @@
 const ROLE_LABELS = { args: "arguments", value: "question", write: "writes", send: "sends to" };
 const FACTS = ["task", "call", "idempotency_key", "at_most_once", "id", "limit", "graph", "hash"];
 
-function showEvent(log, event) {
+function showEvent(log, event, go) {
   const { tone, sign, title, detail } = outline(event);
   const actor = actorOf(log, event);
-  const place = [...nodePath(event.ns), event.node].filter(Boolean).map(nodeName).join(" › ");
-  const about = [place, event.step >= 0 && `step ${event.step}`, event.ms !== undefined && duration(event.ms), clock(event.at)];
-  const values = (event.values ?? []).filter(([role, name]) => role !== "metadata" || name !== "actor");
+  const about = [
+    pathOf(event),
+    event.step >= 0 && `step ${event.step}`,
+    event.ms !== undefined && duration(event.ms),
+    clock(event.at),
+  ];
+  const values = (event.values ?? []).filter(([role, name]) =>
+    role === "metadata" ? name !== "actor" : !isJoinKey(name),
+  );
   const row = (index) => {
     const [role, name, number] = values[index];
     const label = h("span.label", h("span.dim", `${ROLE_LABELS[role] ?? role} `), name);
     return h(".entry", label, showValue(log.values.get(number)));
   };
-  const routes = event.routes?.map(([via, node]) => `${nodeName(node)} (${via})`) ?? [];
+  const routes = routesOf(event).map(([via, node]) => `${nodeName(node)} (${via})`);
   const facts = () =>
-    h(".fields.facts", FACTS.filter((name) => event[name]).map((name) => h(".field", h("span.name", name), String(event[name]))));
+    h(
+      ".fields.facts",
+      FACTS.filter((name) => event[name]).map((name) =>
+        h(".field", h("span.name", name), String(event[name])),
+      ),
+    );
   return [
-    h(`.heading.${tone}`, h("span.sign", { ariaHidden: "true" }, sign), h("h2", title), actor && h("span.actor", actor), h("code.dim", event.kind)),
+    h(
+      `.heading.${tone}`,
+      h("span.sign", { ariaHidden: "true" }, sign),
+      h("h2", title),
+      actor && h("span.actor", actor),
+      h("code.dim", event.kind),
+    ),
     h(".about", about.filter(Boolean).join(" · "), " ", expander("ids", facts)),
-    !values.length && !routes.length && detail && h(".entry", detail),
+    event.kind === "branched"
+      ? h(".entry", h("button.link", { onclick: () => go(event.before) }, detail))
+      : !values.length && !routes.length && detail && h(".entry", detail),
     paged(values.length, 0, row),
-    routes.length > 0 && h(".entry", h("span.label.dim", "goes to"), h("span.leaf", listed(routes))),
+    routes.length > 0 &&
+      h(".entry", h("span.label.dim", "goes to"), h("span.leaf", listed(routes))),
   ];
 }
 
-const treeOfState = (log, state) => new Map([...state].map(([key, { value }]) => [key, log.values.get(value)]));
+/** The search stops at a subgraph's start, so that it is short in a long thread. */
+function lastBarrier(event, ns) {
+  const found = findBack(
+    event,
+    (past) => past.ns === ns && (isBarrier(past) || (ns && past.mode === "input")),
+  );
+  return found && isBarrier(found) ? found : undefined;
+}
+
+const treeOfState = (log, state) =>
+  new Map([...state].map(([key, { value }]) => [key, log.values.get(value)]));
 
 /** One namespace's state, with the keys that its last barrier changed first, and marked. */
 function showState(log, event, ns, { asJson, explain }) {
   const state = log.state(ns ? event.inner : event.state);
   if (asJson) return h("pre.json", spellTree(treeOfState(log, state)));
-  const barrier = findBack(event, (past) => isBarrier(past) && past.ns === ns || (ns && past.ns === ns && past.mode === "input"));
-  const before = barrier && isBarrier(barrier) ? log.stateBefore(barrier) : state;
+  const barrier = lastBarrier(event, ns);
+  const before = barrier ? log.stateBefore(barrier) : state;
   const isChanged = (key) => barrier !== undefined && state.get(key).barrier === barrier;
   const keys = [...state.keys()].sort((a, b) => isChanged(b) - isChanged(a));
   const row = (index) => {
     const key = keys[index];
     const slot = state.get(key);
-    const was = isChanged(key) ? { tree: before.has(key) ? log.values.get(before.get(key).value) : undefined } : undefined;
-    const button = h("button.key", { title: `Why does ${key} have this value?`, onclick: () => explain(key, slot) }, key);
-    const entry = h(`.entry${was ? ".changed" : ""}`, h("span.label", button), showValue(log.values.get(slot.value), was));
+    const was = isChanged(key)
+      ? { tree: before.has(key) ? log.values.get(before.get(key).value) : undefined }
+      : undefined;
+    const button = h(
+      "button.key",
+      { title: `Why does ${key} have this value?`, onclick: () => explain(key, slot) },
+      key,
+    );
+    const entry = h(
+      `.entry${was ? ".changed" : ""}`,
+      h("span.label", button),
+      showValue(log.values.get(slot.value), was),
+    );
     entry.dataset.key = key;
     return entry;
   };
   const cleared = [...before.keys()].filter((key) => !state.has(key));
-  return [paged(keys.length, 0, row), cleared.length > 0 && h(".entry", h("del", listed(cleared))), !state.size && h("p.dim", "No key has a value yet.")];
-}
-
-function shellWord(word) {
-  return /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\"'\"'")}'`;
-}
-
-function forkCommand(log, { thread: { name }, offset }) {
-  let into = `${name}-at-${offset}`;
-  while (log.threads.has(into)) into += "b";
-  const names = [log.data.source ?? "LOG", name];
-  const place = names.map(shellWord).join(" ");
-  // After `--`, a name that starts with a dash is not taken for an option.
-  return names.some((word) => word.startsWith("-"))
-    ? `eventpregel fork --at ${offset} --into=${shellWord(into)} -- ${place}`
-    : `eventpregel fork ${place} --at ${offset} --into ${shellWord(into)}`;
-}
-
-function showDivergence({ offset, node, what, diff }, jump) {
-  const line = (text) => h(`span${{ "+": ".added", "-": ".removed", "@": ".dim" }[text[0]] ?? ""}`, `${text}\n`);
   return [
-    h(".heading.bad", h("span.sign", "≠"), h("h2", "Replay diverged"), h("button.link", { onclick: jump }, `at offset ${offset}`)),
-    h("p", node && h("b", `${nodeName(node)}: `), what),
+    paged(keys.length, 0, row),
+    cleared.length > 0 && h(".entry", h("del", listed(cleared))),
+    !state.size && h("p.dim", "No key has a value yet."),
+  ];
+}
+
+function showDivergence({ offset, node, summary, diff }, jump) {
+  const line = (text) =>
+    h(
+      `span${{ "+": ".added", "-": ".removed", "@": ".dim" }[/^ {0,2}(.)/.exec(text)?.[1]] ?? ""}`,
+      `${text}\n`,
+    );
+  return [
+    h(
+      ".heading.bad",
+      h("span.sign", "≠"),
+      h("h2", "Replay diverged"),
+      h("button.link", { onclick: jump }, `at offset ${offset}`),
+    ),
+    h("p", node && h("b", `${nodeName(node)}: `), summary),
+    diff && h("p.dim", "− recorded, + now"),
     diff && h("pre.diff", diff.trimEnd().split("\n").map(line)),
   ];
 }
@@ -77,9 +116,13 @@ class Inspector {
   asJson = false;
 
   constructor(log, go, explain) {
-    Object.assign(this, { log, explain });
+    Object.assign(this, { log, go, explain });
     const { divergence } = log.data;
-    if (divergence) fill(byId("divergence"), showDivergence(divergence, () => go(divergentEvent(log)))).hidden = false;
+    if (divergence)
+      fill(
+        byId("divergence"),
+        showDivergence(divergence, () => go(divergentEvent(log))),
+      ).hidden = false;
     byId("copy").onclick = ({ target }) => copyText(byId("command"), target);
   }
 
@@ -98,7 +141,7 @@ class Inspector {
         h(".bar", h("h2", title), h("span.spacer"), extra),
         showState(log, event, ns, this),
       );
-    fill(byId("event"), showEvent(log, event));
+    fill(byId("event"), showEvent(log, event, this.go));
     fill(
       byId("state"),
       event.ns && section(event.ns, `State of ${nodePath(event.ns).join(" › ")}`),
@@ -107,10 +150,4 @@ class Inspector {
     focused?.focus({ preventScroll: true });
     byId("command").textContent = byId("command").title = forkCommand(log, event);
   }
-}
-
-/** A replay that goes on past the recording diverges after its last event. */
-function divergentEvent(log) {
-  const { thread, offset } = log.data.divergence;
-  return log.event(thread, offset) ?? log.threads.get(thread)?.events.at(-1);
 }

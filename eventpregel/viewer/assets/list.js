@@ -31,7 +31,10 @@ class List {
     if (index >= 0) {
       const y = this.#tops[index] + within;
       const margin = Math.min(90, element.clientHeight / 3);
-      element.scrollTop = Math.min(y - margin, Math.max(element.scrollTop, y + margin + EVENT_HEIGHT - element.clientHeight));
+      element.scrollTop = Math.min(
+        y - margin,
+        Math.max(element.scrollTop, y + margin + EVENT_HEIGHT - element.clientHeight),
+      );
     }
     this.#draw();
   }
@@ -43,12 +46,15 @@ class List {
     const first = rowAt(scrollTop - OVERSCAN);
     const last = Math.min(rowAt(scrollTop + clientHeight + OVERSCAN), this.rows.length - 1);
     for (const [index, row] of this.#built) {
-      if (index < first || index > last) this.#built.delete(index), row.remove();
+      if (index < first || index > last) (this.#built.delete(index), row.remove());
     }
     for (let index = last, next = null; index >= first; next = this.#built.get(index--)) {
       if (this.#built.has(index)) continue;
       const [top, bottom] = this.#tops.subarray(index, index + 2);
-      const row = styled(this.build(this.rows[index]), { top: `${top}px`, height: `${bottom - top}px` });
+      const row = styled(this.build(this.rows[index]), {
+        top: `${top}px`,
+        height: `${bottom - top}px`,
+      });
       this.#built.set(index, this.#sheet.insertBefore(row, next));
     }
     this.decorate();
@@ -75,10 +81,9 @@ function standFor(event, element, choose) {
 }
 
 function markCurrent(container, current) {
-  const position = (event) => event.thread.first + event.offset;
   for (const element of container.querySelectorAll("[data-offset]")) {
     element.ariaCurrent = element.event === current ? "true" : null;
-    element.classList.toggle("later", position(element.event) > position(current));
+    element.classList.toggle("later", element.event.number > current.number);
   }
 }
 
@@ -86,7 +91,8 @@ function markCurrent(container, current) {
 function eventLine(log, event, { where = false, tag = "" } = {}) {
   const { tone, sign, title, detail } = describe(log, event);
   const actor = actorOf(log, event);
-  const place = where ? [...nodePath(event.ns), event.node].filter(Boolean).map(nodeName).join(" › ") : "";
+  const place = where && pathOf(event);
+  const diverged = log.data.divergence && event === divergentEvent(log);
   return h(
     `${tag}.line.${tone}`,
     { title: `${event.offset}: ${title} ${detail}` },
@@ -96,13 +102,15 @@ function eventLine(log, event, { where = false, tag = "" } = {}) {
     h("span.title", title),
     actor && h("span.actor", actor),
     h("span.detail", detail),
-    event.ms !== undefined && (where || event.kind === "effect_finished") && h("span.time", duration(event.ms)),
+    diverged && h("span.pill.bad", "diverged"),
+    event.ms !== undefined &&
+      (where || event.kind === "effect_finished") &&
+      h("span.time", duration(event.ms)),
   );
 }
 
 /** The neighbour of `current` in a list of events, which need not hold it. */
 function neighbour(events, current, direction) {
-  const position = (event) => event.thread.first + event.offset;
-  const after = bisect(events.length, (index) => position(events[index]) > position(current));
+  const after = bisect(events.length, (index) => events[index].number > current.number);
   return direction > 0 ? events[after] : events[after - (events[after - 1] === current ? 2 : 1)];
 }

@@ -21,6 +21,7 @@ class Log {
       thread.events.forEach((event, offset) => {
         event.thread = thread;
         event.offset = offset;
+        event.number = thread.first + offset; // An event comes after all that it rests on.
         event.ns ??= "";
         event.before =
           event.kind === "branched"
@@ -50,14 +51,14 @@ class Log {
   /** The state of a barrier's own namespace, just before it. */
   stateBefore(barrier) {
     if (!barrier.ns) return this.state(barrier.before.state);
-    for (const event of history(barrier.before)) {
+    for (const event of lineage(barrier.before)) {
       if (event.ns === barrier.ns) return this.state(event.inner);
     }
   }
 }
 
 /** The event, and all that it rests on, newest first. */
-function* history(event) {
+function* lineage(event) {
   for (; event; event = event.before) yield event;
 }
 
@@ -66,8 +67,13 @@ function findBack(event, test) {
   return event;
 }
 
+const inOrder = (a, b) => a.number - b.number;
 const isBarrier = (event) => event.kind === "versions_bumped";
 const closesStep = (event) => isBarrier(event) && (event.source ?? "loop") === "loop";
 
 /** The names of the nodes that a namespace is nested in. */
-const nodePath = (ns) => (ns ? ns.split("|").map((part) => part.split(":")[0]) : []);
+function nodePath(ns) {
+  // A part that is only a number counts a task's calls of subgraphs.
+  const parts = ns.split("|").filter((part) => !/^\d*$/.test(part));
+  return parts.map((part) => part.split(":")[0]);
+}

@@ -8,12 +8,19 @@ class App {
     this.log = log;
     const go = (event) => event && this.go(event);
     const scrubber = new Scrubber(go);
-    this.comparison = new Comparison(log, growBranches(log), { go, onChange: () => this.#noteAddress() });
+    this.comparison = new Comparison(log, growBranches(log), {
+      go,
+      onChange: () => this.#noteAddress(),
+    });
     this.timeline = new Timeline(log, go, (matches) => scrubber.showMatches(matches));
     this.why = new WhyPanel(log, go);
     const compare = (a, b) => (this.comparison.open(a, b), byId("leave").focus());
     this.panes = [
-      new Header(log, { go: (event) => (this.comparison.close(), go(event)), compare, onTheme: () => scrubber.paint() }),
+      new Header(log, {
+        go: (event) => (this.comparison.close(), go(event)),
+        compare,
+        onTheme: () => scrubber.paint(),
+      }),
       scrubber,
       this.timeline,
       new GraphView(log, (node) => this.timeline.showNode(node)),
@@ -33,7 +40,11 @@ class App {
   followAddress() {
     const { log } = this;
     const wanted = new URLSearchParams(location.hash.slice(1));
-    const readable = [log.threads.get(wanted.get("thread")), log.threads.get(log.data.thread), ...log.threads.values()];
+    const readable = [
+      log.threads.get(wanted.get("thread")),
+      log.threads.get(log.data.thread),
+      ...log.threads.values(),
+    ];
     const thread = readable.find((each) => each?.count);
     const divergent = !wanted.has("thread") && log.data.divergence && divergentEvent(log);
     const offset = /^\d+$/.test(wanted.get("at")) ? Number(wanted.get("at")) : undefined;
@@ -49,12 +60,13 @@ class App {
       const [first, second] = this.comparison.pair?.map((branch) => branch.last) ?? [this.current];
       const address = { thread: first.thread.name, at: first.offset };
       if (second) Object.assign(address, { with: second.thread.name, "with-at": second.offset });
-      window.history.replaceState(null, "", `#${new URLSearchParams(address)}`);
+      history.replaceState(null, "", `#${new URLSearchParams(address)}`);
     }, ADDRESS_DELAY);
   }
 
   #onKey(press) {
-    if (press.ctrlKey || press.metaKey || press.altKey || document.querySelector(":popover-open")) return;
+    if (press.ctrlKey || press.metaKey || press.altKey || document.querySelector(":popover-open"))
+      return;
     const action = this.#actionFor(press);
     if (!action) return;
     press.preventDefault();
@@ -63,13 +75,20 @@ class App {
 
   #actionFor({ key, shiftKey, target }) {
     if (target.id === "search") {
-      return { Enter: () => this.timeline.move(shiftKey ? -1 : 1), Escape: () => byId("timeline").focus() }[key];
+      return {
+        Enter: () => this.timeline.move(shiftKey ? -1 : 1),
+        Escape: () => byId("timeline").focus(),
+      }[key];
     }
-    if (key === "Escape") return () => (this.comparison.pair ? this.comparison.close() : this.why.close());
+    if (key === "Escape")
+      return () => (this.comparison.pair ? this.comparison.close() : this.why.close());
     if (this.comparison.pair || target.matches("select, #offset")) return;
     const { events } = this.current.thread;
     const move = (direction) => () =>
-      this.go(neighbour(shiftKey ? events.filter(isBarrier) : events, this.current, direction) ?? this.current);
+      this.go(
+        neighbour(shiftKey ? events.filter(isBarrier) : events, this.current, direction) ??
+          this.current,
+      );
     const inList = target.id === "timeline";
     return {
       ArrowLeft: move(-1),
@@ -97,8 +116,13 @@ async function start() {
   byId("notice").hidden = true;
 }
 
-start().catch((error) => {
-  byId("app").hidden = true;
-  fill(byId("notice"), `This page could not show the log. It needs a browser from 2024 or later, and a whole file. (${error})`);
-  throw error;
-});
+start()
+  .catch((error) => {
+    byId("app").hidden = true;
+    fill(
+      byId("notice"),
+      `This page could not show the log. It needs a browser from 2024 or later, and a whole file. (${error})`,
+    );
+    throw error;
+  })
+  .finally(() => (byId("notice").ariaBusy = null));

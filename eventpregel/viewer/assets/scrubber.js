@@ -1,7 +1,13 @@
 // The slider, over a map of where the thread's notable events are.
 
 // Later tones are painted over earlier ones, and taller.
-const MARKS = new Map([["effect", 8], ["edit", 14], ["ask", 14], ["warn", 14], ["bad", 18]]);
+const MARKS = new Map([
+  ["effect", 8],
+  ["edit", 14],
+  ["ask", 14],
+  ["warn", 14],
+  ["bad", 18],
+]);
 const THUMB = 12;
 
 class Scrubber {
@@ -14,7 +20,11 @@ class Scrubber {
     this.#slider.oninput = () => to(this.#slider.valueAsNumber);
     this.#offset.onchange = () => {
       const typed = Math.round(this.#offset.valueAsNumber);
-      to(Number.isNaN(typed) ? this.current.offset : Math.max(0, Math.min(typed, this.thread.count - 1)));
+      to(
+        Number.isNaN(typed)
+          ? this.current.offset
+          : Math.max(0, Math.min(typed, this.thread.count - 1)),
+      );
     };
     byId("back").onclick = () => to(this.current.offset - 1);
     byId("forward").onclick = () => to(this.current.offset + 1);
@@ -41,11 +51,18 @@ class Scrubber {
   paint() {
     const { clientWidth: width, clientHeight: height } = this.#canvas;
     if (!this.thread || !width) return;
-    Object.assign(this.#canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+    Object.assign(this.#canvas, {
+      width: width * devicePixelRatio,
+      height: height * devicePixelRatio,
+    });
     const context = this.#canvas.getContext("2d");
     context.scale(devicePixelRatio, devicePixelRatio);
     const columns = (events) =>
-      new Set(events.map(({ offset }) => Math.round(THUMB / 2 + (offset * (width - THUMB)) / (this.thread.count - 1 || 1))));
+      new Set(
+        events.map(({ offset }) =>
+          Math.round(THUMB / 2 + (offset * (width - THUMB)) / (this.thread.count - 1 || 1)),
+        ),
+      );
     const mark = (events, tone, tall) => {
       // A canvas cannot read a CSS variable that holds two colours, so an element resolves it.
       context.fillStyle = getComputedStyle(styled(this.#canvas, { color: `var(--${tone})` })).color;

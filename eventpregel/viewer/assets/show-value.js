@@ -1,6 +1,7 @@
 // A value as a readable outline. Given what it was before, the parts that differ are marked.
 
 const PAGE = 20;
+const FEW = 6;
 const LONG_TEXT = 600;
 const ONE_LINE = 48;
 const OPEN_DEPTH = 3;
@@ -12,8 +13,8 @@ function showValue(tree, was, depth = 0) {
   if (was && sameTree(tree, was.tree)) was = undefined;
   const parts = partsOf(tree);
   if (isConversation(tree)) return showItems(tree, was, (message) => showMessage(message), "chat");
-  if (isMessage(tree) && tagOf(tree)) return h(`.chat${was ? ".new" : ""}`, showMessage(tree));
-  if (!parts || (!was && preview(tree).length <= ONE_LINE) || !(parts.length ?? parts.size)) {
+  if (isMessage(tree)) return h(`.chat${was ? ".new" : ""}`, showMessage(tree));
+  if (!parts || (!was && fitsOneLine(tree)) || !(parts.length ?? parts.size)) {
     return showLeaf(tree, was);
   }
   const type = tagOf(tree) && h("span.type", typeName(tree));
@@ -26,18 +27,25 @@ function showValue(tree, was, depth = 0) {
   return h(".branching", type, body());
 }
 
+function fitsOneLine(tree) {
+  // Room beyond that of a preview spells messages out, and shortens nothing that fits.
+  return preview(tree, PREVIEW + 1).length <= ONE_LINE;
+}
+
 /** The items or fields inside a tree, looking through its tag. Nothing for a leaf. */
 function partsOf(tree) {
   const tag = tagOf(tree);
   if (!tag) return Array.isArray(tree) || tree instanceof Map ? tree : undefined;
-  if (tag === "error") return new Map([...tree].filter(([key]) => !["$", "type", "bases", "args"].includes(key)));
+  if (tag === "error")
+    return new Map([...tree].filter(([key]) => !["$", "type", "bases", "args"].includes(key)));
   const content = tree.get("v");
   if (LISTED.has(tag)) return content;
   if (PAIRED.has(tag)) {
     const pair = (_, at) => [preview(content[2 * at], Infinity), content[2 * at + 1]];
     return new Map(Array.from({ length: content.length / 2 }, pair));
   }
-  return tag === "enum" ? undefined : tag === "overwrite" || content instanceof Map ? partsOf(content) : undefined;
+  if (tag === "overwrite" || tag === "custom") return tagOf(content) ? undefined : partsOf(content);
+  return tag !== "enum" && content instanceof Map && !tagOf(content) ? content : undefined;
 }
 
 function showLeaf(tree, was) {
@@ -50,7 +58,10 @@ function showLeaf(tree, was) {
 function showText(text) {
   if (text.length <= LONG_TEXT) return text;
   const cut = skipPoints(text.slice(0, 2 * LONG_TEXT), 0, LONG_TEXT - 100);
-  return [text.slice(0, cut), expander(`… ${count(text.length - cut, "more character")}`, () => text.slice(cut))];
+  return [
+    text.slice(0, cut),
+    expander(`… ${count(text.length - cut, "more character")}`, () => text.slice(cut)),
+  ];
 }
 
 /** Where two lists differ: from `start`, up to `end` of the new one and `oldEnd` of the old. */
@@ -58,7 +69,8 @@ function changedRange(items, old) {
   let start = 0;
   while (start < items.length && start < old.length && sameTree(items[start], old[start])) start++;
   let [end, oldEnd] = [items.length, old.length];
-  while (end > start && oldEnd > start && sameTree(items[end - 1], old[oldEnd - 1])) end--, oldEnd--;
+  while (end > start && oldEnd > start && sameTree(items[end - 1], old[oldEnd - 1]))
+    (end--, oldEnd--);
   return { start, end, oldEnd };
 }
 
@@ -69,8 +81,10 @@ function showItems(items, was, show, kind) {
   const row = (index) => {
     const item = items[index];
     // A window that slides moves its items without changing them.
-    const moved = () => !inPlace && old.slice(index, index + PAGE).some((other) => sameTree(item, other));
-    const changed = index >= start && index < end && !(inPlace && sameTree(item, old[index])) && !moved();
+    const moved = () =>
+      !inPlace && old.slice(index, index + PAGE).some((other) => sameTree(item, other));
+    const changed =
+      index >= start && index < end && !(inPlace && sameTree(item, old[index])) && !moved();
     const edited = changed && inPlace && kind === "items";
     return h(
       `.item${changed && !edited ? ".new" : ""}`,
@@ -78,12 +92,14 @@ function showItems(items, was, show, kind) {
       show(item, edited ? { tree: old[index] } : undefined),
     );
   };
+  // Open on the change if there is one, and else on the end.
   const stop = was ? Math.min(items.length, end + 2) : items.length;
+  const from = Math.max(0, stop - PAGE, Math.min(stop - FEW, was ? start - 1 : stop));
   const removed = oldEnd - end;
   return h(
     `.${kind}`,
-    paged(items.length, Math.max(0, stop - PAGE), row),
-    removed > 0 && h("del", `${count(removed, "item")} ${was.elsewhere ? "fewer" : "removed"}`),
+    paged(items.length, from, row),
+    removed > 0 && h("del", `${count(removed, "item")} removed`),
   );
 }
 
@@ -92,9 +108,16 @@ function showFields(fields, was, depth) {
   const keys = [...fields.keys()];
   const row = (index) => {
     const key = keys[index];
-    return h(".field", h("span.name", key), showValue(fields.get(key), old && { tree: old.get(key) }, depth + 1));
+    return h(
+      ".field",
+      h("span.name", key),
+      showValue(fields.get(key), old && { tree: old.get(key) }, depth + 1),
+    );
   };
-  const changed = old && keys.length > PAGE ? keys.findIndex((key) => !sameTree(fields.get(key), old.get(key))) : 0;
+  const changed =
+    old && keys.length > PAGE
+      ? keys.findIndex((key) => !sameTree(fields.get(key), old.get(key)))
+      : 0;
   const gone = old ? [...old.keys()].filter((key) => !fields.has(key)) : [];
   const from = Math.max(0, Math.min(changed, keys.length - PAGE));
   return h(".fields", paged(keys.length, from, row), gone.length > 0 && h("del", listed(gone)));

@@ -26,14 +26,16 @@ function groupSteps(thread) {
   for (const event of thread.events) {
     if (event.kind === "step_planned") {
       const step = Object.assign(startStep(event), { plan: event });
-      for (const [id, node] of event.tasks) taskIn(step, id, node);
+      const sent = sendsOf(event);
+      for (const { id, node } of event.tasks) taskIn(step, id, node).sent = sent.get(id);
     } else if (event.task) {
       taskIn(open.get(event.ns) ?? startStep(event), event.task, event.node).events.push(event);
     } else if (closesStep(event) && open.has(event.ns)) {
       open.get(event.ns).barrier = event;
       open.delete(event.ns);
     } else {
-      if (event.caller) homes.set(event.ns, nestUnder(open.get(event.caller[0]), home(event.caller[0])));
+      if (event.caller)
+        homes.set(event.ns, nestUnder(open.get(event.caller[0]), home(event.caller[0])));
       if (event.kind === "branched" || (event.kind === "run_started" && !event.ns)) {
         open.clear();
         homes.clear();
@@ -42,6 +44,23 @@ function groupSteps(thread) {
     }
   }
   return [...flatten(top)];
+}
+
+/** For each task of a plan that a task's Send made, the number of the value sent. */
+function sendsOf(plan) {
+  const pushed = plan.tasks.filter(({ triggers: [[, , origin, isSend]] }) => isSend && origin);
+  const waiting = Map.groupBy(pushed, (task) => task.triggers[0][2]);
+  const sent = new Map();
+  let barriers = 0;
+  for (const event of lineage(plan)) {
+    if (!waiting.size || (barriers += event.ns === plan.ns && closesStep(event)) > 1) break;
+    if (event.kind !== "task_wrote" || !waiting.has(event.task)) continue;
+    const sends = event.values.filter(([role]) => role === "send");
+    const tasks = waiting.get(event.task);
+    if (sends.length === tasks.length) tasks.forEach(({ id }, at) => sent.set(id, sends[at][2]));
+    waiting.delete(event.task);
+  }
+  return sent;
 }
 
 function nestUnder(step, otherwise) {
@@ -64,6 +83,8 @@ function* flatten(blocks) {
 
 /** The time that a task's attempts took, in milliseconds, if any has ended. */
 function timeTaken(task) {
-  const ended = task.events.filter((event) => event.kind === "task_wrote" || event.kind === "task_failed");
+  const ended = task.events.filter(
+    (event) => event.kind === "task_wrote" || event.kind === "task_failed",
+  );
   return ended.length ? ended.reduce((sum, event) => sum + event.ms, 0) : undefined;
 }

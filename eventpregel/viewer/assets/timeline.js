@@ -1,6 +1,6 @@
 // The middle pane: the thread as steps with their tasks side by side, or as a filtered list.
 
-const CARD_WIDTH = 170;
+const CARD_WIDTH = 160;
 const CARD_HEAD = 30;
 const CARD_LINE = 22;
 const CARD_GAP = 8;
@@ -50,7 +50,12 @@ function placesIn(rows, length) {
 class Timeline {
   #element = byId("timeline");
   #list = new List(this.#element, () => this.current && markCurrent(this.#element, this.current));
-  #controls = { text: byId("search"), kind: byId("kind"), node: byId("node"), actor: byId("actor") };
+  #controls = {
+    text: byId("search"),
+    kind: byId("kind"),
+    node: byId("node"),
+    actor: byId("actor"),
+  };
 
   constructor(log, go, onMatches) {
     Object.assign(this, { log, go, onMatches, asSteps: true });
@@ -63,7 +68,8 @@ class Timeline {
       this.#element.focus();
     };
     new ResizeObserver(() => {
-      if (this.thread && this.#element.clientWidth && this.#columns() !== this.columns) this.#arrange(this.asSteps);
+      if (this.thread && this.#element.clientWidth && this.#columns() !== this.columns)
+        this.#arrange(this.asSteps);
     }).observe(this.#element);
   }
 
@@ -87,20 +93,39 @@ class Timeline {
     this.thread = thread;
     this.blocks = groupSteps(thread);
     const distinct = (pick) => [...new Set(thread.events.map(pick))].filter(Boolean).sort();
-    const offer = (select, all, values) => fill(select, option("", all), values.map((value) => option(value)));
-    const nodes = new Set([...distinct((event) => event.node), ...distinct((event) => nodePath(event.ns).at(-1))]);
-    offer(this.#controls.kind, "All kinds", [...KIND_GROUPS.keys(), ...distinct((event) => event.kind)]);
+    const offer = (select, all, values) =>
+      fill(
+        select,
+        option("", all),
+        values.map((value) => option(value)),
+      );
+    const nodes = new Set([
+      ...distinct((event) => event.node),
+      ...distinct((event) => nodePath(event.ns).at(-1)),
+    ]);
+    offer(this.#controls.kind, "All kinds", [
+      ...KIND_GROUPS.keys(),
+      ...distinct((event) => event.kind),
+    ]);
     offer(this.#controls.node, "All nodes", [...nodes]);
-    offer(this.#controls.actor, "All actors", distinct((event) => actorOf(this.log, event)));
+    offer(
+      this.#controls.actor,
+      "All actors",
+      distinct((event) => actorOf(this.log, event)),
+    );
     this.#filter(this.asSteps);
   }
 
   #filter(asSteps = true) {
-    const query = Object.fromEntries(Object.entries(this.#controls).map(([name, { value }]) => [name, value]));
+    const query = Object.fromEntries(
+      Object.entries(this.#controls).map(([name, { value }]) => [name, value]),
+    );
     const filtered = Object.values(query).some(Boolean);
     this.matches = filtered ? findEvents(this.log, this.thread, query) : this.thread.events;
     const total = count(this.thread.count, "event");
-    byId("matches").textContent = filtered ? `${this.matches.length.toLocaleString("en")} of ${total}` : total;
+    byId("matches").textContent = filtered
+      ? `${this.matches.length.toLocaleString("en")} of ${total}`
+      : total;
     byId("clear").hidden = !filtered;
     this.onMatches(filtered ? this.matches : undefined);
     this.#arrange(asSteps && !filtered);
@@ -117,9 +142,17 @@ class Timeline {
     if (asSteps) {
       const rows = stepRows(this.blocks, this.#element.clientWidth - 64);
       this.places = placesIn(rows, this.thread.count);
-      this.#list.show(rows, (row) => row.height, (row) => this.#stepRow(row));
+      this.#list.show(
+        rows,
+        (row) => row.height,
+        (row) => this.#stepRow(row),
+      );
     } else {
-      this.#list.show(this.matches, () => EVENT_HEIGHT, (event) => this.#line(event, { where: true }));
+      this.#list.show(
+        this.matches,
+        () => EVENT_HEIGHT,
+        (event) => this.#line(event, { where: true }),
+      );
     }
     this.#reveal();
   }
@@ -137,16 +170,27 @@ class Timeline {
   #stepRow(row) {
     const { block } = row;
     const path = nodePath(block.ns);
-    const element = styled(h(`.row${path.length ? ".nested" : ""}`), { "--depth": path.length, "--across": row.across ?? 1 });
+    const element = styled(h(`.row${path.length ? ".nested" : ""}`), {
+      "--depth": path.length,
+      "--across": row.across ?? 1,
+    });
     if (block.event) {
       const line = this.#line(block.event);
-      if (path.length && block.event.kind === "run_started") line.firstChild.after(h("span.place", path.join(" › ")));
+      if (path.length && !isBarrier(block.event))
+        line.firstChild.after(h("span.place", path.join(" › ")));
       line.classList.add(isBarrier(block.event) ? "barrier" : "single");
       return fill(element, h("span.gutter"), line);
     }
     const number = row.leads && h("span.step", { title: `Step ${block.step}` }, String(block.step));
     if (number && block.plan) standFor(block.plan, number, this.go);
-    return fill(element, h("span.gutter", number), h(".cards", row.cards.map((task) => this.#card(task, row))));
+    return fill(
+      element,
+      h("span.gutter", number),
+      h(
+        ".cards",
+        row.cards.map((task) => this.#card(task, row)),
+      ),
+    );
   }
 
   #card(task, { block, slowest, from }) {
@@ -158,10 +202,16 @@ class Timeline {
       ".head",
       { onclick: () => this.go(last ?? block.plan), title: nodeName(task.node) },
       h("b", nodeName(task.node)),
-      taken !== undefined && block.tasks.size > 1 && styled(h("span.meter"), { "--share": taken / (slowest || 1) }),
+      h("span.detail", task.sent !== undefined && previewBare(this.log.values.get(task.sent))),
       taken !== undefined && h("span.time", duration(taken)),
     );
-    const card = h(".card", head, events.map((event) => this.#line(event)));
+    if (block.tasks.size > 1)
+      styled(head, { "--share": (taken ?? 0) / (slowest || 1) }).classList.add("metered");
+    const card = h(
+      ".card",
+      head,
+      events.map((event) => this.#line(event)),
+    );
     card.dataset.phase = last ? phaseAfter(last) : "";
     return card;
   }

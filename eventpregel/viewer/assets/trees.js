@@ -11,7 +11,11 @@ class Numeral {
   }
 }
 
-const WORDS = new Map([["null", null], ["true", true], ["false", false]]);
+const WORDS = new Map([
+  ["null", null],
+  ["true", true],
+  ["false", false],
+]);
 
 /** Reads JSON that has no white space between its tokens. */
 function parseTree(text) {
@@ -65,8 +69,15 @@ function parseTree(text) {
 function spellTree(tree, indent = "") {
   const inner = `${indent}  `;
   const block = (open, lines, close) =>
-    lines.length ? `${open}\n${inner}${lines.join(`,\n${inner}`)}\n${indent}${close}` : open + close;
-  if (Array.isArray(tree)) return block("[", tree.map((item) => spellTree(item, inner)), "]");
+    lines.length
+      ? `${open}\n${inner}${lines.join(`,\n${inner}`)}\n${indent}${close}`
+      : open + close;
+  if (Array.isArray(tree))
+    return block(
+      "[",
+      tree.map((item) => spellTree(item, inner)),
+      "]",
+    );
   if (tree instanceof Map) {
     const entry = ([key, item]) => `${JSON.stringify(key)}: ${spellTree(item, inner)}`;
     return block("{", [...tree].map(entry), "}");
@@ -86,7 +97,8 @@ function sameTree(a, b) {
 function applyDelta(tree, ops, owned) {
   const root = [tree];
   const get = (parent, key) => (parent instanceof Map ? parent.get(key) : parent[key]);
-  const set = (parent, key, item) => (parent instanceof Map ? parent.set(key, item) : (parent[key] = item));
+  const set = (parent, key, item) =>
+    parent instanceof Map ? parent.set(key, item) : (parent[key] = item);
 
   function own(parent, key) {
     let child = get(parent, key);

@@ -11,7 +11,9 @@ class Values {
     this.texts = texts;
     this.bases = bases;
     this.depths = new Int32Array(bases.length);
+    this.roots = new Int32Array(bases.length);
     bases.forEach((base, number) => {
+      this.roots[number] = base < 0 ? number : this.roots[base];
       if (base >= 0) this.depths[number] = this.depths[base] + 1;
     });
     // A chain keeps a bounded number of its trees, so a jump is short and memory stays linear.
@@ -23,7 +25,8 @@ class Values {
   get(number) {
     const chain = [];
     let at = number;
-    for (; this.#known(at) === undefined && this.bases[at] >= 0; at = this.bases[at]) chain.push(at);
+    for (; this.#known(at) === undefined && this.bases[at] >= 0; at = this.bases[at])
+      chain.push(at);
     let tree = this.#known(at) ?? parseTree(this.texts[at]);
     this.#remember(at, tree);
     const owned = new Set();
@@ -36,6 +39,11 @@ class Values {
     }
     this.#remember(number, tree);
     return tree;
+  }
+
+  /** The tag of a value, which no delta changes. */
+  tag(number) {
+    return /^\{"\$":"(\w+)"/.exec(this.texts[this.roots[number]] ?? "")?.[1];
   }
 
   #known(number) {

@@ -2,10 +2,17 @@
 
 const LINKS_AT_ONCE = 25;
 
-function triggerText([via, source]) {
-  if (via === "input") return "the input";
-  if (via === "channel") return source.startsWith("join:") ? "a join" : `channel ${source}`;
-  return source ? `${via === "edge" ? "an" : "a"} ${via} from ${nodeName(source)}` : `a ${via}`;
+const VIA = { edge: "edge from", router: "router of", command: "command from" };
+
+function triggerText([via, source, , isSend]) {
+  if (via === "channel") {
+    return isJoinKey(source)
+      ? `the join of ${source.split(":")[1].replaceAll("|", ", ")}`
+      : `a write to ${source}`;
+  }
+  if (via === "input" || source === START) return "the input";
+  if (!source) return "the caller's command";
+  return isSend ? `a Send from ${source}` : `the ${VIA[via]} ${source}`;
 }
 
 class WhyPanel {
@@ -21,7 +28,9 @@ class WhyPanel {
       this.#element,
       h(".bar", h("h2", "Why"), h("code", key), h("span.spacer"), close),
       h(".entry", h("span.leaf", preview(this.log.values.get(value)))),
-      barrier ? h("ol.chain", this.#links(causes(barrier, key), key)) : h("p.dim", "Nothing has written it. This is its initial value."),
+      barrier
+        ? h("ol.chain", this.#links(causes(this.log, barrier, key), key))
+        : h("p.dim", "Nothing has written it. This is its initial value."),
     );
     this.#element.hidden = false;
     this.#element.scrollTop = 0;
@@ -41,29 +50,38 @@ class WhyPanel {
   }
 
   #links(chain, key) {
-    const links = [];
-    while (links.length < LINKS_AT_ONCE) {
-      const { value, done } = chain.next();
-      if (done) return links;
-      links.push(this.#link(value, key));
-    }
-    return [links, expander("Further back", () => this.#links(chain, key))];
+    const rest = chain.slice(LINKS_AT_ONCE);
+    return [
+      chain.slice(0, LINKS_AT_ONCE).map((link) => this.#link(link, key)),
+      rest.length > 0 &&
+        expander(count(rest.length, "earlier cause"), () => this.#links(rest, key)),
+    ];
   }
 
   #link({ event, wrote, used, triggers }, key) {
-    const line = (each) => standFor(each, eventLine(this.log, each, { where: true, tag: "button" }), this.go);
+    const line = (each) => {
+      const element = standFor(
+        each,
+        eventLine(this.log, each, { where: true, tag: "button" }),
+        this.go,
+      );
+      element.dataset.thread = each.thread.name;
+      if (each.thread !== this.current.thread)
+        element.append(h("span.time", `in ${each.thread.name}`));
+      return element;
+    };
     const written = wrote ? this.log.value(event, "write", key) : undefined;
-    const notes = [
-      event.thread !== this.current.thread && `in ${event.thread.name}`,
-      clock(event.at),
-      triggers.length > 0 && `triggered by ${listed(new Set(triggers.map(triggerText)))}`,
-    ];
+    const reasons = [...new Set(triggers.map(triggerText))].join(" and ");
     return h(
       wrote ? "li.writer" : "li",
       line(event),
       written !== undefined && h(".written", preview(written)),
-      used.length > 0 && h(".used", paged(used.length, 0, (index) => line(used[index]))),
-      h(".about", notes.filter(Boolean).join(" · ")),
+      used.length > 0 &&
+        h(
+          ".used",
+          paged(used.length, 0, (index) => line(used[index])),
+        ),
+      h(".about", clock(event.at), reasons && [" · triggered by ", h("span.triggers", reasons)]),
     );
   }
 }

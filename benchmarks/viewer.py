@@ -1,0 +1,130 @@
+"""How long the viewer takes to write, open and scrub a long thread.
+
+python benchmarks/viewer.py [--events 50000]
+
+Needs Playwright and a `chromium` on PATH. The thread is a chat that never forgets: each step calls
+a model and adds its reply, so the state and the why chain grow to a fifth of the events.
+"""
+
+import argparse
+import operator
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import Annotated, Any, TypedDict
+
+from playwright.sync_api import Page, sync_playwright
+
+from eventpregel import END, START, EventLog, StateGraph, effect
+from eventpregel.viewer import render
+
+EVENTS_PER_STEP = 5
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+WORDS = ["the", "order", "was", "sent", "on", "time", "but", "a", "parcel", "came", "late", "so", "we", "refund", "part", "of", "it", "today"]
+
+# From the change of a control to the end of the layout that it causes.
+TIMED = """async ([id, values]) => {
+  const control = document.querySelector(id), times = [];
+  for (const value of values) {
+    await new Promise(requestAnimationFrame);
+    const start = performance.now();
+    control.value = value;
+    control.dispatchEvent(new Event(control.matches("button") ? "click" : "input"));
+    document.body.offsetHeight;
+    times.push(performance.now() - start);
+  }
+  return times;
+}"""
+
+
+class State(TypedDict):
+    turn: int
+    messages: Annotated[list[dict[str, str]], operator.add]
+
+
+class Turn(TypedDict):
+    turn: int
+
+
+@effect
+def model(turn: int) -> dict[str, str]:
+    words = Random(turn).choices(WORDS, k=20)
+    return {"role": ("user", "assistant")[turn % 2], "content": " ".join(words)}
+
+
+def speak(state: Turn) -> dict[str, Any]:
+    return {"turn": state["turn"] + 1, "messages": [model(state["turn"])]}
+
+
+def record(log: EventLog, steps: int) -> None:
+    def route(state: Turn) -> str:
+        return "speak" if state["turn"] < steps else END
+
+    builder = StateGraph(State).add_node(speak).add_edge(START, "speak")
+    app = builder.add_conditional_edges("speak", route).compile(checkpointer=log)
+    app.invoke({"turn": 0}, {"configurable": {"thread_id": "t"}, "recursion_limit": steps + 2})
+
+
+def open_page(page: Page, path: Path) -> float:
+    """Milliseconds from navigation to the first frame after the log is shown."""
+    page.goto("about:blank")
+    page.goto(path.as_uri(), wait_until="commit")
+    page.wait_for_selector("#notice:not([aria-busy])", state="attached")
+    return float(page.evaluate("new Promise(requestAnimationFrame).then(() => performance.now())"))
+
+
+def report(what: str, times: Sequence[float]) -> None:
+    median, worst = statistics.median(times), max(times)
+    print(f"{what:<22}median {median:7.1f} ms, worst {worst:7.1f} ms, of {len(times)}")
+
+
+def browse(path: Path, head: int) -> None:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        report("open", [open_page(page, path) for _ in range(5)])
+        moves = {
+            "step to the next": ("#slider", list(range(head - 200, head))),
+            "jump anywhere": ("#slider", Random(0).sample(range(head), 200)),
+            "search": ("#search", ["parcel came", "refund", "no such text", ""]),
+        }
+        for what, move in moves.items():
+            report(what, page.evaluate(TIMED, move))
+        page.keyboard.press("End")
+        report("why, from the head", page.evaluate(TIMED, ["[data-key=messages] .key", [""] * 3]))
+        browser.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--events", type=int, default=50_000)
+    steps = parser.parse_args().events // EVENTS_PER_STEP
+    with tempfile.TemporaryDirectory() as folder:
+        database, path = Path(folder, "log.db"), Path(folder, "page.html")
+        with EventLog(database, fsync=False) as log:
+            record(log, steps)
+            events = log.verify().events
+            start = time.perf_counter()
+            path.write_text(render(log, "t"), encoding="utf-8")
+            written = time.perf_counter() - start
+        sizes = [file.stat().st_size / 1e6 for file in (database, path)]
+        print(f"{events:,} events: the log takes {sizes[0]:.1f} MB and the page {sizes[1]:.1f} MB")
+        print(f"{'write':<22}{written:.1f} s")
+        browse(path, events - 1)
+    print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
+
+
+if __name__ == "__main__":
+    main()

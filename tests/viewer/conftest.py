@@ -1,0 +1,77 @@
+import os
+import shutil
+from itertools import count
+
+import pytest
+
+from eventpregel import EventLog
+from eventpregel.viewer import render
+from tests.viewer import scenes
+from tests.viewer.browser import FLAGS, Viewer
+
+
+def missing(what):
+    if os.environ.get("EVENTPREGEL_REQUIRE_ALL"):
+        pytest.fail(f"{what} is not installed, and EVENTPREGEL_REQUIRE_ALL is set.")
+    pytest.skip(f"{what} is not installed.")
+
+
+# Playwright keeps an event loop running in this thread, so it must stop before other tests start.
+@pytest.fixture(scope="package")
+def tab():
+    chromium = shutil.which("chromium") or missing("chromium")
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        missing("playwright")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        context = browser.new_context(offline=True, permissions=["clipboard-read"])
+        context.set_default_timeout(20_000)
+        yield context.new_page()
+        browser.close()
+
+
+@pytest.fixture
+def viewer(tab, tmp_path):
+    """Opens pages, and fails the test if one logs an error or asks for anything but itself."""
+    numbers, faults = count(), []
+
+    def show(html, fragment=""):
+        path = tmp_path / f"{next(numbers)}.html"
+        path.write_text(html, encoding="utf-8")
+        tab.goto(f"{path.as_uri()}#{fragment}")
+        tab.wait_for_selector("#notice:not([aria-busy])", state="attached")
+        return Viewer(tab)
+
+    listeners = {
+        "pageerror": lambda error: faults.append(error.stack),
+        "console": lambda message: faults.append(message.text),
+        "dialog": lambda dialog: (faults.append("a dialog"), dialog.dismiss()),
+        "request": lambda sent: sent.url.startswith(tmp_path.as_uri()) or faults.append(sent.url),
+    }
+    for name, listener in listeners.items():
+        tab.on(name, listener)
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.emulate_media(color_scheme="light")
+    yield show
+    for name, listener in listeners.items():
+        tab.remove_listener(name, listener)
+    assert faults == []
+
+
+@pytest.fixture
+def log():
+    with EventLog() as log:
+        yield log
+
+
+@pytest.fixture(scope="package")
+def full_log():
+    with EventLog() as log:
+        yield scenes.everything(log)
+
+
+@pytest.fixture(scope="package")
+def full_page(full_log):
+    return render(full_log, source="agent.db")
