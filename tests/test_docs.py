@@ -1,25 +1,33 @@
 """The manual's examples run, print what the manual says, and its links lead somewhere.
 
 The `python` blocks of a page are one script, run in an empty directory. A comment on the line
-before a block changes that: `<!-- not run -->` leaves it out, and `<!-- output -->` marks a block
-that the script must print.
+before a block changes that:
+
+    <!-- not run -->             leaves it out
+    <!-- save as agent.py -->    writes it to that file instead
+    <!-- new process -->         starts another script, which runs when the one before has ended
+    <!-- output -->              marks text that the page must print
 """
 
 import importlib.util
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack, get_args, get_origin
 
 import pytest
+
+import eventpregel
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = {"anthropic", "httpx", "langchain_core", "langgraph", "openai", "psycopg", "ray"}
 
+MARKS = r"|not run|new process|output|save as [\w.]+"
 FENCE = re.compile(
-    r"^(?: *<!-- (?P<mark>[a-z ]+) -->\n\n?)?(?P<indent> *)(?P<fence>`{3,})(?P<language>.*)\n"
+    r"^(?: *<!-- (?P<mark>[\w .]+) -->\n\n?)?(?P<indent> *)(?P<fence>`{3,})(?P<language>.*)\n"
     r"(?P<body>(?:.*\n)*?) *(?P=fence)$",
     re.MULTILINE,
 )
@@ -30,7 +38,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 class Block(NamedTuple):
     line: int
     language: str
-    mark: str | None
+    mark: str
     code: str
 
 
@@ -38,16 +46,18 @@ def blocks(text):
     for found in FENCE.finditer(text):
         code = re.sub(f"(?m)^{found['indent']}", "", found["body"])
         line = text.count("\n", 0, found.start("body"))
-        yield Block(line, found["language"].strip(), found["mark"], code)
+        yield Block(line, found["language"].strip(), found["mark"] or "", code)
 
 
-def script(text):
+def scripts(text):
     """The blocks that run, each on its own lines, so that a traceback points into the page."""
-    source = ""
+    sources = []
     for block in blocks(text):
-        if block.language == "python" and block.mark != "not run":
-            source += "\n" * (block.line - source.count("\n")) + block.code
-    return source
+        if block.language == "python" and block.mark in ("", "new process"):
+            if block.mark or not sources:
+                sources.append("")
+            sources[-1] += "\n" * (block.line - sources[-1].count("\n")) + block.code
+    return sources
 
 
 def prose(text):
@@ -77,32 +87,38 @@ def skip_if_missing(names):
             pytest.skip(f"the page needs {name}, which is not installed")
 
 
+def run(source, path):
+    path.write_text(source, encoding="utf-8")
+    command = [sys.executable, "-X", "utf8", path]
+    ran = subprocess.run(command, cwd=path.parent, capture_output=True, encoding="utf-8")
+    if ran.returncode:  # A name such as ToolNode imports its optional package itself.
+        skip_if_missing(re.findall(r"No module named '(\w+)", ran.stderr))
+    assert ran.returncode == 0, f"The line numbers of page.py are those of the page.\n{ran.stderr}"
+    return ran.stdout
+
+
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if script(page.read_text(encoding="utf-8"))],
+    [page for page in PAGES if scripts(page.read_text(encoding="utf-8"))],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path):
     text = page.read_text(encoding="utf-8")
-    source = script(text)
-    skip_if_missing(re.findall(r"(?m)^\s*(?:from|import) (\w+)", source))
-    path = tmp_path / f"page_{page.stem.replace('-', '_')}.py"
-    path.write_text(source, encoding="utf-8")
-    ran = subprocess.run(
-        [sys.executable, "-X", "utf8", path], cwd=tmp_path, capture_output=True, encoding="utf-8"
-    )
-    if ran.returncode:  # A name such as ToolNode imports its optional package itself.
-        skip_if_missing(re.findall(r"No module named '(\w+)", ran.stderr))
-    assert ran.returncode == 0, f"Line numbers are those of {page.name}.\n{ran.stderr}"
+    files = {b.mark.split()[-1]: b.code for b in blocks(text) if b.mark.startswith("save as ")}
+    for source in (*files.values(), *scripts(text)):
+        skip_if_missing(re.findall(r"(?m)^\s*(?:from|import) (\w+)", source))
+    for name, source in files.items():
+        (tmp_path / name).write_text(source, encoding="utf-8")
+    printed = "".join(run(source, tmp_path / "page.py") for source in scripts(text))
     for block in blocks(text):
         if block.mark == "output":
-            assert block.code in ran.stdout, f"{page.name}:{block.line}; it printed:\n{ran.stdout}"
+            assert block.code in printed, f"{page.name}:{block.line}; it printed:\n{printed}"
 
 
 @each_page
 def test_examples_that_do_not_run_are_still_python(page):
     for block in blocks(page.read_text(encoding="utf-8")):
-        assert block.mark in (None, "not run", "output"), f"{page.name}:{block.line}"
+        assert re.fullmatch(MARKS, block.mark), f"{page.name}:{block.line}"
         if block.language == "python" and block.mark == "not run":
             indented = "".join(f" {line}" for line in block.code.splitlines(keepends=True))
             compile("\n" * (block.line - 1) + f"async def _():\n{indented}\n pass", page, "exec")
@@ -115,10 +131,49 @@ def test_relative_links_lead_somewhere(page):
 
 def test_a_script_holds_only_the_blocks_that_run():
     text = "```python\na\n```\n<!-- not run -->\n```python\nb\n```\n- c\n  ```python\n  d\n  ```\n"
-    assert script(text) == "\na\n\n\n\n\n\n\n\nd\n"
+    assert scripts(text) == ["\na\n\n\n\n\n\n\n\nd\n"]
+    assert [s.strip() for s in scripts(text.replace("not run", "new process"))] == [
+        "a",
+        "b\n\n\n\nd",
+    ]
 
 
 def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
     page = tmp_path / "a.md"
     page.write_text("# The `log`\n[1](a.md#the-log) [2](#gone) [3](b.md) `f[4](x)`\n")
     assert list(broken_links(page)) == ["#gone", "b.md"]
+
+
+def reference():
+    """The names in the reference's code spans and headings."""
+    text = prose((ROOT / "docs" / "reference.md").read_text(encoding="utf-8"))
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`|^#+ .*", text, re.MULTILINE))))
+
+
+def test_the_reference_has_every_public_name():
+    assert {*eventpregel.__all__, *eventpregel._LAZY} - reference() == set()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("StateGraph", "CompiledGraph", "EventLog", "Pregel", "NodeBuilder", "BaseChannel"),
+        *("Command", "Runtime", "RetryPolicy", "TimeoutPolicy", "CachePolicy", "entrypoint"),
+        *("effect", "task", "interrupt", "WhatIf", "why", "diff", "status", "register_type"),
+    ],
+)
+def test_the_reference_has_every_method_and_argument(name):
+    thing = getattr(eventpregel, name)
+    members = {
+        key: value
+        for key, value in inspect.getmembers(thing, inspect.isfunction)
+        if not key.startswith("_")
+    }
+    names = set(members)
+    for function in (thing, *members.values()):
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is not parameter.VAR_KEYWORD:
+                names.add(parameter.name)
+            elif get_origin(parameter.annotation) is Unpack:
+                names.update(get_args(parameter.annotation)[0].__annotations__)
+    assert names - {"self", "function"} - reference() == set()
