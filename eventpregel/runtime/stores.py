@@ -1,7 +1,113 @@
-"""The cross-thread store as nodes see it."""
+"""The cross-thread store as nodes see it: inside a task, each read and write is an effect."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Final
+
+from eventpregel.runtime.effects import Effect, Injected, record, recording_scope
+from eventpregel.runtime.flow import Call, Flow, adrive, drive
+
+_ITEM_FIELDS: Final = ("namespace", "key", "value", "created_at", "updated_at")
 
 
 def recorded(store: Any) -> Any:
-    return store
+    if store is None or type(store) is RecordedStore:
+        return store
+    if not (hasattr(store, "get") and hasattr(store, "search")):
+        raise TypeError(
+            f"The store must be an InMemoryStore, a LogStore or one of LangGraph's stores,"
+            f" not {type(store).__name__}."
+        )
+    return RecordedStore(store)
+
+
+def _to_log(result: Any) -> Any:
+    """Items as plain dicts, so that a recording names no store's classes."""
+    if isinstance(result, list):
+        return [_to_log(each) for each in result]
+    if not hasattr(result, "namespace"):
+        return result
+    score = getattr(result, "score", None)
+    fields = {name: getattr(result, name) for name in _ITEM_FIELDS}
+    return fields if score is None else fields | {"score": float(score)}
+
+
+def _from_log(logged: Any) -> Any:
+    from eventpregel.log.stores import Item
+
+    if isinstance(logged, list):
+        return [_from_log(each) for each in logged]
+    return Item(**logged) if isinstance(logged, dict) else logged
+
+
+def _fetch(call: Callable[[], Any]) -> Flow[Any]:
+    return _to_log((yield Call(call)))
+
+
+def _operation(op: Any) -> Any:
+    """One of the named tuples of LangGraph's `batch`, as plain data."""
+    if hasattr(op, "_asdict"):
+        return {"op": type(op).__name__} | {k: _operation(v) for k, v in op._asdict().items()}
+    return tuple(map(_operation, op)) if type(op) is tuple else op
+
+
+def _methods(name: str, *positional: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """A method and its async form. They are one effect, so either serves the other's calls."""
+
+    def flow(
+        proxy: "RecordedStore", args: Sequence[Any], kwargs: Mapping[str, Any], is_async: bool
+    ) -> Flow[Any]:
+        named = dict(zip(positional, args, strict=False)) | dict(kwargs)
+        if name == "batch":
+            ops: Iterable[Any] = named["ops"]
+            args, kwargs = [ops := list(ops)], {}
+            named = {"ops": [_operation(op) for op in ops]}
+
+        def call() -> Any:
+            return getattr(proxy._store, f"a{name}" if is_async else name)(*args, **kwargs)
+
+        scope = recording_scope()
+        if scope is None:
+            return (yield Call(call))
+        identified = Effect(f"store.{name}").call(scope, (), named)
+        body = partial(adrive if is_async else drive, _fetch(call))
+        return _from_log((yield from record(scope, identified, body, is_async=is_async)))
+
+    def called(self: "RecordedStore", /, *args: Any, **kwargs: Any) -> Any:
+        return drive(flow(self, args, kwargs, False))
+
+    async def awaited(self: "RecordedStore", /, *args: Any, **kwargs: Any) -> Any:
+        return await adrive(flow(self, args, kwargs, True))
+
+    return called, awaited
+
+
+class RecordedStore(Injected):
+    """Stands in for a store. Whatever else the store has is passed through, unrecorded."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    get, aget = _methods("get", "namespace", "key")
+    put, aput = _methods("put", "namespace", "key", "value", "index")
+    delete, adelete = _methods("delete", "namespace", "key")
+    search, asearch = _methods("search", "namespace")
+    list_namespaces, alist_namespaces = _methods("list_namespaces")
+    batch, abatch = _methods("batch", "ops")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`, by which a tool checks the store that it is given."""
+        return type(self._store)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_store"), name)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return recorded, (self._store,)
+
+    def __deepcopy__(self, memo: object) -> "RecordedStore":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<recorded {self._store!r}>"
