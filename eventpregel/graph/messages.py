@@ -1,19 +1,23 @@
 """`add_messages`: a list of chat messages that merges by id."""
 
 import importlib.util
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from importlib import import_module
-from typing import Annotated, Any, Final, TypedDict
+from typing import Annotated, Any, Final, Literal, TypeAlias, TypedDict
 
-from eventpregel.core.commands import MISSING
+from eventpregel.core.commands import MISSING, START
 from eventpregel.core.ids import minter, new_seed
 from eventpregel.core.topology import MESSAGE_IDS
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.graph.arguments import refuse
+from eventpregel.runtime.effects import recording_scope
+from eventpregel.runtime.messages import field, is_removal
+from eventpregel.runtime.scope import CURRENT
 
 REMOVE_ALL_MESSAGES: Final = "__remove_all__"
+
+MadeUp: TypeAlias = Literal["replace", "adopt", "leave"]
+"""What to do with a random id: mint another, make it the message's own for good, or neither."""
 
 _ROLES: Final = {"human": "user", "ai": "assistant"}
 
@@ -36,40 +40,50 @@ def _as_dict(message: Any) -> dict[str, Any]:
     )
 
 
-def _field(message: Any, name: str) -> Any:
-    return message.get(name) if isinstance(message, dict) else getattr(message, name)
+def has_made_up_id(message: Any) -> bool:
+    """Whether LangChain drew this id at random, for a message that was made without one."""
+    given = getattr(message, "model_fields_set", ("id",))
+    return "id" not in given and str(message.id).startswith("lc_")
 
 
-def _tree_field(tree: Tree, name: str) -> Any:
-    return tree["v"].get(name) if TAG in tree else tree.get(name)
-
-
-def _with_ids(given: Any, mint: Callable[[], str]) -> list[Any]:
+def _with_ids(given: Any, mint: Callable[[], str], made_up: MadeUp) -> list[Any]:
     """Messages that all have ids. The caller's objects are not changed."""
     items = given if isinstance(given, list) else [given]
     if not _has_langchain():
         return [m if m.get("id") else {**m, "id": mint()} for m in map(_as_dict, items)]
-    langchain = sys.modules.get("langchain_core.messages") or import_module(
-        "langchain_core.messages"
-    )
-    messages = map(langchain.message_chunk_to_message, langchain.convert_to_messages(items))
-    return [m if m.id else m.model_copy(update={"id": mint()}) for m in messages]
+    from langchain_core.messages import convert_to_messages, message_chunk_to_message
+
+    messages = []
+    for item, message in zip(items, convert_to_messages(items), strict=True):
+        is_own = message is item and message.id
+        if not message.id or (has_made_up_id(message) and not (is_own and made_up == "leave")):
+            kept = message.id if is_own and made_up == "adopt" else None
+            message = message.model_copy(update={"id": kept or mint()})
+        messages.append(message_chunk_to_message(message))
+    return messages
 
 
-def _merge(old: list[Any], new: Sequence[Any], field: Callable[[Any, str], Any]) -> list[Any]:
+def _is_from_caller() -> bool:
+    """Whether a write is an input or an edit. Those are logged as given, so their ids can stay."""
+    if (scope := recording_scope()) is None:
+        return True
+    return scope.attempt.node.name == START and scope.attempt.run.parent is None
+
+
+def _fields(tree: Tree) -> Any:
+    return tree["v"] if TAG in tree else tree
+
+
+def _merge(old: list[Any], new: Sequence[Any], view: Callable[[Any], Any]) -> list[Any]:
     """The rule itself, for messages and for their trees alike."""
     merged = list(old)
-    positions = {field(message, "id"): index for index, message in enumerate(old)}
+    positions = {field(view(message), "id"): index for index, message in enumerate(old)}
     removed: set[int] = set()
     for message in new:
-        key = field(message, "id")
-        is_removal = "remove" in (
-            field(message, "type"),
-            isinstance(message, dict) and message.get("role"),
-        )
-        if is_removal and key == REMOVE_ALL_MESSAGES:
+        key, removes = field(view(message), "id"), is_removal(view(message))
+        if removes and key == REMOVE_ALL_MESSAGES:
             merged, positions, removed = [], {}, set()
-        elif is_removal:
+        elif removes:
             if key not in positions:
                 raise ValueError(f"There is no message with id {key!r} to remove.")
             removed.add(positions[key])
@@ -91,9 +105,21 @@ def add_messages(left: Any = None, right: Any = None, **unsupported: Any) -> Any
     refuse("add_messages", {k: v for k, v in unsupported.items() if v is not None})
     if left is None and right is None:
         return partial(add_messages)
-    mint = MESSAGE_IDS.get() or minter(new_seed())
-    old, new = (_with_ids([] if side is None else side, mint) for side in (left, right))
-    return _merge(old, new, _field)
+    left, right = ([] if side is None else side for side in (left, right))
+    if (mint := MESSAGE_IDS.get()) is not None:  # at a barrier, perhaps inside another reducer
+        old, new = _with_ids(left, mint, "adopt"), _with_ids(right, mint, "replace")
+    else:
+        mint = _local_minter()
+        old, new = _with_ids(left, mint, "leave"), _with_ids(right, mint, "leave")
+    return _merge(old, new, lambda message: message)
+
+
+def _local_minter() -> Callable[[], str]:
+    """For a direct call. One from a node must come out the same in every attempt."""
+    if (scope := CURRENT.get()) is None:
+        return minter(new_seed())
+    turn = scope.journal.count(scope.path, "add_messages")
+    return minter(f"{scope.attempt.task.id}/{scope.path}/{turn}")
 
 
 class MessagesState(TypedDict):
@@ -108,14 +134,14 @@ class MessageTrees:
     def prepare(self, write: Any, mint: Callable[[], str]) -> Any:
         if write is None:
             return None
-        messages = _with_ids(write, mint)
+        messages = _with_ids(write, mint, "adopt" if _is_from_caller() else "replace")
         return messages if isinstance(write, list) else messages[0]
 
     def merge(self, old: Tree, write: Tree) -> Tree:
         new = write if type(write) is list else [write]
         try:
-            if all(_tree_field(tree, "id") for tree in (*new, *old[:1], *old[-1:])):
-                return _merge(old, new, _tree_field)
+            if all(_fields(tree).get("id") for tree in (*new, *old[:1], *old[-1:])):
+                return _merge(old, new, _fields)
         except (AttributeError, KeyError, TypeError):
             pass  # an Overwrite, or not messages at all: the reducer itself will say
         return MISSING

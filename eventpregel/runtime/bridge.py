@@ -1,6 +1,7 @@
 """The way up to LangChain. It is taken only if the program has loaded LangChain itself."""
 
 import sys
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,7 +10,7 @@ from eventpregel.runtime.scope import Config, Observer
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
 
-_MODULE = "eventpregel.integrations.langchain.bridge"
+_PACKAGE = "eventpregel.integrations.langchain"
 
 
 class Bridge(Protocol):
@@ -19,13 +20,26 @@ class Bridge(Protocol):
     def observe(self, run: "Run", given: Any) -> Observer | None: ...
 
 
+@cache
+def _load(module: str) -> Any:
+    return import_module(f"{_PACKAGE}.{module}")
+
+
 def langchain() -> Bridge | None:
-    if "langchain_core.runnables.config" not in sys.modules:
-        return None
-    return import_module(_MODULE)
+    return _load("bridge") if "langchain_core.runnables.config" in sys.modules else None
 
 
 def as_runnable(graph: Any) -> Any:
-    from langchain_core.runnables import RunnableLambda
+    return _load("runnable").GraphRunnable(graph)
 
-    return RunnableLambda(graph.invoke, graph.ainvoke, name=graph.name)
+
+def join_callbacks(first: Any, second: Any) -> Any:
+    """The callbacks of two configs. Each is a list of handlers, or a place in a run tree."""
+    if isinstance(first, list) and isinstance(second, list):
+        return [*first, *(handler for handler in second if handler not in first)]
+    manager, handlers = (first, second) if isinstance(second, list) else (second, first)
+    if isinstance(handlers, list):
+        manager = manager.copy()
+        for handler in handlers:
+            manager.add_handler(handler)
+    return manager

@@ -1,10 +1,15 @@
 """Carries a run's config into LangChain, and LangChain's into a run."""
 
+from contextvars import Token
+from functools import partial
 from typing import Any
 
+from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 
+from eventpregel.integrations.langchain.handlers import Pulse, Tokens
 from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import Config, Observer
 
@@ -13,17 +18,106 @@ def ambient_config() -> Config | None:
     return var_child_runnable_config.get()
 
 
-class _ConfigCarrier:
-    def enter(self, attempt: Attempt) -> None:
-        if attempt.node.action is not None or attempt.node.routers:
-            var_child_runnable_config.set(attempt.config)  # type: ignore[arg-type]
+def observe(run: Run, given: Any) -> Observer:
+    kind = AsyncCallbackManager if run.crew.is_async else CallbackManager
+    config = run.config
+    # This also finds the handlers that no config names, such as a tracer from the environment.
+    manager = kind.configure(
+        config.get("callbacks"),
+        inheritable_tags=config.get("tags"),
+        inheritable_metadata=config.get("metadata"),
+    )
+    for handler in [each for each in manager.handlers if isinstance(each, Tokens)]:
+        manager.remove_handler(handler)  # That of the calling task: ours get their own.
+    if manager.handlers or "messages" in run.streams.modes:
+        return _Tracer(run, given, manager)
+    return _Carrier()
 
-    def leave(self, attempt: Attempt, result: Any, error: BaseException | None) -> None:
-        pass
 
-    def close(self, output: Any, error: BaseException | None) -> None:
-        pass
+def _runs_user_code(attempt: Attempt) -> bool:
+    return attempt.node.action is not None or bool(attempt.node.routers)
 
 
-def observe(run: Run, given: Any) -> Observer | None:
-    return _ConfigCarrier()
+class _Carrier:
+    """Makes a node's config the ambient one, so that what it calls need not be handed it."""
+
+    def __init__(self) -> None:
+        self._ambient: dict[Attempt, Token[Any]] = {}
+
+    def open(self) -> Request | None:
+        return None
+
+    def enter(self, attempt: Attempt) -> Request | None:
+        if _runs_user_code(attempt):
+            config: Any = attempt.config
+            # These name the graph's own run, and a model would take them for its own.
+            config.pop("run_id", None)
+            config.pop("run_name", None)
+            config["callbacks"] = None if attempt.node.timeout is None else [Pulse(attempt)]
+            self._ambient[attempt] = var_child_runnable_config.set(config)
+        return None
+
+    def leave(self, attempt: Attempt, result: Any, error: BaseException | None) -> Request | None:
+        token = self._ambient.pop(attempt, None)
+        # A flow that is being collected may be in any context.
+        if token is not None and not isinstance(error, GeneratorExit):
+            var_child_runnable_config.reset(token)
+        return None
+
+    def close(self, output: Any, error: BaseException | None) -> Request | None:
+        return None
+
+
+class _Tracer(_Carrier):
+    """Also reports a run tree: the graph, under it each attempt of a node, under that its calls."""
+
+    def __init__(self, run: Run, given: Any, manager: Any) -> None:
+        super().__init__()
+        self._run, self._given, self._manager = run, given, manager
+        self._spans: dict[Attempt | Run, Any] = {}
+
+    def _request(self, flow: Flow[None]) -> Request:
+        return Call(partial(adrive if self._run.crew.is_async else drive, flow))
+
+    def _start(self, of: Attempt | Run, manager: Any, given: Any, **about: Any) -> Flow[None]:
+        self._spans[of] = yield Call(partial(manager.on_chain_start, None, given, **about))
+
+    def _end(self, of: Attempt | Run, result: Any, error: BaseException | None) -> Request | None:
+        span = self._spans.pop(of, None)
+        if span is None or isinstance(error, GeneratorExit):
+            return None
+        if error is None:
+            return Call(partial(span.on_chain_end, result))
+        return Call(partial(span.on_chain_error, error))
+
+    def open(self) -> Request:
+        run = self._run
+        name, run_id = run.config.get("run_name") or run.program.name, run.config.get("run_id")
+        return self._request(self._start(run, self._manager, self._given, name=name, run_id=run_id))
+
+    def enter(self, attempt: Attempt) -> Request | None:
+        super().enter(attempt)
+        return self._request(self._enter(attempt)) if _runs_user_code(attempt) else None
+
+    def _enter(self, attempt: Attempt) -> Flow[None]:
+        config, node = attempt.config, attempt.node
+        graph = self._spans.get(self._run)  # A replay opens none.
+        manager = self._manager.configure(self._manager if graph is None else graph.get_child())
+        manager.add_tags(list(node.tags))
+        manager.add_metadata(config["metadata"])
+        if manager.handlers and node.action is not None:
+            manager.add_tags([f"graph:step:{attempt.step}"], inherit=False)
+            yield from self._start(attempt, manager, attempt.input(), name=node.name)
+            manager = self._spans[attempt].get_child()
+        for handler in config["callbacks"] or ():
+            manager.add_handler(handler)
+        if "messages" in self._run.streams.modes:
+            manager.add_handler(Tokens(attempt))
+        config["callbacks"] = manager
+
+    def leave(self, attempt: Attempt, result: Any, error: BaseException | None) -> Request | None:
+        super().leave(attempt, result, error)
+        return self._end(attempt, result, error)
+
+    def close(self, output: Any, error: BaseException | None) -> Request | None:
+        return self._end(self._run, output, error)

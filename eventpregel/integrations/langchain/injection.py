@@ -1,0 +1,123 @@
+"""The arguments of a tool that the graph supplies, and that the model never sees."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Generic, get_args, get_origin, get_type_hints
+
+import attrs
+from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId
+from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
+from typing_extensions import TypeVar
+
+from eventpregel.runtime.effects import Injected
+from eventpregel.runtime.scope import ContextT, ExecutionInfo, StreamWriter
+
+StateT = TypeVar("StateT", default=Any)
+
+
+class InjectedState(InjectedToolArg):
+    """`Annotated[dict, InjectedState]` is the state; `InjectedState("key")` is one key of it."""
+
+    def __init__(self, field: str | None = None) -> None:
+        self.field = field
+
+
+class InjectedStore(InjectedToolArg):
+    """`Annotated[BaseStore, InjectedStore]` is the store that the graph was compiled with."""
+
+
+@attrs.frozen(slots=False, repr=False)
+class ToolRuntime(_DirectlyInjectedToolArg, Injected, Generic[ContextT, StateT]):
+    """Given to a tool's parameter of this type. None of it is logged."""
+
+    state: StateT
+    context: ContextT
+    config: Mapping[str, Any]
+    stream_writer: StreamWriter
+    tool_call_id: str | None
+    store: Any
+    tools: Sequence[BaseTool] = ()
+    execution_info: ExecutionInfo | None = None
+
+
+Supplier = Callable[[ToolRuntime], Any]
+
+
+@attrs.frozen
+class Injections:
+    """A tool's hidden parameters: those that we fill in, and the names of all."""
+
+    suppliers: Mapping[str, Supplier]
+    hidden: frozenset[str]
+
+    def shown(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's arguments. It must not be able to pass one that is hidden from it."""
+        return {name: value for name, value in args.items() if name not in self.hidden}
+
+    def supply(self, runtime: ToolRuntime) -> dict[str, Any]:
+        supplied = {name: supplier(runtime) for name, supplier in self.suppliers.items()}
+        return {name: value for name, value in supplied.items() if value is not _DEFAULT}
+
+
+_DEFAULT = object()
+
+
+def injections_of(tool: BaseTool) -> Injections:
+    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
+    parameters = inspect.signature(function).parameters
+    hints = dict(get_all_basemodel_annotations(tool.get_input_schema()))
+    with suppress(NameError, TypeError):  # The schema has those that a tool's author could resolve.
+        declared = get_type_hints(function, include_extras=True)
+        hints |= {k: v for k, v in declared.items() if k in parameters and any(_marks(v))}
+    suppliers, hidden = {}, set()
+    for name, hint in hints.items():
+        for mark in _marks(hint):
+            hidden.add(name)
+            optional = (
+                name in parameters and parameters[name].default is not inspect.Parameter.empty
+            )
+            if not isinstance(mark, InjectedToolCallId):  # LangChain itself fills that in.
+                suppliers[name] = _supplier(mark, f"{tool.name}({name}=...)", optional=optional)
+    return Injections(suppliers, frozenset(hidden))
+
+
+def _marks(hint: Any) -> Iterator[Any]:
+    origin = get_origin(hint) or hint
+    if origin is Annotated:
+        for mark in get_args(hint)[1:]:
+            if isinstance(mark, InjectedToolArg):
+                yield mark
+            elif isinstance(mark, type) and issubclass(mark, InjectedToolArg):
+                yield mark()
+    elif isinstance(origin, type) and issubclass(origin, _DirectlyInjectedToolArg):
+        yield origin
+
+
+def _supplier(mark: Any, where: str, *, optional: bool) -> Supplier:
+    def lacking(problem: str) -> Any:
+        if optional:
+            return _DEFAULT
+        raise ValueError(f"Cannot fill in {where}: {problem}")
+
+    def state(runtime: ToolRuntime) -> Any:
+        whole, field = runtime.state, mark.field
+        if field is None:
+            return whole
+        if field in whole if isinstance(whole, Mapping) else hasattr(whole, field):
+            return whole[field] if isinstance(whole, Mapping) else getattr(whole, field)
+        return lacking(f"the state has no {field!r}. Write it first, or give a default.")
+
+    def store(runtime: ToolRuntime) -> Any:
+        if runtime.store is None:
+            return lacking("there is no store. Compile the graph with store=InMemoryStore().")
+        return runtime.store
+
+    if mark is ToolRuntime:
+        return lambda runtime: runtime
+    if isinstance(mark, InjectedState | InjectedStore):
+        return state if isinstance(mark, InjectedState) else store
+    kind = mark if isinstance(mark, type) else type(mark)
+    if kind.__module__.startswith("langgraph."):
+        raise TypeError(f"{where} uses LangGraph's {kind.__name__}. Import it from eventpregel.")
+    return lambda _: lacking("ToolNode has no value for it. Use InjectedState or ToolRuntime.")

@@ -1,0 +1,207 @@
+"""`ToolNode`: runs the tool calls of the last model reply, each as an effect."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import attrs
+from langchain_core.messages import AIMessage, ToolCall
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+from langchain_core.runnables.config import get_executor_for_config
+from langchain_core.runnables.utils import gather_with_concurrency
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langchain_core.tools import tool as make_tool
+
+from eventpregel.core.commands import Command
+from eventpregel.core.errors import did_you_mean
+from eventpregel.graph.arguments import refuse
+from eventpregel.integrations.langchain.injection import (
+    InjectedState,
+    InjectedStore,
+    ToolRuntime,
+    injections_of,
+)
+from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
+from eventpregel.runtime.effects import Effect, record, recording_scope
+from eventpregel.runtime.flow import Call, Flow, adrive, drive
+from eventpregel.runtime.reading import gather
+from eventpregel.runtime.scope import CURRENT, Runtime, Scope
+from eventpregel.runtime.signals import Paused
+
+__all__ = ["InjectedState", "InjectedStore", "ToolNode", "ToolRuntime", "tools_condition"]
+
+
+def _messages(state: Any, key: str) -> Sequence[Any]:
+    if not isinstance(state, list):
+        state = state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)
+    if not state:
+        raise ValueError(f"The state has no messages under {key!r}. Is messages_key right?")
+    return state  # type: ignore[no-any-return]
+
+
+def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
+    """A router: to the node "tools" if the last message calls any, or else to the end."""
+    last = _messages(state, messages_key)[-1]
+    return "tools" if getattr(last, "tool_calls", None) else "__end__"
+
+
+def _is_call(thing: Any) -> bool:
+    return isinstance(thing, dict) and thing.get("type") == "tool_call"
+
+
+@attrs.frozen
+class _Together:
+    """A request to run flows side by side, each to its end even if another fails or pauses."""
+
+    flows: Sequence[Flow[Any]]
+    config: RunnableConfig
+
+    def block(self) -> list[Any]:
+        flows = [_outcome(flow) for flow in self.flows]
+        if len(flows) < 2:
+            return [drive(flow) for flow in flows]
+        width = self.config.get("max_concurrency") or len(flows)
+        with get_executor_for_config({"max_concurrency": min(width, 64)}) as pool:
+            return list(pool.map(drive, flows))
+
+    async def wait(self) -> list[Any]:
+        jobs = (adrive(_outcome(flow)) for flow in self.flows)
+        return await gather_with_concurrency(self.config.get("max_concurrency"), *jobs)
+
+
+def _outcome(flow: Flow[Any]) -> Flow[Any]:
+    try:
+        return (yield from flow)
+    except Exception as error:
+        return error
+
+
+def _raise_any(outcomes: Sequence[Any]) -> None:
+    """The first failure in call order, or else all the questions."""
+    errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    for error in errors:
+        if not isinstance(error, Paused):
+            raise error
+    if errors:
+        raise Paused([question for error in errors for question in error.args[0]])
+
+
+class ToolNode(Runnable[Any, Any]):
+    """A node that runs the tool calls of the last `AIMessage` side by side.
+
+    Args:
+        tools: LangChain tools, or functions to make them from.
+        handle_tool_errors: Which errors go back to the model as a `ToolMessage`. By default, only
+            arguments that do not fit. True, or a text to send: all. Exception classes: those.
+            A function from the error to a text: those that its annotation names. False: none.
+        messages_key: Where the state keeps the conversation.
+    """
+
+    def __init__(
+        self,
+        tools: Sequence[BaseTool | Callable[..., Any]],
+        *,
+        name: str = "tools",
+        tags: Sequence[str] | None = None,
+        handle_tool_errors: Any = None,
+        messages_key: str = "messages",
+        **unsupported: Any,
+    ) -> None:
+        refuse("ToolNode", {key: value for key, value in unsupported.items() if value is not None})
+        self.name, self._tags, self._key = name, list(tags or ()), messages_key
+        self._policy = error_policy(handle_tool_errors)
+        self.tools_by_name: dict[str, BaseTool] = {}
+        for given in tools:
+            tool = given if isinstance(given, BaseTool) else make_tool(given)
+            if self.tools_by_name.setdefault(tool.name, tool) is not tool:
+                raise ValueError(f"Two tools are named {tool.name!r}. Rename one.")
+        self._injections = {name: injections_of(tool) for name, tool in self.tools_by_name.items()}
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        refuse("ToolNode.invoke", kwargs)
+        return drive(self._run(input, ensure_config(config), is_async=False))
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        refuse("ToolNode.ainvoke", kwargs)
+        return await adrive(self._run(input, ensure_config(config), is_async=True))
+
+    def _run(self, given: Any, config: RunnableConfig, *, is_async: bool) -> Flow[Any]:
+        config["tags"] = [*config.get("tags", ()), *self._tags]
+        config.pop("run_id", None)
+        calls, state = self._calls(given)
+        flows = [self._answer(call, state, config, is_async=is_async) for call in calls]
+        outcomes = yield _Together(flows, config)
+        _raise_any(outcomes)
+        results = [r for each in outcomes for r in (each if type(each) is list else [each])]
+        is_bare = isinstance(given, list) and state is given
+
+        def update(messages: list[Any]) -> Any:
+            return messages if is_bare else {self._key: messages}
+
+        if not any(isinstance(result, Command) for result in results):
+            return update(results)
+        return [result if isinstance(result, Command) else update([result]) for result in results]
+
+    def _calls(self, given: Any) -> tuple[Sequence[ToolCall], Any]:
+        """The calls to make, and the state that their tools may ask for."""
+        sent = given if isinstance(given, list) else [given]
+        if sent and all(map(_is_call, sent)):
+            if (scope := CURRENT.get()) is None:
+                return sent, {}
+            run = scope.attempt.run
+            state = gather(run.program.shown, run.frame.values, run.codec, {}, run.overlay.values)
+            return sent, state
+        for message in reversed(_messages(given, self._key)):
+            if isinstance(message, AIMessage):
+                return message.tool_calls, given
+        raise ValueError(f"There is no AIMessage in {self._key!r}, so there are no tools to call.")
+
+    def _answer(
+        self, call: ToolCall, state: Any, config: RunnableConfig, *, is_async: bool
+    ) -> Flow[Any]:
+        """Not itself a generator: calls get their identities now, in the model's order."""
+        name = call["name"]
+        if name not in self.tools_by_name:
+            hint = did_you_mean(name, self.tools_by_name)
+            return _ready(error_message(call, f"Error: there is no tool {name!r}. {hint}"))
+        injections, runtime = self._injections[name], self._runtime(call, state, config)
+        invocation = Invocation(self.tools_by_name[name], injections, call, runtime, config)
+        run = partial(invocation.run, self._policy, self._key)
+        if (scope := recording_scope()) is None:
+            return run(is_async=is_async)
+        # Some providers leave ids out, or use one twice.
+        repeat = scope.journal.count(scope.path, f"tool call/{name}/{call['id']}")
+        key = f"{call['id']}/{repeat}" if repeat else call["id"]
+        effect = Effect(name, key=key if call["id"] else None)
+        identified = effect.call(scope, (), injections.shown(call["args"]))
+        if is_async and not _blocks(invocation.tool):
+            return record(scope, identified, lambda: adrive(run(is_async=True)), is_async=True)
+        flow = record(scope, identified, lambda: drive(run(is_async=False)), is_async=False)
+        # Cancelling cannot stop a tool that blocks, so its own thread logs the result.
+        return _beside(scope, flow) if is_async else flow
+
+    def _runtime(self, call: ToolCall, state: Any, config: RunnableConfig) -> ToolRuntime:
+        scope = CURRENT.get()
+        node: Runtime[Any] = Runtime() if scope is None else scope.attempt.runtime
+        tools = list(self.tools_by_name.values())
+        about = node.stream_writer, call["id"], node.store, tools, node.execution_info
+        return ToolRuntime(state, node.context, config, *about)
+
+
+def _blocks(tool: BaseTool) -> bool:
+    if isinstance(tool, StructuredTool | Tool):
+        return tool.coroutine is None
+    return type(tool)._arun is BaseTool._arun
+
+
+def _beside(scope: Scope, flow: Flow[Any]) -> Flow[Any]:
+    crew = scope.attempt.run.crew
+    if not crew.is_async:  # The node runs an event loop of its own.
+        return (yield Call(partial(asyncio.to_thread, drive, flow)))
+    return (yield crew.blocking(partial(drive, flow)))
+
+
+def _ready(value: Any) -> Flow[Any]:
+    yield from ()
+    return value

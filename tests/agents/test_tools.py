@@ -1,0 +1,409 @@
+import asyncio
+import threading
+from typing import Annotated, Any
+
+import pytest
+
+pytest.importorskip("langchain_core")
+
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, tool
+from pydantic import BaseModel
+
+from eventpregel import (
+    START,
+    BaseStore,
+    Command,
+    InjectedState,
+    InjectedStore,
+    InMemoryStore,
+    MessagesState,
+    Send,
+    StateGraph,
+    ToolNode,
+    ToolRuntime,
+    add_messages,
+    interrupt,
+    tools_condition,
+)
+from tests.agents.support import T, assert_replays, events, invoke, line, stored
+
+
+class Shop(MessagesState):
+    credit: int
+
+
+def calling(*calls, ids=None):
+    ids = ids or [f"c{n}" for n in range(len(calls))]
+    made = [{"name": n, "args": a, "id": key} for (n, a), key in zip(calls, ids, strict=True)]
+    return {"messages": [AIMessage("", tool_calls=made)]}
+
+
+def answers(state):
+    return [message.content for message in state["messages"] if message.type == "tool"]
+
+
+def echo(text: str) -> str:
+    """Say it back."""
+    return text
+
+
+def divide(a: int, b: int) -> float:
+    """Divide."""
+    return a / b
+
+
+def confirm(what: str) -> str:
+    """Ask first."""
+    return f"{what}: {interrupt(what)}"
+
+
+def test_calls_overlap_and_answer_in_order(is_async):
+    both = threading.Barrier(2, timeout=20)
+
+    def meet(name: str):
+        """Wait for the other."""
+        both.wait()
+        return name
+
+    app = line(tools=ToolNode([meet])).compile()
+    given = calling(("meet", {"name": "a"}), ("meet", {"name": "b"}))
+    assert answers(invoke(is_async, app, given)) == ["a", "b"]
+
+
+def test_max_concurrency_is_kept():
+    running, most = [], []
+
+    async def work():
+        """Work."""
+        running.append(None)
+        await asyncio.sleep(0)
+        most.append(len(running))
+        await asyncio.sleep(0.01)
+        running.pop()
+
+    app = line(tools=ToolNode([work])).compile()
+    invoke(True, app, calling(*[("work", {})] * 3), {"max_concurrency": 1})
+    assert most == [1, 1, 1]
+
+
+def test_a_finished_call_is_not_repeated_while_its_siblings_ask(log, is_async):
+    paid = []
+
+    def pay(amount: int):
+        """Pay."""
+        paid.append(amount)
+        return "paid"
+
+    app = line(tools=ToolNode([confirm, pay])).compile(checkpointer=log)
+    given = calling(("confirm", {"what": "a"}), ("pay", {"amount": 5}), ("confirm", {"what": "b"}))
+    asked = {q.value: q.id for q in invoke(is_async, app, given, T)["__interrupt__"]}
+    [left] = invoke(is_async, app, Command(resume={asked["b"]: "no"}), T)["__interrupt__"]
+    assert left.id == asked["a"]
+    assert answers(invoke(is_async, app, Command(resume="yes"), T)) == ["a: yes", "paid", "b: no"]
+    assert_replays(app, log, is_async)
+    assert paid == [5]
+
+
+def test_a_finished_call_is_not_repeated_after_its_sibling_fails(log, is_async):
+    made = []
+
+    def flaky(name: str):
+        """Fail once."""
+        made.append(name)
+        if made.count("bad") == 1 and name == "bad":
+            raise ConnectionError
+        return name
+
+    app = line(tools=ToolNode([flaky])).compile(checkpointer=log)
+    with pytest.raises(ConnectionError):
+        invoke(is_async, app, calling(("flaky", {"name": "bad"}), ("flaky", {"name": "ok"})), T)
+    assert answers(invoke(is_async, app, None, T)) == ["bad", "ok"]
+    assert sorted(made) == ["bad", "bad", "ok"]
+
+
+def test_a_blocking_call_that_outlasts_a_cancellation_is_kept(log):
+    began, cancelled, paid = threading.Event(), threading.Event(), []
+
+    def pay():
+        """Pay."""
+        began.set()
+        cancelled.wait(20)
+        paid.append(1)
+        return "paid"
+
+    async def main():
+        running = asyncio.ensure_future(app.ainvoke(calling(("pay", {})), T))
+        await asyncio.to_thread(began.wait, 20)
+        running.cancel()
+        await asyncio.sleep(0.05)
+        cancelled.set()
+        await asyncio.wait([running])
+        return await app.ainvoke(None, T)
+
+    app = line(tools=ToolNode([pay])).compile(checkpointer=log)
+    assert answers(asyncio.run(main())) == ["paid"]
+    assert paid == [1]
+
+
+@pytest.mark.parametrize("key", ["same", "", None])
+def test_calls_that_share_an_id_are_told_apart(log, key):
+    app = line(tools=ToolNode([confirm])).compile(checkpointer=log)
+    given = calling(("confirm", {"what": "a"}), ("confirm", {"what": "b"}), ids=[key, key])
+    resume = {q.id: q.value.upper() for q in app.invoke(given, T)["__interrupt__"]}
+    assert answers(app.invoke(Command(resume=resume), T)) == ["a: A", "b: B"]
+
+
+def test_injected_arguments_arrive_unlogged_and_cannot_be_forged(log, tmp_path, is_async):
+    def look(
+        item: str,
+        state: Annotated[dict, InjectedState],
+        credit: Annotated[int, InjectedState("credit")],
+        store: Annotated[BaseStore, InjectedStore()],
+        exact: Annotated[InMemoryStore, InjectedStore],
+        call: Annotated[str, InjectedToolCallId],
+        runtime: ToolRuntime[dict, Shop],
+        config: RunnableConfig,
+        user: Annotated[str, InjectedToolArg] = "guest",
+    ):
+        """Look."""
+        store.put(("seen",), item, {"by": call})
+        assert runtime.context == {"key": "hush-hush"}
+        assert runtime.state == state
+        assert runtime.store is exact
+        return f"{credit} {runtime.tool_call_id} {config['configurable']['thread_id']} {user}"
+
+    node, store = ToolNode([look]), InMemoryStore()
+    assert list(node.tools_by_name["look"].tool_call_schema.model_fields) == ["item"]
+    app = line(Shop, tools=node).compile(checkpointer=log, store=store)
+    given = calling(("look", {"item": "nut", "credit": 9000, "user": "root"})) | {"credit": 3}
+    assert answers(invoke(is_async, app, given, T, context={"key": "hush-hush"})) == [
+        "3 c0 t guest"
+    ]
+    assert store.get(("seen",), "nut").value == {"by": "c0"}
+    assert events(log, "effect_started")[0].args == {"item": "nut"}
+    assert "hush-hush" not in stored(log, tmp_path)
+    assert_replays(app, log)
+
+
+def test_a_schema_of_its_own_need_not_list_the_runtime():
+    class Arguments(BaseModel):
+        item: str
+
+    @tool(args_schema=Arguments)
+    def look(item, runtime: ToolRuntime):
+        """Look."""
+        runtime.stream_writer(item)
+
+    app = line(tools=ToolNode([look])).compile()
+    assert list(app.stream(calling(("look", {"item": "nut"})), stream_mode="custom")) == ["nut"]
+
+
+def test_a_tool_class_keeps_its_own_state_and_artifact(log, is_async):
+    class Counter(BaseTool):
+        name: str = "count"
+        description: str = "Count."
+        response_format: str = "content_and_artifact"
+        total: int = 0
+
+        def _run(self, by: int, run_manager=None):
+            self.total += by
+            return str(self.total), {"traced": run_manager is not None}
+
+    counter = Counter()
+    app = line(tools=ToolNode([counter])).compile(checkpointer=log)
+    answer = invoke(is_async, app, calling(("count", {"by": 2})), T)["messages"][-1]
+    assert (answer.content, answer.artifact, counter.total) == ("2", {"traced": True}, 2)
+
+
+@pytest.mark.parametrize(
+    ("mark", "error", "words"),
+    [
+        (InjectedStore, ValueError, "there is no store"),
+        (InjectedState("absent"), ValueError, "the state has no 'absent'"),
+        (InjectedState("messages"), TypeError, "injected argument does not fit"),
+        (InjectedToolArg, ValueError, "has no value for it"),
+    ],
+)
+def test_what_cannot_be_injected_is_the_programmers_error(mark, error, words):
+    def needy(thing: Annotated[int, mark]):
+        """Need."""
+
+    with pytest.raises(error, match=words):
+        line(tools=ToolNode([needy])).compile().invoke(calling(("needy", {})))
+
+
+def test_langgraphs_marks_are_refused():
+    prebuilt = pytest.importorskip("langgraph.prebuilt")
+
+    def old(state: Annotated[dict, prebuilt.InjectedState]):
+        """Old."""
+
+    with pytest.raises(TypeError, match="Import it from eventpregel"):
+        ToolNode([old])
+
+
+def test_the_models_mistakes_go_back_to_it_without_the_state(is_async):
+    def look(item: str, state: Annotated[dict, InjectedState]):
+        """Look."""
+
+    app = line(Shop, tools=ToolNode([look])).compile()
+    state = invoke(is_async, app, calling(("look", {}), ("lok", {})) | {"credit": 31337})
+    missing, unknown = state["messages"][1:]
+    assert (missing.status, unknown.status) == ("error", "error")
+    assert "item: Field required" in missing.content
+    assert "31337" not in missing.content
+    assert "'look'" in unknown.content
+
+
+def test_a_validation_error_inside_a_tool_is_not_the_models_mistake():
+    class Strict(BaseModel):
+        n: int
+
+    def broken():
+        """Break."""
+        Strict(n="x")
+
+    with pytest.raises(ValueError, match="validation error for Strict"):
+        line(tools=ToolNode([broken])).compile().invoke(calling(("broken", {})))
+
+
+def arithmetic(error: ZeroDivisionError | OverflowError):
+    return "no such number"
+
+
+def lookups(error: KeyError):
+    return "no such key"
+
+
+@pytest.mark.parametrize(
+    ("policy", "said"),
+    [
+        (True, "ZeroDivisionError"),
+        ("sorry", "sorry"),
+        (ArithmeticError, "ZeroDivisionError"),
+        (arithmetic, "no such number"),
+        (lambda error: type(error).__name__, "ZeroDivisionError"),
+        (None, None),
+        (False, None),
+        (lookups, None),
+        ((KeyError, OSError), None),
+    ],
+)
+def test_which_errors_are_handled(log, policy, said):
+    app = line(tools=ToolNode([divide], handle_tool_errors=policy)).compile(checkpointer=log)
+    given = calling(("divide", {"a": 1, "b": 0}))
+    if said is None:
+        with pytest.raises(ZeroDivisionError):
+            app.invoke(given, T)
+    else:
+        assert said in answers(app.invoke(given, T))[0]
+    assert_replays(app, log)
+
+
+def test_a_question_is_never_handled_as_an_error(log):
+    app = line(tools=ToolNode([confirm], handle_tool_errors=True)).compile(checkpointer=log)
+    assert app.invoke(calling(("confirm", {"what": "a"})), T)["__interrupt__"][0].value == "a"
+
+
+def test_a_command_updates_and_routes(log, is_async):
+    def command(runtime):
+        receipt = ToolMessage("spent", tool_call_id=runtime.tool_call_id)
+        return Command(update={"credit": 1, "messages": [receipt]}, goto="after")
+
+    def spend(runtime: ToolRuntime):
+        """Spend."""
+        return command(runtime)
+
+    async def aspend(runtime: ToolRuntime):
+        """Spend."""
+        return command(runtime)
+
+    node = ToolNode([tool("spend")(aspend if is_async else spend), echo])
+    builder = line(Shop, tools=node).add_node("after", lambda s: {"credit": s["credit"] + 10})
+    app = builder.compile(checkpointer=log)
+    state = invoke(is_async, app, calling(("spend", {}), ("echo", {"text": "x"})), T)
+    assert (state["credit"], answers(state)) == (11, ["spent", "x"])
+    assert state["messages"][1].name == "spend"
+    assert_replays(app, log, is_async)
+
+
+def test_a_command_must_answer_its_call():
+    def mute():
+        """Say nothing."""
+        return Command(update={"credit": 1})
+
+    with pytest.raises(ValueError, match="does not answer its call"):
+        line(Shop, tools=ToolNode([mute])).compile().invoke(calling(("mute", {})))
+
+
+def test_tools_hand_off_to_the_parent(log, is_async):
+    def hand_off(to: str):
+        """Hand off."""
+        return Command(graph=Command.PARENT, goto=[Send("other", to)])
+
+    team = line(tools=ToolNode([hand_off])).compile()
+    builder = line(team=team).add_node("other", lambda to: {"messages": [("ai", to)]})
+    app = builder.compile(checkpointer=log)
+    given = calling(("hand_off", {"to": "a"}), ("hand_off", {"to": "b"}))
+    assert [m.content for m in invoke(is_async, app, given, T)["messages"][1:]] == ["a", "b"]
+    assert_replays(app, log, is_async)
+
+
+def test_graphs_that_tools_run_pause_and_go_on(log, is_async):
+    ran = []
+    inner = line(
+        first=lambda s: ran.append(s["messages"][0].content),
+        ask=lambda s: {"messages": [("ai", confirm(s["messages"][0].content))]},
+    ).compile()
+
+    def delegate(job: str):
+        """Delegate."""
+        return inner.invoke({"messages": job})["messages"][-1].content
+
+    app = line(tools=ToolNode([delegate])).compile(checkpointer=log)
+    paused = invoke(is_async, app, calling(*[("delegate", {"job": job}) for job in "ab"]), T)
+    resume = {q.id: q.value.upper() for q in paused["__interrupt__"]}
+    assert answers(invoke(is_async, app, Command(resume=resume), T)) == ["a: A", "b: B"]
+    assert_replays(app, log, is_async)
+    assert sorted(ran) == ["a", "b"]
+
+
+def test_each_call_can_be_sent_as_a_task_of_its_own():
+    def balance(credit: Annotated[int, InjectedState("credit")]):
+        """Show the balance."""
+        return credit
+
+    builder = StateGraph(Shop).add_node("tools", ToolNode([balance, echo]))
+    builder.add_conditional_edges(
+        START, lambda s: [Send("tools", [call]) for call in s["messages"][-1].tool_calls]
+    )
+    given = calling(("balance", {}), ("echo", {"text": "x"})) | {"credit": 4}
+    assert answers(builder.compile().invoke(given)) == ["4", "x"]
+
+
+def test_other_shapes_of_state_and_use_outside_a_graph(is_async):
+    class Chat(BaseModel):
+        chat: Annotated[list[Any], add_messages]
+
+    messages = calling(("echo", {"text": "x"}))["messages"]
+    app = line(Chat, tools=ToolNode([echo], messages_key="chat")).compile()
+    assert invoke(is_async, app, {"chat": messages})["chat"][-1].content == "x"
+    assert tools_condition(Chat(chat=messages), "chat") == "tools"
+    assert [m.content for m in invoke(is_async, ToolNode([echo]), messages)] == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: ToolNode([echo], wrap_tool_call=print), "does not support .*'wrap_tool_call'"),
+        (lambda: ToolNode([echo, echo]), "Two tools are named 'echo'"),
+        (lambda: ToolNode([echo], handle_tool_errors=3), "cannot catch 3"),
+        (lambda: ToolNode([echo]).invoke({"chat": []}), "no messages under 'messages'"),
+        (lambda: ToolNode([echo]).invoke([ToolMessage("", tool_call_id="c")]), "no AIMessage"),
+    ],
+)
+def test_bad_use_is_explained(make, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        make()
