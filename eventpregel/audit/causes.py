@@ -7,7 +7,7 @@ import attrs
 
 from eventpregel.audit import summaries
 from eventpregel.audit.provenance import Link, Seen, Tracer
-from eventpregel.audit.text import Paint, Role, moment, path, unpainted
+from eventpregel.audit.text import Paint, Role, Span, fitted, moment, path, unpainted
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.errors import EventPregelError, did_you_mean
@@ -19,6 +19,7 @@ from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name
 
 DEPTH: Final = 100
+WIDTH: Final = 200
 
 _VIA: Final = {"edge": "edge from", "router": "router of", "command": "command from"}
 _ROLES: Final[dict[str, Role]] = {
@@ -95,7 +96,7 @@ def explain(
     *,
     ns: str = "",
     depth: int | None = DEPTH,
-    width: int = 120,
+    width: int = WIDTH,
     progress: Progress | None = None,
 ) -> Explanation:
     now = project(ledger, thread, at)
@@ -175,36 +176,34 @@ def _trigger(due: Due) -> str:
     return f"a Send from {due.source}" if due.sent else f"the {_VIA[due.via]} {due.source}"
 
 
-def explanation_lines(found: Explanation, paint: Paint) -> Iterator[str]:
+def explanation_lines(
+    found: Explanation, paint: Paint, columns: int | None = None
+) -> Iterator[str]:
     yield paint(found.key, "strong") + f" = {found.summary}"
     yield paint(f"in {found.thread} at offset {found.offset}; newest cause first, UTC", "faint")
     if not found.causes:
         yield "\nNothing has written to it: this is the value that the graph declared."
-    digits = max((len(str(cause.offset)) for cause in found.causes), default=0)
+    digits = max((len(str(e.offset)) for c in found.causes for e in (c, *c.used)), default=0)
     indent, thread = " " * (digits + 23), found.thread
+
+    def line(event: Cause, subject: Span, role: Role) -> str:
+        stamp = f"{event.offset:>{digits}}  {moment(event.at)}  "
+        by = "" if event.actor is None else f" by {event.actor}"
+        where = "" if event.thread == thread else f" (in {event.thread})"
+        before: list[Span] = [(stamp, "faint"), subject]
+        return fitted(
+            before, (event.summary, role), [(by, "person"), (where, "faint")], paint, columns
+        )
+
     for cause in found.causes:
         yield ""
         if cause.thread != thread:
             thread = cause.thread
-            yield paint(f"before the fork, in {thread}:", "strong")
-        yield _line(cause, f"{cause.offset:>{digits}}", paint)
-        for used in reversed(cause.used):
-            elsewhere = "" if used.thread == thread else paint(f" (in {used.thread})", "faint")
-            stamp = paint(f"{used.offset:>{digits}}  {moment(used.at)}", "faint")
-            said = paint(used.summary, _ROLES[used.kind])
-            yield f"{stamp}  │ {said}{_by(used, paint)}{elsewhere}"
+            yield paint(f"Before the fork, in {thread}:", "strong")
+        node = path(cause.ns, cause.node)
+        yield line(cause, (node and f"{node} ", "good" if cause.wrote else "strong"), "plain")
+        yield from (line(used, ("│ ", "faint"), _ROLES[used.kind]) for used in reversed(cause.used))
         if cause.triggers:
             yield indent + paint(f"└ triggered by {' and '.join(cause.triggers)}", "faint")
         if cause.cut:
-            yield indent + paint("… earlier steps are left out; raise the depth for them", "notice")
-
-
-def _line(cause: Cause, offset: str, paint: Paint) -> str:
-    node = path(cause.ns, cause.node)
-    subject = paint(node, "good" if cause.wrote else "strong") + " " if node else ""
-    stamp = paint(f"{offset}  {moment(cause.at)}", "faint")
-    return f"{stamp}  {subject}{cause.summary}{_by(cause, paint)}"
-
-
-def _by(cause: Cause, paint: Paint) -> str:
-    return "" if cause.actor is None else paint(f" by {cause.actor}", "person")
+            yield indent + paint("… earlier steps are left out: raise the depth", "notice")

@@ -73,7 +73,7 @@ def _changes(old: dict[str, Tree], new: dict[str, Tree]) -> Iterator[Change]:
         elif key not in old:
             yield Change(key, "added", None, plain(new[key]), [brief(new[key], _WIDTH)])
         elif not same(old[key], new[key]):
-            details = describe_changes(old[key], new[key])
+            details = describe_changes(old[key], new[key]) or ["  only in order, or in a random id"]
             yield Change(key, "changed", plain(old[key]), plain(new[key]), details)
 
 

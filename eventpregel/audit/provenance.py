@@ -120,7 +120,9 @@ class Tracer:
         self._trails[body.ns].tasks[task].used[slot] = self._see(body, after)
 
     def _started(self, body: ev.RunStarted, after: Projection) -> None:
-        trail = self._trails.setdefault(body.ns, _Trail())
+        if body.ns and after.frames[body.ns].checkpoint is None:
+            self._trails[body.ns] = _Trail()
+        trail = self._trails[body.ns]
         causes: list[Link] = []
         if body.caller:
             outer = self._trails[body.caller[0]]
@@ -178,13 +180,14 @@ class Tracer:
             trail.last_step = [link for author in authors.values() for link in author.result]
             if body.source == "loop":
                 trail.interventions = []
-            self._age(trail)
+            self._age(trail, trail.last_step)
         else:
             authors = {"": trail.intent} if trail.intent and body.source != "fork" else {}
             given = [link for author in authors.values() for link in author.result]
             if body.source != "input":  # What an edit schedules again is still owed to the past.
                 trail.interventions += given
-                given += displaced
+                self._age(trail, given)
+                given = given + displaced
             routed = {due.origin: given for due in frame.agenda}
         trail.intent = None
         kinds = after.graphs[frame.graph].outline["channels"]
@@ -224,9 +227,9 @@ class Tracer:
             if kinds.get(key) == "NamedBarrierValue" and key != self._key:
                 trail.writers.pop(key, None)
 
-    def _age(self, trail: _Trail) -> None:
+    def _age(self, trail: _Trail, links: Sequence[Link]) -> None:
         if self._depth is not None:
-            trail.barriers.append(trail.last_step)
+            trail.barriers.append(links)
             if len(trail.barriers) >= self._depth:
                 for link in trail.barriers.popleft():
                     link.shorten()

@@ -93,7 +93,9 @@ def _update(update: Fields, width: int) -> str:
 
 def _barrier(body: ev.VersionsBumped) -> str:
     keys = names(key for key in body.channels if not key.startswith("join:"))
-    return f"{_BARRIERS.get(body.source, f'step {body.step}')} changed {keys or 'nothing'}"
+    if body.source in _BARRIERS:
+        return f"{_BARRIERS[body.source]} takes effect" + (f" on {keys}" if keys else "")
+    return f"step {body.step} changed {keys or 'no key'}"
 
 
 def output(writes: Sequence[ev.Write], routes: Sequence[ev.Route], width: int) -> str:

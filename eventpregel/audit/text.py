@@ -1,11 +1,12 @@
 """Putting text from a log before a reader. Whoever talked to the agent may have written it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from eventpregel.log.plain import printable
 
 Role: TypeAlias = Literal["plain", "faint", "strong", "good", "bad", "notice", "outside", "person"]
+Span: TypeAlias = tuple[str, Role]
 Paint: TypeAlias = Callable[[str, Role], str]
 """Makes one line of text safe to show, and perhaps colours it."""
 
@@ -16,6 +17,16 @@ def unpainted(text: str, role: Role) -> str:
 
 def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: max(width - 1, 0)] + "…"
+
+
+def fitted(
+    before: Sequence[Span], middle: Span, after: Sequence[Span], paint: Paint, columns: int | None
+) -> str:
+    """One line. Only its middle is cut to fit, so it never loses who did something."""
+    if columns is not None:
+        room = columns - sum(len(text) for text, _ in (*before, *after))
+        middle = clip(middle[0], max(room, 20)), middle[1]
+    return "".join(paint(*span) for span in (*before, middle, *after) if span[0])
 
 
 def counted(number: int, noun: str) -> str:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import IO, Any, Final
 
 import attrs
@@ -13,8 +14,17 @@ from eventpregel.audit import status
 from eventpregel.audit.text import counted
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure
+from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import command_line, document_stream, note, progress, say_json, tell
+from eventpregel.cli.terminal import (
+    command_line,
+    document_stream,
+    note,
+    progress,
+    say_json,
+    tell,
+    tell_lines,
+)
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.eventlog import ledger_of
 from eventpregel.log.ledger import snapshot_faults
@@ -58,9 +68,9 @@ def verify(db: str, thread: str | None, seal: str | None, as_json: bool) -> None
         verdict, _, details = str(found).partition("\n")
         tell(verdict, "good" if found.ok else "bad")
         if details:
-            tell(details)
+            tell_lines(details)
         if found.ok and seal is None:
-            tell(_WITHOUT_A_SEAL, "faint")
+            tell_lines(_WITHOUT_A_SEAL, "faint")
     if not found.ok:
         raise click.exceptions.Exit(Exit.FAILED)
 
@@ -90,7 +100,7 @@ def seal(db: str, file: str | None, output: str | None, as_json: bool) -> None:
     """
     from eventpregel.log.seal import seal
 
-    with logs.reading(db) as log, progress("Sealing", hidden=not (file or output)):
+    with logs.reading(db) as log, progress("Sealing"):
         target, count = _write(db, file, output, partial(seal, ledger_of(log).database))
     if target and as_json:
         say_json({"file": target, "threads": count})
@@ -111,10 +121,9 @@ def export(db: str, thread: str, file: str | None, output: str | None, as_json: 
     """
     from eventpregel.log.export import export
 
-    hidden = not (file or output) and sys.stdout.isatty()
     with (
         logs.reading(db) as log,
-        progress("Exporting", lambda: logs.count_events(log, thread), hidden=hidden) as step,
+        progress("Exporting", lambda: logs.count_events(log, thread)) as step,
     ):
         write = partial(export, ledger_of(log).database, thread, progress=step)
         target, count = _write(db, file, output, write)
@@ -141,14 +150,14 @@ def import_(db: str, file: str, as_json: bool) -> None:
             pass
     with logs.writing(db, create=True) as log:
         threads, name = logs.load(log, file), ledger_of(log).database.name
-        unfinished = [each for each in threads if status(log, each).status == "crashed"]
+        is_unfinished = status(log, threads[-1]).status == "crashed"
     if as_json:
         say_json({"threads": threads})
     else:
         tell(f"Imported {', '.join(threads)} into {name}.")
-    for each in unfinished:
+    if is_unfinished:
         note(
-            f"Warning: the export holds thread {each!r} only up to the middle of a run. Here it"
+            f"Warning: the export holds {threads[-1]!r} only up to the middle of a run. Here it"
             " counts as crashed, and `eventpregel recover` would run the rest of it."
         )
 
@@ -181,16 +190,25 @@ def import_langgraph(old: str, new: str, graph: str | None, as_json: bool) -> No
     """Bring threads over from a LangGraph SqliteSaver file.
 
     OLD.db is never changed, and whatever cannot be carried is listed. A thread that was paused can
-    be resumed here.
+    be resumed here. Exits with 1 if a whole thread was left behind.
     """
-    from eventpregel.cli.graphs import load_graph
     from eventpregel.integrations.langgraph_import import import_langgraph
+    from eventpregel.integrations.langgraph_import.source import open_source
 
     if not os.path.isfile(old):
         raise Failure(f"There is no file {old}. Check the path.")
     logs.check_target(new, old)
     compiled = load_graph(graph) if graph else None
-    with logs.writing(new, create=True) as log, progress("Importing") as step:
-        report = import_langgraph(old, log, graph=compiled, progress=step)
+    with open_source(Path(old)):  # A file that is refused must not leave an empty log behind.
+        pass
+    try:
+        with logs.writing(new, create=True) as log, progress("Importing") as step:
+            report = import_langgraph(old, log, graph=compiled, progress=step)
+    except ModuleNotFoundError as error:  # It names the extra to install.
+        raise Failure(str(error)) from error
     skipped: list[dict[str, Any]] = [{"thread": t, "what": what} for t, what in report.skipped]
-    say_json({"threads": report.threads, "skipped": skipped}) if as_json else tell(str(report))
+    say_json({"threads": report.threads, "skipped": skipped}) if as_json else tell_lines(
+        str(report)
+    )
+    if {thread for thread, _ in report.skipped if thread} - set(report.threads):
+        raise click.exceptions.Exit(Exit.FAILED)

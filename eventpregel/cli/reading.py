@@ -9,7 +9,7 @@ from typing import Final, get_args
 import click
 
 from eventpregel import audit
-from eventpregel.audit.causes import DEPTH, explain, explanation_lines
+from eventpregel.audit.causes import DEPTH, WIDTH, explain, explanation_lines
 from eventpregel.audit.comparing import diff_lines
 from eventpregel.audit.text import moment
 from eventpregel.audit.threads import Standing
@@ -19,6 +19,7 @@ from eventpregel.cli.failures import Exit, Failure
 from eventpregel.cli.parameters import command, thread_of, time_of
 from eventpregel.cli.showing import STANDINGS, UNCUT, EventPrinter, print_state, remarks
 from eventpregel.cli.terminal import note, paint, progress, say, say_json
+from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.database import DELETIONS
 from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
@@ -46,14 +47,21 @@ def threads(db: str, wanted: Sequence[str], as_json: bool) -> None:
 
     A crashed thread is one whose run never ended, and that no process holds.
     """
+    damaged: list[str] = []
     with logs.reading(db) as log:
         names = ledger_of(log).database.threads
-        with progress("Reading", lambda: sum(1 for _ in names()), hidden=_is_watched()) as advance:
+        with progress("Reading", lambda: sum(1 for _ in names())) as advance:
 
             def statuses() -> Iterator[audit.ThreadStatus]:
                 for name in names():
-                    found = audit.status(log, name)
                     advance(1)
+                    try:
+                        found = audit.status(log, name)
+                    except UnknownThreadError:  # It was erased just now.
+                        continue
+                    except CorruptLogError as error:
+                        damaged.append(str(error))
+                        continue
                     if not wanted or found.status in wanted:
                         yield found
 
@@ -61,11 +69,8 @@ def threads(db: str, wanted: Sequence[str], as_json: bool) -> None:
                 terminal.say_json_array(statuses())
             else:
                 _print_threads(statuses(), min(max(map(len, names()), default=0), _WIDEST_NAME))
-
-
-def _is_watched() -> bool:
-    """Lines that scroll past are their own sign of progress, and a bar would garble them."""
-    return sys.stdout.isatty()
+    if damaged:
+        raise Failure("\n".join(damaged), Exit.FAILED)
 
 
 def _print_threads(statuses: Iterable[audit.ThreadStatus], width: int) -> None:
@@ -139,8 +144,8 @@ def log(
         if thread is not None and not follow:
             ledger.locate(thread, start)
         printer = EventPrinter(logs.count_events(opened, thread) - 1 if thread else 0, full=full)
-        hidden, printed = follow or _is_watched(), 0
-        with progress("Reading", lambda: logs.count_events(opened, thread), hidden=hidden) as step:
+        printed = 0
+        with progress("Reading", lambda: logs.count_events(opened, thread), hidden=follow) as step:
             for name in [thread] if thread else _all_threads(ledger):
                 timeline = Timeline(ledger, name, start or 0, stop, wanted)
                 for _ in _polls(timeline) if follow else [None]:
@@ -266,7 +271,7 @@ def why(
     Shows the write, its task, the effects and answers that the task used, what triggered it, and
     so on, with actors and times.
     """
-    width = UNCUT if full else 120
+    width, room = (UNCUT, None) if full else (WIDTH, terminal.columns())
     with (
         logs.reading(db) as log,
         progress("Tracing", lambda: logs.count_events(log, thread)) as step,
@@ -274,4 +279,4 @@ def why(
         found = explain(
             ledger_of(log), thread, key, at, ns=ns, depth=depth or None, width=width, progress=step
         )
-    say_json(found) if as_json else say(*explanation_lines(found, paint))
+    say_json(found) if as_json else say(*explanation_lines(found, paint, room))

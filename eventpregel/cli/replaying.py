@@ -12,7 +12,7 @@ from eventpregel.cli.failures import Exit, Failure, failure_of
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.looking import write_page
 from eventpregel.cli.parameters import command, thread_of
-from eventpregel.cli.terminal import progress, say_json, tell
+from eventpregel.cli.terminal import progress, say_json, tell, tell_lines
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
 from eventpregel.replay.report import ReplayReport
@@ -96,4 +96,4 @@ def _print(recording: str, report: ReplayReport) -> None:
     first, _, rest = str(report).partition("\n")
     tell(f"{recording}: {first}", "plain" if report.ok else "bad")
     if rest:
-        tell(rest + "\n")
+        tell_lines(rest + "\n")

@@ -10,7 +10,7 @@ import click
 
 from eventpregel import WhatIf
 from eventpregel.audit import ThreadStatus, status
-from eventpregel.audit.text import counted
+from eventpregel.audit.text import Role, counted
 from eventpregel.audit.timeline import Timeline
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, describe, failure_of
@@ -25,6 +25,7 @@ from eventpregel.cli.terminal import (
     say_json,
     stop_printing,
     tell,
+    tell_lines,
 )
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
@@ -266,8 +267,10 @@ def recover(
         say_json(results)
     else:
         for result in results:
-            line = f"{result['thread']}: {result['status']}"
-            tell(f"{line}: {result['error']}", "bad") if result["error"] else tell(line)
+            role: Role = "bad" if result["status"] == "failed" else "plain"
+            tell(f"{result['thread']}: {result['status']}", role)
+            if result["error"]:
+                tell_lines(f"  {result['error']}")
         tell(f"Found {counted(len(results), 'crashed run')}.")
-    if any(result["error"] for result in results):
+    if any(each.status == "failed" for each in recoveries):
         raise click.exceptions.Exit(Exit.FAILED)

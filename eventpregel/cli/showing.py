@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 from eventpregel.audit.summaries import actor_of, names
-from eventpregel.audit.text import Role, clip
+from eventpregel.audit.text import Role, Span, clip, fitted
 from eventpregel.audit.threads import Standing, ThreadStatus
 from eventpregel.audit.timeline import Entry
 from eventpregel.cli.terminal import columns, paint, say
@@ -61,18 +61,15 @@ class EventPrinter:
         if self._terse and is_bookkeeping(entry.body):
             return
         role, actor, where = _role(entry.body), actor_of(entry.body), entry.where
-        parts: list[tuple[str, Role]] = [(f"{offset:>{self._digits}}  ", "faint")]
+        parts: list[Span] = [(f"{offset:>{self._digits}}  ", "faint")]
         if not self._terse:
             self._head(thread, at[:10])
             parts += [(f"{at[11:19]}  ", "faint"), (f"{kind:<{_KIND}}  ", role)]
         if where:
             parts.append((f"{where}: ", "faint" if role == "faint" else "strong"))
-        said, by = entry.summary(self._value), "" if actor is None else f" by {actor}"
-        if self._columns:
-            taken = sum(len(text) for text, _ in parts) + len(by)
-            said = clip(said, max(self._columns - taken, 20))
-        parts += [(said, role if self._terse or role == "faint" else "plain"), (by, "person")]
-        say("".join(paint(*part) for part in parts if part[0]))
+        said: Span = entry.summary(self._value), role if self._terse or role == "faint" else "plain"
+        by: Span = "" if actor is None else f" by {actor}", "person"
+        say(fitted(parts, said, [by], paint, self._columns))
 
     def _head(self, thread: str, day: str) -> None:
         if self._heading != (thread, day):

@@ -33,6 +33,8 @@ _STYLES: Final[dict[Role, dict[str, Any]]] = {
     "person": {"fg": "magenta"},
 }
 
+_bars_in_the_way: Final[list[Callable[[], None]]] = []
+
 
 @lru_cache(maxsize=1)
 def _takes_colour(stream: Any) -> bool:
@@ -54,14 +56,31 @@ def columns() -> int | None:
 def say(*lines: str) -> None:
     """Print lines that are already painted. Not `click.echo`, which flushes each one."""
     for line in lines or ("",):
-        sys.stdout.write(line + "\n")
+        _write(line + "\n")
 
 
-def tell(text: str, role: Role = "plain") -> None:
-    say(*(paint(line, role) for line in text.split("\n")))
+def _write(text: str) -> None:
+    _make_way()
+    sys.stdout.write(text)
+
+
+def _make_way() -> None:
+    """Lines that scroll past are their own sign of progress, and a bar would garble them."""
+    while _bars_in_the_way:
+        _bars_in_the_way.pop()()
+
+
+def tell(line: str, role: Role = "plain") -> None:
+    say(paint(line, role))
+
+
+def tell_lines(report: str, role: Role = "plain") -> None:
+    """For text whose line breaks are our own, and not the log's."""
+    say(*(paint(line, role) for line in report.split("\n")))
 
 
 def note(text: str) -> None:
+    _make_way()
     sys.stdout.flush()
     click.echo(fit_to_show(text), err=True)
 
@@ -83,7 +102,7 @@ def say_json_array(items: Iterable[Any]) -> None:
     """One array, written an item at a time."""
     opening = "[\n"
     for item in items:
-        sys.stdout.write(f"{opening}  {as_json(item)}")
+        _write(f"{opening}  {as_json(item)}")
         opening = ",\n"
     say("[]" if opening == "[\n" else "\n]")
 
@@ -98,6 +117,7 @@ class _Document:
     name = "standard output"
 
     def write(self, text: str) -> None:
+        _make_way()
         if sys.stdout.isatty():
             text = re.sub("[^\n -~]+", lambda found: json.dumps(found[0])[1:-1], text)
         sys.stdout.buffer.write(text.encode())
@@ -135,12 +155,17 @@ def progress(
         sys.stderr.write("\r\x1b[K\x1b[?25h")  # Erase the bar, and show the cursor again.
         sys.stderr.flush()
 
-    drawer = threading.Thread(target=draw, daemon=True)
-    if sys.stderr.isatty() and not hidden:
-        drawer.start()
-    try:
-        yield advance
-    finally:
+    def dismiss() -> None:
         finished.set()
         if drawer.is_alive():
             drawer.join()
+
+    drawer = threading.Thread(target=draw, daemon=True)
+    if sys.stderr.isatty() and not hidden:
+        drawer.start()
+        if sys.stdout.isatty():
+            _bars_in_the_way.append(dismiss)
+    try:
+        yield advance
+    finally:
+        dismiss()
