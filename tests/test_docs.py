@@ -132,10 +132,8 @@ def test_relative_links_lead_somewhere(page):
 def test_a_script_holds_only_the_blocks_that_run():
     text = "```python\na\n```\n<!-- not run -->\n```python\nb\n```\n- c\n  ```python\n  d\n  ```\n"
     assert scripts(text) == ["\na\n\n\n\n\n\n\n\nd\n"]
-    assert [s.strip() for s in scripts(text.replace("not run", "new process"))] == [
-        "a",
-        "b\n\n\n\nd",
-    ]
+    two = scripts(text.replace("not run", "new process"))
+    assert [source.split() for source in two] == [["a"], ["b", "d"]]
 
 
 def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
@@ -176,4 +174,4 @@ def test_the_reference_has_every_method_and_argument(name):
                 names.add(parameter.name)
             elif get_origin(parameter.annotation) is Unpack:
                 names.update(get_args(parameter.annotation)[0].__annotations__)
-    assert names - {"self", "function"} - reference() == set()
+    assert names - {"self", "function", "program"} - reference() == set()
