@@ -158,8 +158,8 @@ def prefixes(log, thread="t"):
                 yield cut
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+def eventually(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.002)

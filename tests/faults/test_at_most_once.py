@@ -1,10 +1,11 @@
 """`at_most_once`: when in doubt, the run asks and does not call."""
 
+import warnings
 from contextlib import suppress
 
 import pytest
 
-from eventpregel import Command, UnstorableValueError, effect, interrupt, task
+from eventpregel import Command, GraphWarning, UnstorableValueError, effect, interrupt, task
 from tests.faults.support import AT_ONCE, Crash, T, chain, events, failing, on
 
 
@@ -140,3 +141,41 @@ def test_a_series_of_payments_goes_on_without_a_question(way, log, bank, pay):
     app = way.compile(chain(lambda _: {"out": [pay(10), interrupt("more?"), pay(20)]}), log)
     way.run(app, {})
     assert way.run(app, Command(resume=True))["out"] == ["receipt 1", True, "receipt 2"]
+
+
+def test_a_second_payment_in_doubt_does_not_reuse_the_answer_about_the_first(way, log, bank, pay):
+    bank.fail_with(Crash(), Crash())
+    app = way.compile(chain(lambda state: {"out": [pay(10), pay(10)]}), log)
+    for given in ({}, None, Command(resume={"result": "first"})):
+        with suppress(Crash):
+            way.run(app, given)
+    assert doubt(way.run(app))["idempotency_key"] == bank.keys[1]
+    assert way.run(app, Command(resume={"result": "second"}))["out"] == ["first", "second"]
+
+
+def test_an_edit_does_not_clear_a_doubt(flat, log, bank, pay):
+    bank.fail_with(Crash())
+    app = chain(lambda state: {"out": pay(10)}).compile(log)
+    with pytest.raises(Crash):
+        flat.run(app, {})
+    app.update_state(T, {"value": "a note"})
+    doubt(flat.run(app))
+    assert bank.calls == [10]
+
+
+def test_a_node_that_swallows_the_doubt_cannot_pay_by_trying_again(way, log, bank, pay):
+    """A retry loop that catches `Exception` also catches the pause."""
+    bank.fail_with(Crash())
+
+    def node(state):
+        for _ in range(3):
+            with suppress(Exception):
+                return {"out": pay(10)}
+        return None
+
+    app = way.compile(chain(node), log)
+    with pytest.raises(Crash):
+        way.run(app, {})
+    with warnings.catch_warnings(action="ignore", category=GraphWarning):
+        way.run(app)
+    assert bank.calls == [10]

@@ -9,7 +9,7 @@ from contextvars import copy_context
 
 import pytest
 
-from eventpregel import Command, effect, interrupt, task
+from eventpregel import Command, NodeTimeoutError, effect, interrupt, task
 from tests.faults.support import (
     AT_ONCE,
     PATIENCE,
@@ -277,3 +277,37 @@ def test_a_cancelled_run_starts_none_of_its_queued_tasks(log, bank, gate):
         chain(node).compile(log).invoke({}, on(max_concurrency=1))
     assert ending(log) == "cancelled"
     assert len(events(log, "effect_finished")) == len(bank.calls) < 20
+
+
+def test_a_blocking_call_that_outlasts_the_last_timeout_is_kept(log, bank):
+    pay = effect(lambda: time.sleep(2 * LINGER) or bank.pay(10))
+
+    async def node(state):
+        return {"out": await asyncio.to_thread(pay)}
+
+    with pytest.raises(NodeTimeoutError):
+        asyncio.run(chain(node, timeout=LINGER).compile(log).ainvoke({}, T))
+    assert asyncio.run(chain(node).compile(log).ainvoke(None, T))["out"] == "receipt 1"
+
+
+def test_an_async_call_that_is_cancelled_is_repeated_with_its_key(log, bank):
+    waits, fail = [0, PATIENCE], failing(OSError("down"))
+
+    @effect
+    async def pay():
+        receipt = bank.pay(10)
+        await asyncio.sleep(waits.pop())
+        return receipt
+
+    async def node(state):
+        return {"out": await pay()}
+
+    async def sibling(state):
+        await soon(lambda: bank.calls)
+        fail()
+
+    app = fan(node, sibling).compile(log)
+    with pytest.raises(OSError, match="down"):
+        asyncio.run(app.ainvoke({}, T))
+    assert asyncio.run(app.ainvoke(None, T))["out"] == "receipt 2"
+    assert bank.keys[0] == bank.keys[1]

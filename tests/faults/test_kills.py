@@ -1,6 +1,7 @@
 """A process is killed, or gets Ctrl-C, at a random moment. The next one finishes its run."""
 
 import gc
+import os
 import random
 import signal
 import time
@@ -8,10 +9,22 @@ from collections import Counter
 
 import pytest
 
-from eventpregel import EventLog
+from eventpregel import EventLog, effect
 from tests.faults.processes import Child, needs_fork
 from tests.faults.shop import Shop
-from tests.faults.support import Way, ending, engine_threads, eventually, is_running, times
+from tests.faults.support import (
+    PATIENCE,
+    T,
+    Way,
+    chain,
+    ending,
+    engine_threads,
+    eventually,
+    fan,
+    is_running,
+    marker,
+    times,
+)
 
 pytestmark = [needs_fork, pytest.mark.timeout(1800)]
 
@@ -106,3 +119,46 @@ def test_ctrl_c_at_random_moments_leaves_a_process_that_can_go_on(flat, tmp_path
     print(endings)
     assert endings["cancelled"]
     assert not endings["failed"]
+
+
+def wait_for_ctrl_c(child, path, way):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    pay = effect(lambda: child.send("paying") or child.receive())
+    with EventLog(path, fsync=False) as log:
+        app = way.compile(fan(lambda state: {"out": pay()}, marker("quick")), log)
+        with pytest.raises(KeyboardInterrupt):
+            way.run(app, {})
+        assert (ending(log), is_running(log), engine_threads()) == ("cancelled", False, [])
+        return way.run(app)["out"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_ctrl_c_waits_for_a_blocking_call_on_another_thread(path, is_async):
+    with Child(wait_for_ctrl_c, path, Way(is_async)) as child:
+        assert child.receive() == "paying"
+        child.signal(signal.SIGINT)
+        time.sleep(0.05)
+        child.send("receipt")
+        assert child.receive() == "receipt"
+
+
+def fork_and_hang(child, location, release):
+    def node(state):
+        if not os.fork():  # Such as a worker of a multiprocessing pool.
+            child.send("forked")
+            eventually(release.exists)
+            os._exit(0)
+        time.sleep(PATIENCE)
+
+    chain(node).compile(EventLog(location)).invoke({}, T)
+
+
+def test_a_lock_dies_with_its_process_although_a_child_lives_on(location, tmp_path):
+    release = tmp_path / "release"
+    with Child(fork_and_hang, location, release) as child, EventLog(location) as log:
+        try:
+            child.receive()
+            child.signal(signal.SIGKILL)
+            eventually(lambda: not is_running(log), patience=PATIENCE / 3)
+        finally:
+            release.touch()
