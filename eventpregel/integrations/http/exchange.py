@@ -1,0 +1,216 @@
+"""One request and its response as an effect: made and logged, or served from the log."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Final
+
+from eventpregel.core.errors import LiveCallError, LogError
+from eventpregel.integrations.http import bodies, requests
+from eventpregel.integrations.http.secrets import Secrets, is_secret
+from eventpregel.integrations.http.wire import Body, Wire
+from eventpregel.runtime.effects import Effect, in_flight, recording_scope, unwrap
+from eventpregel.runtime.flow import Flow
+from eventpregel.runtime.journal import Live
+from eventpregel.runtime.outputs import encode
+from eventpregel.runtime.scope import Scope
+
+_FRAMING: Final = ("content-encoding", "content-length", "transfer-encoding")
+"""These describe bytes on the wire, and the body that the client gets is already decoded."""
+
+
+def send(wire: Wire, request: Any, fresh_on_retry: bool) -> Flow[Any]:
+    """The response to `request`."""
+    scope = recording_scope()
+    if scope is None or "upgrade" in request.headers:
+        return (yield wire.send(request))
+    content = yield wire.read(request)
+    if "content-encoding" in request.headers:
+        content = wire.decompress(request.headers, content)
+    secrets = Secrets()
+    shown = requests.describe(request, content, secrets)
+    if requests.asks_token(shown):
+        return (yield wire.send(request))
+    with in_flight(scope.journal, is_async=wire.is_async):
+        try:
+            return (yield from Exchange(scope, wire, secrets, shown, fresh_on_retry).make(request))
+        except (LiveCallError, LogError) as error:
+            # A client may disguise any error as a lost connection, which a node would retry.
+            scope.attempt.journal.loose_ends.insert(0, partial(_fail_with, error))
+            raise
+
+
+def _fail_with(error: Exception) -> Flow[None]:
+    yield from ()
+    raise error
+
+
+class Exchange:
+    def __init__(
+        self, scope: Scope, wire: Wire, secrets: Secrets, shown: dict[str, Any], fresh: bool
+    ) -> None:
+        self.scope, self.journal, self.wire, self.secrets = scope, scope.journal, wire, secrets
+        self.method, self.from_model = shown["method"], requests.asks_model(shown)
+        # Deltas are kept by name, so a conversation has its own, and other paths share one.
+        name = f"{self.method} {shown['path']}" if self.from_model else f"HTTP {self.method}"
+        self.call = Effect(name, fresh_on_retry=fresh and self.from_model).call(scope, (), shown)
+
+    def make(self, request: Any) -> Flow[Any]:
+        opened = yield from self.journal.open(self.call)
+        if isinstance(opened, Live):
+            return (yield from self._live(opened, request))
+        self.set_back()  # stands if what is served is an error
+        stored = unwrap(self.journal, self.call, opened)
+        self.take_note(stored)
+        return self._response(stored["status"], stored["headers"], Recorded(self, stored))
+
+    def _live(self, live: Live, request: Any) -> Flow[Any]:
+        try:
+            response = yield self.wire.send(request)
+        except Exception as error:
+            self.secrets.clean(error)
+            self.set_back()
+            yield from self.journal.close(live, "raised", self.journal.codec.encode_error(error))
+            raise
+        framing = () if self.method == "HEAD" else _FRAMING
+        headers = [pair for pair in response.headers.multi_items() if pair[0] not in framing]
+        head = {"status": response.status_code, "server": request.url.netloc.decode()}
+        recording = Recording(self, live, response, head | {"headers": self._to_keep(headers)})
+        body: Body = recording
+        if response.status_code >= 300 or recording.kind == "application/json":
+            # Nobody reads these as they come, and a client that retries does not read them at all.
+            body = Recorded(self, (yield from recording.read_all()))
+        else:
+            self.scope.attempt.journal.loose_ends.append(recording.abandon)
+        return self._response(response.status_code, headers, body, extensions=response.extensions)
+
+    def _to_keep(self, headers: list[tuple[str, str]]) -> list[list[str]]:
+        return [
+            [name, self.secrets.hide(self.secrets.url(value) if name == "location" else value)]
+            for name, value in headers
+            if not is_secret(name)
+        ]
+
+    def _response(self, status: int, headers: Any, body: Body, **more: Any) -> Any:
+        pairs = [(name.encode(), value.encode()) for name, value in headers]
+        return self.wire.response(status, body, self.secrets.clean, headers=pairs, **more)
+
+    def set_back(self) -> None:
+        """Have the call made afresh if the attempt fails."""
+        self.journal.setbacks[self.call.id] = self.call
+
+    def take_note(self, stored: dict[str, Any]) -> None:
+        status, setbacks = stored["status"], self.journal.setbacks
+        # The signature in a redirect is not kept, so only asking again can renew it.
+        if status >= 400 or "error" in stored or (status >= 300 and self.method == "GET"):
+            self.set_back()
+            return
+        # A retry has got through. To repeat the tries before it would do the same thing twice.
+        for call in list(setbacks.values()):
+            if (call.scope, call.digest) == (self.call.scope, self.call.digest):
+                setbacks.pop(call.id, None)
+
+
+class Recorded:
+    """A body from the log. It ends as the real one did."""
+
+    def __init__(self, exchange: Exchange, stored: dict[str, Any]) -> None:
+        self._exchange, self._stored = exchange, stored
+        self._pieces: Iterator[bytes] = bodies.pieces(stored)
+
+    def read(self) -> Flow[bytes | None]:
+        yield from ()
+        if (piece := next(self._pieces, None)) is not None:
+            return piece
+        if "error" in self._stored:
+            raise self._stored["error"]
+        if self._stored.get("abandoned"):
+            self._exchange.set_back()
+            raise self._exchange.wire.library.ReadError(
+                "The log holds this response only as far as the node read it before, and the"
+                " node now reads on. Resume the thread to make the request again."
+            )
+        return None
+
+    def close(self) -> Flow[None]:
+        yield from ()
+
+
+class Recording:
+    """A body that is passed on as it arrives, and logged when it ends, breaks or is left."""
+
+    def __init__(self, exchange: Exchange, live: Live, response: Any, head: dict[str, Any]) -> None:
+        self.kind = bodies.media_type(response.headers.get("content-type", ""))
+        self._exchange, self._response, self._head = exchange, response, head
+        self._live: Live | None = live  # until there is nothing more to log
+        self._next = exchange.wire.next_piece(response)
+        self._content = bytearray()
+        self._passed = 0
+        self._stored: dict[str, Any] = {}
+
+    def read(self) -> Flow[bytes | None]:
+        while (yield from self._receive()):
+            end = len(self._content)
+            if self.kind == bodies.EVENT_STREAM:  # By whole lines, so no key is cut in two.
+                end = 1 + max(self._content.rfind(mark, self._passed) for mark in b"\r\n")
+            if end > self._passed:
+                return self._pass_on(end)
+        return self._pass_on(len(self._content)) or None
+
+    def read_all(self) -> Flow[dict[str, Any]]:
+        """The response as it was logged."""
+        try:
+            while (yield from self._receive()):
+                pass
+        except Exception:
+            if "error" not in self._stored:
+                raise
+        finally:
+            yield self._exchange.wire.close(self._response)
+        return self._stored
+
+    def _pass_on(self, end: int) -> bytes:
+        piece, self._passed = bytes(self._content[self._passed : end]), end
+        return self._exchange.secrets.hide(piece)
+
+    def _receive(self) -> Flow[bool]:
+        try:
+            piece = yield self._next
+        except Exception as error:
+            self._exchange.secrets.clean(error)
+            yield from self._log(error=error)
+            raise
+        except BaseException:
+            self._live = None  # As after a crash, the call has no outcome and is made again.
+            raise
+        if piece is None:
+            yield from self._log()
+            return False
+        self._content += piece
+        self._exchange.scope.attempt.progress()
+        return True
+
+    def close(self) -> Flow[None]:
+        unwinding = sys.exception()
+        yield self._exchange.wire.close(self._response)
+        # A cancelled call stays open. So, until its task ends, does one that the garbage collector
+        # closes, since that may happen in the middle of another append.
+        if unwinding is None or isinstance(unwinding, Exception):
+            yield from self.abandon()
+
+    def abandon(self) -> Flow[None]:
+        yield from self._log(abandoned=True)
+
+    def _log(self, **ending: Any) -> Flow[None]:
+        exchange, live, self._live = self._exchange, self._live, None
+        if live is None or exchange.scope.attempt.is_over:
+            return
+        content = exchange.secrets.hide(bytes(self._content), is_error=self._head["status"] >= 400)
+        body = bodies.store(content, self.kind, from_model=exchange.from_model)
+        if "abandoned" in ending and bodies.is_whole(body):
+            ending = {}
+        stored, node = self._head | ending | body, exchange.scope.attempt.node.name
+        tree = encode(exchange.journal.codec, stored, f"the response to {live.call.name}", node)
+        exchange.take_note(stored)
+        yield from exchange.journal.close(live, "returned", tree)
+        self._stored = stored
