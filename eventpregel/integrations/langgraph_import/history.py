@@ -1,0 +1,161 @@
+"""One thread of the source: its namespaces, and their checkpoints as steps."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import attrs
+
+from eventpregel.core.commands import MISSING, Interrupt
+from eventpregel.core.merging import Merged, state_of
+from eventpregel.core.projection import Frame
+from eventpregel.core.trees import Tree
+from eventpregel.integrations.http.secrets import is_secret
+from eventpregel.integrations.langgraph_import.layout import DELTA_COUNTERS, Layout, target
+from eventpregel.integrations.langgraph_import.source import Entry, Source, Uncarried
+from eventpregel.integrations.langgraph_import.steps import (
+    INTERRUPT,
+    Step,
+    StepReader,
+    Work,
+    encode_write,
+    questions_in,
+)
+from eventpregel.integrations.langgraph_import.values import Snapshot, Unpacker
+from eventpregel.log.codec import ValueCodec
+from eventpregel.runtime.program import Program
+
+_ENGINES_METADATA: Final = ("source", "step", "parents", "writes", "thread_id", DELTA_COUNTERS)
+
+
+@attrs.frozen
+class Call:
+    """The checkpoints of the root graph, or of one call of a subgraph."""
+
+    entries: Sequence[Entry]
+    number: int = 0  # among the calls of its task
+    persistent: bool = False
+
+    @property
+    def has_input(self) -> bool:
+        return self.entries[0].metadata.get("source") == "input"
+
+
+class History:
+    def __init__(self, source: Source, thread: str) -> None:
+        self.codec = ValueCodec()
+        self.notes: dict[str, None] = {}
+        self._source, self._thread = source, thread
+        self._unpacker = Unpacker()
+        self._by_ns: dict[str, list[Entry]] = {}
+        for entry in source.entries(thread):
+            self._by_ns.setdefault(entry.ns, []).append(entry)
+        self._numbered: dict[str, dict[int, list[Entry]]] = {}  # by the first call's namespace
+        for ns, entries in self._by_ns.items():
+            first, _, last = ns.rpartition("|")
+            first, number = (first, int(last)) if last.isdigit() else (ns, 0)
+            self._numbered.setdefault(first, {})[number] = entries
+        self._unread = {(ns, e.id) for ns, entries in self._by_ns.items() for e in entries}
+        self._layouts: dict[str, Layout] = {}
+        self._asked_in: dict[str, str] = {}  # by a question's id: the deepest namespace so far
+
+    def root(self) -> Call:
+        if "" not in self._by_ns:
+            raise Uncarried("it has checkpoints of subgraphs only")
+        return Call(self._by_ns[""])
+
+    def calls(self, step: Step, work: Work) -> list[Call]:
+        """The subgraphs that a task called, each as the one branch that it ended on."""
+        ns = step.entry.ns
+        first = f"{ns}|{work.node}:{work.id}" if ns else f"{work.node}:{work.id}"
+        numbered = sorted(self._numbered.get(first, {}).items())
+        calls = [Call(_last_branch(entries), number) for number, entries in numbered]
+        # A subgraph with checkpointer=True has one namespace for all its calls.
+        parts = (part.partition(":")[0] for part in first.split("|") if not part.isdigit())
+        shared = self._by_ns.get("|".join(parts), ())
+        if own := [e for e in shared if e.metadata.get("parents", {}).get(ns) == step.entry.id]:
+            calls.append(Call(_last_branch(own), persistent=True))
+        return calls
+
+    def layout(self, ns: str, locate: Callable[[], Program | None]) -> Layout:
+        if ns not in self._layouts:
+            layout = self._layouts[ns] = Layout(locate())
+            for entry in self._by_ns[ns]:
+                layout.learn(self._checkpoint(entry), entry.metadata)
+                for write in self._source.writes(self._thread, entry):
+                    layout.learn_task(write.path)
+                    if write.channel == INTERRUPT:
+                        asked = questions_in(self._unpacker.load(write.blob))
+                        self._asked_in |= {question.id: ns for question in asked}
+                    if target(write.channel):
+                        layout.learn_channel(write.channel)
+            layout.complete()
+        return self._layouts[ns]
+
+    def _checkpoint(self, entry: Entry) -> Any:
+        return self._unpacker.load(self._source.checkpoint(self._thread, entry))
+
+    def step(self, entry: Entry) -> Step:
+        self._unread.discard((entry.ns, entry.id))
+        reader = StepReader(self._layouts[entry.ns], self._unpacker, self.codec)
+        return reader.read(entry, self._checkpoint(entry), self._source.writes(self._thread, entry))
+
+    def own_questions(self, step: Step, work: Work) -> list[Interrupt]:
+        """A subgraph's question is saved again for each task that it rises through."""
+        return [asked for asked in work.questions if self._asked_in[asked.id] == step.entry.ns]
+
+    def unread(self) -> int:
+        return len(self._unread)
+
+    def metadata(self, step: Step) -> dict[str, Tree]:
+        """LangGraph copies `configurable` into it, and that is where keys are passed."""
+        kept = {}
+        for name, value in step.entry.metadata.items():
+            if isinstance(value, str) and is_secret(name):
+                self.notes[f"the metadata {name!r}, which looks like a secret"] = None
+            elif name not in _ENGINES_METADATA:
+                kept[name] = self.codec.encode(value)
+        return kept
+
+    def state(self, step: Step, parent: Step | None, frame: Frame) -> dict[str, Merged]:
+        """Each channel that has a value at this checkpoint. `frame` stands at its parent."""
+        layout = self._layouts[step.entry.ns]
+        state = {
+            key: self._channel(key, value.value if isinstance(value, Snapshot) else value, layout)
+            for key, value in step.values.items()
+        }
+        for key in sorted(layout.deltas - state.keys()):
+            state[key] = self._delta(key, None if step.source == "fork" else parent, frame, layout)
+        for key, (arrived, is_full) in step.joins.items():
+            state[key] = Merged(None if is_full else MISSING, arrived)
+        return state
+
+    def _channel(self, key: str, value: Any, layout: Layout) -> Merged:
+        """A checkpoint holds what a channel saves. Only its class knows what it then shows."""
+        tree, program = self.codec.encode(value), layout.program
+        channel = program and program.topology.channels.get(key)
+        if not program or not channel or type(channel).__module__.startswith("eventpregel."):
+            return Merged(tree)
+        return state_of(channel.from_checkpoint(program.codec.decode(tree)), key, program.codec)
+
+    def _delta(self, key: str, parent: Step | None, frame: Frame, layout: Layout) -> Merged:
+        program = layout.program
+        if program is None or key not in program.topology.channels:
+            raise Uncarried(f"the graph has no key {key!r}, whose reducer its values need")
+        saved = sorted(parent.saved if parent else (), key=lambda w: (w.path, w.task, w.position))
+        values = [self._unpacker.load(write.blob) for write in saved if write.channel == key]
+        old, codec = frame.values.get(key, MISSING), program.codec
+        if not values:
+            return Merged(old)
+        channel = program.topology.channels[key].from_checkpoint(
+            old if old is MISSING else codec.decode(old)
+        )
+        channel.update([codec.decode(encode_write(self.codec, value)) for value in values])
+        return state_of(channel, key, codec)
+
+
+def _last_branch(entries: Sequence[Entry]) -> list[Entry]:
+    by_id = {entry.id: entry for entry in entries}
+    branch = [by_id.pop(entries[-1].id)]
+    while branch[-1].parent in by_id:
+        branch.append(by_id.pop(str(branch[-1].parent)))
+    return branch[::-1]

@@ -1,0 +1,146 @@
+"""`import_langgraph`: each thread is written to a log in memory, then moved in one commit."""
+
+import os
+import sqlite3
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Final
+
+import attrs
+
+from eventpregel.core.errors import StoredTypeError, ThreadBusyError, UnstorableValueError
+from eventpregel.core.events import GraphDeclared
+from eventpregel.core.projection import IMPORTED
+from eventpregel.graph.subgraphs import program_of
+from eventpregel.integrations.langgraph_import.source import Source, Uncarried, open_source
+from eventpregel.log import snapshots
+from eventpregel.log.database import Batch, Progress
+from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.ledger import Ledger
+from eventpregel.log.records import thread_name
+from eventpregel.log.writer import LogWriter
+from eventpregel.runtime.program import Program
+
+_NEEDS: Final = ("ormsgpack", "xxhash")
+_DAMAGE: Final = (sqlite3.DatabaseError, AttributeError, LookupError, TypeError, ValueError)
+
+
+@attrs.frozen
+class ImportReport:
+    threads: list[str] = attrs.Factory(list)
+    """The source's threads that the log now has, from this import or an earlier one."""
+    skipped: list[tuple[str, str]] = attrs.Factory(list)
+    """What was left behind, by thread. One that is not among `threads` was left whole."""
+
+    def __str__(self) -> str:
+        count = len(self.threads)
+        lines = [f"Imported {count} thread{'' if count == 1 else 's'}."]
+        if self.skipped:
+            lines.append("Not carried over:")
+            lines += [f"  {thread or '(the file)'}: {what}." for thread, what in self.skipped]
+        return "\n".join(lines)
+
+
+def import_langgraph(
+    source_path: str | os.PathLike[str],
+    log: EventLog,
+    *,
+    graph: Any = None,
+    progress: Progress | None = None,
+) -> ImportReport:
+    """Bring the threads of a LangGraph `SqliteSaver` file into `log`, each whole or not at all.
+
+    The file is not changed, and a thread that is already in the log is left as it is.
+
+    Args:
+        graph: The graph, compiled with eventpregel. Only threads with a `DeltaChannel`, a channel
+            class of your own or a bare `Pregel` need it.
+        progress: Called after each new thread, with the number of its events.
+    """
+    if missing := [name for name in _NEEDS if find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f"Importing from LangGraph needs {' and '.join(missing)}."
+            " Run: pip install 'eventpregel[langgraph-import]'"
+        )
+    if not isinstance(log, EventLog):
+        raise TypeError(f"import_langgraph writes to an EventLog(...), not to {log!r}.")
+    program = program_of(graph)
+    if graph is not None and program is None:
+        raise TypeError(f"graph= takes a graph compiled with eventpregel, not {graph!r:.80}.")
+    report = ImportReport()
+    with open_source(Path(source_path)) as source:
+        for thread in source.threads():
+            try:
+                notes = _import_thread(source, thread, ledger_of(log), program, progress)
+            except Uncarried as reason:
+                notes = [f"the whole thread, as {str(reason).rstrip('.')}"]
+            else:
+                report.threads.append(thread)
+            report.skipped.extend((thread, note) for note in notes)
+        if items := source.stored_items():
+            report.skipped.append(("", f"its store, which you can go on using. Items: {items}"))
+    return report
+
+
+def _import_thread(
+    source: Source, thread: str, ledger: Ledger, program: Program | None, progress: Progress | None
+) -> list[str]:
+    try:
+        name = thread_name(thread)
+    except ValueError as error:
+        raise Uncarried(error) from None
+    try:
+        lease = ledger.database.lock(name)
+    except ThreadBusyError:
+        raise Uncarried("a thread of that name is running in the log") from None
+    try:
+        with EventLog() as scratch, closing(LogWriter(ledger_of(scratch), name)) as writer:
+            if ledger.database.head(name) is not None:
+                _check_same(source, thread, ledger)
+                return []
+            notes = _transcribe(source, thread, writer, program)
+            rows = list(writer.ledger.database.read(name, 0, None))
+            is_due = snapshots.is_due(writer.thread, sum(len(row[4]) for row in rows), 0)
+            batch = Batch(lease, rows, snapshots.take(writer.thread) if is_due else None)
+        ledger.committer.wait(ledger.committer.enqueue(batch))
+    finally:
+        lease.release()
+    if progress is not None:
+        progress(len(rows))
+    return notes
+
+
+def _check_same(source: Source, thread: str, ledger: Ledger) -> None:
+    _, first, _ = next(ledger.scan(thread, 0, 0))
+    about = first.outline.get(IMPORTED) if isinstance(first, GraphDeclared) else None
+    if about is None:
+        raise Uncarried("the log has another thread of that name")
+    if about["fingerprint"] != source.fingerprint(thread):
+        raise Uncarried(
+            "it has changed in the source since it was imported. To import it again, first delete"
+            " it from the log"
+        )
+
+
+def _transcribe(
+    source: Source, thread: str, writer: LogWriter, program: Program | None
+) -> list[str]:
+    from eventpregel.integrations.langgraph_import.history import History
+    from eventpregel.integrations.langgraph_import.scribe import Job, Scribe
+
+    try:
+        history = History(source, thread)
+        job = Job(writer, history, program, source.fingerprint(thread))
+        Scribe(job, history.root()).write()
+    except (UnstorableValueError, StoredTypeError) as error:
+        raise Uncarried(f"of a value in it. {error}") from error
+    except _DAMAGE as error:
+        raise Uncarried(f"its rows cannot be read ({error!r})") from error
+    writer.commit()
+    notes = list(history.notes)
+    if unread := history.unread():
+        notes.append(
+            f"subgraph checkpoints that were rewound, or that no saved step leads to: {unread}"
+        )
+    return notes

@@ -1,0 +1,40 @@
+"""A task's `interrupt` calls. LangGraph keeps the last question, and the answers before it."""
+
+from eventpregel.core.digest import digest
+from eventpregel.core.events import InterruptAnswered, InterruptRaised
+from eventpregel.core.ids import long_id
+from eventpregel.core.packing import pack, slot
+from eventpregel.core.projection import IMPORTED
+from eventpregel.core.trees import TAG, Codec, Tree
+from eventpregel.integrations.langgraph_import.steps import Work
+from eventpregel.log.writer import LogWriter
+
+Place = tuple[str, int, str, str]
+
+
+def write_questions(
+    writer: LogWriter, codec: Codec, place: Place, work: Work, *, is_finished: bool
+) -> None:
+    scope = IMPORTED if work.id == place[2] else "handler"
+    alone = len(work.questions) <= 1
+
+    def ask(question_id: str, value: Tree, fingerprint: str) -> None:
+        packed = pack(value, writer.thread.recent, slot("question", place[3]))
+        writer.append(InterruptRaised(*place, question_id, packed, fingerprint, scope, alone=alone))
+
+    last_is_known = is_finished and work.is_answered and len(work.questions) == 1
+    for number, answer in enumerate(work.answers[: -1 if last_is_known else None]):
+        ask(question_id := long_id(f"{work.id}/{number}"), None, "")
+        writer.append(InterruptAnswered(*place, question_id, codec.encode(answer)))
+    for question in work.questions:
+        tree = codec.encode(question.value)
+        ask(question.id, tree, "" if _holds_object(tree) else digest(tree))
+        if last_is_known:
+            writer.append(InterruptAnswered(*place, question.id, codec.encode(work.answers[-1])))
+
+
+def _holds_object(tree: Tree) -> bool:
+    """Too little is saved of an instance to tell what its digest will be when it is asked again."""
+    if isinstance(tree, dict):
+        return tree.get(TAG) in ("object", "enum") or any(map(_holds_object, tree.values()))
+    return isinstance(tree, list) and any(map(_holds_object, tree))

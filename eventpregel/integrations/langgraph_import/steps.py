@@ -1,0 +1,247 @@
+"""What one checkpoint means: the state at a barrier, the tasks due, and how far each has got."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final
+from uuid import UUID
+
+import attrs
+from xxhash import xxh3_128_hexdigest
+
+from eventpregel.core.commands import MISSING, START, Interrupt, Overwrite
+from eventpregel.core.events import Route, Write
+from eventpregel.core.trees import Codec, Tree
+from eventpregel.integrations.langgraph_import.layout import (
+    EDGE,
+    JOIN,
+    PULL_PATH,
+    SENDS,
+    Layout,
+    target,
+)
+from eventpregel.integrations.langgraph_import.source import Entry, SavedWrite
+from eventpregel.integrations.langgraph_import.values import Unpacker
+
+CALLER: Final = "00000000-0000-0000-0000-000000000000"
+"""The task id under which a `Command` given as input is saved."""
+
+_ERROR, INTERRUPT, _RESUME, _RETURN = "__error__", "__interrupt__", "__resume__", "__return__"
+_HANDLED, _NO_WRITES = "__error_source_node__", "__no_writes__"
+_PULL, _PUSH = "__pregel_pull", "__pregel_push"
+
+
+@attrs.define
+class Work:
+    """A task, with all that was saved of it."""
+
+    id: str
+    node: str
+    arg: Tree = MISSING  # of a Send, or the input
+    woken_by: Sequence[str] = ()  # our channels; none if an edge or a Send leads here
+    is_finished: bool = False
+    writes: list[Write] = attrs.Factory(list)
+    routes: list[Route] = attrs.Factory(list)
+    questions: Sequence[Interrupt] = ()
+    answers: Sequence[Any] = ()
+    is_answered: bool = False  # the last answer is known to be to `questions`
+    error: str | None = None
+    handler: "Work | None" = None
+
+
+@attrs.define
+class Step:
+    entry: Entry
+    at: str
+    number: int
+    values: dict[str, Any]  # as LangGraph saved them
+    joins: dict[str, tuple[list[str], bool]]  # who has arrived, and whether that is everyone
+    due: list[Work]
+    held: list[Work]  # deferred nodes whose turn has not come
+    command: Work
+    last_ran: Sequence[str]
+    saved: Sequence[SavedWrite]
+    strays: Sequence[str]  # tasks that wrote, and are none of those due
+
+    @property
+    def source(self) -> str:
+        return str(self.entry.metadata.get("source", "loop"))
+
+    @property
+    def task_results(self) -> int:
+        """How many calls of a `@task` had returned."""
+        return sum(write.channel == _RETURN for write in self.saved)
+
+
+@attrs.frozen
+class StepReader:
+    layout: Layout
+    unpacker: Unpacker
+    codec: Codec
+
+    def read(
+        self, entry: Entry, checkpoint: Mapping[str, Any], saved: Sequence[SavedWrite]
+    ) -> Step:
+        layout, values = self.layout, checkpoint["channel_values"]
+        number = int(entry.metadata["step"])
+        by_task: dict[str, list[SavedWrite]] = {}
+        for write in saved:
+            by_task.setdefault(write.task, []).append(write)
+        command = self._fill(Work(CALLER, ""), by_task.pop(CALLER, []))
+        due, held = self._pulls(checkpoint, [r[1] for r in command.routes if len(r) == 2])
+        ids = _Ids(entry, number + 1, {write.path: write.task for write in saved})
+        for work in due:
+            work.id = ids.pulled(work.node, sorted(layout.triggers[work.node]))
+        sends: list[Route] = [
+            ("", send.node, self.codec.encode(send.arg)) for send in values.get(SENDS, ())
+        ]
+        sends += [route for route in command.routes if len(route) == 3]
+        due += [Work(ids.sent(node, at), node, arg) for at, (_, node, arg) in enumerate(sends)]
+        self._match(due, by_task, ids)
+        return Step(
+            entry,
+            checkpoint["ts"],
+            number,
+            {key: value for key, value in values.items() if layout.is_value(key)},
+            dict(self._joins(values)),
+            due,
+            held,
+            command,
+            _last_ran(checkpoint["versions_seen"], layout),
+            saved,
+            [task for task, writes in by_task.items() if _is_stray(writes)],
+        )
+
+    def _pulls(
+        self, checkpoint: Mapping[str, Any], goto: Sequence[str]
+    ) -> tuple[list[Work], list[Work]]:
+        values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
+        due: list[Work] = []
+        held: list[Work] = []
+        for node, triggers in sorted(self.layout.triggers.items()):
+            seen = checkpoint["versions_seen"].get(node, {})
+            fired = [
+                channel
+                for channel in sorted(triggers & values.keys())
+                if channel not in seen or versions[channel] > seen[channel]
+                if self._is_filled(channel, values[channel])
+            ]
+            if node == START and fired:
+                due.append(Work("", node, self.codec.encode(values[START])))
+            elif fired or node in goto:
+                woken_by = [self.layout.key(c) for c in fired if not c.startswith(EDGE)]
+                waits = bool(fired) and all(_is_held(channel, values[channel]) for channel in fired)
+                (held if waits else due).append(Work("", node, woken_by=woken_by))
+        return due, held
+
+    def _is_filled(self, channel: str, value: Any) -> bool:
+        if not channel.startswith(JOIN):
+            return True
+        return _arrived(value) == self.layout.join_sources(channel)
+
+    def _joins(self, values: Mapping[str, Any]) -> Iterator[tuple[str, tuple[list[str], bool]]]:
+        for channel, value in values.items():
+            if channel.startswith(JOIN) and (arrived := _arrived(value)):
+                yield self.layout.key(channel), (arrived, self._is_filled(channel, value))
+
+    def _match(self, due: list[Work], by_task: dict[str, list[SavedWrite]], ids: "_Ids") -> None:
+        """Hand each task its writes, which leaves in `by_task` those of no task."""
+        idle = [work for work in due if work.id not in by_task]
+        known = {work.id for work in due}
+        strays = [
+            t for t, w in by_task.items() if t not in known and _is_stray(w) and not w[0].path
+        ]
+        if len(idle) == len(strays) == 1 and idle[0].arg is MISSING:
+            idle[0].id = strays[0]  # Its id covers a join that nothing has written to yet.
+        for work in due:
+            writes = by_task.pop(work.id, [])
+            self._fill(work, writes)
+            if any(write.channel == _HANDLED for write in writes):
+                handler = Work(ids.handler(work, by_task), work.node)
+                work.handler = self._fill(handler, by_task.pop(handler.id, []))
+
+    def _fill(self, work: Work, saved: Sequence[SavedWrite]) -> Work:
+        results = [w for w in saved if w.channel not in (_ERROR, INTERRUPT, _RESUME, _HANDLED)]
+        for write in sorted(results, key=lambda write: write.position):
+            self._add_result(work, write.channel, self.unpacker.load(write.blob))
+        work.is_finished = bool(results)
+        for write in saved if work.id != CALLER else ():
+            # Neither an error nor a question is cleared when the task goes on: the later stands.
+            if write.channel == _ERROR:
+                work.error, work.questions = str(self.unpacker.load(write.blob)), ()
+            elif write.channel == INTERRUPT:
+                work.error, work.questions = None, questions_in(self.unpacker.load(write.blob))
+            elif write.channel == _RESUME:
+                work.answers = self.unpacker.load(write.blob)
+        # A result's position counts the answers before it, and only the first list of them is kept.
+        answered = min((write.position for write in results), default=0)
+        work.is_answered = 0 < answered == len(work.answers)
+        return work
+
+    def _add_result(self, work: Work, channel: str, value: Any) -> None:
+        if channel == SENDS:
+            work.routes.append(("router", value.node, self.codec.encode(value.arg)))
+        elif channel.startswith(EDGE):
+            work.routes.append(("edge", target(channel)))
+        elif channel != _NO_WRITES:
+            work.writes.append((self.layout.key(channel), encode_write(self.codec, value)))
+
+
+def questions_in(saved: Any) -> list[Interrupt]:
+    return saved if isinstance(saved, list) else [saved]
+
+
+def encode_write(codec: Codec, value: Any) -> Tree:
+    if type(value) is dict and list(value) == ["__overwrite__"]:
+        value = Overwrite(value["__overwrite__"])
+    return codec.encode(value)
+
+
+def _arrived(value: Any) -> list[str]:
+    return sorted(value[0] if isinstance(value, list) else value)
+
+
+def _is_held(channel: str, value: Any) -> bool:
+    return bool(target(channel)) and isinstance(value, list) and not value[1]
+
+
+def _is_stray(writes: Sequence[SavedWrite]) -> bool:
+    """Not so the writes of an edit or of a `@task`, which belong to no node."""
+    path = writes[0].path
+    if path:
+        return path.startswith(PULL_PATH)
+    return all(write.channel != _RETURN for write in writes)
+
+
+def _last_ran(versions_seen: Mapping[str, Mapping[str, Any]], layout: Layout) -> list[str]:
+    """The nodes that have seen the newest version. One is a count, a dot and a random part."""
+    newest = {
+        node: max(int(str(version).partition(".")[0]) for version in seen.values())
+        for node, seen in versions_seen.items()
+        if seen and node in layout.triggers
+    }
+    return sorted(node for node, version in newest.items() if version == max(newest.values()))
+
+
+@attrs.frozen
+class _Ids:
+    """Writes name their task by an id, and only newer files also by its path."""
+
+    entry: Entry
+    step: int
+    by_path: Mapping[str, str]
+
+    def pulled(self, node: str, triggers: Sequence[str]) -> str:
+        return self.by_path.get(PULL_PATH + node) or self._hash(node, _PULL, *triggers)
+
+    def sent(self, node: str, index: int) -> str:
+        return self._hash(node, _PUSH, str(index))
+
+    def handler(self, failed: Work, candidates: Mapping[str, object]) -> str:
+        names = (f"__error_handler__{failed.node}", "__default_error_handler__")
+        parts, within = (_PUSH, "node_error_handler", failed.id), f"{failed.node}:{failed.id}"
+        ids = [self._hash(name, *parts, within=within) for name in names]
+        return next((task for task in ids if task in candidates), ids[0])
+
+    def _hash(self, node: str, *parts: str, within: str = "") -> str:
+        ns = "|".join(filter(None, (self.entry.ns, within, node)))
+        text = "".join((ns, str(self.step), node, *parts))
+        return str(UUID(xxh3_128_hexdigest(UUID(self.entry.id).bytes + text.encode())))
