@@ -1,0 +1,224 @@
+"""What the driver does at the request of one worker, on the real attempt and its journal."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from eventpregel.core.projection import EffectRecord
+from eventpregel.core.trees import Tree
+from eventpregel.integrations.ray.wire import Failure, dumps, loads
+from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.flow import Flow, adrive, aiterate
+from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
+from eventpregel.runtime.launch import Result, launch
+from eventpregel.runtime.messages import show
+from eventpregel.runtime.options import Options
+from eventpregel.runtime.program import Program
+from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.streams import Listener
+
+
+def blame(journal: Journal, calls: Sequence[str], error: BaseException) -> BaseException:
+    """Have these effects called afresh if `error` fails the attempt."""
+    for call in calls:
+        journal.note_error(call, error)
+    return error
+
+
+class Desk:
+    """Each `on_` method answers the request of that name."""
+
+    def __init__(self, attempt: Attempt, stop: asyncio.Future[None]) -> None:
+        self._attempt, self._stop = attempt, stop
+        self._run, self._journal = attempt.run, attempt.scope.journal
+        loop = asyncio.get_running_loop()
+        self.begun: asyncio.Future[None] = loop.create_future()
+        self._closed: asyncio.Future[None] = loop.create_future()
+        self._serving: set[asyncio.Task[Any]] = set()
+        self._scopes = {attempt.scope.path}
+        self._subgraphs: dict[int, _Subgraph] = {}
+        self._numbers = itertools.count()
+
+    async def serve(self, request: bytes) -> bytes:
+        node, task = self._attempt.node.name, asyncio.current_task()
+        assert task is not None
+        self._serving.add(task)
+        try:
+            name, args = loads(request, node, "a request to the driver")
+            return dumps(await getattr(self, f"on_{name}")(*args), node, "the driver's reply")
+        except BaseException as error:
+            anyway = self._journal.spoiled_by(Exception())
+            blamed = [call for call in self._journal.spoiled_by(error) if call not in anyway]
+            return dumps(Failure.of(error, blamed), node, "an error")
+        finally:
+            self._serving.discard(task)
+
+    async def close(self) -> None:
+        """Once this returns, nothing more is appended for the worker."""
+        self._closed.set_result(None)
+        await asyncio.gather(*(subgraph.stop() for subgraph in self._subgraphs.values()))
+        if self._serving:
+            await asyncio.wait(self._serving)
+
+    def rewind(self) -> None:
+        """The worker has died, and the node will run again from the top."""
+        journal, is_own = self._journal, self._journal is self._attempt.journal
+        with journal.writer.lock:
+            journal.enter(self._attempt.scope.path)
+            # The journal of a subgraph that keeps no log is shared with the task's siblings.
+            journal.asked[:] = [
+                asked
+                for asked in journal.asked
+                if not is_own and asked.question.scope not in self._scopes
+            ]
+
+    # The attempt
+
+    async def on_begin(self) -> None:
+        self.begun.set_result(None)
+
+    async def on_await_stop(self) -> bool:
+        await asyncio.wait([self._stop, self._closed], return_when=asyncio.FIRST_COMPLETED)
+        return self._stop.done()
+
+    async def on_is_stopping(self) -> bool:
+        return self._run.is_stopping()
+
+    async def on_is_cancelled(self) -> bool:
+        return self._run.is_cancelled()
+
+    async def on_progress(self) -> None:
+        self._attempt.progress()
+
+    async def on_silence(self) -> float:
+        return time.monotonic() - self._attempt.last_progress
+
+    async def on_emit(self, mode: str, chunk: Any) -> None:
+        if mode == "messages":
+            show(self._attempt, *chunk, once=False)
+        else:
+            self._run.streams.emit(mode, lambda _: chunk)
+
+    async def on_value(self, key: str) -> Tree:
+        return self._run.frame.values[key]
+
+    async def on_decode(self, tree: Tree) -> Any:
+        return self._journal.codec.decode(tree)
+
+    async def on_store(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return await asyncio.to_thread(getattr(self._run.store, method), *args, **kwargs)
+
+    async def on_cache(self, method: str, *args: Any) -> Any:
+        return getattr(self._run.cache, method)(*args)
+
+    # The journal
+
+    async def on_count(self, scope: str, what: str) -> int:
+        return self._journal.count(scope, what)
+
+    async def on_identify(self, call: EffectCall) -> str:
+        return self._journal.identify(call).id
+
+    async def on_open(self, call: EffectCall) -> tuple[Served | Live, EffectRecord]:
+        self._scopes.add(call.id)
+        opened = await adrive(self._journal.open(call))
+        if isinstance(opened, Live):
+            opened = opened._replace(call=attrs.evolve(call, args=None))
+        return opened, self._journal.task.effects[call.id]._replace(args=None, value=None)
+
+    async def on_close(self, live: Live, *ending: Any) -> None:
+        await adrive(self._journal.close(live, *ending))
+
+    async def on_note_error(self, call: str) -> None:
+        self._journal.note_error(call, Exception())  # The error itself is known in the worker.
+
+    async def on_retry(self, calls: Sequence[str], scope: str) -> None:
+        self._journal.retry(blame(self._journal, calls, Exception()), scope)
+
+    async def on_ask(self, aside: bool, scope: str, value: Tree, how: Mapping[str, Any]) -> Tree:
+        journal = self._journal
+        with journal.writer.lock:
+            # Only the worker can tell whether the question comes from the node's own coroutine.
+            lane, journal.lane = journal.lane, self if aside else None
+            try:
+                return journal.ask(scope, value, **how)
+            finally:
+                journal.lane = lane
+
+    async def on_refuse_answer(self, scope: str, value: Tree, failure: Failure) -> None:
+        error = failure.error()
+        assert isinstance(error, Exception)
+        self._journal.refuse_answer(scope, value, error)
+
+    # Subgraphs
+
+    async def on_call_subgraph(
+        self,
+        path: str,
+        program: Program,
+        options: Options,
+        given: Any,
+        listener: Listener | None,
+        inherits_context: bool,
+    ) -> int:
+        run = self._run
+        options = attrs.evolve(
+            options,
+            parent=Scope(self._attempt, self._journal, path),
+            context=run.context if inherits_context else options.context,
+            store=run.store,
+            cache=run.cache,
+            executor=options.executor or run.executor,
+        )
+        number = next(self._numbers)
+        # Always on the loop, where it can be cancelled if its caller is, or dies.
+        self._subgraphs[number] = _Subgraph(
+            launch(program, options, given, listener, is_async=True)
+        )
+        return number
+
+    async def on_step_subgraph(self, number: int) -> list[Any] | Result:
+        return await self._subgraphs[number].step()
+
+    async def on_stop_subgraph(self, number: int) -> None:
+        await self._subgraphs[number].stop()
+        del self._subgraphs[number]
+
+
+class _Subgraph:
+    """A subgraph's run, which goes only as far as its caller has read."""
+
+    def __init__(self, flow: Flow[Result]) -> None:
+        self._result = Result(None)
+        self._chunks = aiterate(self._keep_result(flow))
+        self._stepping: asyncio.Task[Any] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+
+    def _keep_result(self, flow: Flow[Result]) -> Flow[None]:
+        self._result = yield from flow
+
+    async def step(self) -> list[Any] | Result:
+        """The next chunk in a list, or the result if there are no more."""
+        if self._stopping is not None:
+            raise asyncio.CancelledError
+        self._stepping = asyncio.current_task()
+        try:
+            return [await anext(self._chunks)]
+        except StopAsyncIteration:
+            return self._result
+        finally:
+            self._stepping = None
+
+    def stop(self) -> asyncio.Task[None]:
+        self._stopping = self._stopping or asyncio.create_task(self._stop())
+        return self._stopping
+
+    async def _stop(self) -> None:
+        if self._stepping is not None:
+            self._stepping.cancel()
+            await asyncio.wait([self._stepping])
+        await self._chunks.aclose()

@@ -1,0 +1,138 @@
+"""One attempt on Ray, seen from the driver: submitted, served, and submitted again if it is lost.
+
+A worker asks before it begins. So a task that is still waiting for resources can be withdrawn for
+certain, and one that has begun is never interrupted in the middle of an effect.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Final
+
+import ray
+from ray import exceptions
+
+from eventpregel.integrations.ray.desk import Desk
+from eventpregel.integrations.ray.relay import Switchboard
+from eventpregel.integrations.ray.shipping import callers
+from eventpregel.integrations.ray.worker import work
+from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.crew import Slots
+from eventpregel.runtime.flow import call_on
+
+# Ray's own retries are off: it would start the node again without the journal knowing.
+WORK: Final[Any] = ray.remote(max_retries=0)(work)
+
+_LOST: Final = (
+    exceptions.WorkerCrashedError,
+    exceptions.NodeDiedError,
+    exceptions.LocalRayletDiedError,
+    exceptions.OutOfMemoryError,
+)
+
+_lenders: Final[dict[Attempt, Slots]] = {}
+"""A task that waits for a subgraph lends its CPUs to one of that subgraph's tasks at a time.
+
+Otherwise a cluster full of such callers would wait for ever.
+"""
+
+
+class Dispatch:
+    def __init__(
+        self,
+        board: Switchboard,
+        attempt: Attempt,
+        arguments: Sequence[Any],
+        options: Mapping[str, Any],
+        max_restarts: int,
+    ) -> None:
+        self._board, self._attempt = board, attempt
+        self._arguments, self._options, self._restarts = arguments, options, max_restarts
+        self._stop: asyncio.Future[None] = board.loop.create_future()
+        self._abandon: asyncio.Future[None] = board.loop.create_future()
+        self.outcome: Future[bytes | None] = board.start(self._run())
+        """What the worker returned; None if it was stopped before it could."""
+
+    def stop(self) -> None:
+        """Withdraw the task, or cancel its node if that is async. A blocking one runs on."""
+        self._signal(self._stop)
+
+    def abandon(self) -> None:
+        """Interrupt the node as Ctrl-C would, and do not wait for it."""
+        self._signal(self._abandon)
+
+    def _signal(self, signal: asyncio.Future[None]) -> None:
+        def give() -> None:
+            if not signal.done():
+                signal.set_result(None)
+
+        call_on(self._board.loop, give)
+
+    @property
+    def _is_wanted(self) -> bool:
+        return not (self._stop.done() or self._abandon.done())
+
+    async def _run(self) -> bytes | None:
+        _lenders[self._attempt] = Slots(1)
+        try:
+            return await self._until_not_lost()
+        finally:
+            del _lenders[self._attempt]
+
+    async def _until_not_lost(self) -> bytes | None:
+        lost = 0
+        while True:
+            try:
+                return await self._place()
+            except _LOST as error:
+                if (lost := lost + 1) > self._restarts:
+                    error.add_note(
+                        f"Node {self._attempt.node.name!r} lost its worker {lost} time(s). Give it"
+                        " more memory, or raise RayExecutor's max_restarts."
+                    )
+                    raise
+
+    async def _place(self) -> bytes | None:
+        """Run on the task's own CPUs or on those of its caller, whichever are free first."""
+        lender = next((_lenders[a] for a in callers(self._attempt.run) if a in _lenders), None)
+        if lender is None:
+            return await self._submit(self._options)
+        loan = lender.take()
+        try:
+            outcome = None if loan.done() else await self._submit(self._options, loan)
+            return outcome or await self._submit({**self._options, "num_cpus": 0})
+        finally:
+            if not loan.cancel():
+                lender.give()
+
+    async def _submit(
+        self, options: Mapping[str, Any], unless: Future[None] | None = None
+    ) -> bytes | None:
+        """What one Ray task returns. It is withdrawn if `unless` is done before it has begun."""
+        if not self._is_wanted:
+            return None
+        board, name = self._board, self._attempt.node.name
+        line, desk = next(board.numbers), Desk(self._attempt, self._stop)
+        task = WORK.options(name=name, **options).remote(board.relay, line, name, *self._arguments)
+        board.lines[line] = desk.serve
+        done = asyncio.wrap_future(task.future())
+        done.add_done_callback(lambda _: done.exception())  # A withdrawn task's is of no interest.
+        try:
+            rivals = [] if unless is None else [asyncio.wrap_future(unless)]
+            await _first(done, desk.begun, self._stop, self._abandon, *rivals)
+            if desk.begun.done():
+                if unless is not None:
+                    unless.cancel()
+                await _first(done, self._abandon)
+        finally:
+            del board.lines[line]
+            if not (has_ended := done.done()):
+                ray.cancel(task)
+            await desk.close()
+        if has_ended and isinstance(done.exception(), _LOST):
+            desk.rewind()
+        return done.result() if has_ended else None
+
+
+async def _first(*futures: asyncio.Future[Any]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)

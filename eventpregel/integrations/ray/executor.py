@@ -1,0 +1,136 @@
+"""`RayExecutor`: which nodes go to the cluster, and what their tasks wait for meanwhile."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from concurrent.futures import Future, wait
+from typing import Any, Final
+
+import attrs
+
+from eventpregel.core.errors import did_you_mean
+from eventpregel.graph.subgraphs import program_of
+from eventpregel.integrations.ray import shipping
+from eventpregel.integrations.ray.desk import blame
+from eventpregel.integrations.ray.dispatch import WORK, Dispatch
+from eventpregel.integrations.ray.relay import Switchboard
+from eventpregel.integrations.ray.wire import Ending, loads
+from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.flow import Cancelled, Flow, Join
+from eventpregel.runtime.program import Action, Node
+from eventpregel.runtime.run import Run
+
+_OPTIONS: Final = (
+    *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type"),
+    *("label_selector", "scheduling_strategy", "runtime_env"),
+)
+
+
+class RayExecutor:
+    """Runs a graph's nodes as Ray tasks: `builder.compile(executor=RayExecutor())`.
+
+    A node asks for resources with Ray's own options, as in
+    `add_node("embed", embed, metadata={"ray": {"num_gpus": 1}})`, and `metadata={"ray": False}`
+    keeps it on the driver. Routers, reducers, error handlers and the log always stay there.
+
+    Args:
+        num_cpus: What a task reserves, unless its node says otherwise.
+        max_restarts: How often an attempt starts again after losing its worker, before it fails.
+    """
+
+    def __init__(self, *, num_cpus: float = 1, max_restarts: int = 3) -> None:
+        if type(num_cpus) not in (int, float) or not num_cpus >= 0:
+            raise ValueError(f"num_cpus must be a number from 0 up, not {num_cpus!r}.")
+        if type(max_restarts) is not int or max_restarts < 0:
+            raise ValueError(
+                f"max_restarts must be a whole number from 0 up, not {max_restarts!r}."
+            )
+        self._num_cpus, self._max_restarts = num_cpus, max_restarts
+
+    def __repr__(self) -> str:
+        return f"RayExecutor(num_cpus={self._num_cpus}, max_restarts={self._max_restarts})"
+
+    def check(self, node: Node) -> None:
+        if (options := self._options(node)) is not None:
+            try:
+                WORK.options(**options)
+            except (TypeError, ValueError) as error:
+                raise ValueError(
+                    f"Ray refuses the options of node {node.name!r}: {error}"
+                ) from None
+            shipping.pack_node(node)
+        elif (subgraph := program_of(node.source)) is not None:
+            for inner in subgraph.nodes.values():
+                self.check(inner)
+
+    def _options(self, node: Node) -> dict[str, Any] | None:
+        """Ray's options for the node's tasks, or None if it runs on the driver."""
+        given = node.metadata.get("ray", {})
+        if program_of(node.source) is not None and "ray" in node.metadata:
+            raise ValueError(
+                f"Node {node.name!r} is a subgraph, whose nodes are placed one by one."
+                " Put the 'ray' metadata on those."
+            )
+        if given is False or node.action is None or program_of(node.source) is not None:
+            return None
+        if not isinstance(given, Mapping):
+            raise ValueError(
+                f"The 'ray' metadata of node {node.name!r} is a dict, such as {{'num_gpus': 1}},"
+                f" or False to stay on the driver; not {given!r}."
+            )
+        if unknown := [key for key in given if key not in _OPTIONS]:
+            hint = did_you_mean(unknown[0], _OPTIONS)
+            raise ValueError(f"Node {node.name!r} cannot ask Ray for {unknown[0]!r}. {hint}")
+        return {"num_cpus": self._num_cpus, **given}
+
+    def call(self, attempt: Attempt, action: Action) -> Flow[Any]:
+        node, run = attempt.node, attempt.run
+        if (options := self._options(node)) is None:
+            return (yield attempt.request(action, attempt.input(), node.timeout))
+        board = Switchboard.current()
+        prefers_async = run.crew.is_async or node.timeout is not None or action.plain is None
+        is_async = prefers_async and action.coroutine is not None
+        arguments = shipping.arguments(attempt, is_async=is_async)
+        dispatch = Dispatch(board, attempt, arguments, options, self._max_restarts)
+        stopped_by = yield from _see_through(dispatch, run)
+        if (outcome := dispatch.outcome.result()) is None:
+            raise stopped_by or Cancelled
+        ending: Ending = loads(outcome, node.name, "its result")
+        journal = attempt.scope.journal
+        journal.setbacks.update((call.id, call) for call in ending.setbacks)
+        if ending.failure is None:
+            return ending.result
+        error = blame(journal, ending.failure.blamed, ending.failure.error())
+        raise stopped_by if stopped_by and isinstance(error, asyncio.CancelledError) else error
+
+
+def _see_through(dispatch: Dispatch, run: Run) -> Flow[BaseException | None]:
+    """Wait for the task's end. If it was told to stop, returns the cancellation behind that."""
+    stopped_by: BaseException | None = None
+    while not dispatch.outcome.done():
+        try:
+            yield _Watch(dispatch.outcome)
+        except asyncio.CancelledError as cancellation:
+            stopped_by = cancellation
+        except BaseException as error:
+            dispatch.abandon()
+            if not isinstance(error, GeneratorExit):
+                wait([dispatch.outcome])  # Its last appends must come before the run's end.
+            raise
+        if stopped_by is None and not run.crew.is_async and run.is_stopping():
+            stopped_by = Cancelled()
+        if stopped_by is not None:
+            dispatch.stop()
+    return stopped_by
+
+
+@attrs.define
+class _Watch:
+    """Wait for a future. A thread cannot be cancelled, so it comes back now and then to look."""
+
+    future: Future[Any]
+
+    def block(self) -> None:
+        wait([self.future], timeout=0.05)
+
+    def wait(self) -> Awaitable[None]:
+        return Join(self.future).wait()

@@ -1,0 +1,187 @@
+"""What a node finds in a worker, in place of the parts of its run that stay on the driver."""
+
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from hashlib import sha256
+from typing import Any, NoReturn
+
+import attrs
+
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import StoredTypeError
+from eventpregel.core.events import Origin, Outcome
+from eventpregel.core.foreign import Foreign
+from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.trees import Tree
+from eventpregel.integrations.ray.line import Line
+from eventpregel.integrations.ray.shipping import portable
+from eventpregel.integrations.ray.wire import Failure, try_dumps
+from eventpregel.log.codec import ValueCodec
+from eventpregel.runtime.flow import Deliver, Flow, adrive
+from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
+from eventpregel.runtime.launch import Result
+from eventpregel.runtime.run import Run
+from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.streams import Listener
+
+
+class RemoteJournal(Journal):
+    """Keeps what concerns this process, such as the calls in flight, and forwards the rest.
+
+    Its task holds only the effects that this worker has met, and those without their values.
+    """
+
+    def __init__(self, line: Line, run: Run, task: Task, attempt: int) -> None:
+        super().__init__(run, task, attempt)
+        self._line = line
+
+    def count(self, scope: str, what: str) -> int:
+        return self._line.call("count", scope, what)  # type: ignore[no-any-return]
+
+    def identify(self, call: EffectCall) -> EffectCall:
+        if not self.writer.durable:
+            call = attrs.evolve(call, args=None, digest=digest(_by_content(call.args)))
+        self._calls += 1
+        return attrs.evolve(call, id=self._line.call("identify", attrs.evolve(call, args=None)))
+
+    def open(self, call: EffectCall) -> Flow[Served | Live]:
+        reply: tuple[Served | Live, EffectRecord] = yield from self._line.request("open", call)
+        opened, self.task.effects[call.id] = reply
+        return opened
+
+    def close(
+        self, live: Live, outcome: Outcome, value: Tree = None, origin: Origin = "live"
+    ) -> Flow[None]:
+        if outcome == "raised" and not self.writer.durable:
+            value = ValueCodec().encode_error(self.codec.decode_error(value))  # may not pickle
+        yield from self._line.request("close", live, outcome, value, origin)
+
+    def note_error(self, call: str, error: BaseException) -> BaseException:
+        super().note_error(call, error)
+        self._line.call("note_error", call)
+        return error
+
+    def spoiled_by(self, error: BaseException, scope: str = "") -> list[str]:
+        return [*super().spoiled_by(error, scope), *self._line.blamed_for(error)]
+
+    def retry(self, error: BaseException, scope: str) -> None:
+        self._line.call("retry", self.spoiled_by(error, scope), scope)
+
+    def ask(self, scope: str, value: Tree, **how: Any) -> Tree:
+        return self._line.call("ask", self._is_aside(), scope, value, how)
+
+    def refuse_answer(self, scope: str, value: Tree, error: Exception) -> NoReturn:
+        self._line.call("refuse_answer", scope, value, Failure.of(error))
+        raise AssertionError("The driver answers this by pausing the task.")
+
+
+def _by_content(tree: Tree) -> Tree:
+    """Without a log, a digest goes by objects' addresses, which mean nothing in the next worker."""
+    if type(tree) is dict:
+        return {key: _by_content(item) for key, item in tree.items()}
+    if type(tree) is list:
+        return [_by_content(item) for item in tree]
+    if type(tree) is not Foreign:
+        return tree
+    if isinstance(tree.value, type):
+        return f"{tree.value.__module__}:{tree.value.__qualname__}"
+    return sha256(try_dumps(tree.value) or uuid.uuid4().bytes).hexdigest()
+
+
+class RemoteCodec(ValueCodec):
+    """Has the driver decode a value whose class this worker has not met, such as an answer."""
+
+    def __init__(self, line: Line, *, durable: bool) -> None:
+        super().__init__(mode="run" if durable else "volatile")
+        self._line = line
+
+    def decode(self, tree: Tree) -> Any:
+        try:
+            return super().decode(tree)
+        except StoredTypeError:
+            return self._line.call("decode", tree)
+
+
+@attrs.frozen
+class RemoteValues(Mapping[str, Tree]):
+    """The frame's trees, for the rare code that looks past its node's input."""
+
+    line: Line
+    held: Collection[str]
+
+    def __getitem__(self, key: str) -> Tree:
+        if key not in self.held:
+            raise KeyError(key)
+        return self.line.call("value", key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.held)
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+
+class RemoteListener(Listener):
+    def __init__(self, line: Line, modes: Collection[str]) -> None:
+        super().__init__(modes)
+        self._line = line
+
+    def push(self, ns: str, mode: str, data: Any, interrupts: Sequence[Any] = ()) -> None:
+        self._line.call("emit", mode, data)
+
+
+class RemoteCache:
+    def __init__(self, line: Line) -> None:
+        self._get = partial(line.call, "cache", "_get")
+        self._set = partial(line.call, "cache", "_set")
+
+
+def remote_store(line: Line) -> Any:
+    """An object with a store's methods, which is all that it takes to count as one."""
+
+    def forward(name: str) -> dict[str, Callable[..., Any]]:
+        def called(_: object, /, *args: Any, **kwargs: Any) -> Any:
+            return line.call("store", name, args, kwargs)
+
+        async def awaited(_: object, /, *args: Any, **kwargs: Any) -> Any:
+            return await adrive(line.request("store", name, args, kwargs))
+
+        return {name: called, f"a{name}": awaited}
+
+    names = ("get", "put", "delete", "search", "list_namespaces", "batch")
+    methods = {key: method for name in names for key, method in forward(name).items()}
+    return type("RemoteStore", (), methods)()
+
+
+def call_subgraph(line: Line, run: Run, parent: Scope, given: Any) -> Flow[Result]:
+    """Have the driver run a subgraph, whose steps must be logged, and pass on what it streams."""
+    outer, own = parent.attempt.run, run.streams.own
+    if run.store is not outer.store or run.cache is not outer.cache:
+        raise ValueError(
+            f"Node {parent.attempt.node.name!r} runs on Ray, and calls a subgraph that has a store"
+            " or a cache of its own, which would be a copy. Give that to the outermost graph."
+        )
+    inherits_context = run.context is outer.context
+    checkpointer = run.options.checkpointer
+    options = attrs.evolve(
+        run.options,
+        config=portable(run.config),
+        checkpointer=checkpointer if isinstance(checkpointer, bool) else None,
+        context=None if inherits_context else run.context,
+        parent=None,
+        store=None,
+        cache=None,
+    )
+    listener = own and attrs.evolve(own, owner=None)
+    about = parent.path, run.program, options, given, listener, inherits_context
+    number = yield from line.request("call_subgraph", *about)
+    try:
+        while not isinstance(step := (yield from line.request("step_subgraph", number)), Result):
+            yield Deliver(step)
+    except GeneratorExit:
+        raise
+    except BaseException:
+        yield from line.request("stop_subgraph", number)
+        raise
+    return step

@@ -1,0 +1,109 @@
+"""Carries workers' requests to the driver. Ray cannot call a driver, so both call an actor.
+
+All that the driver does for workers happens on one event loop, on a thread of its own.
+"""
+
+import asyncio
+import itertools
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, ClassVar, Final, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+T = TypeVar("T")
+
+_UNLIMITED: Final = 1_000_000
+
+
+class Relay:
+    """The actor. It holds only requests that wait for their replies."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._requests: asyncio.Queue[tuple[int, int, bytes]] = asyncio.Queue()
+        self._replies: dict[int, asyncio.Future[bytes | None]] = {}
+
+    async def ask(self, line: int, request: bytes) -> bytes | None:
+        number = next(self._numbers)
+        reply = self._replies[number] = asyncio.Future[bytes | None]()
+        self._requests.put_nowait((number, line, request))
+        return await reply
+
+    async def take(self) -> list[tuple[int, int, bytes]]:
+        first = await self._requests.get()
+        return [first, *(self._requests.get_nowait() for _ in range(self._requests.qsize()))]
+
+    async def answer(self, number: int, reply: bytes | None) -> None:
+        if not (waiting := self._replies.pop(number)).cancelled():
+            waiting.set_result(reply)
+
+
+class Switchboard:
+    """The driver's end of a relay. A request on a line that is not open is answered with None."""
+
+    _lock: ClassVar = threading.Lock()
+    _current: ClassVar["Switchboard | None"] = None
+
+    def __init__(self, connection: tuple[str, str], loop: asyncio.AbstractEventLoop) -> None:
+        self._connection, self.loop = connection, loop
+        self.lines: dict[int, Callable[[bytes], Awaitable[bytes]]] = {}
+        self.numbers = itertools.count()
+        self._tasks: set[asyncio.Task[None]] = set()
+        beside_driver = NodeAffinitySchedulingStrategy(connection[0], soft=True)
+        actor: Any = ray.remote(Relay)
+        self.relay = actor.options(
+            num_cpus=0, max_concurrency=_UNLIMITED, scheduling_strategy=beside_driver
+        ).remote()
+        self._listening = self.start(self._listen())
+
+    @classmethod
+    def current(cls) -> "Switchboard":
+        """One for the process, made anew if Ray has been restarted or the relay has died."""
+        if not ray.is_initialized():  # Else Ray would quietly start a cluster on this machine.
+            raise RuntimeError(
+                "RayExecutor needs a cluster. Call ray.init() before the graph runs."
+            )
+        context = ray.get_runtime_context()
+        connection = context.get_node_id(), context.get_job_id()
+        with cls._lock:
+            board = cls._current
+            if board is None or board._connection != connection or board._listening.done():
+                board = cls._current = cls(connection, board.loop if board else _start_loop())
+            return board
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Run a coroutine on the loop, outside the caller's scope."""
+        return Context().run(asyncio.run_coroutine_threadsafe, coroutine, self.loop)
+
+    async def _listen(self) -> None:
+        while ray.is_initialized():
+            for request in await self.relay.take.remote():
+                task = asyncio.create_task(self._answer(*request))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, number: int, line: int, request: bytes) -> None:
+        reply = None
+        try:
+            if (serve := self.lines.get(line)) is not None:
+                reply = await serve(request)
+        finally:
+            if ray.is_initialized():
+                self.relay.answer.remote(number, reply)
+
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # of a node; its own task reports it
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="eventpregel-ray", daemon=True).start()
+    return loop

@@ -1,0 +1,195 @@
+"""One attempt in a worker: the engine's own `Attempt`, in a run that is only a shell."""
+
+import asyncio
+import inspect
+import pickle
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import copy_context
+from functools import cache, partial
+from typing import Any
+
+import attrs
+
+from eventpregel.core.errors import LogError, NodeTimeoutError
+from eventpregel.core.projection import Projection
+from eventpregel.core.topology import Topology
+from eventpregel.integrations.ray import proxies
+from eventpregel.integrations.ray.line import Line
+from eventpregel.integrations.ray.shipping import Job, Setting
+from eventpregel.integrations.ray.wire import Ending, Failure, dumps, loads
+from eventpregel.log.codec import register_type
+from eventpregel.log.writer import Writer
+from eventpregel.runtime import bridge
+from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.effects import in_flight
+from eventpregel.runtime.flow import Call, Flow, adrive, call_on, drive
+from eventpregel.runtime.launch import new_crew
+from eventpregel.runtime.options import Options
+from eventpregel.runtime.program import Node, Program, Reads
+from eventpregel.runtime.reading import present
+from eventpregel.runtime.run import Run, Session
+from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.stores import recorded
+
+
+def work(relay: Any, number: int, name: str, job: bytes, *parts: bytes) -> bytes:
+    """The Ray task. Returns an `Ending`, pickled."""
+    line = Line(relay, number, name)
+    try:
+        line.call("begin")
+        about: Job = loads(job, name, "its task")
+        flow = _attempt(line, about, *parts)
+        if about.is_async:
+            ending = _runner().run(_until_stopped(line, flow), context=copy_context())
+        else:
+            ending = drive(flow)
+        return dumps(ending, name, "its result")
+    except (Exception, asyncio.CancelledError) as error:
+        return dumps(Ending(failure=Failure.of(error)), name, "its error")
+    finally:
+        line.drain()
+
+
+@cache
+def _runner() -> asyncio.Runner:
+    """One loop for all of a worker's tasks, since async clients are tied to the first they meet."""
+    return asyncio.Runner()
+
+
+async def _until_stopped(line: Line, flow: Flow[Ending]) -> Ending:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def answered(reply: Future[bytes | None]) -> None:
+        with suppress(LogError):
+            if line.read(reply) and task is not None:
+                call_on(loop, task.cancel)
+
+    line.send("await_stop").add_done_callback(answered)
+    return await adrive(flow)
+
+
+def _attempt(line: Line, job: Job, setting: bytes, code: bytes, *state: bytes) -> Flow[Ending]:
+    name = job.task.node
+    node = loads(code, name, "its code")
+    values = [loads(value, name, "its input") for value in state]
+    run = _Shell(line, job, loads(setting, name, "the run's context or config"), node)
+    attempt = _RemoteAttempt(run, job, values)
+    try:
+        ending = Ending((yield from _observed(run, attempt.execute())))
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        if isinstance(error, NodeTimeoutError):  # Unlike in a process, a retry cannot take them on.
+            yield from attempt.wait_for_stragglers()
+        ending = Ending(failure=Failure.of(error, attempt.journal.spoiled_by(error)))
+    finally:
+        run.crew.close()
+    setbacks = [attrs.evolve(call, args=None) for call in attempt.journal.setbacks.values()]
+    return ending._replace(setbacks=setbacks)
+
+
+def _observed(run: Run, flow: Flow[Any]) -> Flow[Any]:
+    """Let LangChain's calls find the node's config, and stream their tokens."""
+    langchain = bridge.langchain()
+    observer = run.observer = None if langchain is None else langchain.observe(run, None)
+    if observer is None:
+        return (yield from flow)
+    if request := observer.open():
+        yield request
+    try:
+        result = yield from flow
+    except Exception as error:
+        if request := observer.close(None, error):
+            yield request
+        raise
+    if request := observer.close(result, None):
+        yield request
+    return result
+
+
+@cache
+def _register(registration: bytes) -> None:
+    with suppress(ImportError):  # Then no code here can make such a value.
+        cls, arguments = pickle.loads(registration)
+        register_type(cls, **arguments)
+
+
+class _Shell(Run):
+    """The run as a node sees it. It has no steps, and appends nothing."""
+
+    def __init__(self, line: Line, job: Job, setting: Setting, node: Node) -> None:
+        self.line, self.is_timed, self.has_subgraphs = line, setting.is_timed, False
+        for registration in setting.types:
+            _register(registration)
+        shown, topology = Reads(setting.keys), Topology({}, {})
+        program = Program(node.name, {node.name: node}, topology, list, list, (), shown, shown)
+        options = Options(
+            setting.config,
+            shown,
+            context=setting.context,
+            store=recorded(proxies.remote_store(line)) if setting.has_store else None,
+            cache=proxies.RemoteCache(line) if setting.has_cache else None,
+        )
+        super().__init__(program, options, new_crew(options, is_async=job.is_async))
+        writer = Writer(Projection(setting.thread))
+        writer.durable = setting.durable
+        journal = partial(proxies.RemoteJournal, line)
+        self.attach(Session(writer, journal=journal, subgraphs=self._call_subgraph), job.frame.ns)
+        self.codec = proxies.RemoteCodec(line, durable=setting.durable)
+        self.frame = job.frame
+        self.frame.values = proxies.RemoteValues(line, job.held)  # type: ignore[assignment]
+        self.streams.listeners.append(proxies.RemoteListener(line, setting.modes))
+        self.streams.modes.update(setting.modes)
+
+    def is_stopping(self) -> bool:
+        return self.line.call("is_stopping")  # type: ignore[no-any-return]
+
+    def is_cancelled(self) -> bool:
+        return self.line.call("is_cancelled")  # type: ignore[no-any-return]
+
+    def _call_subgraph(self, run: Run, parent: Scope, given: Any) -> Flow[Any]:
+        self.has_subgraphs = True
+        with in_flight(parent.journal, is_async=run.crew.is_async):
+            return (yield from proxies.call_subgraph(self.line, run, parent, given))
+
+
+class _RemoteAttempt(Attempt):
+    """Ends with what the node returned. Its timeout runs here, so time in Ray's queue is free."""
+
+    run: _Shell
+    _last_progress = 0.0
+
+    def __init__(self, run: _Shell, job: Job, values: Sequence[Any]) -> None:
+        super().__init__(run, job.task, job.number)
+        self.first_began, self.scope.path = job.first_began, job.path
+        self._keys, self._values = job.keys, values
+
+    def input(self) -> Any:
+        if self.task.sent:
+            return self._values[0]
+        state = dict(zip(self._keys, self._values, strict=True))
+        return present(self.node.reads, state, self.run.frame.last_step - self.step)
+
+    def conclude(self, result: Any) -> Flow[Any]:
+        if inspect.iscoroutine(result) and not self.run.crew.is_async:  # as from a lambda
+            return (yield Call(partial(_runner().run, result, context=copy_context())))
+        return result
+
+    def progress(self) -> None:
+        super().progress()
+        if self.run.is_timed:
+            self.run.line.call("progress")
+
+    @property
+    def last_progress(self) -> float:
+        if not self.run.has_subgraphs:
+            return self._last_progress
+        silence: float = self.run.line.call("silence")  # A subgraph's steps are on the driver.
+        return max(self._last_progress, time.monotonic() - silence)
+
+    @last_progress.setter
+    def last_progress(self, moment: float) -> None:
+        self._last_progress = moment
