@@ -7,7 +7,7 @@ import attrs
 
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import InvalidUpdateError, UnstorableValueError
-from eventpregel.core.events import Source, VersionsBumped
+from eventpregel.core.events import Source, VersionsBumped, Write
 from eventpregel.core.fold import writes_by_key
 from eventpregel.core.merging import Merged, describe, merge
 from eventpregel.core.planner import take_match
@@ -38,6 +38,13 @@ class Barrier:
     ) -> VersionsBumped:
         """Apply the finished tasks: all of a step, or (`partial`) those that an edit finds done."""
         authors = frame.finished()
+        if len(authors) == 1 and source == "loop" and not (untracked or self.check):
+            taken = self._taken(authors[0].writes or ())
+            if taken is not None and not (self.topology.subscribers and _is_woken(authors[0])):
+                bumps = {}
+                for key in taken:
+                    bumps[key] = (frame.versions.get(key, 0) + 1, "take")
+                return VersionsBumped(frame.ns, frame.step + 1, bumps)
         consumed = _triggering(due for task in authors for due in task.triggers)
         ends_step = source == "loop"
         merged = self._merge(frame, authors, consumed, age=ends_step)
@@ -73,6 +80,22 @@ class Barrier:
                 if merged is not None:
                     changed[key] = merged.shown
         return changed
+
+    def preview_own(
+        self, frame: Frame, task: Task, writes: Sequence[Write], *, age: bool
+    ) -> dict[str, Tree]:
+        """`preview` for a task that has not yet logged these writes."""
+        taken = self._taken(writes)
+        if taken is not None:
+            return taken
+        return self.preview(frame, [Task(task.id, task.node, (), writes)], age=age)
+
+    def _taken(self, writes: Sequence[Any]) -> dict[str, Tree] | None:
+        """The usual step, which needs no channel to be asked: plain keys, each written once."""
+        taken, topology = dict(writes), self.topology
+        if topology.ageing or len(taken) < len(writes) or not topology.plain.issuperset(taken):
+            return None
+        return taken
 
     def _written(self, frame: Frame, authors: Sequence[Task], age: bool) -> dict[str, list[Tree]]:
         """The writes by key. With `age`, the channels that last one step are told it is over."""
@@ -192,6 +215,10 @@ def step_after(frame: Frame, source: Source) -> int:
     if source == "command" or source == "partial":
         return frame.step
     return max(frame.step + 1, 0) if source == "update" else frame.step + 1
+
+
+def _is_woken(task: Task) -> bool:
+    return any(due.via == "channel" for due in task.triggers)
 
 
 def _triggering(dues: Iterable[Due]) -> dict[str, None]:

@@ -160,19 +160,17 @@ def _state_edited(thread: Projection, event: ev.StateEdited) -> None:
 def _step_planned(thread: Projection, event: ev.StepPlanned) -> None:
     frame = thread.frames[event.ns]
     agenda, before, tasks = frame.agenda, frame.tasks, {}
-    taken = set()
+    left = dict(enumerate(agenda))
     for planned in event.tasks:
-        triggers = []
-        for _, _, index in planned["triggers"]:
-            triggers.append(agenda[index])
-            taken.add(index)
-        task_id = planned["id"]
-        task = tasks[task_id] = before.get(task_id) or Task(task_id, planned["node"])
-        task.triggers = [*task.triggers, *triggers]
-    frame.tasks = tasks
-    frame.agenda = (
-        [] if len(taken) == len(agenda) else [d for i, d in enumerate(agenda) if i not in taken]
-    )
+        task_id, triggers = planned["id"], []
+        for trigger in planned["triggers"]:
+            triggers.append(left.pop(trigger[2]))
+        if task_id in before:  # An edit has made it due again.
+            task = tasks[task_id] = before[task_id]
+            task.triggers = [*task.triggers, *triggers]
+        else:
+            tasks[task_id] = Task(task_id, planned["node"], triggers)
+    frame.tasks, frame.agenda = tasks, list(left.values())
     frame.plans += 1
     frame.replan = frame.stopped = False
     frame.cleared = True
@@ -181,7 +179,7 @@ def _step_planned(thread: Projection, event: ev.StepPlanned) -> None:
 def _task_wrote(thread: Projection, event: ev.TaskWrote) -> None:
     frame = thread.frames[event.ns]
     task = frame.tasks[event.task]
-    task.writes = unpack_writes(event.writes, frame, task.arg)
+    task.writes = unpack_writes(event.writes, frame, task)
     task.routes = unpack_routes(event.routes, thread.recent)
     task.to_parent = event.to_parent
     if not task.handling:
@@ -279,38 +277,35 @@ def _release(thread: Projection, task: Task) -> None:
 def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
     frame, source = thread.frames[event.ns], event.source
     intent, frame.intent = frame.intent, None
-    authors: Sequence[Task]
-    if source == "loop" or source == "partial":
-        authors = frame.finished()
-        closed = [task.id for task in authors]
-    else:
-        authors, closed = intent.authors if intent else (), []
+    closes_tasks = source == "loop" or source == "partial"
+    authors = frame.finished() if closes_tasks else intent.authors if intent else ()
     _change_channels(frame, event, authors)
+    if event.cancelled or event.unscheduled:
+        _drop_displaced(thread, frame, event)
 
-    for task_id in (*closed, *event.cancelled):
-        task = frame.tasks.pop(task_id)
-        if task.children:
-            _release(thread, task)
-    agenda = frame.agenda
-    for index in reversed(event.unscheduled):
-        del agenda[index]
+    agenda, nodes = frame.agenda, []
     for author in authors:
         for route in author.routes:
-            if len(route) == 2:
-                agenda.append(Due(route[1], route[0], author.node, author.id))
-            else:
-                agenda.append(Due(route[1], route[0], author.node, author.id, True, route[2]))
+            agenda.append(
+                Due(route[1], route[0], author.node, author.id, len(route) > 2, *route[2:])
+            )
+        if closes_tasks:
+            nodes.append("" if author.handling else author.node)
+            del frame.tasks[author.id]
+            if author.children:
+                _release(thread, author)
     for node, channel in event.woke:
         agenda.append(Due(node, "channel", channel))
 
-    if intent is not None:
+    if closes_tasks:
+        _note_authors(frame, nodes)
+    elif intent is not None:
         _after_intent(thread, frame, intent)
-    elif source != "fork":
-        _note_authors(frame, ["" if task.handling else task.node for task in authors])
     frame.stopped, frame.cleared = False, source != "loop" and source != "input"
-    if source != "command" and source != "partial":
-        last = frame.checkpoint
-        frame.step = event.step
+    if source == "partial":
+        thread.edits += 1  # The tasks that remain now see another state.
+    elif source != "command":
+        last, frame.step = frame.checkpoint, event.step
         frame.checkpoint = Checkpoint(
             thread.thread,
             thread.offset,
@@ -320,6 +315,13 @@ def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
             frame.metadata,
             last and last[:2],
         )
+
+
+def _drop_displaced(thread: Projection, frame: Frame, event: ev.VersionsBumped) -> None:
+    for task_id in event.cancelled:
+        _release(thread, frame.tasks.pop(task_id))
+    for index in reversed(event.unscheduled):
+        del frame.agenda[index]
 
 
 def _note_authors(frame: Frame, nodes: list[str]) -> None:
@@ -358,15 +360,17 @@ def _change_channels(frame: Frame, event: ev.VersionsBumped, authors: Sequence[T
     written = writes_by_key(authors)
     for key, (version, change) in event.channels.items():
         frame.versions[key] = version
-        _change(frame.values, key, change, written.get(key, ()))
-    for key, change in event.saved.items():
-        _change(frame.saved, key, change, written.get(key, ()))
+        if change == "take":
+            frame.values[key] = written[key][-1]
+        else:
+            _change(frame.values, key, change, written.get(key, ()))
+    if event.saved:
+        for key, change in event.saved.items():
+            _change(frame.saved, key, change, written.get(key, ()))
 
 
 def _change(values: dict[str, Tree], key: str, change: Any, writes: Sequence[Tree]) -> None:
-    if change == "take":
-        values[key] = writes[-1]
-    elif change == "extend":
+    if change == "extend":
         values[key] = extended = values[key].copy()
         for write in writes:
             extended += write

@@ -13,11 +13,11 @@ def new_seed() -> str:
 
 def short_id(text: str) -> str:
     """An id that need only be unique within its thread."""
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
 
 
 def long_id(text: str) -> str:
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
 
 
 def uuid_text(text: str) -> str:

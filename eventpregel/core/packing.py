@@ -10,7 +10,7 @@ from typing import Final
 
 from eventpregel.core.deltas import apply, diff, weight
 from eventpregel.core.events import Route, Write
-from eventpregel.core.projection import Frame
+from eventpregel.core.projection import Frame, Task
 from eventpregel.core.trees import TAG, Tree
 
 WORTH_A_DELTA: Final = 160
@@ -64,15 +64,20 @@ def pack_writes(writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list
     return packed
 
 
-def unpack_writes(writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list[Write]:
-    unpacked: list[Write] = []
+def unpack_writes(
+    writes: Sequence[Write], frame: Frame, task: Task | None = None
+) -> Sequence[Write]:
     for write in writes:
-        key, packed = write
-        if type(packed) is dict and packed.get(TAG) == "ref":
-            base = frame.values[key] if packed["of"] == "channel" else arg[key]
-            write = (key, apply(base, packed["ops"]))
-        unpacked.append(write)
-    return unpacked
+        if type(write[1]) is dict and write[1].get(TAG) == "ref":
+            return [(key, _unpack_write(key, packed, frame, task)) for key, packed in writes]
+    return writes
+
+
+def _unpack_write(key: str, packed: Tree, frame: Frame, task: Task | None) -> Tree:
+    if type(packed) is not dict or packed.get(TAG) != "ref":
+        return packed
+    base = task.arg[key] if task and packed["of"] == "input" else frame.values[key]
+    return apply(base, packed["ops"])
 
 
 def pack_routes(routes: Sequence[Route], recent: Mapping[str, Tree]) -> list[Route]:

@@ -17,6 +17,11 @@ def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | No
     """
     if not frame.agenda or (frame.tasks and not frame.replan):
         return None
+    stem = f"{seed}/{frame.ns}/{frame.plans}/"
+    if len(frame.agenda) == 1 and not (frame.tasks or frame.agenda[0].sent):
+        node, via, source = frame.agenda[0][:3]  # the usual step, with nothing to group or sort
+        task = {"id": short_id(stem + node), "node": node, "triggers": [(via, source, 0)]}
+        return StepPlanned(frame.ns, frame.step + 1, [task])
     pulls: dict[str, list[Any]] = {}
     pushes: list[tuple[Due, list[Any]]] = []
     for index, due in enumerate(frame.agenda):
@@ -28,7 +33,6 @@ def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | No
     if deferred and (pushes or frame.tasks or any(node not in deferred for node in pulls)):
         pulls = {node: triggers for node, triggers in pulls.items() if node not in deferred}
 
-    stem = f"{seed}/{frame.ns}/{frame.plans}/"
     tasks = [
         {"id": short_id(stem + node), "node": node, "triggers": pulls[node]}
         for node in sorted(pulls)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from eventpregel.core.channels import BaseChannel, UntrackedValue, needs_every_step
+from eventpregel.core.channels import BaseChannel, LastValue, UntrackedValue, needs_every_step
 from eventpregel.core.trees import Tree
 
 MESSAGE_IDS: ContextVar[Callable[[], str] | None] = ContextVar("message_ids", default=None)
@@ -34,6 +34,16 @@ class Topology:
     ageing: Sequence[str] = attrs.field(init=False)
     finishing: Sequence[str] = attrs.field(init=False)
     untracked: frozenset[str] = attrs.field(init=False)
+
+    plain: frozenset[str] = attrs.field(init=False)
+    """The keys whose one write simply becomes their value, and wakes nobody."""
+
+    @plain.default
+    def _plain(self) -> frozenset[str]:
+        channels = self.channels.items()
+        return frozenset(
+            k for k, c in channels if type(c) is LastValue and k not in self.subscribers
+        )
 
     @ageing.default
     def _ageing(self) -> Sequence[str]:

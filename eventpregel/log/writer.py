@@ -35,13 +35,17 @@ class Writer:
 
     def append(self, body: Body) -> None:
         with self.lock:
-            self._record(body)
-            for watcher in self.watchers:
-                watcher(body, self.thread)
+            if self.durable:
+                self._record(body)
+            else:
+                self.thread.offset += 1
+                fold(self.thread, body)
+            if self.watchers:
+                for watcher in self.watchers:
+                    watcher(body, self.thread)
 
     def _record(self, body: Body) -> None:
-        self.thread.offset += 1
-        fold(self.thread, body)
+        """Fold an event, and keep it for the log."""
 
     def flush(self) -> "Ticket | None":
         """Queue what has been appended. The ticket is done once all of that is committed."""

@@ -143,7 +143,7 @@ class Replayer:
     def _routes(self, run: Run, verdict: Verdict, task: Task, recorded: Any) -> Flow[None]:
         """Take a node's writes and Commands from the recording, and check where they lead."""
         attempt = Attempt(run, task)
-        output = Output(run.program, run.codec, task.node, "")
+        output = Output(run.program, run.codec, task.node, "", task.id)
         output.writes = [w for w in recorded["writes"] if not w[0].startswith("join:")]
         output.routes = [route for route in recorded["routes"] if route[0] == "command"]
         attempt.is_task = verdict.check.task is not None

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import attrs
+
 from eventpregel.core.errors import GraphWarning, InvalidUpdateError, NodeTimeoutError
 from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Task
@@ -16,7 +18,7 @@ from eventpregel.runtime.flow import Call, Flow, Join, Request, call_on, current
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import TimeoutPolicy
 from eventpregel.runtime.program import Action, Node, Router
-from eventpregel.runtime.reading import gather, present
+from eventpregel.runtime.reading import present
 from eventpregel.runtime.scope import (
     CURRENT,
     SCOPE_KEY,
@@ -25,9 +27,10 @@ from eventpregel.runtime.scope import (
     Runtime,
     Scope,
 )
-from eventpregel.runtime.signals import GraphInterrupt, ParentCommand, Paused
+from eventpregel.runtime.signals import GraphBubbleUp, GraphInterrupt, ParentCommand, Paused
 
 if TYPE_CHECKING:
+    from eventpregel.runtime.journal import Journal
     from eventpregel.runtime.run import Run
 
 
@@ -46,6 +49,9 @@ class Attempt:
     is_over = False
     was_cached = False
     last_progress = 0.0
+    lane: object = None  # the asyncio task in which the node itself runs
+    _journal: "Journal | None" = None
+    _config: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -61,28 +67,39 @@ class Attempt:
         self.node: Node = run.program.nodes[task.node]
         self.step = run.frame.step + 1
         self.first_began, self.began = time.time(), time.perf_counter()
-        self.journal = run.session.journal(run, task, number)
-        self.scope = self._scope()
+        self.on_loop = run.crew.is_async and current_task() is not None
+        self.path = "" if failure is None else "handler"
+        if (host := run.session.host) is not None:
+            self.path = short_id(f"{host.path}/{task.id}/{self.path}")
+            host.journal.enter(self.path)
 
-    def _scope(self) -> Scope:
-        path = "" if self.failure is None else "handler"
+    @property
+    def scope(self) -> Scope:
+        # Not kept, since a cycle would leave every attempt to the garbage collector.
+        # A subgraph that keeps no log gives its effects and questions to the task that called it.
         host = self.run.session.host
-        if host is None:
-            return Scope(self, self.journal, path)
-        # This subgraph keeps no log, so its effects and questions go to the task that called it.
-        path = short_id(f"{host.path}/{self.task.id}/{path}")
-        host.journal.enter(path)
-        return Scope(self, host.journal, path)
+        return Scope(self, host.journal if host else None, self.path)
 
-    @cached_property
+    @property
+    def journal(self) -> "Journal":
+        """Made on first use: most attempts call nothing that needs one."""
+        if self._journal is None:
+            with self.run.writer.lock:
+                if self._journal is None:
+                    journal = self.run.session.journal(self.run, self.task, self.number)
+                    journal.lane, journal.is_over = self.lane, self.is_over
+                    self._journal = journal
+        return self._journal
+
+    @property
     def config(self) -> dict[str, Any]:
+        if self._config is not None:
+            return self._config
         run, node = self.run, self.node
-        config, ns = dict(run.config), run.frame.child_ns(self.task)
-        thread_id = run.configurable.get("thread_id")
+        config, ns = run.config.copy(), run.frame.child_ns(self.task)
         config["configurable"] = {**run.configurable, "checkpoint_ns": ns, SCOPE_KEY: self.scope}
         config["metadata"] = {
-            **config.get("metadata", {}),
-            **({} if thread_id is None else {"thread_id": thread_id}),
+            **run.metadata,
             "langgraph_step": self.step,
             "langgraph_node": node.name,
             "langgraph_triggers": trigger_names(self.task),
@@ -91,7 +108,12 @@ class Attempt:
         }
         if node.tags:
             config["tags"] = [*config.get("tags", ()), *node.tags]
+        self._config = config
         return config
+
+    def discard(self) -> None:
+        """The task has ended. This breaks the cycle through the config's scope."""
+        self._config = None
 
     @cached_property
     def runtime(self) -> Runtime[Any]:
@@ -139,10 +161,9 @@ class Attempt:
 
     def input(self) -> Any:
         run, task, reads = self.run, self.task, self.node.reads
-        if task.sent:
+        if task.triggers and task.triggers[0].sent:
             return run.overlay.arg(task.arg, run.codec)
-        state = gather(reads, run.frame.values, run.codec, overlay=run.overlay.values)
-        return present(reads, state, run.frame.last_step - self.step)
+        return present(reads, run.reader.read(reads), run.frame.last_step - self.step)
 
     def bind(self, action: Action, function: Callable[..., Any], given: Any) -> Callable[[], Any]:
         if not action.wants:
@@ -159,11 +180,12 @@ class Attempt:
         return partial(function, given, **extra)
 
     def request(self, action: Action, given: Any, timeout: TimeoutPolicy | None = None) -> Request:
-        """The request that calls user code, in the form that suits this run."""
-        crew = self.run.crew
-        if crew.is_async and action.coroutine is not None:
+        """The request that calls user code, in the form that suits this attempt."""
+        if self.on_loop and action.coroutine is not None:
             call = self.bind(action, action.coroutine, given)
-            self.journal.lane = current_task()
+            self.lane = current_task()
+            if self._journal is not None:
+                self._journal.lane = self.lane
             if timeout is None:
                 return Call(call)
             from eventpregel.runtime.loop import within
@@ -171,18 +193,25 @@ class Attempt:
             return Call(partial(within, timeout, self.node.name, lambda: self.last_progress, call))
         if action.plain is None or timeout is not None:
             raise needs_loop(action.name)
-        return crew.blocking(self.bind(action, action.plain, given), outlast_cancel=True)
+        call = self.bind(action, action.plain, given)
+        return self.run.crew.blocking(call, outlast_cancel=True) if self.on_loop else Call(call)
 
     def execute(self) -> Flow[Output]:
         """Run user code up to the point where its writes and routes are known."""
-        observer, journal = self.run.observer, self.journal
+        run, node, observer = self.run, self.node, self.run.observer
         token = CURRENT.set(self.scope)
         try:
             if observer is not None and (request := observer.enter(self)):
                 yield request
-            result = yield from self._call_node()
+            try:
+                if node.direct and not (self.on_loop or self.failure or run.executor):
+                    result = node.direct(self.input())
+                else:
+                    result = yield from self._call_node()
+            except GraphBubbleUp as signal:
+                result = self._caught(signal)
             output = yield from self.conclude(result)
-            if journal.in_flight or journal.loose_ends:
+            if self._journal is not None:
                 yield from self.wait_for_stragglers()
         except GeneratorExit:
             raise
@@ -190,36 +219,37 @@ class Attempt:
             yield from self._unwind(error)
             raise
         finally:
-            self.is_over = journal.is_over = True
+            self.is_over = True
+            if self._journal is not None:
+                self._journal.is_over = True
             CURRENT.reset(token)
         if observer is not None and (request := observer.leave(self, result, None)):
             yield request
-        if self.journal.asked:
-            message = (
-                f"Node {self.node.name!r} caught the GraphInterrupt of a question and went on."
-            )
+        if self._journal is not None and self._journal.asked:
+            message = f"Node {node.name!r} caught the GraphInterrupt of a question and went on."
             warnings.warn(f"{message} Let it pass, to pause.", GraphWarning, stacklevel=2)
         return output
 
     def _call_node(self) -> Flow[Any]:
         node = self.node
-        try:
-            if self.failure is not None and node.handler is not None:
-                return (yield self.request(node.handler, self.input()))
-            if node.action is None:
-                return self.input()
-            if node.cache is not None and self.scope.journal.uses_cache:
-                return (yield from through_cache(self, node.cache, self._call_action(node.action)))
-            return (yield from self._call_action(node.action))
-        except ParentCommand as command:
-            return command.args[0]
-        except GraphInterrupt as pause:
-            if isinstance(pause, Paused):
-                raise
+        if self.failure is not None and node.handler is not None:
+            return (yield self.request(node.handler, self.input()))
+        if node.action is None:
+            return self.input()
+        if node.cache is not None and self.scope.journal.uses_cache:
+            return (yield from through_cache(self, node.cache, self._call_action(node.action)))
+        return (yield from self._call_action(node.action))
+
+    def _caught(self, signal: GraphBubbleUp) -> Any:
+        """A subgraph's Command to its parent is this node's result. A pause goes on up."""
+        if isinstance(signal, ParentCommand):
+            return signal.args[0]
+        if isinstance(signal, GraphInterrupt) and not isinstance(signal, Paused):
             raise TypeError(
-                f"Node {node.name!r} raised GraphInterrupt itself, which cannot be answered."
+                f"Node {self.node.name!r} raised GraphInterrupt itself, which cannot be answered."
                 " Call interrupt(question) instead."
-            ) from pause
+            ) from signal
+        raise signal
 
     def _call_action(self, action: Action) -> Flow[Any]:
         if (executor := self.run.executor) is not None:
@@ -236,42 +266,51 @@ class Attempt:
         if type(result) is not dict and inspect.iscoroutine(result):
             result.close()
             raise needs_loop(node.name)
-        output = Output(run.program, run.codec, node.name, run.id_seed(self.task))
+        output = Output(run.program, run.codec, node.name, run.writer.thread.seed, self.task.id)
         if run.parent is not None:
             output.parent = run.parent.attempt.run.program
         output.take(node, result)
-        if output.to_parent:
-            if run.parent is None:
-                raise InvalidUpdateError(
-                    f"Node {node.name!r} returned a Command for the parent graph, and there is"
-                    " none. Leave `graph` out, or run this graph as a subgraph."
-                )
-        elif self.failure is None:
-            yield from self.route(output, result)
-        return output
+        if output.to_parent and run.parent is None:
+            raise InvalidUpdateError(
+                f"Node {node.name!r} returned a Command for the parent graph, and there is"
+                " none. Leave `graph` out, or run this graph as a subgraph."
+            )
+        return self.route(output, result)
 
-    def route(self, output: Output, result: Any = None) -> Flow[None]:
+    def route(self, output: Output, result: Any = None) -> Flow[Output]:
         """Add where the node's edges lead, and what its routers choose given its writes."""
-        output.follow_edges(self.node)
-        for router in self.node.routers:
-            state = self._router_input(router, output)
+        node = self.node
+        if self.failure is not None or output.to_parent:
+            return output  # A handler, or a Command to the parent, says for itself where to go.
+        if node.edges or node.joins:
+            output.follow_edges(node)
+        for router in node.routers:
+            state, action = self._router_input(router, output), router.action
             if router.sees_result and type(result) is dict and type(state) is dict:
-                state |= {key: value for key, value in result.items() if key not in state}
-            choice = yield self.request(router.action, state)
+                for key in result:
+                    if key not in state:
+                        state[key] = result[key]
+            if action.direct and (action.is_instant or not self.on_loop):
+                choice = action.direct(state)
+            else:
+                choice = yield self.request(action, state)
             output.go("router", choice, router.targets)
+        return output
 
     def _router_input(self, router: Router, output: Output) -> Any:
         run, reads = self.run, router.reads
-        draft = Task(self.task.id, self.node.name, (), output.writes)
-        changed = run.barrier.preview(run.frame, [draft], age=self.is_task)
-        overlay = run.overlay.values
+        changed = run.barrier.preview_own(run.frame, self.task, output.writes, age=self.is_task)
         if output.untracked:
-            overlay = overlay | dict(output.untracked)
-        state = gather(reads, run.frame.values, run.codec, changed, overlay)
+            state = run.reader.read(reads, changed, run.overlay.values | dict(output.untracked))
+        else:
+            state = run.reader.read(reads, changed)
         try:
             return present(reads, state, run.frame.last_step - self.step)
         except Exception:
-            run.barrier.validate(run.frame, [draft], changed)  # blames the write, if it is at fault
+            # Blame the write, if it is at fault.
+            run.barrier.validate(
+                run.frame, [attrs.evolve(self.task, writes=output.writes)], changed
+            )
             raise
 
     def _unwind(self, error: BaseException) -> Flow[None]:
@@ -315,7 +354,11 @@ def needs_loop(name: str) -> TypeError:
 
 def trigger_names(task: Task) -> tuple[str, ...]:
     """What triggered a task, in the words that LangGraph's streams and metadata use."""
-    if task.sent:
-        return ("__pregel_push",)
-    names = (d.source if d.via == "channel" else f"branch:to:{task.node}" for d in task.triggers)
-    return tuple(dict.fromkeys(names))
+    names: tuple[str, ...] = ()
+    for due in task.triggers:
+        if due.sent:
+            return ("__pregel_push",)
+        name = due.source if due.via == "channel" else f"branch:to:{task.node}"
+        if name not in names:
+            names += (name,)
+    return names

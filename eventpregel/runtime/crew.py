@@ -81,7 +81,8 @@ class Crew(ABC):
             self._pool.shutdown(wait=not self.running, cancel_futures=True)
 
     @abstractmethod
-    def start(self, flow: Flow[BaseException | None], label: str) -> None: ...
+    def start(self, flow: Flow[BaseException | None], label: str, *, blocks: bool = False) -> None:
+        """With `blocks`, the flow awaits no user code, and so can run on a thread."""
 
     @abstractmethod
     def wake(self) -> None:
@@ -102,7 +103,7 @@ class ThreadCrew(Crew):
         super().__init__(max_concurrency)
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def start(self, flow: Flow[BaseException | None], label: str) -> None:
+    def start(self, flow: Flow[BaseException | None], label: str, *, blocks: bool = False) -> None:
         self._watch(self.submit(drive, flow), label)
 
     def wake(self) -> None:

@@ -191,7 +191,7 @@ def edit_output(run: Run, values: Any, name: str, *, routed: bool) -> Flow[Outpu
     thread, program = run.writer.thread, run.program
     task = Task(f"edit/{thread.offset}/{name}", name)
     if not routed:
-        output = Output(program, run.codec, name, run.id_seed(task))
+        output = Output(program, run.codec, name, thread.seed, task.id)
         output.take(program.nodes.get(name), values)
         return output
     attempt = Attempt(run, task, is_task=False)

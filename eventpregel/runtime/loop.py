@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from eventpregel.core.errors import NodeTimeoutError
 from eventpregel.runtime.crew import Crew
-from eventpregel.runtime.flow import Call, Flow, Join, Request, adrive, call_on
+from eventpregel.runtime.flow import Call, Flow, Join, Request, adrive, call_on, drive
 from eventpregel.runtime.policies import TimeoutPolicy
 
 
@@ -23,8 +23,9 @@ class LoopCrew(Crew):
         self._home = threading.get_ident()
         self._woken = asyncio.Event()
 
-    def start(self, flow: Flow[BaseException | None], label: str) -> None:
-        self._watch(self._loop.create_task(adrive(flow)), label)
+    def start(self, flow: Flow[BaseException | None], label: str, *, blocks: bool = False) -> None:
+        job = self.submit(drive, flow) if blocks else self._loop.create_task(adrive(flow))
+        self._watch(job, label)
 
     def wake(self) -> None:
         if threading.get_ident() == self._home:

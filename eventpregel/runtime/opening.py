@@ -124,7 +124,7 @@ def _check_command(command: Command[Any]) -> None:
 
 def _command_output(run: Run, command: Command[Any]) -> Output:
     thread = run.writer.thread
-    output = Output(run.program, run.codec, "", f"{thread.seed}/{thread.offset}")
+    output = Output(run.program, run.codec, "", thread.seed, str(thread.offset))
     output.command(command)
     return output
 
@@ -132,7 +132,7 @@ def _command_output(run: Run, command: Command[Any]) -> Output:
 def prepare_input(run: Run, given: Any) -> tuple[Tree, Output]:
     """The input as it is logged, and the part of it that is not."""
     program = run.program
-    output = Output(program, run.codec, "", "", mint_ids=False)
+    output = Output(program, run.codec, "", "", "", mint_ids=False)
     goto = None
     if isinstance(given, Command):
         given, goto = given.update, given.goto

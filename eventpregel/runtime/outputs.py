@@ -43,6 +43,7 @@ class Output:
     codec: Codec
     author: str
     seed: str
+    task: str
     mint_ids: bool = True  # false for an input, whose messages get theirs from the START task
     parent: Program | None = None
     writes: list[Write] = attrs.Factory(list)
@@ -61,7 +62,8 @@ class Output:
         if node is not None and node.translate is not None:
             self.write(node.translate(result))
         elif type(result) is dict:
-            self.write(self.program.updates(result), quietly=bool(node and node.is_subgraph))
+            items = self.program.updates(result) if self.program.shown.bare else result.items()
+            self.write(items, quietly=node is not None and node.is_subgraph)
         elif isinstance(result, Send):
             self.go("command", result)
         elif isinstance(result, list | tuple) and any(isinstance(r, Command) for r in result):
@@ -126,9 +128,9 @@ class Output:
             elif key in program.topology.untracked:
                 self.untracked.append((key, value))
             else:
-                self.writes.append(
-                    (key, encode(self.codec, self._prepare(key, value), key, self.author))
-                )
+                if type(value) in (dict, Overwrite) or key in program.topology.tree_reducers:
+                    value = self._prepare(key, value)
+                self.writes.append((key, encode(self.codec, value, key, self.author)))
 
     def _prepare(self, key: str, value: Any) -> Any:
         topology = self.program.topology
@@ -140,7 +142,7 @@ class Output:
             plain = self._prepare(key, value.value)
             return plain if type(topology.channels[key]) is LastValue else Overwrite(plain)
         if self.mint_ids and key in topology.tree_reducers:
-            self._mint = self._mint or minter(self.seed)
+            self._mint = self._mint or minter(f"{self.seed}/{self.task}")
             return topology.tree_reducers[key].prepare(value, self._mint)
         return value
 
@@ -152,7 +154,7 @@ class Output:
 
     def go(self, via: str, choice: Any, targets: Mapping[Any, str] | None = None) -> None:
         """Add the routes of a `goto`, or of a router's choice."""
-        for target in _as_list(choice):
+        for target in (choice,) if type(choice) is str else _as_list(choice):
             if targets is not None and not isinstance(target, Send):
                 if target not in targets:
                     raise KeyError(
@@ -160,10 +162,11 @@ class Output:
                         f" path map. {did_you_mean(target, map(str, targets))}"
                     )
                 target = targets[target]
-            if target == END:
-                continue
-            self._check_target(via, target)
-            self._route(via, target)
+            if type(target) is str and target in self.program.nodes and target != START:
+                self.routes.append((via, target))
+            elif target != END:
+                self._check_target(via, target)
+                self._route(via, target)
 
     def _check_target(self, via: str, target: Any) -> None:
         name = target.node if isinstance(target, Send) else target

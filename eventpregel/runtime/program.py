@@ -32,6 +32,14 @@ class Action:
     plain: Callable[..., Any] | None
     coroutine: Callable[..., Any] | None = None
     wants: Sequence[tuple[str, str]] = ()  # a parameter's name, and what to pass for it
+    is_instant: bool = False  # it cannot block, so an event loop may call it
+
+    direct: Callable[[Any], Any] | None = attrs.field(init=False)
+    """The blocking form, if it needs nothing but the input."""
+
+    @direct.default
+    def _direct(self) -> Callable[[Any], Any] | None:
+        return None if self.wants else self.plain
 
 
 @attrs.frozen(eq=False)
@@ -71,6 +79,27 @@ class Node:
     source: Any = None  # what the user gave as the node
     is_subgraph: bool = False
 
+    direct: Callable[[Any], Any] | None = attrs.field(init=False)
+    """The function to call, if there is nothing more to running the node than that."""
+    blocks: bool = attrs.field(init=False)
+    """Whether all its code is blocking, so that one thread can see a task through."""
+
+    @direct.default
+    def _direct(self) -> Callable[[Any], Any] | None:
+        return (
+            None
+            if self.then or self.cache or self.timeout or not self.action
+            else self.action.direct
+        )
+
+    @blocks.default
+    def _blocks(self) -> bool:
+        return not self.timeout and all(action.coroutine is None for action in self.actions())
+
+    def actions(self) -> list[Action]:
+        listed = (self.action, self.handler, *self.then, *(r.action for r in self.routers))
+        return [action for action in listed if action is not None]
+
 
 class Executor(Protocol):
     """Runs nodes somewhere other than this process."""
@@ -108,9 +137,8 @@ class Program:
     def needs_loop(self) -> bool:
         """Whether some of its code can only be awaited."""
         return any(
-            node.timeout or (action and action.plain is None)
+            node.timeout or any(action.plain is None for action in node.actions())
             for node in self.nodes.values()
-            for action in (node.action, node.handler, *node.then, *(r.action for r in node.routers))
         )
 
     @cached_property

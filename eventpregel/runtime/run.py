@@ -2,10 +2,10 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -19,6 +19,7 @@ from eventpregel.core.events import (
     InterruptRaised,
     RunEnded,
     Source,
+    StepPlanned,
     WritesRejected,
 )
 from eventpregel.core.ids import new_seed
@@ -28,12 +29,13 @@ from eventpregel.core.trees import Codec
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.crew import Crew, Slots
-from eventpregel.runtime.flow import Call, Cancelled, Commit, Flow, drive
+from eventpregel.runtime.flow import Cancelled, Commit, Flow, drive
 from eventpregel.runtime.journal import Journal, Tap
 from eventpregel.runtime.options import Durability, Options
 from eventpregel.runtime.outputs import complain
 from eventpregel.runtime.overlay import Overlay
 from eventpregel.runtime.program import Executor, Program
+from eventpregel.runtime.reading import Reader
 from eventpregel.runtime.scope import Observer, Scope
 from eventpregel.runtime.signals import GraphInterrupt
 from eventpregel.runtime.streams import Streams
@@ -94,8 +96,16 @@ class Run:
     def slots(self) -> Slots:
         return Slots(self.crew.threads)
 
-    def id_seed(self, task: Task) -> str:
-        return f"{self.writer.thread.seed}/{task.id}"
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """What every node's config says about the run."""
+        thread_id = self.configurable.get("thread_id")
+        given: dict[str, Any] = self.config.get("metadata", {})
+        return given if thread_id is None else {**given, "thread_id": thread_id}
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.frame, self.codec, self.overlay.values)
 
     def checkpoint_id(self) -> str:
         last = self.frame.checkpoint
@@ -146,9 +156,11 @@ class Run:
 
     def _supersteps(self) -> Flow[Ending]:
         frame, writer, deferred = self.frame, self.writer, self.program.topology.deferred
+        has_breakpoints = self.options.before or self.options.after
         while True:
             planned = plan(frame, deferred, writer.thread.seed)
-            if not frame.cleared and self._stops_at_breakpoint(planned.tasks if planned else ()):
+            if has_breakpoints and not frame.cleared and (stop := self._breakpoint(planned)):
+                writer.append(stop)
                 return "paused"
             if frame.step >= frame.last_step:
                 raise self._out_of_steps()
@@ -159,24 +171,17 @@ class Run:
                 return "done"
             if (yield from self._step()):
                 return "paused"
-            self._check_all_finished()
             if self.parent is not None:
-                if any(task.to_parent for task in frame.tasks.values()):
+                if frame.escape() is not None:
                     return "done"
                 self.parent.attempt.progress()
             self.close_step()
 
-    def _stops_at_breakpoint(self, tasks: Sequence[Mapping[str, Any]]) -> bool:
-        stop = self.breakpoint([task["node"] for task in tasks])
-        if stop is not None:
-            self.writer.append(stop)
-        return stop is not None
-
-    def breakpoint(self, upcoming: Sequence[str]) -> InterruptRaised | None:
+    def _breakpoint(self, planned: StepPlanned | None) -> InterruptRaised | None:
         options, frame = self.options, self.frame
-        if options.after and (nodes := _among(frame.ran, options.after)):
+        if nodes := _among(frame.ran, options.after):
             return InterruptRaised(self.ns, frame.step, breakpoint="after", nodes=nodes)
-        if options.before and (nodes := _among(upcoming, options.before)):
+        if planned and (nodes := _among([t["node"] for t in planned.tasks], options.before)):
             return InterruptRaised(self.ns, frame.step + 1, breakpoint="before", nodes=nodes)
         return None
 
@@ -187,25 +192,33 @@ class Run:
         tasks = [task for task in self.frame.tasks.values() if task.writes is None]
         if not tasks:
             return False
-        if len(tasks) > 1:
-            tasks.sort(
-                key=lambda task: not task.sent
-            )  # Sends start first; writes merge as planned.
-        streams, first = self.streams, self.program.nodes[tasks[0].node]
+        streams, lone = self.streams, len(tasks) == 1
+        if not lone:
+            tasks.sort(key=_is_pull)  # Sends start first. Writes still merge as planned.
         if streams.listeners:
             streams.tasks_started(tasks)
-        lone = len(tasks) == 1
-        if lone and first.action is None and not first.routers:
+        if lone and tasks[0].node == START and not self.program.nodes[START].routers:
             # No user code runs, so this step can share the next one's commit.
-            return _has_paused([drive(run_task(self, tasks[0]))])
-        yield from self.checkpoint()
+            return self._has_paused([drive(run_task(self, tasks[0]))])
+        if self.writer.durable:
+            yield from self.checkpoint()
         if streams.own is not None:
             yield from streams.deliver()
         if lone and not (self.crew.is_async or streams.is_live or self.options.step_timeout):
-            inline = partial(copy_context().run, drive, run_task(self, tasks[0]))
-            return _has_paused([(yield Call(inline))])
+            outcome = copy_context().run(drive, run_task(self, tasks[0]))
+            return (outcome is not None or tasks[0].writes is None) and self._has_paused([outcome])
         outcomes = yield from self._side_by_side(tasks)
-        return _has_paused([outcomes.get(task.id) for task in tasks])
+        return self._has_paused([outcomes.get(task.id) for task in tasks])
+
+    def _has_paused(self, outcomes: Sequence[BaseException | None]) -> bool:
+        """Raises the first failure in task order, so that which one is raised is not a race."""
+        for outcome in outcomes:
+            if outcome is not None and not isinstance(outcome, GraphInterrupt):
+                raise outcome
+        if any(outcomes):
+            return True
+        self._check_all_finished()
+        return False
 
     def _check_all_finished(self) -> None:
         for task in self.frame.tasks.values():
@@ -225,7 +238,7 @@ class Run:
         while crew.running or queued:
             while queued and len(crew.running) < width:
                 task = queued.pop()
-                crew.start(run_task(self, task), task.id)
+                crew.start(run_task(self, task), task.id, blocks=self._blocks(task))
             yield crew.pause(None if deadline is None else max(deadline - time.monotonic(), 0))
             for task_id, outcome in crew.ended():
                 outcomes[task_id] = outcome
@@ -241,6 +254,10 @@ class Run:
                     raise Cancelled
         return outcomes
 
+    def _blocks(self, task: Task) -> bool:
+        needs_loop = self.executor is not None or (self.observer and self.observer.awaits)
+        return not needs_loop and self.program.nodes[task.node].blocks
+
     def close_step(self, source: Source = "loop") -> None:
         try:
             untracked: Collection[str] = ()
@@ -250,6 +267,8 @@ class Run:
         except Rejected as rejected:
             raise self.reject(rejected) from rejected.error.__cause__
         self.writer.append(event)
+        if self.reader.templates:
+            self.reader.refresh(event.channels)
         if self.streams.listeners:
             self.streams.barrier([*event.channels, *untracked])
 
@@ -346,12 +365,5 @@ def _among(nodes: Sequence[str], chosen: Collection[str]) -> list[str]:
     return [node for node in dict.fromkeys(wanted) if node and node != START]
 
 
-def _has_paused(outcomes: Sequence[BaseException | None]) -> bool:
-    """Raises the first failure in task order, so that which one is raised is not a race."""
-    paused = False
-    for outcome in outcomes:
-        if isinstance(outcome, GraphInterrupt):
-            paused = True
-        elif outcome is not None:
-            raise outcome
-    return paused
+def _is_pull(task: Task) -> bool:
+    return not task.sent

@@ -60,6 +60,9 @@ class NodeError:
 class Observer(Protocol):
     """Follows one run on behalf of another library. A hook may ask the run to wait for it."""
 
+    awaits: bool
+    """Whether its requests need the run's event loop, if there is one."""
+
     def open(self) -> Request | None: ...
 
     def enter(self, attempt: "Attempt") -> Request | None:
@@ -72,15 +75,26 @@ class Observer(Protocol):
     def close(self, output: Any, error: BaseException | None) -> Request | None: ...
 
 
-@attrs.define(eq=False)
 class Scope:
     """A task, or an effect within one. Calls and questions are counted per scope."""
 
-    attempt: "Attempt"
-    journal: "Journal"
-    path: str = ""
-    idempotency_key: str | None = None
-    spawned: int = 0  # @task calls that have not ended
+    __slots__ = ("_journal", "attempt", "idempotency_key", "path", "spawned")
+
+    def __init__(
+        self,
+        attempt: "Attempt",
+        journal: "Journal | None" = None,
+        path: str = "",
+        idempotency_key: str | None = None,
+    ) -> None:
+        self.attempt, self._journal, self.path = attempt, journal, path
+        self.idempotency_key = idempotency_key
+        self.spawned = 0  # @task calls that have not ended
+
+    @property
+    def journal(self) -> "Journal":
+        """Where its effects and questions go: by default, to its own attempt's."""
+        return self._journal or self.attempt.journal
 
     def __deepcopy__(self, memo: object) -> "Scope":
         return self

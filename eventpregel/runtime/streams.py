@@ -209,7 +209,7 @@ class Streams:
 
     def task_ended(self, attempt: Attempt, outcome: BaseException | None) -> None:
         run, task = self.run, attempt.task
-        if not self.listeners or task.node == START:
+        if task.node == START:
             return
         if task.writes is not None and not task.to_parent:
             if "messages" in self.modes:

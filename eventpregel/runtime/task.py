@@ -25,9 +25,11 @@ NOT_THE_NODES_FAULT = (LogError, GraphChangedError, LiveCallError, QuestionChang
 
 def run_task(run: "Run", task: Task) -> Flow[BaseException | None]:
     """Returns None if the task finished or was stopped, or else what paused or failed it."""
-    slots = run.slots if run.max_concurrency else None
-    if slots is None:
-        return (yield from _attempts(run, task))
+    return _in_a_slot(run, task) if run.max_concurrency else _attempts(run, task)
+
+
+def _in_a_slot(run: "Run", task: Task) -> Flow[BaseException | None]:
+    slots = run.slots
     turn = slots.take()
     try:
         yield Join(turn)
@@ -64,7 +66,9 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
             outcome = None if then != "raise" else _annotate(attempt, error)
         else:
             outcome = None
-        run.streams.task_ended(attempt, outcome)
+        if run.streams.listeners:
+            run.streams.task_ended(attempt, outcome)
+        attempt.discard()
         return outcome
 
 
@@ -94,7 +98,7 @@ def wait_to_retry(run: "Run", delay: float) -> Flow[bool]:
 
 
 def _milliseconds(attempt: Attempt) -> float:
-    return round((time.perf_counter() - attempt.began) * 1000, 3)
+    return int((time.perf_counter() - attempt.began) * 1e6) / 1000
 
 
 def log_writes(attempt: Attempt, output: Output) -> None:
