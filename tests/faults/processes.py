@@ -46,8 +46,8 @@ class Child:
             raise message
         return message
 
-    def has_spoken(self):
-        return self._pipe.poll()
+    def has_spoken(self, within=0):
+        return self._pipe.poll(within)
 
     def signal(self, number):
         os.kill(self._process.pid, number)

@@ -14,6 +14,8 @@ from tests.faults.processes import Child, needs_fork
 from tests.faults.shop import Shop
 from tests.faults.support import (
     PATIENCE,
+    Bank,
+    Gate,
     T,
     Way,
     chain,
@@ -162,3 +164,35 @@ def test_a_lock_dies_with_its_process_although_a_child_lives_on(location, tmp_pa
             eventually(lambda: not is_running(log), patience=PATIENCE / 3)
         finally:
             release.touch()
+
+
+def give_up_on_a_blocking_node(child, path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    gate, bank = Gate(), Bank()
+    pay = effect(bank.pay)
+
+    def slow(state):
+        if not gate.reached.is_set():
+            child.send("blocked")
+            gate.hold()
+        return {"out": pay(10)}
+
+    with EventLog(path, fsync=False) as log:
+        app = fan(slow, marker("quick")).compile(log)
+        with pytest.raises(KeyboardInterrupt):
+            app.invoke({}, T)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        result = app.invoke(None, T)
+        gate.open()
+        eventually(lambda: not engine_threads())
+        return result["out"], bank.calls, ending(log), log.verify().ok
+
+
+def test_a_second_ctrl_c_gives_up_and_the_node_left_behind_can_call_nothing(path):
+    with Child(give_up_on_a_blocking_node, path) as child:
+        assert child.receive() == "blocked"
+        for _ in range(100):  # Two signals that come close together count as one.
+            child.signal(signal.SIGINT)
+            if child.has_spoken(within=0.2):
+                break
+        assert child.receive() == ("receipt 1", [10], "done", True)
