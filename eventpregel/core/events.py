@@ -5,7 +5,8 @@ out. Values are trees, and those called *packed* may be a delta against one that
 already holds (see `packing`).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from types import MappingProxyType
 from typing import Any, ClassVar, Final, Literal, TypeAlias, get_args
 
@@ -240,17 +241,26 @@ Body: TypeAlias = (
 
 KINDS: Final[Mapping[str, type[Body]]] = {cls.kind: cls for cls in get_args(Body)}
 
-_FIELDS: Final = {
-    cls: tuple((f.name, f.default, f.default in (EMPTY, ())) for f in attrs.fields(cls))
-    for cls in KINDS.values()
-}
+
+def _payload_function(cls: type[Body]) -> Callable[[Any], dict[str, Any]]:
+    """Generated, as attrs generates `__init__`: a loop over the fields costs a tenth of a step."""
+    lines = ["def payload(body):", "    stored = {}"]
+    for field in attrs.fields(cls):
+        name, default = field.name, field.default
+        if default is attrs.NOTHING:
+            test = "True"
+        else:
+            test = f"body.{name}" if default in (EMPTY, ()) else f"body.{name} != {default!r}"
+        lines.append(f"    if {test}: stored[{name!r}] = body.{name}")
+    made: dict[str, Any] = {}
+    exec("\n".join([*lines, "    return stored"]), made)
+    function: Callable[[Any], dict[str, Any]] = made["payload"]
+    return function
+
+
+_payloads: Callable[[Any], Callable[[Any], dict[str, Any]]] = cache(_payload_function)
 
 
 def payload(body: Body) -> dict[str, Any]:
     """The fields to store: all that are not at their default."""
-    stored = {}
-    for name, default, is_collection in _FIELDS[type(body)]:
-        value = getattr(body, name)
-        if value if is_collection else value != default:
-            stored[name] = value
-    return stored
+    return _payloads(type(body))(body)

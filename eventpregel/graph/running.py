@@ -156,6 +156,8 @@ class Runner:
             return None
         if not isinstance(self.checkpointer, EventLog):
             return parent
+        if parent.attempt.is_over:
+            return None
         outer = parent.attempt.run
         thread = merge_configs(self.config, config)["configurable"].get("thread_id")
         its_own = not outer.writer.durable or thread != outer.configurable.get("thread_id")

@@ -21,13 +21,13 @@ def link(previous: str, thread: str, offset: int, kind: str, at: str, payload: b
 
 
 @lru_cache(maxsize=1)
-def _second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+def _second(seconds: str) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(seconds)))
 
 
 def now() -> str:
-    seconds, micros = divmod(int(time.time() * 1e6), 1_000_000)
-    return f"{_second(seconds)}.{micros:06d}+00:00"
+    micros = str(int(time.time() * 1e6)).zfill(7)
+    return f"{_second(micros[:-6])}.{micros[-6:]}+00:00"
 
 
 def check(row: Row, previous: str, expected_offset: int) -> bytes:

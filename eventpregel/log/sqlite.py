@@ -51,9 +51,11 @@ class SqliteDatabase(sql.SqlDatabase):
             if self._locks.take(thread, lease.claim):
                 return lease
             raise sql.thread_busy(thread)
-        except OSError as error:
+        except BaseException as error:
             lease.release()
-            raise self._explain(error) from error
+            if isinstance(error, OSError):
+                raise self._explain(error) from error
+            raise
 
     def is_locked(self, thread: str) -> bool:
         self._require_open()

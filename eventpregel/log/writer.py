@@ -66,10 +66,10 @@ class LogWriter(Writer):
         self._lease = ledger.database.lock(name)
         try:
             self._start_from(ledger.latest(name).copy())
+            super().__init__(self._loaded.thread)
         except BaseException:
             self._lease.release()
             raise
-        super().__init__(self._loaded.thread)
 
     def _start_from(self, loaded: Loaded) -> None:
         self._loaded = loaded

@@ -5,6 +5,7 @@ calls so far, and each attempt *claims* them as its code meets them again.
 """
 
 from collections import Counter
+from itertools import count
 from typing import TYPE_CHECKING
 
 from eventpregel.core.deltas import same
@@ -44,23 +45,35 @@ class Claims:
     def pack(self, tree: Tree, name: str) -> Tree:
         return pack(tree, self.writer.thread.recent, name) if self.writer.durable else tree
 
-    def claim_child(self, scope: str, name: str, given: Tree) -> str:
-        """The id of this call of a subgraph: that of an earlier attempt's, if there was one."""
+    def claim_child(self, scope: str, name: str, given: Tree, *, in_order: bool = True) -> str:
+        """The id of this call of a subgraph: that of an earlier attempt's, if there was one.
+
+        An edit may have changed the input, so a call that comes `in_order` takes the next record
+        whatever its input. One that may have overtaken another must not take that one's.
+        """
         with self.writer.lock:
-            claims, graphs = self._claims(scope), self.writer.thread.graphs
+            children, taken = self.task.children, set().union(*self._claimed.values())
             free = [
-                (call, child)
-                for call, child in self.task.children.items()
-                if child.scope == scope
-                and call not in claims
-                and ((was := graphs[child.graph].outline)["name"] == name or IMPORTED in was)
+                call for call in children if call not in taken and self._fits(call, scope, name)
             ]
-            # Concurrent calls may come in any order, and an edit may have changed the input.
-            call = next((call for call, child in free if same(child.input, given)), None)
-            if call is None and len(free) > 1:
+            call = next((call for call in free if same(children[call].input, given)), None)
+            if call is None and free:
                 wanted = digest(given)
-                call = next((call for call, child in free if digest(child.input) == wanted), None)
+                call = next((c for c in free if digest(children[c].input) == wanted), None)
+            if call is None and free and (in_order or (len(free) == 1 and self._paused(free[0]))):
+                call = free[0]
             if call is None:
-                call = free[0][0] if free else str(len(self.task.children))
-            claims.add(call)
+                call = next(n for n in map(str, count()) if n not in children and n not in taken)
+            self._claims(scope).add(call)
             return call
+
+    def _fits(self, call: str, scope: str, name: str) -> bool:
+        child = self.task.children[call]
+        outline = self.writer.thread.graphs[child.graph].outline
+        if IMPORTED in outline:  # An import knows neither its name nor which tool called it.
+            return child.scope == scope or len(self.task.children) == 1
+        return child.scope == scope and outline["name"] == name
+
+    def _paused(self, call: str) -> bool:
+        frame = self.writer.thread.frames.get(self.task.children[call].ns)
+        return frame is not None and frame.status == "paused"

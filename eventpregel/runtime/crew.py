@@ -26,6 +26,7 @@ class Crew(ABC):
     def __init__(self, max_concurrency: int | None) -> None:
         self.threads = max_concurrency or DEFAULT_THREADS
         self.running: dict[Any, str] = {}
+        self._cancelled: set[Any] = set()
         self._done: deque[Any] = deque()
         self._pool: ThreadPoolExecutor | None = None
 
@@ -71,14 +72,24 @@ class Crew(ABC):
         self._done.append(job)
         self.wake()
 
-    def cancel(self) -> None:
-        """Stop what can be stopped. A blocking call that has begun runs to its end."""
+    def cancel(self, *, again: bool = False) -> bool:
+        """Stop what can be stopped: not a blocking call that has begun. True if any still runs."""
         for job in list(self.running):
-            job.cancel()
+            if again or job not in self._cancelled:  # Once each, so that its clean-up can await.
+                self._cancelled.add(job)
+                job.cancel()
+        return not all(job.done() for job in self.running)
+
+    def drain(self) -> None:
+        """Once all that it watches has ended: wait for a job that Ctrl-C made it lose sight of."""
+        self.ended()
+        self.running.clear()
+        self.close()
 
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(wait=not self.running, cancel_futures=True)
+            self._pool = None
 
     @abstractmethod
     def start(self, flow: Flow[BaseException | None], label: str, *, blocks: bool = False) -> None:

@@ -147,7 +147,7 @@ def perform(scope: Scope, live: Live, body: Request) -> Flow[Tree]:
 def record(scope: Scope, call: EffectCall, body: Callable[[], Any], *, is_async: bool) -> Flow[Any]:
     """The call's result: from the log, or from `body` and then in the log."""
     with in_flight(scope.journal, is_async=is_async):
-        let_go = yield from scope.journal.hold(call)
+        let_go = yield from scope.journal.hold(call.id)
         try:
             opened = yield from scope.journal.open(call)
             if isinstance(opened, Live):

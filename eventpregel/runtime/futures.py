@@ -93,7 +93,7 @@ class _Task:
     def _run(self, scope: Scope, call: EffectCall, args: Any, kwargs: Any) -> Flow[Any]:
         if scope.attempt.journal.is_stopping or scope.attempt.run.is_cancelled():
             raise Cancelled
-        let_go = yield from scope.journal.hold(call)
+        let_go = yield from scope.journal.hold(call.id)
         try:
             return (yield from self._attempts(scope, call, args, kwargs))
         finally:

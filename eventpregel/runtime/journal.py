@@ -16,6 +16,7 @@ from eventpregel.log.ledger import Ledger, Segment
 from eventpregel.runtime.flow import Commit, Flow, Join
 from eventpregel.runtime.flow import current_task as current_task
 from eventpregel.runtime.questions import Questions
+from eventpregel.runtime.signals import Paused
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
@@ -83,6 +84,7 @@ class Journal(Questions):
         self.loose_ends: list[Callable[[], Flow[None]]] = []
         """To run when the attempt ends, unless it is cancelled: they log streams left open."""
         self._held: dict[str, Future[None]] = {}
+        self._doubts: dict[str, Paused] = {}
         self._calls = 0
         self._served: set[str] = set()
         self._raised: list[_Raised] = []
@@ -116,12 +118,12 @@ class Journal(Questions):
         self._claims(call.scope).add(found)
         return attrs.evolve(call, id=found)
 
-    def hold(self, call: EffectCall) -> Flow[Callable[[], None]]:
+    def hold(self, call: str) -> Flow[Callable[[], None]]:
         """Wait until nobody else is making this very call. Returns how to let the next one in."""
         mine: Future[None] = Future()
-        while (holder := self._held.setdefault(call.id, mine)) is not mine:
+        while (holder := self._held.setdefault(call, mine)) is not mine:
             yield Join(holder)
-        return lambda: self._held.pop(call.id).set_result(None)
+        return lambda: self._held.pop(call).set_result(None)
 
     def open(self, call: EffectCall) -> Flow[Served | Live]:
         """Serve the call from the log, or log that it starts."""
@@ -154,7 +156,7 @@ class Journal(Questions):
                 key = record.idempotency_key
             args = self.pack(call.args, slot("args", self.task.node, call.name))
             flags = call.key, call.fresh_on_retry, call.at_most_once
-            self._check_open(self.is_over)
+            self.check_open(self.is_over)
             self.writer.append(
                 EffectStarted(
                     *self.place, call.id, call.name, args, call.digest, key, call.scope, *flags
@@ -169,7 +171,7 @@ class Journal(Questions):
         """Log how a call ended."""
         call, ms = live.call, round((time.perf_counter() - live.began) * 1000, 3)
         with self.writer.lock:
-            self._check_open()
+            self.check_open()
             result = error = None
             if outcome == "returned":
                 result = self.pack(value, slot("result", self.task.node, call.name))
@@ -180,16 +182,20 @@ class Journal(Questions):
             )
         yield Commit(self.writer)
 
-    def _check_open(self, too_late: bool = False) -> None:
+    def check_open(self, too_late: bool = False) -> None:
         frame = self.writer.thread.frames.get(self.run.ns)
         if too_late or frame is None or frame.tasks.get(self.task.id) is not self.task:
             raise RuntimeError(
-                f"An effect outlived its task, {self.task.node!r}, and cannot be logged."
+                f"A call outlived its task, {self.task.node!r}, and cannot be logged."
                 " Wait for the threads and coroutines that a node starts before it returns."
             )
 
     def _confirm(self, call: EffectCall, record: EffectRecord | None) -> Served | None:
         """Ask before an at-most-once call that may already have been made."""
+        if record is None and call.name in self._doubts:
+            raise self._doubts[
+                call.name
+            ]  # The node caught it and tries again, as a retry loop of its own would.
         reason, earlier = "its outcome is unknown", record
         if record is None:
             reason, earlier = "it was made with other arguments", self._rival(call)
@@ -208,7 +214,12 @@ class Journal(Questions):
             "answer_with": "'call' to make the call, or {'result': value} to go on without it",
         }
         while True:
-            answer = self.ask(f"{call.id}:{record.starts if record else 0}", question, bind=True)
+            try:
+                answer = self.ask(f"{call.id}:{self.tries(call)}", question, bind=True)
+            except Paused as doubt:
+                if not self._is_aside():
+                    self._doubts[call.name] = doubt
+                raise
             if answer == "call":
                 return None
             if type(answer) is dict and list(answer) == ["result"]:

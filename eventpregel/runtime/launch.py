@@ -1,13 +1,19 @@
 """A call of a graph, as a flow: open the run, execute it, and let go of what it held."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import Command, Interrupt
-from eventpregel.core.errors import InvalidUpdateError, LogError, ThreadBusyError
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import (
+    InvalidUpdateError,
+    LogError,
+    ThreadBusyError,
+    UnstorableValueError,
+)
 from eventpregel.core.events import EMPTY, Ending
 from eventpregel.core.ids import long_id
 from eventpregel.core.projection import Child, Projection
@@ -86,10 +92,10 @@ def take_thread(run: Run) -> None:
     """Attach the run to its log, which blocks, or to a thread that has none."""
     options = run.options
     if isinstance(options.checkpointer, EventLog):
-        writer: Writer = LogWriter(ledger_of(options.checkpointer), options.thread)
+        run.writer = LogWriter(ledger_of(options.checkpointer), options.thread)
     else:
-        writer = Writer(Projection(""))
-    run.attach(Session(writer, options.durability, options.tap))
+        run.writer = Writer(Projection(""))
+    run.attach(Session(run.writer, options.durability, options.tap))
 
 
 @contextmanager
@@ -176,18 +182,25 @@ def _nested(run: Run, parent: Scope, given: Any) -> Flow[Result]:
 
 
 def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
-    outer = parent.attempt.run
-    with in_flight(parent.attempt.journal, is_async=run.crew.is_async):
+    outer, journal = parent.attempt.run, parent.attempt.journal
+    journal.check_open(journal.is_over)
+    with in_flight(journal, is_async=run.crew.is_async), ExitStack() as cleanup:
         run.attach(outer.session)
-        try:
-            if outer.writer.durable and run.options.checkpointer is False:
-                _open_unlogged(run, parent, given)
-            elif (done := _open_child(run, parent, given)) is not None:
-                return finished_call(run, done)
+        cleanup.callback(run.crew.close)
+        cleanup.callback(run.streams.unwatch)
+        if outer.writer.durable and run.options.checkpointer is False:
+            _open_unlogged(run, parent, given)
             return (yield from _finish(run))
-        finally:
-            run.streams.unwatch()
-            run.crew.close()
+        tree, output = child_input(run, given)
+        call = journal.claim_child(
+            parent.path, run.program.name, tree, in_order=parent.is_in_order()
+        )
+        cleanup.callback((yield from journal.hold(call)))
+        child = journal.task.children.get(call)
+        if child is not None and child.values is not None:
+            return finished_call(run, child)
+        _open_child(run, parent, call, tree, output)
+        return (yield from _finish(run))
 
 
 def finished_call(run: Run, child: Child) -> Result:
@@ -206,8 +219,11 @@ def child_input(run: Run, given: Any) -> tuple[Tree, Output]:
 
 
 def _open_unlogged(run: Run, parent: Scope, given: Any) -> None:
-    attempt = parent.attempt
-    path = f"{parent.path}/{parent.journal.count(parent.path, 'subgraph')}"
+    attempt, what = parent.attempt, "subgraph"
+    if not parent.is_in_order():  # Calls side by side are told apart by their input.
+        with suppress(UnstorableValueError):
+            what = digest(run.codec.encode(given))
+    path = f"{parent.path}/{what}/{parent.journal.count(parent.path, what)}"
     writer = Writer(Projection("", seed=long_id(f"{attempt.task.id}/{path}")))
     host = Scope(attempt, parent.journal, path)
     run.attach(Session(writer, host=host), attempt.run.frame.child_ns(attempt.task))
@@ -215,28 +231,21 @@ def _open_unlogged(run: Run, parent: Scope, given: Any) -> None:
     start(run, *child_input(run, given))
 
 
-def _open_child(run: Run, parent: Scope, given: Any) -> Child | None:
-    """Log the start of the call; or return its record, if it has already run to its end."""
-    attempt, persistent = parent.attempt, run.options.checkpointer is True
-    outer, task = attempt.run, attempt.task
-    tree, output = child_input(run, given)
+def _open_child(run: Run, parent: Scope, call: str, tree: Tree, output: Output) -> None:
+    outer, task = parent.attempt.run, parent.attempt.task
+    child, persistent = task.children.get(call), run.options.checkpointer is True
+    ns = outer.frame.child_ns(task) + ("" if call == "0" else f"|{call}")
+    if persistent:
+        ns = _persistent_ns(parent, ns)
+    run.ns = ns if child is None else child.ns
+    nested = {"caller": (outer.ns, task.id, call, parent.path), "persistent": persistent}
     with run.writer.lock:
-        call = attempt.journal.claim_child(parent.path, run.program.name, tree)
-        child = task.children.get(call)
-        if child is not None and child.values is not None:
-            return child
-        ns = outer.frame.child_ns(task) + ("" if call == "0" else f"|{call}")
-        if persistent:
-            ns = _persistent_ns(parent, ns)
-        run.ns = ns if child is None else child.ns
         run.streams.watch()
-        nested = {"caller": (outer.ns, task.id, call, parent.path), "persistent": persistent}
         if child is None:
             start(run, tree, output, **nested)
         else:
             run.overlay.values.update(output.untracked)
             resume_nested(run, **nested)
-    return None
 
 
 def _persistent_ns(parent: Scope, ns: str) -> str:

@@ -20,7 +20,7 @@ from eventpregel.log import checkpoints
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.interrupts import addressed, match_answers
-from eventpregel.runtime.outputs import Output, encode
+from eventpregel.runtime.outputs import Output, complain, encode
 from eventpregel.runtime.run import Run
 
 
@@ -151,11 +151,25 @@ def start(run: Run, given: Tree, output: Output, **nested: Any) -> None:
     """Log a new input, which replaces whatever work was pending."""
     writer, graph = run.writer, run.declare()
     run.is_new_turn = True
+    _warn_of_open_calls(run)
     if writer.durable:
         given = pack(given, writer.thread.recent, slot("input", graph))
     _append_start(run, graph, "input", input=given, **nested)
     run.overlay.values.update(output.untracked)
     settle(run, [key for key, _ in output.untracked])
+
+
+def _warn_of_open_calls(run: Run) -> None:
+    thread = run.writer.thread
+    for frame in thread.frames.values() if run.parent is None else ():
+        for task in frame.tasks.values():
+            for record in task.effects.values() if task.writes is None else ():
+                if record.status == "started":
+                    complain(
+                        run.program,
+                        f"A new input drops the unfinished task {task.node!r}, whose call of"
+                        f" {record.name}() may have taken effect. To finish it instead, pass None.",
+                    )
 
 
 def _log_start(run: Run, output: Output | None) -> None:

@@ -298,15 +298,14 @@ class Run:
     def _wait_for_crew(self) -> Flow[None]:
         """A blocking node cannot be stopped, so its result is kept. A second Ctrl-C gives up."""
         crew = self.crew
-        crew.ended()
-        while crew.running:
-            crew.cancel()
+        while crew.cancel():
             try:
-                yield crew.pause(None)
+                yield crew.pause(0.05)  # Ctrl-C may have cut short the call that would wake it.
             except BaseException as again:
                 if not is_cancellation(again):
                     raise
-            crew.ended()
+                crew.cancel(again=True)
+        crew.drain()
 
     def _log_ending(self, error: BaseException, failed: bool) -> bool:
         writer = self.writer

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, Final, Generic, Protocol, TypeAlias
 
 import attrs
 from typing_extensions import TypeVar
 
-from eventpregel.runtime.flow import Request
+from eventpregel.runtime.flow import Request, current_task
 
 if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
@@ -78,7 +79,7 @@ class Observer(Protocol):
 class Scope:
     """A task, or an effect within one. Calls and questions are counted per scope."""
 
-    __slots__ = ("_journal", "attempt", "idempotency_key", "path", "spawned")
+    __slots__ = ("_journal", "attempt", "idempotency_key", "path", "spawned", "thread")
 
     def __init__(
         self,
@@ -90,6 +91,11 @@ class Scope:
         self.attempt, self._journal, self.path = attempt, journal, path
         self.idempotency_key = idempotency_key
         self.spawned = 0  # @task calls that have not ended
+        self.thread = get_ident()
+
+    def is_in_order(self) -> bool:
+        """Whether the caller is this scope's own code, not a thread or coroutine beside it."""
+        return self.thread == get_ident() and current_task() in (None, self.attempt.lane)
 
     @property
     def journal(self) -> "Journal":
@@ -117,7 +123,11 @@ def enclosing(config: Config | None) -> Scope | None:
     """The running task that a graph called with this config is part of, if any."""
     configurable = config.get("configurable") if isinstance(config, Mapping) else None
     scope = CURRENT.get() or (configurable or {}).get(SCOPE_KEY)
-    return scope if isinstance(scope, Scope) and not scope.attempt.is_over else None
+    if not isinstance(scope, Scope) or (
+        scope.attempt.is_over and scope.attempt.task.writes is not None
+    ):
+        return None  # Work that a finished node left running is on its own.
+    return scope
 
 
 def get_config() -> dict[str, Any]:

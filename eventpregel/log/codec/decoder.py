@@ -1,5 +1,6 @@
 """The walk from a tree to a fresh value."""
 
+import gc
 from collections.abc import Callable
 from itertools import chain, repeat
 from operator import contains
@@ -96,6 +97,8 @@ def has_fields(tree: Tree) -> bool:
 
 
 def _all_flat(dicts: list[dict[str, Tree]]) -> bool:
-    return not any(map(contains, dicts, repeat(TAG))) and SCALARS.issuperset(
-        map(type, chain.from_iterable(map(dict.values, dicts)))
-    )
+    if any(map(contains, dicts, repeat(TAG))):
+        return False
+    # A dict that the collector does not track holds no container, which spares a look inside.
+    unsure = filter(gc.is_tracked, dicts)
+    return SCALARS.issuperset(map(type, chain.from_iterable(map(dict.values, unsure))))
