@@ -8,6 +8,7 @@ pytest.importorskip("langchain_core")
 
 from langchain_core.language_models.fake_chat_models import FakeMessagesListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+from langchain_core.messages.content import create_text_block
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from pydantic import BaseModel, SecretStr
@@ -153,6 +154,18 @@ def test_a_changed_prompt_or_setting_diverges(log):
     assert_replays(graph("Be kind.", api_key="another"), log)
     assert "Be rude." in str(graph("Be rude.").replay(log, "t"))
     assert "temperature" in str(graph("Be kind.", temperature=1).replay(log, "t"))
+
+
+def test_content_blocks_and_streamed_structured_output_replay(log):
+    model = record_model(Parrot()).with_structured_output(Place, include_raw=True)
+
+    def ask(state):
+        first, *rest = model.stream([HumanMessage(content_blocks=[create_text_block("where?")])])
+        return {"value": sum(rest, first)}
+
+    app = line(Box, ask=ask).compile(checkpointer=log)
+    assert app.invoke({}, T)["value"]["parsed"] == Place(city="Oslo")
+    assert_replays(app, log)
 
 
 def test_a_resume_is_served_and_still_shows_in_the_stream(log, is_async):

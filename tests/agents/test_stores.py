@@ -214,9 +214,10 @@ def test_a_resume_repeats_no_write_and_a_replay_touches_no_store(log, make_store
 
 def test_a_node_sees_the_kind_of_store_that_it_was_given(make_store):
     given = make_store()
-    node = lambda s, store: {
-        "value": isinstance(store, type(given)) and isinstance(store, BaseStore)
-    }
+
+    def node(state, store):
+        return {"value": isinstance(store, type(given)) and isinstance(store, BaseStore)}
+
     assert line(Box, node=node).compile(store=given).invoke({}) == {"value": True}
 
 

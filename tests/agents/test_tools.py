@@ -187,6 +187,16 @@ def test_injected_arguments_arrive_unlogged_and_cannot_be_forged(log, tmp_path, 
     assert_replays(app, log)
 
 
+def test_optional_and_unannotated_parameters_are_filled_in_too():
+    def look(runtime, store: Annotated[BaseStore, InjectedStore] | None = None):
+        """Look."""
+        return f"{runtime.tool_call_id} {store is None}"
+
+    builder, given = line(tools=ToolNode([look])), calling(("look", {}))
+    assert answers(builder.compile().invoke(given)) == ["c0 True"]
+    assert answers(builder.compile(store=InMemoryStore()).invoke(given)) == ["c0 False"]
+
+
 def test_a_schema_of_its_own_need_not_list_the_runtime():
     class Arguments(BaseModel):
         item: str

@@ -1,17 +1,23 @@
 """Carries a run's config into LangChain, and LangChain's into a run."""
 
+from collections.abc import Iterator, Mapping
 from contextvars import Token
 from functools import partial
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.runnables.utils import AddableDict
 
 from eventpregel.integrations.langchain.handlers import Pulse, Tokens
+from eventpregel.log.codec import register_type
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import Config, Observer
+
+# What a chain of several branches streams, and so what a node that adds the chunks up may write.
+register_type(AddableDict, encode=dict, decode=AddableDict)
 
 
 def ambient_config() -> Config | None:
@@ -31,30 +37,57 @@ def observe(run: Run, given: Any) -> Observer:
         manager.remove_handler(handler)  # That of the calling task: ours get their own.
     if manager.handlers or "messages" in run.streams.modes:
         return _Tracer(run, given, manager)
-    return _Carrier()
+    return _Carrier(run)
 
 
 def _runs_user_code(attempt: Attempt) -> bool:
     return attempt.node.action is not None or bool(attempt.node.routers)
 
 
+class _Deferred(Mapping[str, Any]):
+    """An attempt's config, built only if it is read. Most nodes call nothing of LangChain's."""
+
+    __slots__ = ("_attempt",)
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    def __getitem__(self, key: str) -> Any:
+        return self._attempt.config[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._attempt.config)
+
+    def __len__(self) -> int:
+        return len(self._attempt.config)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+
 class _Carrier:
     """Makes a node's config the ambient one, so that what it calls need not be handed it."""
 
-    def __init__(self) -> None:
+    awaits = False
+
+    def __init__(self, run: Run) -> None:
+        self._must_edit = not run.config.keys().isdisjoint(("run_id", "run_name", "callbacks"))
         self._ambient: dict[Attempt, Token[Any]] = {}
 
     def open(self) -> Request | None:
         return None
 
     def enter(self, attempt: Attempt) -> Request | None:
-        if _runs_user_code(attempt):
-            config: Any = attempt.config
+        if not _runs_user_code(attempt):
+            return None
+        if self._must_edit or attempt.node.timeout is not None:
+            config = attempt.config
             # These name the graph's own run, and a model would take them for its own.
             config.pop("run_id", None)
             config.pop("run_name", None)
             config["callbacks"] = None if attempt.node.timeout is None else [Pulse(attempt)]
-            self._ambient[attempt] = var_child_runnable_config.set(config)
+        ambient: Any = _Deferred(attempt)
+        self._ambient[attempt] = var_child_runnable_config.set(ambient)
         return None
 
     def leave(self, attempt: Attempt, result: Any, error: BaseException | None) -> Request | None:
@@ -71,8 +104,10 @@ class _Carrier:
 class _Tracer(_Carrier):
     """Also reports a run tree: the graph, under it each attempt of a node, under that its calls."""
 
+    awaits = True
+
     def __init__(self, run: Run, given: Any, manager: Any) -> None:
-        super().__init__()
+        super().__init__(run)
         self._run, self._given, self._manager = run, given, manager
         self._spans: dict[Attempt | Run, Any] = {}
 
@@ -109,7 +144,7 @@ class _Tracer(_Carrier):
             manager.add_tags([f"graph:step:{attempt.step}"], inherit=False)
             yield from self._start(attempt, manager, attempt.input(), name=node.name)
             manager = self._spans[attempt].get_child()
-        for handler in config["callbacks"] or ():
+        for handler in config.get("callbacks") or ():
             manager.add_handler(handler)
         if "messages" in self._run.streams.modes:
             manager.add_handler(Tokens(attempt))

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Generic, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import Annotated, Any, Generic, Union, get_args, get_origin, get_type_hints
 
 import attrs
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId
@@ -70,6 +71,8 @@ def injections_of(tool: BaseTool) -> Injections:
     with suppress(NameError, TypeError):  # The schema has those that a tool's author could resolve.
         declared = get_type_hints(function, include_extras=True)
         hints |= {k: v for k, v in declared.items() if k in parameters and any(_marks(v))}
+    if "runtime" in parameters and parameters["runtime"].annotation is inspect.Parameter.empty:
+        hints["runtime"] = ToolRuntime
     suppliers, hidden = {}, set()
     for name, hint in hints.items():
         for mark in _marks(hint):
@@ -90,6 +93,9 @@ def _marks(hint: Any) -> Iterator[Any]:
                 yield mark
             elif isinstance(mark, type) and issubclass(mark, InjectedToolArg):
                 yield mark()
+    elif origin in (Union, UnionType):
+        for option in get_args(hint):
+            yield from _marks(option)
     elif isinstance(origin, type) and issubclass(origin, _DirectlyInjectedToolArg):
         yield origin
 

@@ -59,7 +59,16 @@ def _said(message: BaseMessage) -> dict[str, Any]:
     said = {name: value for name in _SAID if (value := getattr(message, name, None))}
     if getattr(message, "status", None) == "error":
         said["status"] = "error"
-    return {"role": role, "content": message.content, **said}
+    content = message.content
+    blocks = content if isinstance(content, str) else [_block(each) for each in content]
+    return {"role": role, "content": blocks, **said}
+
+
+def _block(block: Any) -> Any:
+    """LangChain makes up a random id for a content block too."""
+    if isinstance(block, dict) and str(block.get("id")).startswith("lc_"):
+        return {name: value for name, value in block.items() if name != "id"}
+    return block
 
 
 def _plain(settings: Mapping[Any, Any], *, names: bool = False) -> dict[str, Any]:
