@@ -32,7 +32,7 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-WORDS = ["the", "order", "was", "sent", "on", "time", "but", "a", "parcel", "came", "late", "so", "we", "refund", "part", "of", "it", "today"]
+SENTENCE = "the order was sent on time but a parcel came late so we refund part of it today"
 
 # From the change of a control to the end of the layout that it causes.
 TIMED = """async ([id, values]) => {
@@ -60,7 +60,7 @@ class Turn(TypedDict):
 
 @effect
 def model(turn: int) -> dict[str, str]:
-    words = Random(turn).choices(WORDS, k=20)
+    words = Random(turn).choices(SENTENCE.split(), k=20)
     return {"role": ("user", "assistant")[turn % 2], "content": " ".join(words)}
 
 

@@ -20,10 +20,18 @@ Entry: TypeAlias = dict[str, Any]
 Shown: TypeAlias = tuple[str, str, int]
 """One value of an event: its role, its key or target if it has one, and its number."""
 
-_SINGLE: Final = ("input", "args", "result", "value", "answer", "error")
-_NOT_PLAIN: Final = frozenset(
-    {*_SINGLE, "metadata", "writes", "routes", "updates", "outline", "initial", "saved", "channels"}
+_SINGLE: Final = ("input", "args", "result", "value", "response_schema", "answer", "error")
+"""The fields that hold one tree."""
+
+_COPIED: Final = frozenset(
+    {
+        *("ns", "step", "task", "node", "graph", "ms", "attempt", "then", "to_parent", "status"),
+        *("mode", "limit", "caller", "what_if", "source", "source_offset", "tasks", "nodes"),
+        *("call", "name", "outcome", "origin", "idempotency_key", "at_most_once"),
+        *("id", "breakpoint", "woke", "cancelled", "unscheduled"),
+    }
 )
+"""The plain fields that the page reads."""
 
 
 @attrs.define
@@ -57,12 +65,12 @@ class Cursor:
     def entry(self, number: int, body: ev.Body, after: Projection) -> Entry:
         """The entry of the event that `after` has just folded."""
         stored, ns = ev.payload(body), getattr(body, "ns", "")
-        entry = {name: field for name, field in stored.items() if name not in _NOT_PLAIN}
+        entry = {name: field for name, field in stored.items() if name in _COPIED and field != ""}
         frame = after.frames.get(ns)
         if frame is not None:
             mirror = self._follow(frame, number, body, after)
-            if values := list(self._shown(stored, resolve(body, after), mirror)):
-                entry["values"] = values
+            if type(body) not in (ev.StepPlanned, ev.VersionsBumped):  # These hold no values.
+                entry["values"] = list(self._shown(stored, resolve(body, after), mirror))
             entry |= links(body, frame, mirror.due)
             mirror.due = len(frame.agenda)
         elif type(body) is ev.RunEnded:

@@ -9,8 +9,11 @@ from eventpregel import (
     END,
     START,
     Command,
+    LastValue,
     MessagesState,
+    NodeBuilder,
     Overwrite,
+    Pregel,
     RetryPolicy,
     Send,
     StateGraph,
@@ -210,6 +213,19 @@ def functional(log):
     total.invoke([1, 2, 3], config("functional"))
 
 
+def channels(log):
+    """A graph with no start node, whose nodes wake on channels."""
+    nodes = {
+        "double": NodeBuilder().subscribe_only("a").do(lambda n: 2 * n).write_to("b"),
+        "spell": NodeBuilder().subscribe_only("b").do(str).write_to("c"),
+    }
+    keys = {key: LastValue(Any) for key in "abc"}
+    app = Pregel(
+        nodes=nodes, channels=keys, input_channels="a", output_channels=list(keys), checkpointer=log
+    )
+    app.invoke(4, config("channels"))
+
+
 def series(log, values, thread="series"):
     """One run for each value, which becomes the key `verdict`."""
     builder = StateGraph(Notes).add_node("keep", lambda state: {"verdict": state["verdict"]})
@@ -219,6 +235,6 @@ def series(log, values, thread="series"):
 
 
 def everything(log):
-    for scene in chat, fan_out, nested, failures, approval, steering, functional:
+    for scene in chat, fan_out, nested, failures, approval, steering, functional, channels:
         scene(log)
     return log

@@ -2,12 +2,14 @@
 
 import shlex
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from urllib.parse import urlencode
 
 import pytest
 
-from eventpregel import START, Command, EventLog, StateGraph, interrupt
+from eventpregel import END, START, Command, EventLog, StateGraph, interrupt
 from eventpregel.viewer import render
 from tests.viewer import scenes
 from tests.viewer.browser import find, offsets_of
@@ -67,6 +69,8 @@ def test_the_graph_lights_the_active_nodes(viewer, full_log, full_page):
 
     assert active("chat", "effect_started") == {"agent": "running"}
     assert active("chat", "task_wrote", node="tools") == {"tools": "done"}
+    assert len(view.texts(".edge.taken")) == 1
+    assert view.text(".edge.taken") == "use a tool"
     assert active("failures", "task_failed") == {"pay": "retrying"}
     assert active("failures", "writes_rejected") == {"left": "failed", "right": "failed"}
     assert active("fan-out", "step_planned", step=2) == {"index": "running", "read": "running"}
@@ -165,6 +169,29 @@ def test_the_fork_command_can_be_copied(viewer, log):
         *("eventpregel", "fork", "my logs/a.db", thread),
         *("--at", "3", "--into", f"{thread}-at-3"),
     ]
+
+
+@pytest.mark.parametrize("source", ["agent.db", "run.jsonl"])
+def test_the_fork_command_works(viewer, tmp_path, source):
+    with EventLog(tmp_path / "agent.db") as log:
+        scenes.series(log, [1, 2], "-t")
+        log.export("-t", tmp_path / "run.jsonl")
+        commands = viewer(render(log, source=source), "at=6").text("#command").split(" && ")
+    for command in commands:
+        subprocess.run([sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, check=True)
+    with EventLog(tmp_path / source.replace("run.jsonl", "forks.db")) as log:
+        assert log.state("-t-at-6")["verdict"] == 1
+
+
+def test_a_graph_too_dense_to_lay_out_still_shows_its_nodes(viewer, log):
+    names = [f"n{number}" for number in range(20)]
+    builder = StateGraph(scenes.Notes).add_edge(START, "n0")
+    for name in names:
+        builder.add_node(name, scenes.note(name))
+        builder.add_conditional_edges(name, lambda state: END, [*names, END])
+    builder.compile(checkpointer=log).invoke({"topic": ""}, scenes.config("t"))
+    view = viewer(render(log))
+    assert (len(view.texts(".node")), view.active()) == (20, {"n0": "done"})
 
 
 def test_the_fork_command_defuses_dashes_and_control_characters(viewer, log):

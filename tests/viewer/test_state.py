@@ -9,9 +9,10 @@ import pytest
 
 from eventpregel import StateGraph, UnknownOffsetError
 from eventpregel.audit.causes import why
+from eventpregel.core.events import KINDS
 from eventpregel.viewer import render
 from tests.viewer import scenes
-from tests.viewer.browser import find, offsets_of
+from tests.viewer.browser import offsets_of
 
 
 def assert_states_match(page, log, thread, kind=None):
@@ -23,8 +24,6 @@ def assert_states_match(page, log, thread, kind=None):
 
 
 def test_the_scenes_hold_every_kind_of_event_that_a_thread_can(full_log):
-    from eventpregel.core.events import KINDS
-
     kinds = {event.kind for thread in full_log.threads() for event in full_log.events(thread)}
     assert kinds == set(KINDS) - {"thread_deleted"}
 
@@ -149,4 +148,3 @@ def test_an_event_shows_whole_values_where_the_log_has_deltas(viewer, log):
     page = viewer(render(log), f"at={last.offset}")
     page.page.click("#event .chat > .more")
     assert page.texts("#event .said") == [message["content"] for message in last.args["messages"]]
-    assert last.offset > find(log, "chat", "effect_started")

@@ -24,8 +24,9 @@ function activeTasks(event) {
     }
     if (isBarrier(past)) past.cancelled?.forEach((task) => note(task, "cancelled"));
     if (past.kind === "step_planned") {
+      const path = nodePath(past.ns);
       for (const { id, node, triggers } of past.tasks) {
-        tasks.push({ path: nodePath(past.ns), node, triggers, phase: phases.get(id) ?? "running" });
+        tasks.push({ path, node, triggers, phase: phases.get(id) ?? "running" });
       }
     }
     if (past.kind === "step_planned" || (past.kind === "run_started" && past.mode === "input")) {

@@ -34,9 +34,9 @@ function relatives(branch) {
   return found;
 }
 
-/** Where the replay diverged. One that goes on past the recording does so after its last event. */
+/** Where a replay diverged, if any. One that goes on past the recording does so after its last event. */
 function divergentEvent(log) {
-  const { thread, offset } = log.data.divergence;
+  const { thread, offset } = log.data.divergence ?? {};
   return log.event(thread, offset) ?? log.threads.get(thread)?.events.at(-1);
 }
 

@@ -2,7 +2,8 @@
 
 const PREVIEW = 160;
 
-const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+const digits = (n) => String(n).replace(/\B(?=(\d{3})+$)/g, ",");
+const count = (n, noun) => `${digits(n)} ${noun}${n === 1 ? "" : "s"}`;
 const clip = (text, room) =>
   text.length > room ? `${text.slice(0, room - 1).toWellFormed()}…` : text;
 const nodeName = (node) => (node === START ? "start" : node === END ? "end" : node);
@@ -72,6 +73,8 @@ function previewTagged(tree, content, room) {
       );
       return preview(parts.join(""), room);
     }
+    case "numpy":
+      return `numpy(${preview(tree.get("dtype"), room)}, shape ${preview(tree.get("shape"))})`;
     case "float":
       return content;
   }
@@ -159,7 +162,7 @@ const DESCRIPTIONS = {
     "plain",
     "═",
     "Barrier",
-    listed(stateKeys(e.keys)) || (e.source ?? "no change"),
+    listed(stateKeys(e.keys)) || `(${e.source ?? "no change"})`,
   ],
   writes_rejected: (e, say) => ["bad", "✕", "Writes rejected", say("error")],
   state_edited: (e) => [
@@ -168,7 +171,12 @@ const DESCRIPTIONS = {
     `State edited${e.authors.length ? ` as ${tally(e.authors)}` : ""}`,
     outputOf(e),
   ],
-  branched: (e) => ["edit", "↱", e.offset ? "Went back to" : "Forked from", placeOf(e.before)],
+  branched: (e) => [
+    "edit",
+    "↱",
+    e.offset ? "Went back" : "Forked",
+    `${e.offset ? "to" : "from"} ${placeOf(e.before)}`,
+  ],
   run_ended: (e, say) => [
     ENDINGS[e.status],
     "■",

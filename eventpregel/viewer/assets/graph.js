@@ -102,7 +102,7 @@ function drawNode({ id, x, y, width, height, isGroup }) {
     svg("title", {}, id.split(":").map(nodeName).join(" › ")),
     svg("rect", { x: left, y: top, width, height, rx: kind === "terminal" ? height / 2 : 7 }),
     !isDot && svg("text", isGroup ? { x: left + 6, y: top - 8 } : { x, y }, labelOf(id)),
-    svg("text", { class: "badge", x: left + width, y: top - 6 }),
+    svg("text", { class: "badge", x: left + width - 12, y: top - 8 }),
   );
 }
 

@@ -1,7 +1,30 @@
 // The right pane: the chosen event, the state after it, and the command to fork there.
 
-const ROLE_LABELS = { args: "arguments", value: "question", write: "writes", send: "sends to" };
-const FACTS = ["task", "call", "idempotency_key", "at_most_once", "id", "limit", "graph", "hash"];
+const ROLE_LABELS = {
+  args: "arguments",
+  value: "question",
+  response_schema: "expects",
+  write: "writes",
+  send: "sends to",
+};
+const FACTS = [
+  "task",
+  "call",
+  "idempotency_key",
+  "at_most_once",
+  "what_if",
+  "id",
+  "limit",
+  "graph",
+  "hash",
+];
+
+/** An answer is shown under its question. */
+function questionOf({ kind, id, before }) {
+  if (kind !== "interrupt_answered") return [];
+  const asked = findBack(before, (past) => past.kind === "interrupt_raised" && past.id === id);
+  return asked.values.filter(([role]) => role === "value");
+}
 
 function showEvent(log, event, go) {
   const { tone, sign, title, detail } = outline(event);
@@ -12,7 +35,7 @@ function showEvent(log, event, go) {
     event.ms !== undefined && duration(event.ms),
     clock(event.at),
   ];
-  const values = (event.values ?? []).filter(([role, name]) =>
+  const values = [...questionOf(event), ...(event.values ?? [])].filter(([role, name]) =>
     role === "metadata" ? name !== "actor" : !isJoinKey(name),
   );
   const row = (index) => {
@@ -93,7 +116,7 @@ function showState(log, event, ns, { asJson, explain }) {
   ];
 }
 
-function showDivergence({ offset, node, summary, diff }, jump) {
+function showDivergence({ thread, offset, node, summary, diff }, jump) {
   const line = (text) =>
     h(
       `span${{ "+": ".added", "-": ".removed", "@": ".dim" }[/^ {0,2}(.)/.exec(text)?.[1]] ?? ""}`,
@@ -104,7 +127,7 @@ function showDivergence({ offset, node, summary, diff }, jump) {
       ".heading.bad",
       h("span.sign", "≠"),
       h("h2", "Replay diverged"),
-      h("button.link", { onclick: jump }, `at offset ${offset}`),
+      h("button.link", { onclick: jump }, `at ${thread} @${offset}`),
     ),
     h("p", node && h("b", `${nodeName(node)}: `), summary),
     diff && h("p.dim", "− recorded, + now"),

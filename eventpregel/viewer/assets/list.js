@@ -92,7 +92,7 @@ function eventLine(log, event, { where = false, tag = "" } = {}) {
   const { tone, sign, title, detail } = describe(log, event);
   const actor = actorOf(log, event);
   const place = where && pathOf(event);
-  const diverged = log.data.divergence && event === divergentEvent(log);
+  const diverged = event === divergentEvent(log);
   return h(
     `${tag}.line.${tone}`,
     { title: `${event.offset}: ${title} ${detail}` },

@@ -7,7 +7,7 @@ class App {
   constructor(log) {
     this.log = log;
     const go = (event) => event && this.go(event);
-    const scrubber = new Scrubber(go);
+    const scrubber = new Scrubber(go, divergentEvent(log));
     this.comparison = new Comparison(log, growBranches(log), {
       go,
       onChange: () => this.#noteAddress(),
@@ -46,7 +46,7 @@ class App {
       ...log.threads.values(),
     ];
     const thread = readable.find((each) => each?.count);
-    const divergent = !wanted.has("thread") && log.data.divergence && divergentEvent(log);
+    const divergent = !wanted.has("thread") && divergentEvent(log);
     const offset = /^\d+$/.test(wanted.get("at")) ? Number(wanted.get("at")) : undefined;
     const other = log.event(wanted.get("with"), Number(wanted.get("with-at")));
     this.comparison.close();

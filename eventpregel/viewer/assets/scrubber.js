@@ -15,7 +15,8 @@ class Scrubber {
   #offset = byId("offset");
   #canvas = byId("marks");
 
-  constructor(go) {
+  constructor(go, divergent) {
+    this.divergent = divergent;
     const to = (offset) => go(this.thread.events[offset]);
     this.#slider.oninput = () => to(this.#slider.valueAsNumber);
     this.#offset.onchange = () => {
@@ -71,5 +72,6 @@ class Scrubber {
     if (this.matches) return mark(this.matches, "accent", 14);
     this.thread.byTone ??= Map.groupBy(this.thread.events, (event) => outline(event).tone);
     for (const [tone, tall] of MARKS) mark(this.thread.byTone.get(tone) ?? [], tone, tall);
+    if (this.divergent?.thread === this.thread) mark([this.divergent], "bad", height);
   }
 }

@@ -128,13 +128,13 @@ function paged(length, from, row) {
   const rows = (start, stop) => Array.from({ length: stop - start }, (_, at) => row(start + at));
   const earlier = (stop) =>
     stop > 0 &&
-    expander(`${stop.toLocaleString("en")} earlier`, () => {
+    expander(`${digits(stop)} earlier`, () => {
       const start = Math.max(0, stop - 5 * PAGE);
       return [earlier(start), rows(start, stop)];
     });
   const later = (start) =>
     start < length &&
-    expander(`${(length - start).toLocaleString("en")} more`, () => {
+    expander(`${digits(length - start)} more`, () => {
       const stop = Math.min(length, start + 5 * PAGE);
       return [rows(start, stop), later(stop)];
     });

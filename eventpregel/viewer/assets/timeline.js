@@ -21,8 +21,8 @@ function stepRows(blocks, width) {
     const slowest = tasks.reduce((most, task) => Math.max(most, timeTaken(task) ?? 0), 0);
     for (let at = 0; at < tasks.length; at += across) {
       const cards = tasks.slice(at, at + across);
-      const longest = Math.max(1, ...cards.map((task) => task.events.length));
-      for (let from = 0; from < longest; from += CARD_LINES) {
+      const longest = Math.max(0, ...cards.map((task) => task.events.length));
+      for (let from = 0; from < longest || !from; from += CARD_LINES) {
         const height = CARD_HEAD + Math.min(CARD_LINES, longest - from) * CARD_LINE + CARD_GAP;
         rows.push({ block, cards, across, slowest, from, height, leads: !at && !from });
       }
@@ -123,9 +123,7 @@ class Timeline {
     const filtered = Object.values(query).some(Boolean);
     this.matches = filtered ? findEvents(this.log, this.thread, query) : this.thread.events;
     const total = count(this.thread.count, "event");
-    byId("matches").textContent = filtered
-      ? `${this.matches.length.toLocaleString("en")} of ${total}`
-      : total;
+    byId("matches").textContent = filtered ? `${digits(this.matches.length)} of ${total}` : total;
     byId("clear").hidden = !filtered;
     this.onMatches(filtered ? this.matches : undefined);
     this.#arrange(asSteps && !filtered);

@@ -81,7 +81,11 @@ class WhyPanel {
           ".used",
           paged(used.length, 0, (index) => line(used[index])),
         ),
-      h(".about", clock(event.at), reasons && [" · triggered by ", h("span.triggers", reasons)]),
+      h(
+        ".about",
+        reasons && ["triggered by ", h("span.triggers", reasons)],
+        h("time", clock(event.at)),
+      ),
     );
   }
 }
