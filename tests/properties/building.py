@@ -29,13 +29,15 @@ class World:
     Args:
         jitter: Seeds a short delay in each task, to vary the order in which they finish.
         vandal: Nodes and routers wreck, in place, every value that they can reach.
+        reducers: Where the state's reducers come from.
     """
 
-    def __init__(self, jitter=None, vandal=False):
-        self.jitter, self.vandal = jitter, vandal
+    def __init__(self, jitter=None, vandal=False, reducers=model):
+        self.jitter, self.vandal, self.reducers = jitter, vandal, reducers
         self.tamper = lambda name, outcome: outcome
         self._lock = threading.Lock()
         self._failed = set()
+        self._kept = {}
         self.forget()
 
     def forget(self):
@@ -60,8 +62,19 @@ class World:
         if self.vandal:
             wreck(value)
 
+    def keep(self, update, config):
+        """Hold on to a node's writes, and spoil those of the steps before in the same graph."""
+        graph = config["configurable"]["checkpoint_ns"].rpartition("|")[0]
+        step = config["metadata"]["langgraph_step"]
+        with self._lock:
+            kept = self._kept.setdefault(graph, [])
+            self.spoil([old for when, old in kept if when < step])
+            kept.append((step, list(update.values())))
+
 
 def wreck(value):
+    if hasattr(value, "content"):
+        value.content = "wrecked"
     if isinstance(value, model.Point):
         value = vars(value)
     if isinstance(value, dict | list | tuple):
@@ -72,7 +85,7 @@ def wreck(value):
 
 
 @cache
-def schemas(api, keys, reducers=model):
+def schemas(api, keys, plain, reducers):
     """The state, and a subgraph's input and output."""
 
     class Mean(api.BaseChannel):
@@ -113,8 +126,10 @@ def schemas(api, keys, reducers=model):
         "flash": Annotated[Any, api.EphemeralValue(object, guard=False)],
         "any": Annotated[Any, api.AnyValue(object)],
         "mean": Annotated[float, Mean(float)],
+        "messages": Annotated[list, api.add_messages],
         "scratch": Annotated[Any, api.UntrackedValue(object, guard=False)],
     }
+    hints |= dict.fromkeys((*model.PADDING, *(model.CORE_KEYS if plain else ())), Any)
     groups = (*model.CORE_KEYS, *keys), model.PASSED_ON, model.HANDED_BACK
     return [TypedDict("State", {key: hints[key] for key in group}) for group in groups]
 
@@ -145,9 +160,11 @@ async def _afinish(steps):
 class Builder:
     """User code is written once, as generators that yield whatever async code would await."""
 
-    def __init__(self, program, world, is_async=False, api=eventpregel, reducers=model):
+    def __init__(self, program, world, is_async=False, api=eventpregel):
         self.program, self.world, self.is_async, self.api = program, world, is_async, api
-        self.state, self.input, self.output = schemas(api, program.keys, reducers)
+        self.state, self.input, self.output = schemas(
+            api, program.keys, program.plain, world.reducers
+        )
         self.effects = {
             name: api.effect(self._effect(name), name=name, at_most_once=name == "once")
             for name in ("fetch", "once", "refused", "flaky", "ask_in_effect")
@@ -211,6 +228,7 @@ class Builder:
                 back = yield call(model.passed_on(state))
                 results.append({key: back[key] for key in model.HANDED_BACK})
             outcome = model.conclude(self.program, node, state, results)
+            world.keep(outcome.update, config)
             return self._result(world.tamper(name, outcome))
         finally:
             world.spoil([state, results])

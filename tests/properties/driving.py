@@ -36,7 +36,6 @@ class Driver:
         self.app = Builder(program, self.world, is_async, api).compile(log)
         self.answers_at_once = None  # None for all that are open
         self.before_call = lambda: None
-        self.chunks = []
         self.answered = Counter()
 
     @property
@@ -96,6 +95,19 @@ class Driver:
             conflict = conflict or self.finish(thread, given)
         return self.state(thread), conflict
 
+    def replay(self, recording, thread=None):
+        if self.is_async:
+            return asyncio.run(self.app.areplay(recording, thread))
+        return self.app.replay(recording, thread)
+
+    def check_replay(self, thread):
+        """The thread replays clean, and no effect is called for it."""
+        self.world.forget()
+        report = self.replay(self.log, thread)
+        if not report.ok:
+            raise AssertionError(f"{report}\n{timeline(self.log, report.divergence.thread)}")
+        assert self.world.calls == []
+
     def state(self, thread):
         return model.picture(self.log.state(thread))
 
@@ -104,8 +116,19 @@ def is_turn(event):
     return event.kind == "run_started" and event.ns == "" and event.mode == "input"
 
 
-def is_breakpoint(event):
-    return event.kind == "interrupt_raised" and event.breakpoint is not None
+def count_breakpoints(events):
+    """One that a crash or a failure kept from the caller fires again, and counts once."""
+    stops = (e for e in events if e.kind == "interrupt_raised" and e.breakpoint)
+    return len({(stop.ns, stop.step, stop.breakpoint) for stop in stops})
+
+
+def timeline(log, thread):
+    """For reading a failure."""
+    shown = ("ns", "node", "name", "mode", "source", "source_offset", "outcome", "status", "then")
+    return "\n".join(
+        " ".join(map(str, [e.offset, e.kind, *filter(None, map(e.fields.get, shown))]))
+        for e in log.events(thread)
+    )
 
 
 def rows(log, thread):
@@ -135,5 +158,5 @@ def cold_copy(log, thread):
 
 @contextmanager
 def snapshots_at_every_commit(wanted=True):
-    with mock.patch.object(snapshots, "is_due", lambda *_: wanted):
+    with mock.patch.object(snapshots, "is_due", return_value=wanted):
         yield

@@ -23,12 +23,16 @@ EXTRA_KEYS = (
     "any",
     "mean",
     "scratch",
+    "messages",
 )
+PADDING = tuple(f"pad{number}" for number in range(16))
+"""Plain keys that make a state wide."""
 PASSED_ON = ("chain", "clock", "fuel", "prompt")
 """What a Send carries and a subgraph takes in."""
 HANDED_BACK = ("trail", "chain")
 """What a subgraph returns."""
 
+MESSAGE_IDS = ("m0", "m1", None)
 ACTS = ("fetch", "once", "spawn", "refused", "flaky", "ask", "ask_in_effect")
 
 
@@ -38,6 +42,7 @@ class Jump(NamedTuple):
     ahead: tuple = ()
     back: tuple = ()
     sends: tuple = ()
+    alone: bool = False  # one target at most
 
 
 class Node(NamedTuple):
@@ -77,6 +82,7 @@ class Program(NamedTuple):
     turns: tuple
     limit: int = 100
     exotic: bool = True  # writes values that JSON lacks
+    plain: bool = False  # no key has a reducer, and one task runs at a time
 
 
 class Push(NamedTuple):
@@ -115,10 +121,19 @@ def exact(value):
 
 def picture(state):
     """A state, for comparing. The untracked key stands outside every promise."""
-    return {key: exact(state[key]) for key in sorted(state) if key in _COMPARED}
+    state = {key: state[key] for key in sorted(state) if key in _COMPARED}
+    if "messages" in state:
+        state["messages"] = list(map(_message, state["messages"]))
+    return {key: exact(value) for key, value in state.items()}
 
 
-_COMPARED = {*CORE_KEYS, *EXTRA_KEYS} - {"scratch"}
+def _message(message):
+    """A dict or a LangChain object alike. An id that the engine made up differs by branch."""
+    fields = message if isinstance(message, dict) else vars(message)
+    return fields["content"], fields.get("id") if fields.get("id") in MESSAGE_IDS else None
+
+
+_COMPARED = {*CORE_KEYS, *EXTRA_KEYS, *PADDING} - {"scratch"}
 
 
 def number(*parts):
@@ -188,6 +203,8 @@ def _write(key, state, n, exotic):
             return f"word {n} " * 5
         case "topic" | "archive":
             return [n, [n]] if n % 2 else n
+        case "messages":
+            return [{"role": "user", "content": f"hello {n}", "id": MESSAGE_IDS[n % 3]}]
         case "mean":
             return n % 100
         case "scratch":
@@ -212,7 +229,7 @@ def choose(jump, state, n):
         # Now and then two Sends are identical.
         arg = passed_on(state) | {"chain": n % 7 * index, "clock": state["clock"] + 1}
         chosen.append(Push(name, arg))
-    return tuple(chosen)
+    return tuple(chosen[-1:] if jump.alone else chosen)
 
 
 def passed_on(state):

@@ -12,7 +12,16 @@ from tests.properties.model import Outcome, Push, Replace
 
 MAX_TASKS = 24
 
+
+def merge_messages(old, new):
+    [message] = new
+    if message["id"] is not None and any(known["id"] == message["id"] for known in old):
+        return [message if known["id"] == message["id"] else known for known in old]
+    return old + new
+
+
 REDUCERS = {
+    "messages": (list, merge_messages),
     "trail": (list, lambda old, new: old + new),
     "text": (str, lambda old, new: old + new),
     "chain": (int, model.chain),
@@ -20,6 +29,7 @@ REDUCERS = {
     "pile": (list, model.pile),
     "table": (dict, model.table),
 }
+ONE_WRITE = ("last", "prompt", *model.PADDING)
 FLEETING = ("topic", "flash", "any")
 
 
@@ -57,16 +67,16 @@ def interpret(program, max_tasks=MAX_TASKS):
     return oracle.expected
 
 
-def apply(values, updates):
+def apply(values, updates, plain):
     """The values after the (node, update) pairs, taken in order."""
-    values = dict(values)
+    values = {key: value for key, value in values.items() if key not in FLEETING}
     for key in {key: None for _, update in updates for key in update if key != "scratch"}:
         writers = [node for node, update in updates if key in update]
         writes = deepcopy([update[key] for _, update in updates if key in update])
         replacing = [n for n, w in zip(writers, writes, strict=True) if isinstance(w, Replace)]
-        if len(replacing) > 1 or (key in ("last", "prompt") and len(writes) > 1):
+        if len(replacing) > 1 or (key in ONE_WRITE and len(writes) > 1):
             raise Conflict(key, (replacing or writers)[-1])
-        values[key] = _merge(key, deepcopy(values.get(key)), writes)
+        values[key] = writes[-1] if plain else _merge(key, deepcopy(values.get(key)), writes)
     return values
 
 
@@ -101,7 +111,7 @@ class Oracle:
         self.memories = {}
 
     def blank(self, graph):
-        keys = (*model.CORE_KEYS, *self.program.keys)
+        keys = () if self.program.plain else (*model.CORE_KEYS, *self.program.keys)
         values = {key: REDUCERS[key][0]() for key in keys if key in REDUCERS}
         return {"values": values, "arrived": {join: set() for join in graph.joins}}
 
@@ -116,6 +126,8 @@ class Oracle:
             pulls = ready if ready or pushes else set(due)
             if due - pulls:
                 self.note("a deferred node waits")
+            if due and pushes and not ready:
+                self.note("a deferred node waits for Sends alone")
             if pulls & history:
                 self.note("a node runs again")
             history |= pulls
@@ -131,6 +143,8 @@ class Oracle:
             for outcome in outcomes:
                 if outcome.to_parent:
                     self.note("a Command goes to the parent")
+                    if len(outcomes) > 1:
+                        self.note("a Command goes to the parent beside other tasks")
                     return outcome._replace(to_parent=False)
             names = [name for name, _ in tasks]
             self.barrier(
@@ -153,8 +167,7 @@ class Oracle:
                     due.add(target)
 
     def barrier(self, graph, memory, updates):
-        kept = {key: value for key, value in memory["values"].items() if key not in FLEETING}
-        memory["values"] = apply(kept, updates)
+        memory["values"] = apply(memory["values"], updates, self.program.plain)
         if len(updates) > 1:
             self.note("tasks run side by side")
         if graph is self.program.graph:
@@ -174,7 +187,10 @@ class Oracle:
             self.note("a Command routes")
         if node.router:
             self.note("a router runs")
-            goto += model.route(node, shown(apply(memory["values"], [(node.name, outcome.update)])))
+            if any(key in memory["values"] and key not in outcome.update for key in FLEETING):
+                self.note("a router follows a fleeting value")
+            preview = apply(memory["values"], [(node.name, outcome.update)], self.program.plain)
+            goto += model.route(node, shown(preview))
         if any(isinstance(target, Push) for target in goto):
             self.note("a Send")
         return outcome._replace(goto=goto)
@@ -189,6 +205,8 @@ class Oracle:
             self.note(f"a subgraph with checkpointer={node.graph.memory}")
             memory = self.blank(node.graph)
             if node.graph.memory:
+                if node.name in self.memories:
+                    self.note("a subgraph remembers an earlier call")
                 memory = self.memories.setdefault(node.name, memory)
             state = self.run(node.graph, memory, model.passed_on(seen))
             if isinstance(state, Outcome):

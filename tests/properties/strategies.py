@@ -19,6 +19,7 @@ class Allowed(NamedTuple):
 
     pauses: bool = True  # questions, breakpoints, and failures that end a run
     conflicts: bool = True
+    plain: bool = True  # a state without reducers, for which the engine has fast paths
     portable: bool = False  # only what LangGraph is meant to do alike
     max_tasks: int = MAX_TASKS
 
@@ -110,24 +111,50 @@ def _with_subgraph(draw, allowed, keys, drawn, index, depth):
     return Node(node.name, graph=graph, **wiring)
 
 
-def inputs(fuel):
-    return st.fixed_dictionaries(
-        {"fuel": fuel, "chain": st.integers(0, 99), "prompt": st.just(["be brief " * 20])}
-    )
+def _in_single_file(graph):
+    """The graph with its forks taken out, so that it needs no reducer."""
+    names, rewired = [node.name for node in graph.nodes], []
+    for index, node in enumerate(graph.nodes):
+        following, jump = tuple(names[index + 1 : index + 2]), node.router or node.goto
+        jump = jump and jump._replace(ahead=following, sends=jump.sends[:1], alone=True)
+        rewired.append(
+            node._replace(
+                edges=() if jump else following,
+                router=node.router and jump,
+                goto=None if node.router else jump,
+                escape=None,
+                overwrites=(),
+                graph=node.graph and _in_single_file(node.graph),
+            )
+        )
+    return graph._replace(nodes=tuple(rewired), entry=graph.entry[:1], joins=())
+
+
+@st.composite
+def inputs(draw, most_fuel, padding):
+    given = {"fuel": draw(st.integers(0, most_fuel)), "chain": draw(st.integers(0, 99))}
+    given |= {key: model.sample(n, exotic=False) for n, key in enumerate(padding[1:])}
+    return given | {"clock": 0, "prompt": ["be brief " * 20]}
 
 
 @st.composite
 def programs(draw, **limits):
     allowed = Allowed(**limits)
-    keys = draw(some(model.EXTRA_KEYS, 6, 2))
-    graph = draw(graphs(allowed, keys))
-    turns = [draw(inputs(st.integers(0, 4)))]
+    # LangGraph cannot save a subgraph's untracked value unless it is one that it could store.
+    keys = [key for key in model.EXTRA_KEYS if key != "scratch" or not allowed.portable]
+    plain = allowed.plain and draw(one_in(7))
+    keys = ("last",) if plain else draw(some(keys, 6, 2))
+    padding = model.PADDING if draw(one_in(6)) else ()
+    graph = draw(graphs(allowed, keys + padding[:2]))
+    graph = _in_single_file(graph) if plain else graph
+    turns = [draw(inputs(4, padding))]
     if allowed.pauses and draw(one_in(4)):
-        turns.append(draw(inputs(st.integers(0, 8))))
+        turns.append(draw(inputs(8, padding)))
     # A subgraph that keeps no log starts over when resumed, so it would never get past a low limit.
     forgetful = any(node.graph and node.graph.memory is False for node in graph.walk())
     hurried = allowed.pauses and not allowed.portable and not forgetful and draw(one_in(6))
-    program = Program(graph, keys, tuple(turns), 2 if hurried else 100, not allowed.portable)
+    limit = 2 if hurried else 100
+    program = Program(graph, keys + padding, tuple(turns), limit, not allowed.portable, plain)
     return _settled(program, allowed, keep_conflict=allowed.conflicts and draw(one_in(4)))
 
 
@@ -162,6 +189,8 @@ def features(program, expected):
     facts = {
         "a conflict of writes": expected.conflict,
         "a breakpoint": expected.breakpoints,
+        "no reducers": program.plain,
+        "a wide state": model.PADDING[0] in program.keys,
         "two turns": len(program.turns) > 1,
         "the recursion limit": len(expected.barriers) > 4 > program.limit,
         "a subgraph in a subgraph": any(n.count("_") > 1 for n in +expected.tasks),

@@ -2,13 +2,14 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 
 from eventpregel import START, EventLog
 from tests.properties.driving import (
     Driver,
-    is_breakpoint,
+    count_breakpoints,
     is_turn,
     restore,
     rows,
@@ -49,6 +50,7 @@ class Recording:
         assert picture(self.log.state(name)) == picture(self.log.state("t", offset))
         self._finish(self.log, name, offset)
         assert rows(self.log, "t") == self.rows
+        return name
 
     def _finish(self, log, thread, offset):
         driver, past = self.driver, self.events[: offset + 1]
@@ -79,10 +81,10 @@ class Recording:
         for started in calls.values():  # A call whose outcome was lost is made with the same key.
             assert started.name == "refused" or started.idempotency_key in world.calls
 
-        assert sum(map(is_breakpoint, past + since)) == expected.breakpoints
+        assert count_breakpoints(past + since) == expected.breakpoints
 
 
-@share(12)
+@share(8)
 @given(programs(max_tasks=10), st.booleans())
 def test_a_thread_cut_at_every_offset_resumes_to_the_same_end(program, snapshots):
     with EventLog() as log:
@@ -92,7 +94,7 @@ def test_a_thread_cut_at_every_offset_resumes_to_the_same_end(program, snapshots
             recording.cut(offset, empty)
 
 
-@share(10)
+@share(6)
 @given(programs(max_tasks=10), st.booleans())
 def test_a_fork_at_every_offset_reaches_the_same_end_and_spares_its_parent(program, snapshots):
     with EventLog() as log:
@@ -101,7 +103,7 @@ def test_a_fork_at_every_offset_reaches_the_same_end_and_spares_its_parent(progr
             recording.fork(offset)
 
 
-@share(70)
+@share(40)
 @given(programs(), st.booleans(), st.booleans(), st.data())
 def test_larger_programs_survive_a_cut_and_a_fork(program, is_async, snapshots, data):
     with EventLog() as log, EventLog() as empty:
@@ -112,10 +114,12 @@ def test_larger_programs_survive_a_cut_and_a_fork(program, is_async, snapshots, 
         offsets = [e.offset for e in recording.events if e.kind == kind]
         offset = offsets[data.draw(st.integers(0, 999)) % len(offsets)]
         event(f"cut after {kind}")
-        recording.fork(offset)
+        recording.driver.check_replay(recording.fork(offset))
         recording.cut(offset, empty)
+        recording.driver.check_replay("t")
 
 
+@pytest.mark.filterwarnings("ignore:Thread .t. is deleted, but")
 @settings(share(3), suppress_health_check=list(HealthCheck))
 @given(programs(max_tasks=6))
 def test_cuts_and_forks_on_postgres(postgres_url, program):

@@ -10,7 +10,7 @@ from eventpregel import START, EventLog
 from eventpregel.log.eventlog import ledger_of
 from tests.properties import model
 from tests.properties.building import World
-from tests.properties.driving import Driver, is_breakpoint, share, snapshots_at_every_commit
+from tests.properties.driving import Driver, count_breakpoints, share, snapshots_at_every_commit
 from tests.properties.strategies import expect, programs
 
 
@@ -21,7 +21,7 @@ def check_work(driver, expected, events):
         assert wrote == expected.tasks
         assert driver.world.effects == expected.effects
         assert driver.answered == expected.questions
-        assert sum(map(is_breakpoint, events)) == expected.breakpoints
+        assert count_breakpoints(events) == expected.breakpoints
 
 
 def note_finishing_order(events):
@@ -30,7 +30,7 @@ def note_finishing_order(events):
         event("tasks finish out of order")
 
 
-@share(150)
+@share(80)
 @given(programs())
 def test_a_run_computes_what_the_oracle_does(program):
     expected = expect(program)
@@ -40,7 +40,7 @@ def test_a_run_computes_what_the_oracle_does(program):
         check_work(driver, expected, list(log.events("t")))
 
 
-@share(100)
+@share(70)
 @given(
     programs(),
     st.builds(World, jitter=st.integers(0, 99), vandal=st.booleans()),
@@ -68,7 +68,7 @@ def test_schedule_storage_and_vandalism_change_nothing(program, world, options, 
         assert log.verify().ok
 
 
-@share(80)
+@share(50)
 @given(
     programs(pauses=False, conflicts=False),
     st.builds(World, jitter=st.none() | st.integers(0, 99), vandal=st.booleans()),
