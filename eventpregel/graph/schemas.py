@@ -80,6 +80,9 @@ def _hints(cls: type) -> dict[str, Any]:
 def read_schema(source: Any) -> Schema:
     cls = source if get_origin(source) is Annotated else get_origin(source) or source
     names = _field_names(cls)
+    is_plain_class = names is None and isinstance(cls, type) and bool(_hints(cls))
+    if is_plain_class:  # Its annotations name the keys, and nodes get a dict.
+        names = list(_hints(cls))
     if names is None:
         if not (isinstance(cls, type) or get_origin(source) or source is Any):
             raise TypeError(
@@ -97,7 +100,8 @@ def read_schema(source: Any) -> Schema:
             managed[name] = marks[0].compute
         else:
             channels[name] = _channel(name, hint)
-    return Schema(source, channels, Reads(list(channels), False, _builder(cls), managed))
+    build = None if is_plain_class else _builder(cls)
+    return Schema(source, channels, Reads(list(channels), False, build, managed))
 
 
 def _bare(hint: Any) -> Any:

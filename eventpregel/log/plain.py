@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from eventpregel.core.trees import TAG, Tree
 
+_HARMLESS: Final = "\xa0\u200d"  # a space that does not break, and the joiner inside emoji
 _PAIRS: Final = ("dict", "counter", "ordereddict", "defaultdict")
 
 
@@ -60,7 +61,10 @@ def printable(text: str) -> str:
     """The text with control and direction characters spelled out."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(
+        c if c.isprintable() or c in _HARMLESS else c.encode("unicode_escape").decode()
+        for c in text
+    )
 
 
 def _pieces(tree: Tree, width: int) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from hashlib import sha256
 from typing import Any, Final
+from zlib import crc32
 
 import attrs
 import orjson
@@ -20,8 +21,15 @@ from eventpregel.core.projection import (
 )
 from eventpregel.log.database import Snapshot
 
-LAYOUT: Final = 1
-"""Raise this when `Projection` or the fold changes shape. Other layouts are ignored."""
+_FOLD_REVISION: Final = 1
+"""Raise this when the fold comes to put other values in the same fields."""
+
+_FIELDS: Final = [
+    *([field.name for field in attrs.fields(cls)] for cls in (Projection, Frame, Task)),
+    *(cls._fields for cls in (Checkpoint, Child, Declaration, Due, EffectRecord, Intent, Question)),
+]
+LAYOUT: Final = crc32(repr([_FOLD_REVISION, _FIELDS]).encode())
+"""Snapshots of any other layout are ignored."""
 
 MIN_BYTES: Final = 16_000
 _MAX_OPEN_ITEMS: Final = 64

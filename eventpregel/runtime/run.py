@@ -29,7 +29,7 @@ from eventpregel.core.trees import Codec
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.crew import Crew, Slots
-from eventpregel.runtime.flow import Cancelled, Commit, Flow, drive
+from eventpregel.runtime.flow import Cancelled, Commit, Flow, current_task, drive
 from eventpregel.runtime.journal import Journal, Tap
 from eventpregel.runtime.options import Durability, Options
 from eventpregel.runtime.outputs import complain
@@ -204,11 +204,17 @@ class Run:
             yield from self.checkpoint()
         if streams.own is not None:
             yield from streams.deliver()
-        if lone and not (self.crew.is_async or streams.is_live or self.options.step_timeout):
+        if lone and self._runs_inline:
             outcome = copy_context().run(drive, run_task(self, tasks[0]))
             return (outcome is not None or tasks[0].writes is None) and self._has_paused([outcome])
         outcomes = yield from self._side_by_side(tasks)
         return self._has_paused([outcomes.get(task.id) for task in tasks])
+
+    @cached_property
+    def _runs_inline(self) -> bool:
+        """Not under the caller's event loop, which a node would take for one that it can use."""
+        is_watched = self.streams.is_live or self.options.step_timeout
+        return not (self.crew.is_async or is_watched or current_task())
 
     def _has_paused(self, outcomes: Sequence[BaseException | None]) -> bool:
         """Raises the first failure in task order, so that which one is raised is not a race."""

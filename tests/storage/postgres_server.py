@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -76,8 +77,8 @@ def _unavailable(reason):
     (pytest.fail if os.environ.get("EVENTPREGEL_REQUIRE_ALL") else pytest.skip)(reason)
 
 
-@pytest.fixture(scope="session")
-def postgres_server():
+@contextmanager
+def running_server(fsync=False):
     if not all(map(importlib.util.find_spec, ["psycopg", "psycopg_pool"])):
         _unavailable('psycopg is not installed: pip install "eventpregel[postgres]"')
     initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb") or [""])
@@ -85,11 +86,17 @@ def postgres_server():
         _unavailable("no PostgreSQL server is installed: initdb was not found")
     with tempfile.TemporaryDirectory(prefix="eventpregel-postgres-") as folder:
         server = PostgresServer(Path(initdb).resolve().parent, Path(folder))
-        server.start()
+        server.start(fsync)
         try:
             yield server
         finally:
             server.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with running_server() as server:
+        yield server
 
 
 @pytest.fixture

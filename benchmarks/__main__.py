@@ -1,0 +1,137 @@
+"""Run the benchmarks and print their tables: `python -m benchmarks [NAME ...]`."""
+
+import argparse
+import json
+import os
+import platform
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from typing import NamedTuple
+
+from benchmarks import chart
+from benchmarks.growth import GROWTH
+
+BOTH = ("langgraph", "langgraph-delta")
+
+
+class Comparison(NamedTuple):
+    title: str
+    unit: str
+    target: float
+    rivals: tuple[str, ...] = ("langgraph",)
+    beside: str | None = None  # a workload of ours to take in the same rounds
+    rounds: int = 5
+
+
+COMPARISONS = {
+    "loop": Comparison("1,000-step loop with a router, no checkpointer", "step", 10),
+    "loop-sqlite": Comparison("the loop on SQLite, `fsync=False`", "step", 5),
+    "loop-fsync": Comparison("the loop with fsync", "step", 3, beside="bare-commit"),
+    "fan-out": Comparison("2,000 Sends into a list", "task", 8, BOTH, "fan-out-20000", 3),
+    "many-threads": Comparison("200 threads of 10 steps under asyncio", "step", 8, rounds=3),
+    "chat": Comparison("chat of 1,000 turns", "turn", 8, BOTH, rounds=1),
+    "chat-langchain": Comparison("the chat with LangChain messages", "turn", 5, BOTH, rounds=1),
+    "start-up": Comparison("process start to first result", "run", 5),
+    "postgres-1": Comparison("the loop on PostgreSQL, 1 worker", "step", 3, rounds=3),
+    "postgres-4": Comparison("the loop on PostgreSQL, 4 workers", "step", 3, rounds=3),
+}
+BESIDE = {
+    "bare-commit": ("a step with fsync, against a bare SQLite commit", 1.7),
+    "fan-out-20000": ("time per task, 20,000 Sends against 2,000", 1.5),
+}
+
+
+def take(name, engine, scale):
+    """One sample, in a process of its own, so that neither engine inherits the other's heap."""
+    print(f"{name} on {engine}", file=sys.stderr)
+    command = [sys.executable, "-m", "benchmarks.workloads", name, engine, str(scale)]
+    environment = {**os.environ, "LANGSMITH_TRACING": "false"}
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def median(samples, what="seconds"):
+    return statistics.median(sample[what] for sample in samples)
+
+
+def duration(seconds):
+    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
+
+
+def verdict(met):
+    return "met" if met else "**missed**"
+
+
+def compare(name, scale, rounds):
+    """The row of one comparison, its ratio, and the rows about ourselves that come with it."""
+    spec = COMPARISONS[name]
+    samples, beside = {engine: [] for engine in ("eventpregel", *spec.rivals)}, []
+    for _ in range(rounds or spec.rounds):
+        for engine, taken in samples.items():
+            taken.append(take(name, engine, scale))
+        if spec.beside:
+            beside.append(take(spec.beside, "eventpregel", scale))
+    if len({json.dumps(each["result"]) for taken in samples.values() for each in taken}) > 1:
+        raise SystemExit(f"The engines disagree on the result of {name}: {samples}")
+
+    ours, best = median(samples["eventpregel"]), min(spec.rivals, key=lambda e: median(samples[e]))
+    ratio = median(samples[best]) / ours
+    theirs = duration(median(samples[best])) + (" (DeltaChannel)" if "delta" in best else "")
+    row = [f"{spec.title}, a {spec.unit}", theirs, duration(ours), f"{ratio:.1f}×"]
+    row += [f"{spec.target}×", verdict(ratio >= spec.target)]
+    extra = []
+    if beside:
+        (what, limit), times = BESIDE[spec.beside], [ours, median(beside)]
+        first, second = times if spec.beside == "bare-commit" else reversed(times)
+        figure = f"{first / second:.2f}× ({duration(first)} against {duration(second)})"
+        extra.append((what, figure, f"at most {limit}×", first / second <= limit))
+    if name == "chat":
+        size, plain, delta = (median(taken, "bytes") / 1e6 for taken in samples.values())
+        figure = f"{size:.1f} MB (LangGraph: {plain:,.0f} MB, or {delta:.0f} with DeltaChannel)"
+        extra.append(("the chat's file, for 1 MB of text", figure, "at most 7 MB", size <= 7))
+    return row, ratio, extra
+
+
+def table(header, rows):
+    if rows:
+        for row in header, ["---"] * len(header), *rows:
+            print("|", " | ".join(row), "|")
+        print()
+
+
+def main():
+    names = [*COMPARISONS, *GROWTH]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {names}")
+    parser.add_argument("--rounds", type=int, help="samples of each engine, for every comparison")
+    parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, to try things out")
+    parser.add_argument("--chart", metavar="PNG", help="draw the comparisons")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"no benchmark is named {sorted(unknown)}; choose from {names}")
+
+    rows, ratios, own = [], {}, []
+    for name in options.names or names:
+        if name in COMPARISONS:
+            row, ratio, extra = compare(name, options.shrink, options.rounds)
+            ratios[COMPARISONS[name].title] = ratio, COMPARISONS[name].target
+            rows.append(row)
+            own += extra
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                own += GROWTH[name](folder, options.shrink)
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()},"
+        f" SQLite {sqlite3.sqlite_version}, LangGraph {version('langgraph')}\n"
+    )
+    table(["workload", "LangGraph", "eventpregel", "faster by", "target", ""], rows)
+    table(["measure", "figure", "target", ""], [[*row[:3], verdict(row[3])] for row in own])
+    if options.chart and ratios:
+        chart.draw(ratios, options.chart)
+
+
+if __name__ == "__main__":
+    main()

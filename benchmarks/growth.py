@@ -1,0 +1,165 @@
+"""eventpregel against itself: what must not grow, and by how much it does.
+
+Each function yields rows of (what, figure, target, whether the target is met).
+"""
+
+import itertools
+import os
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from typing import TypedDict
+
+import orjson
+
+import eventpregel as ep
+from benchmarks.engines import EventPregel
+from benchmarks.workloads import config, counter, sample, timed
+
+
+def _at_most(what, ratio, limit, detail):
+    return what, f"{ratio:.2f}× ({detail})", f"at most {limit}×", ratio <= limit
+
+
+def _median(call, repeats=9):
+    return statistics.median(timed(call)[0] for _ in range(repeats))
+
+
+def _long_log(path, events):
+    with ep.EventLog(path, fsync=False) as log:
+        counter(EventPregel(), log, events // 3).invoke({"n": 0}, config())
+    return path
+
+
+def _cold(path, action):
+    """The time of one action on a log that has just been opened."""
+    times = []
+    for _ in range(9):
+        with ep.EventLog(path, fsync=False) as log:
+            times.append(timed(action, counter(EventPregel(), log, 0), log)[0])
+    return statistics.median(times)
+
+
+def long_threads(folder, scale):
+    short = _long_log(os.path.join(folder, "short.db"), 3000)
+    long = _long_log(os.path.join(folder, "long.db"), 300_000 // scale)
+    names = map(str, itertools.count())
+    actions = {
+        "cold `get_state`": lambda app, log: app.get_state(config()),
+        "`fork`": lambda app, log: log.fork("t", into=next(names)),
+        "`get_state_history(limit=10)`": lambda app, log: [
+            *app.get_state_history(config(), limit=10)
+        ],
+    }
+    for what, action in actions.items():
+        few, many = _cold(short, action), _cold(long, action)
+        detail = f"{many * 1e3:.2f} ms against {few * 1e3:.2f}"
+        yield _at_most(f"{what}, 300,000 events against 3,000", many / few, 3, detail)
+
+    with closing(sqlite3.connect(long)) as connection:
+        connection.execute("DELETE FROM snapshots")
+        connection.commit()
+
+        def read_and_parse():
+            for row in connection.execute(
+                "SELECT * FROM events WHERE thread = 't' ORDER BY offset"
+            ):
+                orjson.loads(row[4])
+
+        def fold():
+            with ep.EventLog(long, readonly=True) as log:
+                log.state("t")
+
+        pairs = [(timed(read_and_parse)[0], timed(fold)[0]) for _ in range(3)]
+    reading, folding = map(statistics.median, zip(*pairs, strict=True))
+    detail = f"{folding:.2f} s against {reading:.2f}"
+    yield _at_most("a full fold against reading and parsing its rows", folding / reading, 4, detail)
+
+
+_PEAK = """
+import sys, eventpregel
+with eventpregel.EventLog(sys.argv[1], readonly=True) as log:
+    assert {call}
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+def memory(folder, scale):
+    path = _long_log(os.path.join(folder, "million.db"), 1_000_000 // scale)
+    calls = {"verify": "log.verify().ok", "export": "log.export('t', sys.argv[1] + '.jsonl')"}
+    for what, call in calls.items():
+        peak = int(subprocess.check_output([sys.executable, "-c", _PEAK.format(call=call), path]))
+        megabytes = peak / 1000
+        what = f"peak memory of `{what}`, a million events"
+        yield what, f"{megabytes:.0f} MB", "under 200 MB", megabytes < 200
+
+
+def idle_parts(folder, scale):
+    steps = 2000 // scale
+
+    def step_time(nodes=0, keys=0, value=0):
+        untouched = {f"key{i}": value for i in range(keys)}
+        builder = ep.StateGraph(TypedDict("Wide", dict.fromkeys(["n", *untouched], object)))
+        builder.add_node("add", lambda state: {"n": state["n"] + 1}).add_edge(ep.START, "add")
+        builder.add_conditional_edges("add", lambda s: "add" if s["n"] < steps else ep.END)
+        for i in range(nodes):
+            builder.add_node(f"idle{i}", lambda state: None)
+        with ep.EventLog(os.path.join(tempfile.mkdtemp(dir=folder), "log.db"), fsync=False) as log:
+            app, names = builder.compile(log), map(str, itertools.count())
+            return (
+                _median(lambda: app.invoke({"n": 0, **untouched}, config(next(names))), 3) / steps
+            )
+
+    plain = step_time()
+    for what, shape in {
+        "1,000 idle nodes": {"nodes": 1000},
+        "1,000 untouched keys, each a number": {"keys": 1000},
+        "1,000 untouched keys, each a list": {"keys": 1000, "value": [1]},
+    }.items():
+        wide = step_time(**shape)
+        detail = f"{wide * 1e6:.0f} µs against {plain * 1e6:.0f}"
+        yield f"a step with {what}", f"{wide / plain:.2f}× ({detail})", "flat", wide < 1.2 * plain
+
+
+def chat_bytes(folder, scale):
+    small, large = (sample("chat", scale=scale, turns=turns)["bytes"] for turns in (1000, 10_000))
+    detail = f"{large / 1e6:.1f} MB against {small / 1e6:.1f}"
+    yield _at_most("the chat's file, 10,000 turns against 1,000", large / small, 11, detail)
+
+
+def _burn(rounds):
+    return {"total": [sum(i * i % 7 for i in range(rounds))]}
+
+
+def ray(folder, scale):
+    import operator
+    from typing import Annotated
+
+    from tests.remote.cluster import local_cluster
+
+    class Totals(TypedDict):
+        total: Annotated[list, operator.add]
+
+    builder = ep.StateGraph(Totals).add_node("burn", _burn)
+    builder.add_conditional_edges(ep.START, lambda s: [ep.Send("burn", 5_000_000 // scale)] * 16)
+    with local_cluster(num_cpus=2):
+        apps = builder.compile(), builder.compile(executor=ep.RayExecutor())
+        apps[1].invoke({})  # starts the workers
+        rounds = [[timed(app.invoke, {}) for app in apps] for _ in range(3)]
+    assert all(threads[1] == remote[1] for threads, remote in rounds)
+    threads, remote = (statistics.median(each[side][0] for each in rounds) for side in (0, 1))
+    figure = f"{threads / remote:.2f}× faster ({remote:.2f} s against {threads:.2f})"
+    what = "16 CPU-bound tasks on Ray with 2 cores, against threads"
+    yield what, figure, "1.6× faster", threads / remote >= 1.6
+
+
+GROWTH = {
+    "long-threads": long_threads,
+    "memory": memory,
+    "idle": idle_parts,
+    "chat-bytes": chat_bytes,
+    "ray": ray,
+}

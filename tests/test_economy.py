@@ -1,0 +1,138 @@
+"""What a run costs in bytes and commits. Time is for the benchmarks."""
+
+import hashlib
+import subprocess
+import sys
+from operator import add
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+import pytest
+
+import eventpregel as ep
+from benchmarks.workloads import sample
+from eventpregel.log.eventlog import ledger_of
+from tests.replay.shop import THREAD, line
+
+
+class Appended(TypedDict):
+    messages: Annotated[list, add]
+
+
+class Replaced(TypedDict):
+    messages: list
+    text: str
+
+
+def message(number):
+    return {"role": "user", "content": hashlib.shake_128(str(number).encode()).hexdigest(250)}
+
+
+def whole_state(state):
+    earlier = state.get("messages", [])
+    return {**state, "messages": [*earlier, message(len(earlier))]}
+
+
+@ep.effect
+def model(messages):
+    return message(len(messages))
+
+
+def sends_the_state(log):
+    builder = ep.StateGraph(Appended).add_node("reply", lambda s: {"messages": [message(-1)]})
+    builder.add_conditional_edges(ep.START, lambda state: ep.Send("reply", state))
+    return builder.compile(log)
+
+
+def asks_with_the_state(state):
+    ep.interrupt(state)
+
+
+SHAPES = {
+    "a node returns its whole state": (lambda log: line(Replaced, log, a=whole_state), "text"),
+    "a turn passes through a subgraph": (
+        lambda log: line(Replaced, log, sub=line(Replaced, a=whole_state)),
+        "text",
+    ),
+    "an effect gets the conversation": (
+        lambda log: line(Appended, log, a=lambda s: {"messages": [model(s["messages"])]}),
+        "messages",
+    ),
+    "a Send carries the conversation": (sends_the_state, "messages"),
+    "a question shows the conversation": (
+        lambda log: line(Appended, log, a=asks_with_the_state),
+        "messages",
+    ),
+    "add_messages merges a subgraph's whole list": (
+        lambda log: line(
+            ep.MessagesState, log, sub=line(ep.MessagesState, a=lambda s: {"messages": "ok"})
+        ),
+        "messages",
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bytes_grow_with_what_changed(shape):
+    build, key = SHAPES[shape]
+    log = ep.EventLog()
+    app, sizes = build(log), [0]
+    for turn in range(90):
+        app.invoke({key: [message(turn)] if key == "messages" else "next"}, THREAD)
+        if turn % 30 == 29:
+            sizes += ledger_of(log).database.query("SELECT sum(length(payload)) FROM events")[0]
+    assert len(log.state("t")["messages"]) >= 90
+    assert sizes[3] - sizes[2] < 1.1 * (sizes[1] - sizes[0])
+
+
+def test_a_chat_of_a_thousand_turns_fits_in_seven_megabytes():
+    assert sample("chat")["bytes"] < 7_000_000
+
+
+@pytest.mark.parametrize(("durability", "commits"), [("sync", 6), ("exit", 1)])
+def test_a_sequential_graph_commits_once_a_step(monkeypatch, durability, commits):
+    log = ep.EventLog()
+    database, writes = ledger_of(log).database, []
+    write = database.write
+    monkeypatch.setattr(database, "write", lambda batches: writes.append(write(batches)))
+    app = line(Appended, log, **{name: lambda s: {"messages": [1]} for name in "abcde"})
+    app.invoke({}, THREAD, durability=durability)
+    assert len(writes) == commits
+
+
+def test_a_wide_state_reads_as_a_narrow_one_does():
+    keys = [f"key{i}" for i in range(40)]
+    seen = []
+
+    def node(update):
+        def run(state):
+            seen.append({key: state.get(key) for key in keys[:4]})
+            state["key1"].append("changed in place")
+            return update
+
+        return run
+
+    app = line(
+        TypedDict("Wide", dict.fromkeys(keys, object)),
+        a=node({"key0": 1}),
+        b=node({"key2": ["was a number"]}),
+        c=node({"key3": "new"}),
+        d=node({"key1": [2]}),
+        e=node(None),
+    )
+    app.invoke(dict.fromkeys(keys[4:], 0) | {"key0": 0, "key1": [1], "key2": 0})
+    assert [list(each.values()) for each in seen] == [
+        [0, [1, "changed in place"], 0, None],
+        [1, [1, "changed in place"], 0, None],
+        [1, [1, "changed in place"], ["was a number"], None],
+        [1, [1, "changed in place"], ["was a number"], "new"],
+        [1, [2, "changed in place"], ["was a number"], "new"],
+    ]
+
+
+def test_the_benchmarks_run_and_the_engines_agree():
+    pytest.importorskip("langgraph.checkpoint.sqlite")
+    command = [sys.executable, "-m", "benchmarks", "chat", "idle", "--shrink=100"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert "| chat of 1,000 turns, a turn |" in output
+    assert "| a step with 1,000 idle nodes |" in output
