@@ -142,3 +142,22 @@ def test_a_cached_task_is_shared_by_runs(run):
     draw = task(cache_policy=CachePolicy())(lambda key, left=[3, 2, 1]: left.pop())
     main = entrypoint(cache=InMemoryCache())(lambda key: draw(key).result())
     assert [run.invoke(main, key) for key in "aba"] == [1, 2, 1]
+
+
+def test_a_task_can_ignore_an_argument_that_cannot_be_stored(run, log):
+    call = task(ignore=["function"])(lambda function: function())
+    assert run.invoke(entrypoint(log)(lambda given: call(lambda: given).result()), 3) == 3
+
+
+async def triple(number):
+    return number * 3
+
+
+@pytest.mark.parametrize(("work", "expected"), [(double, 4), (task(triple), 6)])
+def test_a_blocking_call_works_under_a_running_event_loop_as_in_a_notebook(any_log, work, expected):
+    main = entrypoint(any_log)(lambda number: work(number).result())
+
+    async def cell():
+        return main.invoke(2, THREAD)
+
+    assert asyncio.run(cell()) == expected

@@ -177,3 +177,12 @@ def test_a_bulk_edit_is_all_or_nothing(run, log):
     with pytest.raises(InvalidUpdateError, match="one write a step"):
         run.bulk_update(app, [[StateUpdate({"count": 0}, "a")], clash])
     assert kinds(log) == before
+
+
+def test_a_new_turn_drops_the_writes_of_an_unfinished_step(run, log):
+    builder = graph(
+        "START a", "START b", b=lambda state: ask("ok?")(state) if state["count"] else None
+    )
+    app = builder.compile(log)
+    assert run.invoke(app, {"count": 1})["trail"] == ["a"]
+    assert run.invoke(app, {"count": 0})["trail"] == ["a"]

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pydantic
 import pytest
 
 from eventpregel import END, START, Command, EmptyInputError, EventLog, Send, interrupt
@@ -155,3 +156,24 @@ def test_none_needs_something_to_continue(run, any_log):
 def test_a_question_outside_a_node_is_an_error():
     with pytest.raises(RuntimeError, match="only inside a running node"):
         interrupt("ok?")
+
+
+def test_breakpoints_can_be_set_on_the_compiled_graph(run, log):
+    app = graph("START a b").compile(log)
+    app.interrupt_before_nodes = ["b"]
+    assert run.invoke(app, {}) == {"trail": ["a"]}
+
+
+class Verdict(pydantic.BaseModel):
+    amount: int
+
+
+def test_an_answer_that_breaks_its_schema_leaves_the_question_open(run, log):
+    app = graph("START a", a=lambda _: {"trail": [interrupt("?", response_schema=Verdict)]})
+    app = app.compile(log)
+    (asked,) = run.invoke(app, {})["__interrupt__"]
+    assert asked.response_schema == Verdict.model_json_schema()
+    with pytest.raises(pydantic.ValidationError, match="amount"):
+        run.invoke(app, Command(resume={"amount": "all"}))
+    assert run.state(app).interrupts == (asked,)
+    assert run.invoke(app, Command(resume={"amount": "5"})) == {"trail": [Verdict(amount=5)]}

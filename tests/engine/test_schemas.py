@@ -203,3 +203,10 @@ def test_an_input_that_is_no_state_is_refused_before_anything_is_logged(run, log
     with pytest.raises(InvalidUpdateError, match=r"'hello' is not a state\. Give a dict"):
         run.invoke(graph("START a").compile(log), "hello")
     assert log.threads() == []
+
+
+def test_a_parameter_of_another_type_keeps_its_default(run):
+    def sign(state, writer: str = "the clerk", config: int = 3):
+        return {"trail": [writer, config]}
+
+    assert run.invoke(graph("START a", a=sign).compile(), {}) == {"trail": ["the clerk", 3]}
