@@ -100,7 +100,7 @@ def chat(engine, path, scale, langchain=False, turns=1000):
         content = hashlib.shake_128(f"{role}{number}".encode()).hexdigest(TEXT_BYTES // 2)
         if langchain:
             return (HumanMessage if role == "user" else AIMessage)(content)
-        return {"role": role, "content": content}
+        return {"speaker": role, "content": content}  # DeltaChannel would convert one with a role
 
     class State(TypedDict):
         messages: Annotated[list, engine.reducer(api.add_messages if langchain else operator.add)]

@@ -76,6 +76,24 @@ from eventpregel.runtime.views import PregelTask, StateSnapshot
 if TYPE_CHECKING:
     from eventpregel.audit import Explanation, StateDiff, ThreadStatus, diff, status, why
     from eventpregel.audit.causes import UnknownKeyError
+    from eventpregel.integrations.http import record_client
+
+    # These need an extra, so they stay out of __all__, which `import *` would load.
+    from eventpregel.integrations.langchain.models import record_model as record_model
+    from eventpregel.integrations.langchain.tools import InjectedState as InjectedState
+    from eventpregel.integrations.langchain.tools import InjectedStore as InjectedStore
+    from eventpregel.integrations.langchain.tools import ToolNode as ToolNode
+    from eventpregel.integrations.langchain.tools import ToolRuntime as ToolRuntime
+    from eventpregel.integrations.langchain.tools import tools_condition as tools_condition
+    from eventpregel.integrations.langgraph_import import ImportReport, import_langgraph
+    from eventpregel.integrations.ray import RayExecutor as RayExecutor
+    from eventpregel.log.stores import (
+        BaseStore,
+        InMemoryStore,
+        InvalidNamespaceError,
+        Item,
+        LogStore,
+    )
     from eventpregel.log.verify import Verification
 
 # Loaded on first use: they are slow to import, or need an optional extra.
@@ -107,6 +125,7 @@ __all__ = [
     "START",
     "AnyValue",
     "BaseChannel",
+    "BaseStore",
     "BinaryOperatorAggregate",
     "CachePolicy",
     "Command",
@@ -128,14 +147,19 @@ __all__ = [
     "GraphOutput",
     "GraphRecursionError",
     "GraphWarning",
+    "ImportReport",
     "InMemoryCache",
+    "InMemoryStore",
     "Interrupt",
+    "InvalidNamespaceError",
     "InvalidUpdateError",
     "IsLastStep",
+    "Item",
     "LastValue",
     "LiveCallError",
     "LogBusyError",
     "LogError",
+    "LogStore",
     "MessagesState",
     "NamedBarrierValue",
     "NodeBuilder",
@@ -182,9 +206,11 @@ __all__ = [
     "get_store",
     "get_stream_writer",
     "idempotency_key",
+    "import_langgraph",
     "interrupt",
     "now",
     "random",
+    "record_client",
     "register_type",
     "status",
     "task",

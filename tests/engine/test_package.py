@@ -6,18 +6,20 @@ import sys
 import eventpregel
 
 PUBLIC = """
-END MISSING REMOVE_ALL_MESSAGES START AnyValue BaseChannel BinaryOperatorAggregate CachePolicy
-Command CompiledGraph CompiledStateGraph CorruptLogError Divergence Durability EmptyChannelError
-EmptyInputError EphemeralValue Event EventLog EventPregelError Explanation GraphBubbleUp
-GraphChangedError GraphInterrupt GraphOutput GraphRecursionError GraphWarning InMemoryCache
-Interrupt InvalidUpdateError IsLastStep LastValue LiveCallError LogBusyError LogError MessagesState
-NamedBarrierValue NodeBuilder NodeError NodeTimeoutError Overwrite ParentCommand Pregel PregelTask
-QuestionChangedError Recovery RemainingSteps ReplayReport RetryPolicy Runtime Send StateDiff
-StateGraph StateSnapshot StateUpdate StoredError StoredObject StoredTypeError StreamMode
-StreamWriter ThreadBusyError ThreadStatus TimeoutPolicy Topic UnknownInterruptError UnknownKeyError
+AnyValue BaseChannel BaseStore BinaryOperatorAggregate CachePolicy Command CompiledGraph
+CompiledStateGraph CorruptLogError Divergence Durability END EmptyChannelError EmptyInputError
+EphemeralValue Event EventLog EventPregelError Explanation GraphBubbleUp GraphChangedError
+GraphInterrupt GraphOutput GraphRecursionError GraphWarning ImportReport InMemoryCache InMemoryStore
+Interrupt InvalidNamespaceError InvalidUpdateError IsLastStep Item LastValue LiveCallError
+LogBusyError LogError LogStore MISSING MessagesState NamedBarrierValue NodeBuilder NodeError
+NodeTimeoutError Overwrite ParentCommand Pregel PregelTask QuestionChangedError REMOVE_ALL_MESSAGES
+Recovery RemainingSteps ReplayReport RetryPolicy Runtime START Send StateDiff StateGraph
+StateSnapshot StateUpdate StoredError StoredObject StoredTypeError StreamMode StreamWriter
+ThreadBusyError ThreadStatus TimeoutPolicy Topic UnknownInterruptError UnknownKeyError
 UnknownOffsetError UnknownThreadError UnstorableValueError UntrackedValue Verification WhatIf
 add_messages diff effect entrypoint get_config get_runtime get_store get_stream_writer
-idempotency_key interrupt now random register_type status task uuid4 why
+idempotency_key import_langgraph interrupt now random record_client register_type status task uuid4
+why
 """
 
 PLAIN_RUN = """
