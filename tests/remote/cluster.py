@@ -19,6 +19,7 @@ _SETTINGS = {
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",  # Starting one again takes a second.
     # A busy machine must not make Ray kill a test's workers.
     "RAY_memory_monitor_refresh_ms": "0",
 }

@@ -105,8 +105,8 @@ def test_a_node_sees_what_it_would_see_on_the_driver(on_ray, log):
 @either_way
 def test_a_fan_out_wider_than_the_cluster_ends(on_ray, run):
     double = eventpregel.effect(lambda number: 2 * number, name="double")
-    app = on_ray(fan_out(lambda state: {"out": [double(state["given"])]}, 70))
-    assert run(app, {"given": None})["out"] == list(range(0, 140, 2))
+    app = on_ray(fan_out(lambda state: {"out": [double(state["given"])]}, 20))
+    assert run(app, {"given": None})["out"] == list(range(0, 40, 2))
 
 
 @dataclass

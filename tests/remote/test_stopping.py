@@ -64,20 +64,27 @@ def test_a_call_that_outlasts_a_timeout_is_not_made_again(on_ray, marks):
     assert marks.all().count("call") == 1
 
 
-@pytest.mark.parametrize("timed", ["node", "subgraph"])
-def test_signs_of_life_put_off_an_idle_timeout(on_ray, timed):
+@pytest.mark.parametrize("timed", ["node", "subgraph", "caller"])
+def test_signs_of_life_put_off_an_idle_timeout(on_ray, marks, timed):
     async def busy(state, runtime):
-        for _ in range(20):
-            await asyncio.sleep(0.1)
+        for _ in range(15):
             runtime.heartbeat() if timed == "node" else runtime.stream_writer("alive")
+            await asyncio.sleep(0.1)
+        marks.add("outlived the limit")
         await asyncio.Event().wait()
 
-    node = busy if timed == "node" else side_by_side(busy).compile()
-    app = on_ray(side_by_side(("n", node), timeout=TimeoutPolicy(idle_timeout=1)))
+    async def caller(state):
+        await inner.ainvoke(state)
+
+    inner = side_by_side(busy).compile()
+    node = {"node": busy, "subgraph": inner, "caller": caller}[timed]
+    # A busy machine may take over a second to find a worker, so some attempts may end early.
+    patient = AT_ONCE._replace(max_attempts=20, retry_on=lambda _: not marks.all())
+    limit = TimeoutPolicy(idle_timeout=1)
+    app = on_ray(side_by_side(("n", node), timeout=limit, retry_policy=patient))
     with pytest.raises(NodeTimeoutError) as caught:
         ainvoke(app, {"given": 1})
-    assert caught.value.kind == "idle"
-    assert caught.value.elapsed > 2
+    assert (caught.value.kind, marks.all()) == ("idle", ["outlived the limit"])
 
 
 def test_cancelling_stops_an_async_node_and_keeps_its_effects(on_ray, log, marks):

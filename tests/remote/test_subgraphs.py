@@ -63,7 +63,7 @@ def test_a_subgraph_pauses_resumes_and_replays_locally(on_ray, log, marks, run, 
     assert report.ok, report
 
 
-@each_kind
+@pytest.mark.parametrize("kind", [called, awaited])
 def test_nested_subgraphs_end_on_a_full_cluster(on_ray, marks, kind):
     def caller(state):
         marks.add("holds a CPU")
@@ -71,11 +71,8 @@ def test_nested_subgraphs_end_on_a_full_cluster(on_ray, marks, kind):
         return called(middle)(state)
 
     leaves = fan_out(lambda state: {"out": [state["given"]]}, 2).compile()
-    middle = fan_out(kind(leaves), 2).compile(name="middle")
-    if kind is as_node:  # Two of them cannot both write `given`.
-        middle = side_by_side(("only", leaves)).compile()
-    out = invoke(on_ray(fan_out(caller, 3)), {"given": None})["out"]
-    assert out == [0, 1] * (3 if kind is as_node else 6)
+    middle = side_by_side(("as_node", fan_out(kind(leaves), 2).compile())).compile()
+    assert invoke(on_ray(fan_out(caller, 3)), {"given": None})["out"] == [0, 1] * 6
 
 
 def test_a_called_subgraph_spreads_over_the_cpus_that_are_free(on_ray, marks):
@@ -132,6 +129,22 @@ def test_retrying_the_caller_repeats_only_the_effect_that_failed(on_ray, marks, 
     app = on_ray(side_by_side(("outer", called(inner)), retry_policy=AT_ONCE))
     assert invoke(app, {"given": 1})["out"] == ["sound", "flaky"]
     assert marks.all() == ["sound", "flaky", "flaky"]
+
+
+@each_kind
+def test_the_tasks_of_a_subgraph_without_a_log_keep_their_effects_apart(on_ray, log, marks, kind):
+    draw = effect(lambda: marks.add("draw"), name="draw")
+
+    def asks(state):
+        return {"out": [draw(), interrupt("go?")]}
+
+    inner = side_by_side(("first", lambda state: {"out": [draw()]}))
+    inner.add_node(asks).add_edge("first", "asks")
+    app = on_ray(side_by_side(("outer", kind(inner.compile(checkpointer=False)))))
+    invoke(app, {"given": 1})
+    assert invoke(app, Command(resume="go"))["out"] == [1, 2, "go"]
+    assert app.replay(log, "t").ok
+    assert marks.all() == ["draw", "draw"]
 
 
 def test_a_caller_killed_in_mid_call_goes_on_where_its_subgraph_got(on_ray, log, marks):

@@ -39,6 +39,7 @@ class Desk:
         self.begun: asyncio.Future[None] = loop.create_future()
         self._closed: asyncio.Future[None] = loop.create_future()
         self._serving: set[asyncio.Task[Any]] = set()
+        self._lane = self._journal.lane
         self._scopes = {attempt.scope.path}
         self._subgraphs: dict[int, _Subgraph] = {}
         self._numbers = itertools.count()
@@ -63,6 +64,7 @@ class Desk:
         await asyncio.gather(*(subgraph.stop() for subgraph in self._subgraphs.values()))
         if self._serving:
             await asyncio.wait(self._serving)
+        self._journal.lane = self._lane
 
     def rewind(self) -> None:
         """The worker has died, and the node will run again from the top."""
@@ -123,8 +125,9 @@ class Desk:
     async def on_identify(self, call: EffectCall) -> str:
         return self._journal.identify(call).id
 
-    async def on_open(self, call: EffectCall) -> tuple[Served | Live, EffectRecord]:
+    async def on_open(self, call: EffectCall, aside: bool) -> tuple[Served | Live, EffectRecord]:
         self._scopes.add(call.id)
+        self._comes(aside)
         opened = await adrive(self._journal.open(call))
         if isinstance(opened, Live):
             opened = opened._replace(call=attrs.evolve(call, args=None))
@@ -140,14 +143,12 @@ class Desk:
         self._journal.retry(blame(self._journal, calls, Exception()), scope)
 
     async def on_ask(self, aside: bool, scope: str, value: Tree, how: Mapping[str, Any]) -> Tree:
-        journal = self._journal
-        with journal.writer.lock:
-            # Only the worker can tell whether the question comes from the node's own coroutine.
-            lane, journal.lane = journal.lane, self if aside else None
-            try:
-                return journal.ask(scope, value, **how)
-            finally:
-                journal.lane = lane
+        self._comes(aside)
+        return self._journal.ask(scope, value, **how)
+
+    def _comes(self, aside: bool) -> None:
+        """Only the worker can tell whether the next call is from the node's own coroutine."""
+        self._journal.lane = self if aside else None
 
     async def on_refuse_answer(self, scope: str, value: Tree, failure: Failure) -> None:
         error = failure.error()
@@ -159,6 +160,7 @@ class Desk:
     async def on_call_subgraph(
         self,
         path: str,
+        in_order: bool,
         program: Program,
         options: Options,
         given: Any,
@@ -168,7 +170,7 @@ class Desk:
         run = self._run
         options = attrs.evolve(
             options,
-            parent=Scope(self._attempt, self._journal, path),
+            parent=_Caller(self._attempt, path, in_order),
             context=run.context if inherits_context else options.context,
             store=run.store,
             cache=run.cache,
@@ -187,6 +189,17 @@ class Desk:
     async def on_stop_subgraph(self, number: int) -> None:
         await self._subgraphs[number].stop()
         del self._subgraphs[number]
+
+
+class _Caller(Scope):
+    """The scope in a worker from which a subgraph is called."""
+
+    def __init__(self, attempt: Attempt, path: str, in_order: bool) -> None:
+        super().__init__(attempt, attempt.scope.journal, path)
+        self._in_order = in_order
+
+    def is_in_order(self) -> bool:
+        return self._in_order
 
 
 class _Subgraph:

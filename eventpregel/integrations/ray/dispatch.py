@@ -19,6 +19,7 @@ from eventpregel.integrations.ray.worker import work
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.crew import Slots
 from eventpregel.runtime.flow import call_on
+from eventpregel.runtime.run import Run
 
 # Ray's own retries are off: it would start the node again without the journal knowing.
 WORK: Final[Any] = ray.remote(max_retries=0)(work)
@@ -69,15 +70,19 @@ class Dispatch:
         call_on(self._board.loop, give)
 
     @property
-    def _is_wanted(self) -> bool:
-        return not (self._stop.done() or self._abandon.done())
+    def was_stopped(self) -> bool:
+        return self._stop.done() or self._abandon.done()
 
     async def _run(self) -> bytes | None:
-        _lenders[self._attempt] = Slots(1)
+        attempt = self._attempt
+        siblings = (_lookouts.get(attempt.run) or _Lookout(attempt.run)).dispatches
+        siblings.add(self)
+        _lenders[attempt] = Slots(1)
         try:
             return await self._until_not_lost()
         finally:
-            del _lenders[self._attempt]
+            del _lenders[attempt]
+            siblings.remove(self)
 
     async def _until_not_lost(self) -> bytes | None:
         lost = 0
@@ -109,7 +114,7 @@ class Dispatch:
         self, options: Mapping[str, Any], unless: Future[None] | None = None
     ) -> bytes | None:
         """What one Ray task returns. It is withdrawn if `unless` is done before it has begun."""
-        if not self._is_wanted:
+        if self.was_stopped:
             return None
         board, name = self._board, self._attempt.node.name
         line, desk = next(board.numbers), Desk(self._attempt, self._stop)
@@ -132,6 +137,25 @@ class Dispatch:
         if has_ended and isinstance(done.exception(), _LOST):
             desk.rewind()
         return done.result() if has_ended else None
+
+
+class _Lookout:
+    """Stops a run's dispatches when the run stops: threads that wait on them cannot be told."""
+
+    def __init__(self, run: Run) -> None:
+        self.dispatches: set[Dispatch] = set()
+        self._task = asyncio.create_task(self._watch(run))
+        _lookouts[run] = self
+
+    async def _watch(self, run: Run) -> None:
+        while self.dispatches:
+            for dispatch in self.dispatches if run.is_stopping() else ():
+                dispatch.stop()
+            await asyncio.sleep(0.05)
+        del _lookouts[run]
+
+
+_lookouts: Final[dict[Run, _Lookout]] = {}
 
 
 async def _first(*futures: asyncio.Future[Any]) -> None:

@@ -1,11 +1,9 @@
 """`RayExecutor`: which nodes go to the cluster, and what their tasks wait for meanwhile."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Mapping
+from concurrent.futures import wait
 from typing import Any, Final
-
-import attrs
 
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.subgraphs import program_of
@@ -17,7 +15,6 @@ from eventpregel.integrations.ray.wire import Ending, loads
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Cancelled, Flow, Join
 from eventpregel.runtime.program import Action, Node
-from eventpregel.runtime.run import Run
 
 _OPTIONS: Final = (
     *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type"),
@@ -91,46 +88,31 @@ class RayExecutor:
         is_async = prefers_async and action.coroutine is not None
         arguments = shipping.arguments(attempt, is_async=is_async)
         dispatch = Dispatch(board, attempt, arguments, options, self._max_restarts)
-        stopped_by = yield from _see_through(dispatch, run)
+        cancellation = (yield from _see_through(dispatch)) or Cancelled()
         if (outcome := dispatch.outcome.result()) is None:
-            raise stopped_by or Cancelled
+            raise cancellation
         ending: Ending = loads(outcome, node.name, "its result")
         journal = attempt.scope.journal
         journal.setbacks.update((call.id, call) for call in ending.setbacks)
         if ending.failure is None:
             return ending.result
         error = blame(journal, ending.failure.blamed, ending.failure.error())
-        raise stopped_by if stopped_by and isinstance(error, asyncio.CancelledError) else error
+        gave_way = dispatch.was_stopped and isinstance(error, asyncio.CancelledError)
+        raise cancellation if gave_way else error
 
 
-def _see_through(dispatch: Dispatch, run: Run) -> Flow[BaseException | None]:
-    """Wait for the task's end. If it was told to stop, returns the cancellation behind that."""
-    stopped_by: BaseException | None = None
+def _see_through(dispatch: Dispatch) -> Flow[BaseException | None]:
+    """Wait for the task's end, even if cancelled. Returns the cancellation, if there was one."""
+    cancellation = None
     while not dispatch.outcome.done():
         try:
-            yield _Watch(dispatch.outcome)
-        except asyncio.CancelledError as cancellation:
-            stopped_by = cancellation
+            yield Join(dispatch.outcome)
+        except asyncio.CancelledError as error:
+            cancellation = error
+            dispatch.stop()
         except BaseException as error:
             dispatch.abandon()
             if not isinstance(error, GeneratorExit):
                 wait([dispatch.outcome])  # Its last appends must come before the run's end.
             raise
-        if stopped_by is None and not run.crew.is_async and run.is_stopping():
-            stopped_by = Cancelled()
-        if stopped_by is not None:
-            dispatch.stop()
-    return stopped_by
-
-
-@attrs.define
-class _Watch:
-    """Wait for a future. A thread cannot be cancelled, so it comes back now and then to look."""
-
-    future: Future[Any]
-
-    def block(self) -> None:
-        wait([self.future], timeout=0.05)
-
-    def wait(self) -> Awaitable[None]:
-        return Join(self.future).wait()
+    return cancellation

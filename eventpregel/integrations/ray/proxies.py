@@ -46,7 +46,9 @@ class RemoteJournal(Journal):
         return attrs.evolve(call, id=self._line.call("identify", attrs.evolve(call, args=None)))
 
     def open(self, call: EffectCall) -> Flow[Served | Live]:
-        reply: tuple[Served | Live, EffectRecord] = yield from self._line.request("open", call)
+        reply: tuple[Served | Live, EffectRecord] = yield from self._line.request(
+            "open", call, self._is_aside()
+        )
         opened, self.task.effects[call.id] = reply
         return opened
 
@@ -174,7 +176,15 @@ def call_subgraph(line: Line, run: Run, parent: Scope, given: Any) -> Flow[Resul
         cache=None,
     )
     listener = own and attrs.evolve(own, owner=None)
-    about = parent.path, run.program, options, given, listener, inherits_context
+    about = (
+        parent.path,
+        parent.is_in_order(),
+        run.program,
+        options,
+        given,
+        listener,
+        inherits_context,
+    )
     number = yield from line.request("call_subgraph", *about)
     try:
         while not isinstance(step := (yield from line.request("step_subgraph", number)), Result):

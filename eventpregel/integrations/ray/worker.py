@@ -28,10 +28,11 @@ from eventpregel.runtime.effects import in_flight
 from eventpregel.runtime.flow import Call, Flow, adrive, call_on, drive
 from eventpregel.runtime.launch import new_crew
 from eventpregel.runtime.options import Options
-from eventpregel.runtime.program import Node, Program, Reads
+from eventpregel.runtime.program import Action, Node, Program, Reads
 from eventpregel.runtime.reading import present
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.signals import ParentCommand
 from eventpregel.runtime.stores import recorded
 
 
@@ -76,13 +77,16 @@ def _attempt(line: Line, job: Job, setting: bytes, code: bytes, *state: bytes) -
     node = loads(code, name, "its code")
     values = [loads(value, name, "its input") for value in state]
     run = _Shell(line, job, loads(setting, name, "the run's context or config"), node)
-    attempt = _RemoteAttempt(run, job, values)
+    keeper = run.executor = _Keeper(job, values)
+    attempt = _RemoteAttempt(run, job)
     try:
-        ending = Ending((yield from _observed(run, attempt.execute())))
+        yield from _observed(run, attempt.execute())
+        ending = Ending(keeper.result)
     except GeneratorExit:
         raise
     except BaseException as error:
-        if isinstance(error, NodeTimeoutError):  # Unlike in a process, a retry cannot take them on.
+        if isinstance(error, NodeTimeoutError):
+            # The retry may run in another worker, where it could not wait for calls in flight.
             yield from attempt.wait_for_stragglers()
         ending = Ending(failure=Failure.of(error, attempt.journal.spoiled_by(error)))
     finally:
@@ -156,27 +160,41 @@ class _Shell(Run):
             return (yield from proxies.call_subgraph(self.line, run, parent, given))
 
 
-class _RemoteAttempt(Attempt):
-    """Ends with what the node returned. Its timeout runs here, so time in Ray's queue is free."""
+class _Keeper:
+    """The shell's executor. It calls the node, and keeps the result for the driver to act on."""
 
+    result: Any = None
+
+    def __init__(self, job: Job, values: Sequence[Any]) -> None:
+        self._job, self._values = job, values
+
+    def check(self, node: Node) -> None:
+        pass
+
+    def call(self, attempt: Attempt, action: Action) -> Flow[None]:
+        try:
+            # The timeout runs here, so that time in Ray's queue does not count.
+            result = yield attempt.request(action, self._input(attempt), attempt.node.timeout)
+            if inspect.iscoroutine(result) and not self._job.is_async:  # as from a lambda
+                result = yield Call(partial(_runner().run, result, context=copy_context()))
+        except ParentCommand as command:
+            result = command.args[0]
+        self.result = result
+
+    def _input(self, attempt: Attempt) -> Any:
+        if attempt.task.sent:
+            return self._values[0]
+        state = dict(zip(self._job.keys, self._values, strict=True))
+        return present(attempt.node.reads, state, self._job.frame.last_step - attempt.step)
+
+
+class _RemoteAttempt(Attempt):
     run: _Shell
     _last_progress = 0.0
 
-    def __init__(self, run: _Shell, job: Job, values: Sequence[Any]) -> None:
+    def __init__(self, run: _Shell, job: Job) -> None:
         super().__init__(run, job.task, job.number)
-        self.first_began, self.scope.path = job.first_began, job.path
-        self._keys, self._values = job.keys, values
-
-    def input(self) -> Any:
-        if self.task.sent:
-            return self._values[0]
-        state = dict(zip(self._keys, self._values, strict=True))
-        return present(self.node.reads, state, self.run.frame.last_step - self.step)
-
-    def conclude(self, result: Any) -> Flow[Any]:
-        if inspect.iscoroutine(result) and not self.run.crew.is_async:  # as from a lambda
-            return (yield Call(partial(_runner().run, result, context=copy_context())))
-        return result
+        self.first_began, self.path = job.first_began, job.path
 
     def progress(self) -> None:
         super().progress()
