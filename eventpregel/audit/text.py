@@ -40,5 +40,6 @@ def moment(at: str) -> str:
 
 def path(ns: str | None, node: str | None = None) -> str:
     """A node's name after those of the subgraph nodes that it is inside: `billing/charge`."""
-    outer = [part.partition(":")[0] for part in ns.split("|")] if ns else []
+    parts = ns.split("|") if ns else []  # A bare number counts a task's calls of a subgraph.
+    outer = [part.partition(":")[0] for part in parts if not part.isdecimal()]
     return "/".join([*outer, node] if node else outer)

@@ -6,7 +6,7 @@ import attrs
 
 from eventpregel.audit import summaries
 from eventpregel.audit.text import moment, path
-from eventpregel.core.events import Branched, RunEnded, RunStarted
+from eventpregel.core.events import Branched, RunEnded
 from eventpregel.core.projection import Frame, Projection
 from eventpregel.log.chain import source_of
 from eventpregel.log.eventlog import EventLog, ledger_of, project
@@ -82,18 +82,10 @@ def status(log: EventLog, thread: object) -> ThreadStatus:
 def _standing(ledger: Ledger, now: Projection) -> Standing:
     root = now.root
     if root.status == "running":
-        if ledger.database.is_locked(now.thread):
-            return "running"
-        return "crashed" if _has_run_since_branching(ledger, now) else "paused"
-    if root.status == "idle" or root.status == "done":  # An edit may have scheduled more.
+        return "running" if ledger.database.is_locked(now.thread) else "crashed"
+    if root.status == "idle" or root.status == "done":  # A fork or an edit may leave work to do.
         return "paused" if root.tasks or root.agenda or root.intent else "done"
     return root.status
-
-
-def _has_run_since_branching(ledger: Ledger, now: Projection) -> bool:
-    """A fork that is cut in the middle of a run inherits that run, but no process ever had it."""
-    own = next(ledger.lineage(now.thread, now.offset))
-    return any(ledger.database.read(*own, kind=RunStarted.kind))
 
 
 def _next(frame: Frame) -> list[str]:

@@ -34,9 +34,13 @@ class Entry(NamedTuple):
     def summary(self, width: int) -> str:
         return summary(self.body, self.fields, width)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, *, full: bool) -> dict[str, Any]:
+        """Unless `full`, a barrier comes without its new values: each may be a whole chat."""
+        fields = self.fields
+        if not full and type(self.body) is ev.VersionsBumped:
+            fields = {name: v for name, v in fields.items() if name not in ("values", "saved")}
         thread, offset, kind, at, _, hashed = self.row
-        event = Event(thread, offset, kind, at, hashed, self.fields, _PLAIN)
+        event = Event(thread, offset, kind, at, hashed, fields, _PLAIN)
         return {name: getattr(event, name) for name in _ENVELOPE} | event.fields
 
 

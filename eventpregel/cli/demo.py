@@ -46,7 +46,7 @@ def demo(db: str | None, as_json: bool) -> None:
             say_json({"log": logs.name_of(log), "threads": threads, "commands": lines})
             return
         events = logs.count_events(log, thread) + logs.count_events(log, fork)
-        story.chapter(f"All that is stored is {events} events, in {logs.name_of(log)}. Try:")
+        story.chapter(f"That was {events} events, all kept in {logs.name_of(log)}. Try:")
     if shutil.which("eventpregel") is None:
         tell(
             f"  # `eventpregel` is not on your PATH: type {sys.executable} -m eventpregel", "notice"

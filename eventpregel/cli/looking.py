@@ -64,7 +64,7 @@ def write_page(log: EventLog, thread: str | None, target: str, divergence: Any =
     from eventpregel.viewer import render
 
     with progress("Drawing"):
-        page = render(log, thread, divergence=divergence)
+        page = render(log, thread, divergence=divergence, source=logs.name_of(log))
     file = document_stream() if target == "-" else target
     with jsonlines.writing(ledger_of(log).database, file) as write:
         write(page)

@@ -151,7 +151,10 @@ def log(
                 for _ in _polls(timeline) if follow else [None]:
                     for entry in timeline.read(step):
                         printed += 1
-                        say(terminal.as_json(entry.to_json())) if as_json else printer.print(entry)
+                        if as_json:
+                            say(terminal.as_json(entry.to_json(full=full)))
+                        else:
+                            printer.print(entry)
     if not printed and not as_json:
         note("No events match.")
 
@@ -274,7 +277,7 @@ def why(
     width, room = (UNCUT, None) if full else (WIDTH, terminal.columns())
     with (
         logs.reading(db) as log,
-        progress("Tracing", lambda: logs.count_events(log, thread)) as step,
+        progress("Tracing", lambda: at or logs.count_events(log, thread)) as step,
     ):
         found = explain(
             ledger_of(log), thread, key, at, ns=ns, depth=depth or None, width=width, progress=step

@@ -149,7 +149,7 @@ def progress(
         if finished.wait(PATIENCE):
             return
         length = total() if total else None
-        bar = click.progressbar(count(), length, label, file=sys.stderr, show_eta=bool(length))
+        bar = click.progressbar(count(), length, label, file=sys.stderr, show_eta=False)
         while not finished.wait(0.1):
             bar.update(max(done - bar.pos, 0) if length else 1)
         sys.stderr.write("\r\x1b[K\x1b[?25h")  # Erase the bar, and show the cursor again.

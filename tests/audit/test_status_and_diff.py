@@ -31,6 +31,14 @@ def test_a_question_in_a_subgraph_and_a_breakpoint(log):
     assert (status(log, "u").status, status(log, "u").next) == ("paused", ["one"])
 
 
+def test_a_second_call_of_a_subgraph_is_named_like_the_first(log):
+    inner = line(ask=lambda state: {"b": state["a"] and interrupt(2)}).compile()
+    line(twice=lambda _: inner.invoke({"a": 0}) | inner.invoke({"a": 1})).compile(log).invoke(
+        {}, config()
+    )
+    assert [str(question) for question in status(log, "t").waiting] == ["twice/ask asks 2"]
+
+
 def test_a_failed_thread_and_its_fork_give_the_error(log):
     with pytest.raises(ValueError, match="boom"):
         line(one=fail).compile(log).invoke({}, config())

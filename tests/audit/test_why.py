@@ -213,6 +213,7 @@ def test_what_cannot_be_traced_says_why(log):
         why(log, "t", "a", 999)
 
 
+@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
 @share(30)
 @given(programs())
 def test_on_drawn_programs_every_chain_is_whole(program):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from eventpregel import Command, EventLog, interrupt
+from eventpregel import Command, EventLog, effect, interrupt
 from tests.audit.support import config, line, record_refund
 from tests.cli.support import GRAPH, cli, data, error, events, module, offset_of, out, spawn
 
@@ -57,6 +57,20 @@ def test_log_filters(db):
     assert "No events match" in cli("log", db, "paid", "--node", "nobody").stderr
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"usage_metadata": {"input_tokens": 9, "output_tokens": 3, "total_tokens": 12}},
+        {"status": 200, "body": {"usage": {"prompt_tokens": 9, "completion_tokens": 3}}},
+    ],
+)
+def test_log_shows_a_models_token_use(reply):
+    model = effect(lambda: reply, name="model")
+    with EventLog("a.db") as log:
+        line(one=lambda _: {"a": model()}).compile(log).invoke({}, config())
+    assert "one: model (12 tokens) returned" in out("log", "a.db", "t")
+
+
 def test_a_subgraphs_events_belong_to_its_node_too():
     with EventLog("a.db") as log:
         line(sub=line(deep=lambda _: {"a": 1}).compile()).compile(log).invoke({}, config())
@@ -73,6 +87,9 @@ def test_long_values_are_cut_unless_asked_for_and_deltas_are_resolved():
     assert text + "end" in out("why", "a.db", "t", "a", "--full")
     assert text + "end" in out("state", "a.db", "t")
     assert events("a.db", "t", "--node", "one")[0]["writes"] == [["a", text + "end"]]
+    barriers = ["a.db", "t", "--kind", "versions_bumped"]
+    assert "values" not in events(*barriers)[-1]
+    assert events(*barriers, "--full")[-1]["values"] == {"a": text + "end"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
