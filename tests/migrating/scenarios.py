@@ -151,6 +151,7 @@ scenario(
     answered=(steps(begin, answer("one", "two", "three")), again),
     abandoned=(steps(begin, again), answer("one")),
     edited=(steps(begin, edit({"x": 4})), go_on),
+    answered_after_edits=(steps(begin, edit({"x": 4}), edit({"log": ["e"]})), answer(1, 2, 3)),
     skipped_afterwards=(begin, steps(edit({"log": ["e"]}, as_node="b"), go_on)),
 )
 
@@ -278,7 +279,7 @@ scenario(
     first=(begin, answer("y", "n")),
     second=(steps(begin, answer("y")), answer("n")),
     done=(steps(begin, answer("y", "n")), again),
-    edited_inside=(steps(begin, edit_inside), steps(go_on, answer("y", "n"))),
+    edited_inside=(steps(begin, edit_inside, go_on), answer("y", "n")),
 )
 
 

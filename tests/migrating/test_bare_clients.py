@@ -1,8 +1,10 @@
 """`record_client` on a client of httpx or httpx2 itself."""
 
 import asyncio
+import contextvars
 import gzip
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -168,6 +170,18 @@ def test_a_call_inside_an_effect_is_skipped_with_it(client, server, rig):
     rig.run(look_up)
     assert [event.name for event in rig.events("effect_finished")] == ["HTTP GET", "look_up"]
     rig.replays_without(server)
+
+
+def test_a_thread_of_your_own_records_only_with_the_nodes_context(client, server, rig):
+    server.will(as_json({}), as_json({}))
+
+    def node():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(client.get, "/bare").result()
+            pool.submit(contextvars.copy_context().run, client.get, "/copied").result()
+
+    rig.run(node)
+    assert [event.args["path"] for event in rig.events("effect_started")] == ["/copied"]
 
 
 def test_recording_twice_records_once(client, server, rig):

@@ -140,6 +140,16 @@ def test_an_update_that_came_with_an_answer_is_applied_once(old):
     assert done["log"] == ["a", "u", "one", 2, 3, "c"]
 
 
+def test_a_question_in_a_subgraph_that_was_then_edited_takes_its_answer(tmp_path):
+    with saver(tmp_path / "old.db") as checkpointer:
+        app = scenarios.nested(LANGGRAPH, [], checkpointer)
+        scenarios.steps(scenarios.begin, scenarios.edit_inside)(LANGGRAPH, app, thread())
+    app = scenarios.nested(eventpregel, [], EventLog())
+    import_langgraph(tmp_path / "old.db", app.checkpointer)
+    done = scenarios.answer("y", "n")(eventpregel, app, thread())
+    assert done["log"][-7:] == ["i", "edit", "y", "n", "j", "n", "z"]
+
+
 def test_a_bare_pregel_graph_needs_the_graph(tmp_path):
     from langgraph import pregel
 

@@ -33,6 +33,16 @@ def share_out(routes: Sequence[Route], tasks: Sequence[Work]) -> None:
     authors[-1].routes += [*sorted(left, key=tuple), *([] if keeps_sends else sends)]
 
 
+def still_waiting(frame: Frame, due: Sequence[Work]) -> list[str]:
+    """The frame's unfinished tasks, if they are just those that are due again; else none."""
+    tasks = [task for task in frame.tasks.values() if task.writes is None]
+    alike = len(tasks) == len(due) and all(
+        task.node == work.node and _same(task.arg if task.sent else MISSING, work.arg)
+        for task, work in zip(tasks, due, strict=True)
+    )
+    return [task.id for task in tasks] if alike else []
+
+
 def changes(
     frame: Frame, state: Mapping[str, Merged], authors: Sequence[Task]
 ) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -47,7 +47,8 @@ class History:
         self._source, self._thread = source, thread
         self._unpacker = Unpacker()
         self._by_ns: dict[str, list[Entry]] = {}
-        for entry in source.entries(thread):
+        every = source.entries(thread)
+        for entry in every:
             self._by_ns.setdefault(entry.ns, []).append(entry)
         self._numbered: dict[str, dict[int, list[Entry]]] = {}  # by the first call's namespace
         for ns, entries in self._by_ns.items():
@@ -55,6 +56,7 @@ class History:
             first, number = (first, int(last)) if last.isdigit() else (ns, 0)
             self._numbered.setdefault(first, {})[number] = entries
         self._unread = {(ns, e.id) for ns, entries in self._by_ns.items() for e in entries}
+        self._edited = {e.parent for e in every if e.metadata.get("source") == "update"}
         self._layouts: dict[str, Layout] = {}
         self._asked_in: dict[str, str] = {}  # by a question's id: the deepest namespace so far
 
@@ -97,7 +99,8 @@ class History:
     def step(self, entry: Entry) -> Step:
         self._unread.discard((entry.ns, entry.id))
         reader = StepReader(self._layouts[entry.ns], self._unpacker, self.codec)
-        return reader.read(entry, self._checkpoint(entry), self._source.writes(self._thread, entry))
+        saved = self._source.writes(self._thread, entry)
+        return reader.read(entry, self._checkpoint(entry), saved, entry.id in self._edited)
 
     def own_questions(self, step: Step, work: Work) -> list[Interrupt]:
         """A subgraph's question is saved again for each task that it rises through."""

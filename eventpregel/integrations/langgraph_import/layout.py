@@ -37,7 +37,7 @@ class Layout:
         if checkpoint["v"] != _FORMAT:
             raise Uncarried(
                 f"it has a checkpoint in format {checkpoint['v']}. Only format {_FORMAT} is read,"
-                " which LangGraph writes since 0.5"
+                " as LangGraph 0.6 and later write it"
             )
         self.deltas.update(metadata.get(DELTA_COUNTERS) or ())
         for channel in checkpoint["channel_versions"]:

@@ -18,7 +18,12 @@ from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import pack, pack_routes, pack_writes, slot
 from eventpregel.core.projection import Frame
 from eventpregel.graph.subgraphs import locate
-from eventpregel.integrations.langgraph_import.barriers import changes, route_to, share_out
+from eventpregel.integrations.langgraph_import.barriers import (
+    changes,
+    route_to,
+    share_out,
+    still_waiting,
+)
 from eventpregel.integrations.langgraph_import.history import Call, History
 from eventpregel.integrations.langgraph_import.questions import Place, write_questions
 from eventpregel.integrations.langgraph_import.source import Entry, Uncarried
@@ -62,6 +67,7 @@ class Scribe:
         """`is_over`: the calling task has ended. `is_last`: a run may go on from here."""
         barriers: dict[str, tuple[Entry, int]] = {}
         step: Step | None = None
+        last_edits = self._last_edits()
         for entry in self.call.entries:
             following = self.history.step(entry)
             if step is None:
@@ -74,10 +80,24 @@ class Scribe:
                 self._set_clock(following)
                 self._branch(offset, "redo")
                 step = self.history.step(parent)
-            self._arrive(step, following)
+            self._arrive(step, following, is_last_edit=entry.id in last_edits)
             step, barriers[entry.id] = following, (entry, self.writer.thread.offset)
         assert step is not None
         return self._leave(step, is_over=is_over, is_last=is_last and not is_over)
+
+    def _last_edits(self) -> set[str]:
+        """The `update_state` calls that no task has run since."""
+        edits = set()
+        for entry in reversed(self.call.entries):
+            if entry.metadata.get("source") != "update" or self._has_begun(
+                self.history.step(entry)
+            ):
+                break
+            edits.add(entry.id)
+        return edits
+
+    def _has_begun(self, step: Step) -> bool:
+        return any(work.has_begun or self.history.calls(step, work) for work in step.due)
 
     def _declare(self, first: Step) -> None:
         self._set_clock(first)
@@ -115,7 +135,7 @@ class Scribe:
             self._check_last(step)
         if is_last and step.command.writes:
             self._pending_update(step)
-        if any(_has_begun(work) or self.history.calls(step, work) for work in step.due):
+        if self._has_begun(step):
             self._keep_running(step)
             if self._run_tasks(step, is_last=is_last):
                 status = "failed"
@@ -154,15 +174,23 @@ class Scribe:
 
     # Barriers
 
-    def _arrive(self, parent: Step | None, step: Step) -> None:
+    def _arrive(self, parent: Step | None, step: Step, *, is_last_edit: bool) -> None:
         """From the parent checkpoint, where the frame stands, to this one."""
-        wanted = [*step.due, *step.held]
+        follows_on = (
+            step.source == "loop" and parent and parent.due and parent.number + 1 == step.number
+        )
+        if parent and not follows_on and step.source != "fork" and (parent.due or not self.ns):
+            self._leave(parent)
+        # A question stays answerable after an edit, so its task must outlast the edit.
+        kept = still_waiting(self.frame, step.due) if parent and is_last_edit else []
+        wanted = step.held if kept else [*step.due, *step.held]
         routes = [route_to(work) for work in wanted if not work.woken_by]
         if step.source == "loop":
-            self._finish_step(parent, step, routes)
+            ran = parent if parent and follows_on else self._bridge(parent, step)
+            self._keep_running(step)
+            share_out(routes, ran.due)
+            self._run_tasks(ran, following=step)
         else:
-            if parent is not None and step.source != "fork" and not self.ns:
-                self._leave(parent)
             self._set_clock(step)
             self._intend(step, routes)
         self._set_clock(step)
@@ -177,7 +205,9 @@ class Scribe:
                 step.source,  # type: ignore[arg-type]
                 saved,
                 woke=[(work.node, key) for work in wanted for key in work.woken_by],
-                cancelled=[] if step.source == "loop" else list(frame.tasks),
+                cancelled=[]
+                if step.source == "loop"
+                else [t for t in frame.tasks if t not in kept],
                 unscheduled=list(range(len(frame.agenda))),
             )
         )
@@ -198,22 +228,12 @@ class Scribe:
         metadata = self.history.metadata(step)
         self.writer.append(ev.StateEdited(self.ns, self.graph, "keep", [update], metadata))
 
-    def _finish_step(self, parent: Step | None, step: Step, routes: Sequence[ev.Route]) -> None:
-        """Finish the tasks that lead to `step`, with just the routes that it has due."""
-        if parent is not None and parent.due and step.number == parent.number + 1:
-            ran = parent
-        else:
-            # The steps between were not saved, as with durability="exit". Stand in for the last.
-            if parent is not None and not self.ns:
-                self._leave(parent)
-            if parent is not None and (parent.due or parent.source != "loop"):
-                self._branch(self.writer.thread.offset, "cut")  # which closes the parent's step
-            nodes = step.last_ran or [START]
-            tasks = [Work(f"{step.entry.id}-{at}", node) for at, node in enumerate(nodes)]
-            ran = attrs.evolve(step, due=tasks)
-        self._keep_running(step)
-        share_out(routes, ran.due)
-        self._run_tasks(ran, following=step)
+    def _bridge(self, parent: Step | None, step: Step) -> Step:
+        """A stand-in for the steps before this one, if they were not saved."""
+        if parent is not None and (parent.due or parent.source != "loop"):
+            self._branch(self.writer.thread.offset, "cut")  # which closes the parent's step
+        nodes = enumerate(step.last_ran or [START])
+        return attrs.evolve(step, due=[Work(f"{step.entry.id}-{at}", node) for at, node in nodes])
 
     # Tasks
 
@@ -277,7 +297,3 @@ class Scribe:
         if work.error is not None:  # LangGraph keeps only its `repr`.
             error = StoredError(work.error.partition("(")[0], work.error)
             self.writer.append(ev.TaskFailed(*place, 0, self.codec.encode_error(error), then))
-
-
-def _has_begun(work: Work) -> bool:
-    return work.is_finished or bool(work.questions or work.answers) or work.error is not None

@@ -46,6 +46,10 @@ class Work:
     error: str | None = None
     handler: "Work | None" = None
 
+    @property
+    def has_begun(self) -> bool:
+        return self.is_finished or bool(self.questions or self.answers) or self.error is not None
+
 
 @attrs.define
 class Step:
@@ -78,7 +82,11 @@ class StepReader:
     codec: Codec
 
     def read(
-        self, entry: Entry, checkpoint: Mapping[str, Any], saved: Sequence[SavedWrite]
+        self,
+        entry: Entry,
+        checkpoint: Mapping[str, Any],
+        saved: Sequence[SavedWrite],
+        is_edited: bool,
     ) -> Step:
         layout, values = self.layout, checkpoint["channel_values"]
         number = int(entry.metadata["step"])
@@ -95,6 +103,8 @@ class StepReader:
         ]
         sends += [route for route in command.routes if len(route) == 3]
         due += [Work(ids.sent(node, at), node, arg) for at, (_, node, arg) in enumerate(sends)]
+        if not is_edited:
+            _pair_leftovers(due, by_task)
         self._match(due, by_task, ids)
         return Step(
             entry,
@@ -144,13 +154,6 @@ class StepReader:
 
     def _match(self, due: list[Work], by_task: dict[str, list[SavedWrite]], ids: "_Ids") -> None:
         """Hand each task its writes, which leaves in `by_task` those of no task."""
-        idle = [work for work in due if work.id not in by_task]
-        known = {work.id for work in due}
-        strays = [
-            t for t, w in by_task.items() if t not in known and _is_stray(w) and not w[0].path
-        ]
-        if len(idle) == len(strays) == 1 and idle[0].arg is MISSING:
-            idle[0].id = strays[0]  # Its id covers a join that nothing has written to yet.
         for work in due:
             writes = by_task.pop(work.id, [])
             self._fill(work, writes)
@@ -201,6 +204,15 @@ def _arrived(value: Any) -> list[str]:
 
 def _is_held(channel: str, value: Any) -> bool:
     return bool(target(channel)) and isinstance(value, list) and not value[1]
+
+
+def _pair_leftovers(due: Sequence[Work], by_task: Mapping[str, Sequence[SavedWrite]]) -> None:
+    """A task's id cannot be worked out if it covers a join that nothing has written to yet."""
+    idle = [work for work in due if work.id not in by_task]
+    others = by_task.keys() - {work.id for work in due}
+    strays = [task for task in others if not by_task[task][0].path and _is_stray(by_task[task])]
+    if len(idle) == len(strays) == 1 and idle[0].arg is MISSING:
+        idle[0].id = strays[0]
 
 
 def _is_stray(writes: Sequence[SavedWrite]) -> bool:
