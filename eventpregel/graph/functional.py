@@ -1,7 +1,7 @@
 """`@entrypoint`: a plain function as a graph of one node."""
 
 from collections.abc import Callable
-from typing import Any, Generic, Never, TypeAlias
+from typing import Any, Generic, Never
 
 import attrs
 from typing_extensions import TypeVar
@@ -28,16 +28,8 @@ R = TypeVar("R", default=Any)
 S = TypeVar("S", default=Any)
 
 
-@attrs.frozen(slots=False, kw_only=True)
-class Final(Generic[R, S]):
-    """Return `value` to the caller, and keep `save` as the next call's `previous`."""
-
-    value: R
-    save: S
-
-
 def _writes(result: Any) -> Items:
-    if isinstance(result, Final):
+    if isinstance(result, entrypoint.final):
         return [(END, result.value), (PREVIOUS, result.save)]
     return [(END, result), (PREVIOUS, result)]
 
@@ -49,7 +41,12 @@ def _input(given: Any) -> Items:
 class entrypoint:
     """Makes a function a graph. It takes one input, and may ask for `previous` by name."""
 
-    final: TypeAlias = Final
+    @attrs.frozen(slots=False, kw_only=True)
+    class final(Generic[R, S]):
+        """Return `value` to the caller, and keep `save` as the next call's `previous`."""
+
+        value: R
+        save: S
 
     def __init__(
         self,

@@ -1,9 +1,8 @@
-"""One attempt of a task: call the node, follow its edges and routers, and log the result."""
+"""One attempt of a task: call the node, follow its edges and routers, and say what it wrote."""
 
 import inspect
 import time
 import warnings
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +12,14 @@ from eventpregel.core.errors import GraphWarning, InvalidUpdateError, NodeTimeou
 from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Task
 from eventpregel.runtime.caching import through_cache
-from eventpregel.runtime.effects import Injected
 from eventpregel.runtime.flow import Call, Flow, Join, Request, call_on, current_task
+from eventpregel.runtime.injection import bind, config_for, runtime_for
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import TimeoutPolicy
 from eventpregel.runtime.program import Action, Node, Router
 from eventpregel.runtime.reading import present
 from eventpregel.runtime.scope import (
     CURRENT,
-    SCOPE_KEY,
-    ExecutionInfo,
-    NodeError,
     Runtime,
     Scope,
 )
@@ -32,15 +28,6 @@ from eventpregel.runtime.signals import GraphBubbleUp, GraphInterrupt, ParentCom
 if TYPE_CHECKING:
     from eventpregel.runtime.journal import Journal
     from eventpregel.runtime.run import Run
-
-
-class _CustomWriter(Injected):
-    def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
-
-    def __call__(self, chunk: Any) -> None:
-        self._attempt.progress()
-        self._attempt.run.streams.emit("custom", lambda _: chunk)
 
 
 class Attempt:
@@ -93,23 +80,9 @@ class Attempt:
 
     @property
     def config(self) -> dict[str, Any]:
-        if self._config is not None:
-            return self._config
-        run, node = self.run, self.node
-        config, ns = run.config.copy(), run.frame.child_ns(self.task)
-        config["configurable"] = {**run.configurable, "checkpoint_ns": ns, SCOPE_KEY: self.scope}
-        config["metadata"] = {
-            **run.metadata,
-            "langgraph_step": self.step,
-            "langgraph_node": node.name,
-            "langgraph_triggers": trigger_names(self.task),
-            "langgraph_checkpoint_ns": ns,
-            **node.metadata,
-        }
-        if node.tags:
-            config["tags"] = [*config.get("tags", ()), *node.tags]
-        self._config = config
-        return config
+        if self._config is None:
+            self._config = config_for(self)
+        return self._config
 
     def discard(self) -> None:
         """The task has ended. This breaks the cycle through the config's scope."""
@@ -117,25 +90,7 @@ class Attempt:
 
     @cached_property
     def runtime(self) -> Runtime[Any]:
-        run = self.run
-        thread_id, run_id = run.configurable.get("thread_id"), run.config.get("run_id")
-        info = ExecutionInfo(
-            run.checkpoint_id(),
-            run.frame.child_ns(self.task),
-            self.task.id,
-            None if thread_id is None else str(thread_id),
-            None if run_id is None else str(run_id),
-            self.number,
-            self.first_began,
-        )
-        return Runtime(
-            context=run.context,
-            store=run.store,
-            stream_writer=_CustomWriter(self),
-            heartbeat=self.heartbeat,
-            previous=run.previous(),
-            execution_info=info,
-        )
+        return runtime_for(self)
 
     def heartbeat(self) -> None:
         self.last_progress = time.monotonic()
@@ -147,42 +102,16 @@ class Attempt:
         if self.run.parent is not None:
             self.run.parent.attempt.progress()
 
-    def injected(self, what: str) -> Any:
-        match what:
-            case "config":
-                return self.config
-            case "runtime":
-                return self.runtime
-            case "writer":
-                return self.runtime.stream_writer
-            case "error" if self.failure is not None:
-                return NodeError(self.node.name, self.failure)
-        return getattr(self.runtime, what, None)
-
     def input(self) -> Any:
         run, task, reads = self.run, self.task, self.node.reads
         if task.triggers and task.triggers[0].sent:
             return run.overlay.arg(task.arg, run.codec)
         return present(reads, run.reader.read(reads), run.frame.last_step - self.step)
 
-    def bind(self, action: Action, function: Callable[..., Any], given: Any) -> Callable[[], Any]:
-        if not action.wants:
-            return partial(function, given)
-        extra = {name: self.injected(what) for name, what in action.wants}
-        for name, what in action.wants:
-            # A parameter's own default beats a store or a previous value that is not there.
-            if (
-                what in ("store", "previous")
-                and extra[name] is None
-                and _has_default(function, name)
-            ):
-                del extra[name]
-        return partial(function, given, **extra)
-
     def request(self, action: Action, given: Any, timeout: TimeoutPolicy | None = None) -> Request:
         """The request that calls user code, in the form that suits this attempt."""
         if self.on_loop and action.coroutine is not None:
-            call = self.bind(action, action.coroutine, given)
+            call = bind(self, action, action.coroutine, given)
             self.lane = current_task()
             if self._journal is not None:
                 self._journal.lane = self.lane
@@ -193,7 +122,7 @@ class Attempt:
             return Call(partial(within, timeout, self.node.name, lambda: self.last_progress, call))
         if action.plain is None or timeout is not None:
             raise needs_loop(action.name)
-        call = self.bind(action, action.plain, given)
+        call = bind(self, action, action.plain, given)
         return self.run.crew.blocking(call, outlast_cancel=True) if self.on_loop else Call(call)
 
     def execute(self) -> Flow[Output]:
@@ -344,21 +273,5 @@ class Attempt:
             yield from journal.loose_ends.pop()()
 
 
-def _has_default(function: Callable[..., Any], name: str) -> bool:
-    return inspect.signature(function).parameters[name].default is not inspect.Parameter.empty
-
-
 def needs_loop(name: str) -> TypeError:
     return TypeError(f"{name!r} is async. Run the graph with ainvoke or astream.")
-
-
-def trigger_names(task: Task) -> tuple[str, ...]:
-    """What triggered a task, in the words that LangGraph's streams and metadata use."""
-    names: tuple[str, ...] = ()
-    for due in task.triggers:
-        if due.sent:
-            return ("__pregel_push",)
-        name = due.source if due.via == "channel" else f"branch:to:{task.node}"
-        if name not in names:
-            names += (name,)
-    return names

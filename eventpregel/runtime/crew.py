@@ -72,9 +72,13 @@ class Crew(ABC):
         self._done.append(job)
         self.wake()
 
-    def cancel(self, *, again: bool = False) -> bool:
+    def cancel(self, *, again: bool = False, spare_threads: bool = False) -> bool:
         """Stop what can be stopped: not a blocking call that has begun. True if any still runs."""
+        # Whether a thread has picked its job up yet is a race, which a failure should not expose.
+        spare_threads = spare_threads and len(self.running) <= self.threads
         for job in list(self.running):
+            if spare_threads and isinstance(job, Future):
+                continue
             if again or job not in self._cancelled:  # Once each, so that its clean-up can await.
                 self._cancelled.add(job)
                 job.cancel()

@@ -135,7 +135,7 @@ def _apply_finished(run: Run) -> None:
     while finished := run.frame.finished():
         source: Source = "loop" if len(finished) == len(run.frame.tasks) else "partial"
         try:
-            run.writer.append(run.barrier.close_step(run.frame, source))
+            run.bump(run.barrier.close_step(run.frame, source))
         except Rejected as rejected:
             error = run.reject(rejected)
             if not rejected.tasks:

@@ -23,6 +23,7 @@ from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime import bridge
 from eventpregel.runtime.crew import Crew, ThreadCrew
 from eventpregel.runtime.effects import in_flight
+from eventpregel.runtime.ending import execute
 from eventpregel.runtime.flow import Flow, Sleep
 from eventpregel.runtime.interrupts import listed
 from eventpregel.runtime.opening import (
@@ -147,7 +148,7 @@ def when_free(run: Run, take: Callable[[], T]) -> Flow[T]:
 
 def _finish(run: Run) -> Flow[Result]:
     run.has_begun = True
-    status: Ending = yield from run.execute()
+    status: Ending = yield from execute(run)
     frame, changed, interrupts = run.frame, EMPTY, tuple[Interrupt, ...]()
     if status == "paused":
         with suppress(Rejected):

@@ -227,7 +227,7 @@ def settle(run: Run, untracked: list[str] | None = None, *, inherited: bool = Fa
         message = f"The thread's last input or edit could not be applied: {error!r}"
         warnings.warn(message, GraphWarning, stacklevel=2)
         return
-    run.writer.append(event)
+    run.bump(event)
     if run.streams.listeners and not inherited and event.source != "command":
         run.streams.barrier(())
 

@@ -14,8 +14,9 @@ from eventpregel.core.projection import Projection, Task
 from eventpregel.core.trees import Tree
 from eventpregel.log.chain import now
 from eventpregel.log.event import view
-from eventpregel.runtime.attempt import Attempt, trigger_names
+from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Commit, Deliver, Flow
+from eventpregel.runtime.injection import trigger_names
 from eventpregel.runtime.interrupts import listed
 from eventpregel.runtime.messages import stream_written
 from eventpregel.runtime.program import Reads
