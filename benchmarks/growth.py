@@ -97,13 +97,17 @@ def memory(folder, scale):
         yield what, f"{megabytes:.0f} MB", "under 200 MB", megabytes < 200
 
 
+def _add_one(state):
+    return {"n": state["n"] + 1}
+
+
 def idle_parts(folder, scale):
     steps = 2000 // scale
 
-    def step_time(nodes=0, keys=0, value=0):
+    def step_time(nodes=0, keys=0, value=0, node=_add_one):
         untouched = {f"key{i}": value for i in range(keys)}
         builder = ep.StateGraph(TypedDict("Wide", dict.fromkeys(["n", *untouched], object)))
-        builder.add_node("add", lambda state: {"n": state["n"] + 1}).add_edge(ep.START, "add")
+        builder.add_node("add", node).add_edge(ep.START, "add")
         builder.add_conditional_edges("add", lambda s: "add" if s["n"] < steps else ep.END)
         for i in range(nodes):
             builder.add_node(f"idle{i}", lambda state: None)
@@ -118,6 +122,11 @@ def idle_parts(folder, scale):
         "1,000 idle nodes": {"nodes": 1000},
         "1,000 untouched keys, each a number": {"keys": 1000},
         "1,000 untouched keys, each a list": {"keys": 1000, "value": [1]},
+        "those lists, and a node that hands its whole state on": {
+            "keys": 1000,
+            "value": [1],
+            "node": lambda state: _add_one(state),
+        },
     }.items():
         wide = step_time(**shape)
         detail = f"{wide * 1e6:.0f} µs against {plain * 1e6:.0f}"

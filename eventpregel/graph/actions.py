@@ -1,15 +1,14 @@
 """From what a user gives as a node or a router to something that the runtime can call."""
 
-import dis
 import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable, Collection
-from itertools import pairwise
 from typing import Any, Final, Literal, get_args, get_origin, get_type_hints
 
 from eventpregel.core.commands import Command
+from eventpregel.graph.bytecode import is_instant
 from eventpregel.runtime.effects import is_async_callable
 from eventpregel.runtime.program import Action
 from eventpregel.runtime.scope import NodeError
@@ -49,23 +48,7 @@ def to_action(thing: Any, name: str, also: Collection[str] = ()) -> Action:
                 wants.append((parameter.name, "error"))
     if is_async_callable(thing):
         return Action(name, None, thing, wants)
-    return Action(name, thing, None, wants, _is_instant(thing))
-
-
-def _is_instant(function: Any) -> bool:
-    """Whether a function has no loop and calls nothing but `len` and `get`, as most routers do."""
-    if not inspect.isfunction(function):
-        return False
-    code = list(dis.get_instructions(function))
-    if any("BACKWARD" in each.opname or "IMPORT" in each.opname for each in code):
-        return False
-    calls = sum(each.opname.startswith("CALL") for each in code)
-    loads = [each for each in code if each.opname in ("LOAD_GLOBAL", "LOAD_METHOD", "LOAD_ATTR")]
-    on_state = {after.offset for before, after in pairwise(code) if "LOAD_FAST" in before.opname}
-    harmless = sum(
-        each.argval == "len" or (each.argval == "get" and each.offset in on_state) for each in loads
-    )
-    return calls <= harmless
+    return Action(name, thing, None, wants, is_instant(thing))
 
 
 def _is_ours(function: Any, parameter: inspect.Parameter) -> bool:

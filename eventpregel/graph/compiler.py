@@ -9,10 +9,11 @@ from eventpregel.core.channels import BinaryOperatorAggregate, NamedBarrierValue
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.topology import Topology, TreeReducer
+from eventpregel.graph.bytecode import glimpse
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.messages import MessageTrees, is_add_messages
 from eventpregel.graph.schemas import ROOT, Channel, Schema, items_of, root_items, write_check
-from eventpregel.graph.spec import GraphSpec
+from eventpregel.graph.spec import BranchSpec, GraphSpec
 from eventpregel.runtime.program import Items, Node, Program, Reads, Router
 
 
@@ -90,10 +91,7 @@ def _nodes(spec: GraphSpec, joins: Mapping[str, tuple[Sequence[str], str]]) -> d
             node,
             edges=edges.get(node.name, ()),
             joins=[key for key, (sources, _) in joins.items() if node.name in sources],
-            routers=[
-                Router(b.action, (b.schema or schema).reads, b.targets, not b.schema)
-                for b in branches
-            ],
+            routers=[_router(branch, schema) for branch in branches],
         )
 
     translate = _start_of_root if spec.state.reads.bare else None
@@ -110,10 +108,17 @@ def _nodes(spec: GraphSpec, joins: Mapping[str, tuple[Sequence[str], str]]) -> d
             handler=policies.handler,
             metadata=given.metadata,
             source=given.source,
+            glimpse=glimpse(given.source, given.schema.reads),
             is_subgraph=isinstance(given.source, CompiledGraph),
         )
         nodes[name] = wired(node, given.schema)
     return nodes
+
+
+def _router(branch: BranchSpec, default: Schema) -> Router:
+    action, reads = branch.action, (branch.schema or default).reads
+    seen = glimpse(action.plain or action.coroutine, reads)
+    return Router(action, reads, branch.targets, not branch.schema, seen)
 
 
 def _start_of_root(given: Any) -> Items:

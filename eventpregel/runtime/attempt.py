@@ -16,7 +16,7 @@ from eventpregel.runtime.flow import Call, Flow, Join, Request, call_on, current
 from eventpregel.runtime.injection import bind, config_for, runtime_for
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import TimeoutPolicy
-from eventpregel.runtime.program import Action, Node, Router
+from eventpregel.runtime.program import Action, Glimpse, Node, Router
 from eventpregel.runtime.reading import present
 from eventpregel.runtime.scope import (
     CURRENT,
@@ -102,8 +102,9 @@ class Attempt:
         if self.run.parent is not None:
             self.run.parent.attempt.progress()
 
-    def input(self) -> Any:
-        run, task, reads = self.run, self.task, self.node.reads
+    def input(self, glimpse: Glimpse | None = None) -> Any:
+        run, task = self.run, self.task
+        reads = glimpse.reads if glimpse and glimpse.holds() else self.node.reads
         if task.triggers and task.triggers[0].sent:
             return run.overlay.arg(task.arg, run.codec)
         return present(reads, run.reader.read(reads), run.frame.last_step - self.step)
@@ -134,7 +135,7 @@ class Attempt:
                 yield request
             try:
                 if node.direct and not (self.on_loop or self.failure or run.executor):
-                    result = node.direct(self.input())
+                    result = node.direct(self.input(node.glimpse))
                 else:
                     result = yield from self._call_node()
             except GraphBubbleUp as signal:
@@ -184,7 +185,7 @@ class Attempt:
         if (executor := self.run.executor) is not None:
             result = yield from executor.call(self, action)
         else:
-            result = yield self.request(action, self.input(), self.node.timeout)
+            result = yield self.request(action, self.input(self.node.glimpse), self.node.timeout)
         for following in self.node.then:
             result = yield self.request(following, result)
         return result
@@ -227,7 +228,8 @@ class Attempt:
         return output
 
     def _router_input(self, router: Router, output: Output) -> Any:
-        run, reads = self.run, router.reads
+        run, glimpse = self.run, router.glimpse
+        reads = glimpse.reads if glimpse and glimpse.holds() else router.reads
         changed = run.barrier.preview_own(run.frame, self.task, output.writes, age=self.is_task)
         if output.untracked:
             state = run.reader.read(reads, changed, run.overlay.values | dict(output.untracked))

@@ -1,8 +1,10 @@
 """A compiled graph as the runtime sees it, whichever API built it."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
@@ -53,11 +55,25 @@ class Reads:
 
 
 @attrs.frozen
+class Glimpse:
+    """The few keys that a function's code is known to read."""
+
+    function: FunctionType
+    code: CodeType
+    reads: Reads
+
+    def holds(self) -> bool:
+        """Not once the function is reloaded in place, nor where a debugger would show the state."""
+        return self.function.__code__ is self.code and sys.gettrace() is None
+
+
+@attrs.frozen
 class Router:
     action: Action
     reads: Reads
     targets: Mapping[Any, str] | None
     sees_result: bool = False  # besides its keys, it is shown any others that the node returned
+    glimpse: Glimpse | None = None
 
 
 @attrs.frozen
@@ -78,6 +94,7 @@ class Node:
     tags: Sequence[str] = ()
     source: Any = None  # what the user gave as the node
     is_subgraph: bool = False
+    glimpse: Glimpse | None = None
 
     direct: Callable[[Any], Any] | None = attrs.field(init=False)
     """The function to call, if there is nothing more to running the node than that."""
