@@ -131,7 +131,8 @@ def _run_started(thread: Projection, event: ev.RunStarted) -> None:
         ns, task, call, scope = frame.caller = event.caller
         frame.metadata = thread.frames[ns].metadata
         children = thread.frames[ns].tasks[task].children
-        children.setdefault(call, Child(event.ns, event.graph, scope, given))
+        child = children.get(call) or Child(event.ns, event.graph, scope, given)
+        children[call] = child._replace(scope=scope)  # An import cannot know which tool called it.
 
 
 def _author(
