@@ -13,7 +13,8 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any, TypedDict
@@ -77,33 +78,43 @@ def record(log: EventLog, steps: int) -> None:
     app.invoke({"turn": 0}, {"configurable": {"thread_id": "t"}, "recursion_limit": steps + 2})
 
 
-def open_page(page: Page, path: Path) -> float:
+def reopen(page: Page) -> float:
     """Milliseconds from navigation to the first frame after the log is shown."""
-    page.goto("about:blank")
-    page.goto(path.as_uri(), wait_until="commit")
+    page.reload(wait_until="commit")
     page.wait_for_selector("#notice:not([aria-busy])", state="attached")
     return float(page.evaluate("new Promise(requestAnimationFrame).then(() => performance.now())"))
 
 
-def report(what: str, times: Sequence[float]) -> None:
-    median, worst = statistics.median(times), max(times)
-    print(f"{what:<22}median {median:7.1f} ms, worst {worst:7.1f} ms, of {len(times)}")
+def measure(page: Page, what: str, run: Callable[[], Sequence[float]], rounds: int = 1) -> None:
+    """Print the times, and the main thread's mean CPU time, which a busy machine changes less."""
+    times, cpu = [], 0.0
+    for _ in range(rounds):
+        session = page.context.new_cdp_session(page)
+        session.send("Performance.enable")  # Counts from now, or from a later navigation.
+        times += run()
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        cpu += next(metric["value"] for metric in metrics if metric["name"] == "ThreadTime")
+        session.detach()
+    median, worst, mean_cpu = statistics.median(times), max(times), 1000 * cpu / len(times)
+    print(f"{what:<20}median {median:6.0f} ms, worst {worst:6.0f} ms, CPU {mean_cpu:6.0f} ms")
 
 
 def browse(path: Path, head: int) -> None:
+    moves = {
+        "why, from the head": ("[data-key=messages] .key", [""] * 3),
+        "step to the next": ("#slider", list(range(head - 200, head))),
+        "jump anywhere": ("#slider", Random(0).sample(range(head), 200)),
+        "search": ("#search", ["parcel came", "refund", "no such text"]),
+    }
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
         page = browser.new_page(viewport={"width": 1366, "height": 768})
-        report("open", [open_page(page, path) for _ in range(5)])
-        moves = {
-            "step to the next": ("#slider", list(range(head - 200, head))),
-            "jump anywhere": ("#slider", Random(0).sample(range(head), 200)),
-            "search": ("#search", ["parcel came", "refund", "no such text", ""]),
-        }
+        page.goto(path.as_uri())
+        page.wait_for_selector("#notice:not([aria-busy])", state="attached")
+        measure(page, "open", lambda: [reopen(page)], rounds=5)
         for what, move in moves.items():
-            report(what, page.evaluate(TIMED, move))
-        page.keyboard.press("End")
-        report("why, from the head", page.evaluate(TIMED, ["[data-key=messages] .key", [""] * 3]))
+            measure(page, what, partial(page.evaluate, TIMED, move))
+            page.keyboard.press("Escape")
         browser.close()
 
 
@@ -116,12 +127,12 @@ def main() -> None:
         with EventLog(database, fsync=False) as log:
             record(log, steps)
             events = log.verify().events
-            start = time.perf_counter()
+            start, cpu = time.perf_counter(), time.process_time()
             path.write_text(render(log, "t"), encoding="utf-8")
-            written = time.perf_counter() - start
+            written, cpu = time.perf_counter() - start, time.process_time() - cpu
         sizes = [file.stat().st_size / 1e6 for file in (database, path)]
         print(f"{events:,} events: the log takes {sizes[0]:.1f} MB and the page {sizes[1]:.1f} MB")
-        print(f"{'write':<22}{written:.1f} s")
+        print(f"{'write':<20}{written:.1f} s, CPU {cpu:.1f} s")
         browse(path, events - 1)
     print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
 

@@ -100,6 +100,12 @@ def test_what_just_changed_is_marked(viewer, full_log, full_page):
     assert view.texts("#state .call")[-1] == 'weather({"city": "Oslo"})'
 
 
+def test_only_the_edited_part_of_a_long_text_is_marked(viewer, log):
+    scenes.series(log, [f"{'word ' * 400}pay {sign} now" for sign in ("😀 10", "😁 90")])
+    view = viewer(render(log), f"at={offsets_of(log, 'series', 'versions_bumped')[-2]}")
+    assert (view.texts("#state del"), view.texts("#state .new")) == (["😀 1"], ["😁 9"])
+
+
 def test_langchain_messages_read_as_a_conversation(viewer, log):
     pytest.importorskip("langchain_core")
     scenes.langchain_chat(log)

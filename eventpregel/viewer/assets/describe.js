@@ -1,6 +1,7 @@
 // Events and values in a few words.
 
 const PREVIEW = 160;
+const PAIRED = new Set(["dict", "counter", "ordereddict", "defaultdict"]);
 
 const digits = (n) => String(n).replace(/\B(?=(\d{3})+$)/g, ",");
 const count = (n, noun) => `${digits(n)} ${noun}${n === 1 ? "" : "s"}`;
@@ -56,7 +57,14 @@ function previewMessage(tree, room) {
 const previewFields = (tree, room = PREVIEW) =>
   joinSome(tree, ([key, item], left) => `${clip(key, PREVIEW)}: ${preview(item, left)}`, room);
 
+/** The entries of a dict that is stored as key, value, key, value. Each key is spelled out. */
+function* pairsIn(content) {
+  for (let at = 0; at < content.length; at += 2)
+    yield [preview(content[at], Infinity), content[at + 1]];
+}
+
 function previewTagged(tree, content, room) {
+  if (PAIRED.has(tagOf(tree))) return `${typeName(tree)}(${previewFields(pairsIn(content), room)})`;
   switch (tagOf(tree)) {
     case "error":
       return clip(`${typeName(tree)}: ${tree.get("message") ?? ""}`, room);

@@ -7,6 +7,12 @@ const ROLE_LABELS = {
   write: "writes",
   send: "sends to",
 };
+const DETAIL_LABELS = {
+  graph_declared: "name",
+  step_planned: "tasks",
+  versions_bumped: "changes",
+  interrupt_raised: "nodes",
+};
 const FACTS = [
   "task",
   "call",
@@ -62,7 +68,10 @@ function showEvent(log, event, go) {
     h(".about", about.filter(Boolean).join(" · "), " ", expander("ids", facts)),
     event.kind === "branched"
       ? h(".entry", h("button.link", { onclick: () => go(event.before) }, detail))
-      : !values.length && !routes.length && detail && h(".entry", detail),
+      : !values.length &&
+        !routes.length &&
+        detail &&
+        h(".entry", h("span.label.dim", DETAIL_LABELS[event.kind]), detail),
     paged(values.length, 0, row),
     routes.length > 0 &&
       h(".entry", h("span.label.dim", "goes to"), h("span.leaf", listed(routes))),

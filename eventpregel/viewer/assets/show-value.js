@@ -5,7 +5,6 @@ const FEW = 6;
 const LONG_TEXT = 600;
 const ONE_LINE = 48;
 const OPEN_DEPTH = 3;
-const PAIRED = new Set(["dict", "counter", "ordereddict", "defaultdict"]);
 const LISTED = new Set(["tuple", "set", "frozenset", "deque"]);
 
 /** `was` is `{tree}` for the earlier value, whose tree is undefined if there was none. */
@@ -40,19 +39,34 @@ function partsOf(tree) {
     return new Map([...tree].filter(([key]) => !["$", "type", "bases", "args"].includes(key)));
   const content = tree.get("v");
   if (LISTED.has(tag)) return content;
-  if (PAIRED.has(tag)) {
-    const pair = (_, at) => [preview(content[2 * at], Infinity), content[2 * at + 1]];
-    return new Map(Array.from({ length: content.length / 2 }, pair));
-  }
+  if (PAIRED.has(tag)) return new Map(pairsIn(content));
   if (tag === "overwrite" || tag === "custom") return tagOf(content) ? undefined : partsOf(content);
   return tag !== "enum" && content instanceof Map && !tagOf(content) ? content : undefined;
 }
 
 function showLeaf(tree, was) {
+  const isLong = (text) => typeof text === "string" && text.length > ONE_LINE;
+  if (isLong(tree) && isLong(was?.tree)) return showEditedText(tree, was.tree);
   const old = was?.tree !== undefined && h("del", preview(was.tree, ONE_LINE));
   const text = typeof tree === "string" ? tree || "“”" : preview(tree, Infinity);
   const kind = typeof tree === "string" ? "text" : "literal";
   return h("span.leaf", old, h(`span.${kind}${was ? ".new" : ""}`, showText(text)));
+}
+
+/** A long text with only its changed stretch marked, and a little of what leads up to it. */
+function showEditedText(text, old) {
+  const [points, oldPoints] = [[...text], [...old]];
+  const { start, end, oldEnd } = changedRange(points, oldPoints);
+  const part = (from, to) => points.slice(from, to).join("");
+  const lead = start > LONG_TEXT ? start - PREVIEW : 0;
+  return h(
+    "span.leaf.text",
+    lead > 0 && expander(`${count(lead, "earlier character")} …`, () => part(0, lead)),
+    part(lead, start),
+    oldEnd > start && h("del", showText(oldPoints.slice(start, oldEnd).join(""))),
+    end > start && h("span.new", showText(part(start, end))),
+    showText(part(end)),
+  );
 }
 
 function showText(text) {

@@ -49,8 +49,9 @@ function groupSteps(thread) {
 /** For each task of a plan that a task's Send made, the number of the value sent. */
 function sendsOf(plan) {
   const pushed = plan.tasks.filter(({ triggers: [[, , origin, isSend]] }) => isSend && origin);
-  const waiting = Map.groupBy(pushed, (task) => task.triggers[0][2]);
   const sent = new Map();
+  if (!pushed.length) return sent;
+  const waiting = Map.groupBy(pushed, (task) => task.triggers[0][2]);
   let barriers = 0;
   for (const event of lineage(plan)) {
     if (!waiting.size || (barriers += event.ns === plan.ns && closesStep(event)) > 1) break;

@@ -1,6 +1,6 @@
 // The middle pane: the thread as steps with their tasks side by side, or as a filtered list.
 
-const CARD_WIDTH = 160;
+const CARD_WIDTH = 150;
 const CARD_HEAD = 30;
 const CARD_LINE = 22;
 const CARD_GAP = 8;
