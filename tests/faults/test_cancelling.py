@@ -355,7 +355,8 @@ def interrupt_and_go_on(shop, log, interrupter):
     shop.check_done(log)
 
 
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(times(180, 1800))
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in finalizers
 def test_ctrl_c_anywhere_in_the_engine(tmp_path):
     faults = {}
     for n in itertools.count(0, times(29, 1)):

@@ -28,7 +28,7 @@ from tests.faults.support import (
     times,
 )
 
-pytestmark = [needs_fork, pytest.mark.timeout(1800)]
+pytestmark = [needs_fork, pytest.mark.timeout(times(180, 1800))]
 
 
 def work(child, shop, location, way, thread, durability):

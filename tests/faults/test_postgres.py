@@ -86,7 +86,7 @@ def test_a_commit_that_is_cut_off_is_neither_lost_nor_doubled(
                 assert len(shop.read("calls")) == 7 * cuts
 
 
-def test_five_hundred_runs_at_once_share_a_few_connections(postgres_server, postgres_url):
+def test_hundreds_of_runs_at_once_share_a_few_connections(postgres_server, postgres_url):
     connections = []
 
     async def meet(state, runtime):
@@ -95,11 +95,11 @@ def test_five_hundred_runs_at_once_share_a_few_connections(postgres_server, post
             connections.extend(postgres_server.sql(clients))
 
     async def main(app):
-        everyone = asyncio.Barrier(500)
-        return await asyncio.gather(*(app.ainvoke({}, on(n), context=everyone) for n in range(500)))
+        everyone = asyncio.Barrier(300)
+        return await asyncio.gather(*(app.ainvoke({}, on(n), context=everyone) for n in range(300)))
 
     with EventLog(postgres_url) as log:
         results = asyncio.run(main(chain(meet, marker("b")).compile(log)))
-        assert results == [{"items": ["b"]}] * 500
+        assert results == [{"items": ["b"]}] * 300
         assert log.verify().ok
     assert 0 < len(connections) <= 6

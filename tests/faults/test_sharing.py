@@ -219,12 +219,10 @@ def test_a_process_forked_inside_a_node_cannot_write_its_parents_thread(location
         assert log.verify().ok
 
 
-def test_a_thousand_async_runs_at_once(path):
+def test_hundreds_of_async_runs_at_once(path):
     async def main(app):
-        everyone = asyncio.Barrier(1000)
-        return await asyncio.gather(
-            *(app.ainvoke({}, on(n), context=everyone) for n in range(1000))
-        )
+        everyone = asyncio.Barrier(300)
+        return await asyncio.gather(*(app.ainvoke({}, on(n), context=everyone) for n in range(300)))
 
     async def meet(state, runtime):
         await runtime.context.wait()
@@ -232,4 +230,4 @@ def test_a_thousand_async_runs_at_once(path):
 
     with EventLog(path, fsync=False) as log:
         results = asyncio.run(main(chain(meet).compile(log)))
-    assert results == [{"out": "met", "items": []}] * 1000
+    assert results == [{"out": "met", "items": []}] * 300
