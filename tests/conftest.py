@@ -16,7 +16,7 @@ os.environ["LANGCHAIN_TRACING_V2"] = "false"
 # No deadlines and no speed checks: a busy machine must not fail a test.
 _patient = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow], print_blob=True)
 settings.register_profile("quick", _patient, max_examples=100, derandomize=True, database=None)
-settings.register_profile("long", _patient, max_examples=500, derandomize=False)
+settings.register_profile("long", _patient, max_examples=700, derandomize=False)
 settings.register_profile(
     "unshrunk", settings.get_profile("quick"), phases=[Phase.explicit, Phase.generate]
 )

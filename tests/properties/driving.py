@@ -140,6 +140,11 @@ def saved_snapshots(log, thread):
     return list(ledger_of(log).database.snapshots(thread))
 
 
+def snapshot_of_every_offset(log, thread):
+    """Any event may be the last of a commit, since the tasks of a run share their commits."""
+    return {after.offset: snapshots.take(after) for _, _, after in ledger_of(log).scan(thread)}
+
+
 def restore(log, stored, snapshot=None):
     """Put stored events into a log, as if they were all that a crash had left of their thread."""
     database = ledger_of(log).database

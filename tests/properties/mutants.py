@@ -105,9 +105,9 @@ MUTANTS = [
     ),
     Mutant(
         "a finished task runs again on resuming",
-        "runtime/run.py",
-        "self.frame.tasks.values() if task.writes is None]",
-        "self.frame.tasks.values()]",
+        "runtime/supersteps.py",
+        "run.frame.tasks.values() if task.writes is None]",
+        "run.frame.tasks.values()]",
         "supersteps",
     ),
     Mutant(
@@ -134,8 +134,8 @@ MUTANTS = [
     Mutant(
         "a subgraph that had finished runs again on recovery",
         "runtime/launch.py",
-        "if child is not None and child.values is not None:\n            return child",
-        "if child is not None and child.values is not None:\n            child = None",
+        "return finished_call(run, child)",
+        "del journal.task.children[call]",
         "recovery",
     ),
     Mutant(

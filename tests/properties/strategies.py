@@ -54,7 +54,7 @@ def nodes(draw, allowed, keys, names, index, depth, exits):
         edges=draw(some(names[index + 1 :], 2)),
         router=draw(jumps(names, index)) if draw(one_in(3)) else None,
         goto=draw(jumps(names, index)) if draw(one_in(4)) else None,
-        escape=draw(some(exits, 1)) if exits is not None and draw(one_in(4)) else None,
+        escape=draw(some(exits, 1)) if exits is not None and draw(one_in(2)) else None,
         defer=draw(one_in(6)),
         retries=not allowed.pauses or draw(st.booleans()),
     )
@@ -73,7 +73,8 @@ def graphs(draw, allowed, keys, prefix="", depth=0, exits=None, memory=None):
         target = draw(st.integers(2, count - 1))
         joins = ((tuple(sorted(draw(some(names[:target], 3, 2)))), names[target]),)
     _connect(drawn, entry, joins)
-    if depth < 2 and memory is None and draw(one_in(2 + depth)):
+    # Two in three root graphs get a subgraph, and one in three of those gets one of its own.
+    if depth < 2 and memory is None and draw(one_in(3)) == bool(depth):
         index = draw(st.integers(0, count - 1))
         drawn[index] = draw(_with_subgraph(allowed, keys, drawn, index, depth))
     stops = some(names, 2) if allowed.pauses and memory is not False else st.just(())
@@ -152,10 +153,10 @@ def programs(draw, **limits):
         turns.append(draw(inputs(8, padding)))
     # A subgraph that keeps no log starts over when resumed, so it would never get past a low limit.
     forgetful = any(node.graph and node.graph.memory is False for node in graph.walk())
-    hurried = allowed.pauses and not allowed.portable and not forgetful and draw(one_in(6))
+    hurried = allowed.pauses and not allowed.portable and not forgetful and draw(one_in(4))
     limit = 2 if hurried else 100
     program = Program(graph, keys + padding, tuple(turns), limit, not allowed.portable, plain)
-    return _settled(program, allowed, keep_conflict=allowed.conflicts and draw(one_in(4)))
+    return _settled(program, allowed, keep_conflict=allowed.conflicts and draw(one_in(3)))
 
 
 def _settled(program, allowed, keep_conflict):

@@ -46,6 +46,7 @@ class Moment(NamedTuple):
     is_done: bool = False
     is_settled: bool = True  # no input or edit awaits its barrier
     checkpoints: tuple = ()  # namespace, thread and offset of each, abandoned branches included
+    newest: tuple = ()  # the last of those in each namespace, on this branch
 
 
 class Thread(NamedTuple):
@@ -89,7 +90,7 @@ class Histories(RuleBasedStateMachine):
         program=programs(conflicts=False, plain=False, max_tasks=10),
         is_async=st.booleans(),
         snapshots=st.booleans(),
-        crash=crashes,
+        crash=st.none() | st.integers(6, 40),
     )
     def begin(self, program, is_async, snapshots, crash):
         self.stack.enter_context(snapshots_at_every_commit(snapshots))
@@ -152,8 +153,11 @@ class Histories(RuleBasedStateMachine):
         if each.kind == "versions_bumped":
             if each.source == "partial":
                 return now._replace(fate=self.rehearse(each), turns=None)
-            new = [(each.ns, each.thread, each.offset)] * (each.source != "command")
-            return now._replace(is_settled=True, checkpoints=(*now.checkpoints, *new))
+            if each.source != "command":
+                new = each.ns, each.thread, each.offset
+                newest = (*(place for place in now.newest if place[0] != each.ns), new)
+                now = now._replace(checkpoints=(*now.checkpoints, new), newest=newest)
+            return now._replace(is_settled=True)
         if each.kind == "run_ended" and not each.ns:
             return now._replace(is_done=each.status == "done")
         return now
@@ -222,16 +226,18 @@ class Histories(RuleBasedStateMachine):
     def rewind(self, which, to, crash):
         if not (name := self.pick(which, lambda now: now.checkpoints)):
             return
-        thread = self.threads[name]
-        start, places = len(thread.rows), thread.now.checkpoints
-        ns, *place = places[to % len(places)]
+        start, now = len(self.threads[name].rows), self.threads[name].now
+        ns, *place = chosen = now.checkpoints[to % len(now.checkpoints)]
         where = {"checkpoint_ns": ns, "checkpoint_id": checkpoint_id(name, *place)}
         with self.changing(name, crash):
             self.driver.call(name, None, **where)
-        for each in self.log.events(name, start=start):
-            if each.kind == "branched":
+        for first in self.log.events(name, start=start, stop=start):
+            if first.kind == "branched":
                 event("a rewind into a subgraph" if ns else "a rewind")
-                assert [each.source, each.source_offset] == place
+                assert [first.source, first.source_offset] == place
+                assert ns or chosen not in now.newest  # A subgraph may have finished since.
+            else:
+                assert chosen in now.newest
 
     @rule(which=picks, at=picks)
     def fork(self, which, at):
@@ -256,7 +262,8 @@ class Histories(RuleBasedStateMachine):
     def delete(self, which):
         if not (name := self.pick(which)):
             return
-        family = [name]
+        family, length, bystander = [name], len(self.threads[name].rows), self.logs[1]
+        assert picture(bystander.state(name)) == self.threads[name].now.state
         for other, thread in self.threads.items():
             family += [other] * (thread.parent in family)
         if len(family) > 1:
@@ -266,7 +273,10 @@ class Histories(RuleBasedStateMachine):
         event("a deletion")
         for gone in family:
             del self.threads[gone]
-        self.run(NAMES.index(name), which % 4, None)  # The name is free, and no cache knows.
+        # The other process still has the old thread cached, and must not take a new one for it.
+        while name not in self.threads or len(self.threads[name].rows) < length:
+            self.run(NAMES.index(name), which % 4, None)
+        assert picture(bystander.state(name)) == self.threads[name].now.state
 
     # What must hold
 

@@ -13,11 +13,11 @@ from tests.properties.driving import (
     is_turn,
     restore,
     rows,
-    saved_snapshots,
     share,
+    snapshot_of_every_offset,
     snapshots_at_every_commit,
 )
-from tests.properties.model import picture
+from tests.properties.model import number, picture
 from tests.properties.strategies import expect, programs
 
 
@@ -27,21 +27,14 @@ class Recording:
     def __init__(self, program, log, is_async=False, snapshots=False):
         self.expected = expect(program)
         self.driver = Driver(program, log, is_async=is_async)
-        self.log, self.snapshots = log, {}
         with snapshots_at_every_commit(snapshots):
-            self.driver.before_call = self._keep_snapshots
             assert self.driver.play("t") == self.expected.ending
-        self._keep_snapshots()
-        self.driver.before_call = lambda: None
-        self.rows, self.events = rows(log, "t"), list(log.events("t"))
-
-    def _keep_snapshots(self):
-        self.snapshots |= {saved.offset: saved for saved in saved_snapshots(self.log, "t")}
+        self.log, self.rows, self.events = log, rows(log, "t"), list(log.events("t"))
+        self.snapshots = snapshot_of_every_offset(log, "t") if snapshots else {}
 
     def cut(self, offset, empty_log):
         """Lose all that came after `offset`, and finish the run."""
-        earlier = [saved for at, saved in sorted(self.snapshots.items()) if at <= offset]
-        log = restore(empty_log, self.rows[: offset + 1], *earlier[-1:])
+        log = restore(empty_log, self.rows[: offset + 1], self.snapshots.get(offset))
         self._finish(log, "t", offset)
         assert rows(log, "t")[: offset + 1] == self.rows[: offset + 1]
 
@@ -104,15 +97,15 @@ def test_a_fork_at_every_offset_reaches_the_same_end_and_spares_its_parent(progr
 
 
 @share(40)
-@given(programs(), st.booleans(), st.booleans(), st.data())
-def test_larger_programs_survive_a_cut_and_a_fork(program, is_async, snapshots, data):
+@given(programs(), st.booleans(), st.booleans(), st.integers())
+def test_larger_programs_survive_a_cut_and_a_fork(program, is_async, snapshots, seed):
     with EventLog() as log, EventLog() as empty:
         recording = Recording(program, log, is_async, snapshots)
         # By kind first, or the rare kinds would hardly ever be the last event.
         kinds = sorted({e.kind for e in recording.events})
-        kind = kinds[data.draw(st.integers(0, 999)) % len(kinds)]
+        kind = kinds[number(seed, program) % len(kinds)]
         offsets = [e.offset for e in recording.events if e.kind == kind]
-        offset = offsets[data.draw(st.integers(0, 999)) % len(offsets)]
+        offset = offsets[number(program, seed) % len(offsets)]
         event(f"cut after {kind}")
         recording.driver.check_replay(recording.fork(offset))
         recording.cut(offset, empty)
