@@ -1,0 +1,201 @@
+"""The graphs behind the golden logs. Their paused threads are resumed, so these must not change."""
+
+import operator
+from contextlib import suppress
+from typing import Annotated, Any, TypedDict
+
+from eventpregel import (
+    END,
+    MISSING,
+    START,
+    BaseChannel,
+    Command,
+    EphemeralValue,
+    NodeBuilder,
+    Pregel,
+    RetryPolicy,
+    Send,
+    StateGraph,
+    effect,
+    idempotency_key,
+    interrupt,
+    task,
+)
+from tests.golden.values import VALUES, Declined, tangled_error
+
+LONG = "A text that is long enough to be stored as a difference from an earlier one. " * 3
+
+
+def merge(old, new):
+    return {key: value for key, value in (old | new).items() if value is not None}
+
+
+def last_two(old, new):
+    return (old + new)[-2:]
+
+
+class State(TypedDict, total=False):
+    value: Any
+    text: str
+    items: Annotated[list, operator.add]
+    files: Annotated[dict, merge]
+    recent: Annotated[list, last_two]
+    story: Annotated[str, operator.add]
+    flash: Annotated[Any, EphemeralValue]
+
+
+def sequence(**nodes):
+    return StateGraph(State).add_sequence(list(nodes.items())).add_edge(START, next(iter(nodes)))
+
+
+def values():
+    def fail(state):
+        raise tangled_error()
+
+    return sequence(keep=lambda state: {"value": VALUES}, fail=fail)
+
+
+def deltas():
+    """Every delta operation and kind of reference, Sends, a join and a Command."""
+    summarise = effect(lambda text: text.upper(), name="summarise")
+
+    def first(state):
+        files = {"a": LONG, "b": "short", "c": {"lines": [LONG]}}
+        return {"text": LONG, "files": files, "recent": [LONG, "x"], "story": LONG, "flash": 1}
+
+    def second(state):
+        summarise(LONG)
+        summarise(LONG + "!")
+        files = {"b": None, "c": {"lines": [LONG, "more"]}, "d": LONG.upper()}
+        update = {"text": LONG + "!", "files": files}
+        update |= {"recent": ["y"], "story": LONG.lower()}
+        return Command(update=update, goto=Send("sent", {"text": LONG + "1"}))
+
+    builder = sequence(first=first, second=second)
+    builder.add_node("sent", lambda given: {"text": given["text"] + " and more"})
+    builder.add_node("left", lambda state: {"items": ["left"]})
+    builder.add_node("join", lambda state: {"items": ["join"]})
+    builder.add_conditional_edges("sent", lambda state: "left", ["left", END])
+    return builder.add_edge(["second", "left"], "join")
+
+
+class Mean(BaseChannel):
+    """Shows one thing and saves another."""
+
+    total, count = 0, 1
+
+    def from_checkpoint(self, checkpoint):
+        channel = Mean()
+        if checkpoint is not MISSING:
+            channel.total, channel.count = checkpoint
+        return channel
+
+    def update(self, values):
+        self.total, self.count = self.total + sum(values), self.count + len(values)
+        return bool(values)
+
+    def get(self):
+        return self.total // self.count
+
+    def checkpoint(self):
+        return [self.total, self.count]
+
+
+def channels(log):
+    double = NodeBuilder().subscribe_only("a").do(lambda a: 2 * a).write_to("b")
+    parts = {"a": EphemeralValue(int), "b": Mean()}
+    return Pregel(
+        nodes={"double": double},
+        channels=parts,
+        input_channels=["a"],
+        output_channels=["b"],
+        checkpointer=log,
+    )
+
+
+def failures():
+    """A retry that forgets a call, a question on a second attempt, a handler, rejected writes."""
+    answers = iter(["bad", "good", "unused"])
+    model = effect(lambda: next(answers), name="model", fresh_on_retry=True)
+    writes = [{"items": ["mended"]}, {"items": "not a list"}]
+    prices = [11, 11, 10]
+
+    def flaky(state):
+        if state.get("value") is None and model() == "bad":
+            raise ConnectionError("a bad answer")
+        return {"value": interrupt(f"pay {prices.pop()}?")}
+
+    def broken(state):
+        raise Declined(51)
+
+    builder = StateGraph(State).add_edge(START, "flaky").add_edge("flaky", "broken")
+    retry = RetryPolicy(initial_interval=0, max_attempts=2)
+    builder.add_node(flaky, retry_policy=retry)
+    builder.add_node(
+        broken,
+        retry_policy=retry._replace(retry_on=Declined),
+        error_handler=lambda state: Command(goto="rejected"),
+    )
+    return builder.add_node("rejected", lambda state: writes.pop())
+
+
+def family():
+    """A subgraph that remembers, and one that leaves by a Command to its parent."""
+    remembers = sequence(count=lambda state: {"value": state.get("value", 0) + 1}).compile(True)
+    leaves = sequence(leave=lambda state: Command(graph=Command.PARENT, goto="last")).compile()
+    builder = sequence(remembers=remembers, leaves=leaves)
+    return builder.add_node("last", lambda state: {"items": ["last"]})
+
+
+def halves():
+    """One step, of which one task finishes and two ask."""
+
+    def twice(state):
+        with suppress(Exception):
+            interrupt("first?")
+        interrupt("second?")
+
+    builder = StateGraph(State).add_node("done", lambda state: {"items": ["done"]})
+    builder.add_node(
+        "asks", lambda state: {"value": interrupt("go on?", response_schema={"type": "string"})}
+    ).add_node(twice)
+    for name in ("done", "asks", "twice"):
+        builder.add_edge(START, name)
+    return builder.add_node("after", lambda state: {"items": ["after"]}).add_edge("done", "after")
+
+
+class Died(BaseException):
+    pass
+
+
+def payments(calls, die=False):
+    """Pauses inside a subgraph, after each kind of call. Those that are made go into `calls`."""
+
+    def call(what, details=None):
+        calls.append((what, idempotency_key()))
+        if what == "declined":
+            raise Declined(51)
+        if die and what in ("in flight", "once"):
+            raise Died
+        return f"{what} {len(calls)}"
+
+    plain, spawn = effect(call, name="call"), task(name="spawn")(call)
+    keyed = effect(call, name="keyed", key="order 7")
+    once = effect(call, name="once", at_most_once=True)
+
+    @effect(name="checkout")
+    def checkout():
+        return [plain("nested"), interrupt({"confirm": {"b", "a"}, "total": 9.5})]
+
+    def pay(state):
+        details = {key: VALUES[key] for key in ("json", "set", "dict", "decimal", "object")}
+        results = [plain("a", details), plain("twin"), plain("twin"), keyed("keyed")]
+        try:
+            plain("declined")
+        except Declined as error:
+            results.append(error.code)
+        results += [spawn("task").result(), interrupt("first?"), *checkout()]
+        last = once if state["value"] == "once" else plain
+        return {"items": [*results, last(state["value"])]}
+
+    return sequence(inner=sequence(pay=pay).compile(name="payments"))

@@ -1,0 +1,101 @@
+"""Write a new generation of golden files: `python -m tests.golden.make tests/golden/<name>`.
+
+Every later version must read the generations that exist, so none is ever made again. When the
+format gains a kind, a field or a tag, exercise it here and write a new folder beside the others.
+"""
+
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from eventpregel import END, Command, EventLog, QuestionChangedError, WhatIf
+from tests.golden import graphs
+from tests.golden.graphs import LONG, Died
+from tests.golden.readings import readings
+
+
+def on(thread):
+    return {"configurable": {"thread_id": thread}}
+
+
+def by(actor, thread):
+    return {**on(thread), "metadata": {"actor": actor}}
+
+
+def first(log, thread, kind):
+    return next(event.offset for event in log.events(thread) if event.kind == kind)
+
+
+def write_deltas(log):
+    app, config = graphs.deltas().compile(log), on("deltas")
+    app.invoke({"value": LONG}, by("customer", "deltas"), interrupt_after=["first"])
+    app.update_state(by("ops", "deltas"), {"text": LONG + "?"})
+    app.invoke(None, config, interrupt_before=["join"])
+    app.invoke(Command(update={"value": "commanded"}, goto="join"), config)
+    app.invoke({"value": LONG + "again"}, config, interrupt_before=["second"])
+    app.update_state(config, None, as_node=END)
+    *_, older, _, _ = app.get_state_history(config)
+    app.invoke(None, older.config, interrupt_before=["sent"])
+
+    log.fork("deltas", first(log, "deltas", "effect_started"), into="fork", metadata={"why": "try"})
+    log.replace_result("fork", "replaced", metadata={"actor": "ops"})
+    app.invoke(None, on("fork"), what_if=WhatIf())
+
+
+def write_failures(log):
+    app, config = graphs.failures().compile(log), on("failures")
+    app.invoke({}, config)
+    with suppress(QuestionChangedError):
+        app.invoke(Command(resume="yes"), by("approver", "failures"))
+    with suppress(TypeError):
+        app.invoke(Command(resume="no"), config)
+    app.invoke(None, config)
+
+
+def write_edits(log):
+    app, config = graphs.halves().compile(log), on("edits")
+    app.invoke({}, config)
+    app.update_state(config, {"text": "edited"})
+    app.update_state(config, {"value": "stood in"}, as_node="asks")
+    app.update_state(config, None, as_node="twice")
+    app.invoke(None, config)
+
+
+def write_payments(log):
+    for thread, answers in ("paused", 1), ("in flight", 2), ("once", 2):
+        app = graphs.payments([], die=True).compile(log)
+        app.invoke({"value": thread}, on(thread))
+        with suppress(Died):
+            for answer in ["one", "two"][:answers]:
+                app.invoke(Command(resume=answer), on(thread))
+    app.invoke(None, on("once"))
+    app.invoke(Command(resume={"result": "paid by hand"}), on("once"))
+
+
+def write(log):
+    with suppress(ExceptionGroup):
+        graphs.values().compile(log).invoke({}, on("values"))
+    for thread in ("channels", "deleted"):
+        graphs.channels(log).invoke({"a": 2}, on(thread))
+    for _ in range(2):
+        graphs.family().compile(log).invoke({}, on("family"))
+    for part in write_deltas, write_failures, write_edits, write_payments:
+        part(log)
+    log.delete_thread("deleted")
+
+
+def main(folder):
+    folder.mkdir()
+    with EventLog(folder / "log.sqlite") as log:
+        write(log)
+        for thread in log.threads():
+            log.export(thread, folder / f"{thread.replace(' ', '-')}.jsonl")
+        log.seal(folder / "log.seal")
+        lines = [json.dumps(line) for thread in log.threads() for line in readings(log, thread)]
+    (folder / "readings.txt").write_text("\n".join(lines) + "\n", encoding="ascii")
+    (folder / "log.sqlite-lock").unlink()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
