@@ -96,9 +96,14 @@ def survive_ctrl_c(child, shop, path, way):
             shop.finish(way, app)
             child.send("too late")
             time.sleep(60)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, RuntimeError) as error:
             # Still holding the traceback, as an interactive session does.
             stopped = ending(log)
+            if isinstance(error, RuntimeError):
+                # What Python makes of a Ctrl-C that lands inside `threading.Condition.wait`.
+                assert isinstance(error.__context__, KeyboardInterrupt)  # noqa: PT017
+                assert "lock" in str(error)  # noqa: PT017
+                stopped = "garbled"
             shop.check_stopped(log)
             shop.finish(way, app)
         shop.check_done(log)
