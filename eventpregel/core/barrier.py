@@ -92,10 +92,12 @@ class Barrier:
 
     def _taken(self, writes: Sequence[Any]) -> dict[str, Tree] | None:
         """The usual step, which needs no channel to be asked: plain keys, each written once."""
-        taken, topology = dict(writes), self.topology
-        if topology.ageing or len(taken) < len(writes) or not topology.plain.issuperset(taken):
-            return None
-        return taken
+        taken, plain = {}, self.topology.plain
+        for key, tree in writes:
+            if key not in plain or key in taken:
+                return None
+            taken[key] = tree
+        return None if self.topology.ageing else taken
 
     def _written(self, frame: Frame, authors: Sequence[Task], age: bool) -> dict[str, list[Tree]]:
         """The writes by key. With `age`, the channels that last one step are told it is over."""

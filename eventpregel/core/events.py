@@ -8,7 +8,7 @@ already holds (see `packing`).
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import MappingProxyType
-from typing import Any, ClassVar, Final, Literal, TypeAlias, get_args
+from typing import Any, ClassVar, Final, Literal, TypeAlias, final, get_args
 
 import attrs
 
@@ -56,6 +56,7 @@ class RunStarted:
     what_if: bool = False
 
 
+@final
 @attrs.frozen
 class StepPlanned:
     kind: ClassVar[str] = "step_planned"
@@ -64,6 +65,7 @@ class StepPlanned:
     tasks: Sequence[Mapping[str, Any]]
 
 
+@final
 @attrs.frozen
 class TaskWrote:
     kind: ClassVar[str] = "task_wrote"
@@ -160,6 +162,7 @@ class InterruptAnswered:
     metadata: Mapping[str, Tree] = EMPTY
 
 
+@final
 @attrs.frozen
 class VersionsBumped:
     kind: ClassVar[str] = "versions_bumped"

@@ -31,19 +31,23 @@ from eventpregel.core.projection import (
 )
 from eventpregel.core.trees import TAG, Tree
 
+_new = tuple.__new__
+"""Makes a named tuple from all its fields, in a third of the time that calling its class takes."""
+
 
 def fold(thread: Projection, event: ev.Body) -> None:
     """Apply one event. The caller has already moved `thread.offset` and `thread.at` to it.
 
     Before a `Branched`, the caller swaps in the projection of the event that it names.
     """
+    # Each step has these three, and `match` is slow to try a class.
+    if type(event) is ev.TaskWrote:
+        return _task_wrote(thread, event)
+    if type(event) is ev.VersionsBumped:
+        return _versions_bumped(thread, event)
+    if type(event) is ev.StepPlanned:
+        return _step_planned(thread, event)
     match event:
-        case ev.TaskWrote():
-            _task_wrote(thread, event)
-        case ev.VersionsBumped():
-            _versions_bumped(thread, event)
-        case ev.StepPlanned():
-            _step_planned(thread, event)
         case ev.EffectStarted():
             _effect_started(thread, event)
         case ev.EffectFinished():
@@ -66,6 +70,7 @@ def fold(thread: Projection, event: ev.Body) -> None:
             _thread_level(thread, event)
         case _:
             assert_never(event)
+    return None
 
 
 def _thread_level(
@@ -161,20 +166,26 @@ def _state_edited(thread: Projection, event: ev.StateEdited) -> None:
 def _step_planned(thread: Projection, event: ev.StepPlanned) -> None:
     frame = thread.frames[event.ns]
     agenda, before, tasks = frame.agenda, frame.tasks, {}
-    left = dict(enumerate(agenda))
+    taken = 0
     for planned in event.tasks:
         task_id, triggers = planned["id"], []
         for trigger in planned["triggers"]:
-            triggers.append(left.pop(trigger[2]))
+            triggers.append(agenda[trigger[2]])
+        taken += len(triggers)
         if task_id in before:  # An edit has made it due again.
             task = tasks[task_id] = before[task_id]
             task.triggers = [*task.triggers, *triggers]
         else:
             tasks[task_id] = Task(task_id, planned["node"], triggers)
-    frame.tasks, frame.agenda = tasks, list(left.values())
+    frame.tasks, frame.agenda = tasks, [] if taken == len(agenda) else _held_back(agenda, event)
     frame.plans += 1
     frame.replan = frame.stopped = False
     frame.cleared = True
+
+
+def _held_back(agenda: Sequence[Due], event: ev.StepPlanned) -> list[Due]:
+    taken = {trigger[2] for planned in event.tasks for trigger in planned["triggers"]}
+    return [due for index, due in enumerate(agenda) if index not in taken]
 
 
 def _task_wrote(thread: Projection, event: ev.TaskWrote) -> None:
@@ -287,9 +298,9 @@ def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
     agenda, nodes = frame.agenda, []
     for author in authors:
         for route in author.routes:
-            agenda.append(
-                Due(route[1], route[0], author.node, author.id, len(route) > 2, *route[2:])
-            )
+            sent = len(route) > 2
+            due = route[1], route[0], author.node, author.id, sent, route[2] if sent else None
+            agenda.append(_new(Due, due))
         if closes_tasks:
             nodes.append("" if author.handling else author.node)
             del frame.tasks[author.id]
@@ -307,15 +318,9 @@ def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
         thread.edits += 1  # The tasks that remain now see another state.
     elif source != "command":
         last, frame.step = frame.checkpoint, event.step
-        frame.checkpoint = Checkpoint(
-            thread.thread,
-            thread.offset,
-            thread.at,
-            event.step,
-            source,
-            frame.metadata,
-            last and last[:2],
-        )
+        parent = last and (last.thread, last.offset)
+        where = thread.thread, thread.offset, thread.at, event.step, source, frame.metadata, parent
+        frame.checkpoint = _new(Checkpoint, where)
 
 
 def _drop_displaced(thread: Projection, frame: Frame, event: ev.VersionsBumped) -> None:

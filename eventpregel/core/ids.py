@@ -5,6 +5,8 @@ from collections.abc import Callable
 from hashlib import blake2b
 from itertools import count
 
+_SHORT = blake2b(digest_size=8)
+
 
 def new_seed() -> str:
     """The one random input to a branch's ids."""
@@ -13,7 +15,9 @@ def new_seed() -> str:
 
 def short_id(text: str) -> str:
     """An id that need only be unique within its thread."""
-    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
+    digest = _SHORT.copy()  # twice as fast as a new one
+    digest.update(text.encode("utf-8", "surrogatepass"))
+    return digest.hexdigest()
 
 
 def long_id(text: str) -> str:

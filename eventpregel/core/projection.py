@@ -142,7 +142,11 @@ class Frame:
 
     def finished(self) -> list[Task]:
         """The tasks whose writes await the barrier, in the order in which it applies them."""
-        return [t for t in self.tasks.values() if t.writes is not None and not t.to_parent]
+        found = []
+        for task in self.tasks.values():
+            if task.writes is not None and not task.to_parent:
+                found.append(task)
+        return found
 
     def escape(self) -> Sequence[Any] | None:
         """The id, writes and routes of the first task that returned a Command to the parent."""

@@ -9,7 +9,6 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, suppress
-from types import GeneratorType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import attrs
@@ -115,10 +114,6 @@ class Deliver:
         pass
 
 
-def _has_ended(flow: Flow[Any]) -> bool:
-    return isinstance(flow, GeneratorType) and flow.gi_frame is None
-
-
 def _step(flow: Flow[T], error: BaseException | None, *, stream: bool) -> T | Deliver:
     """Run a flow, by blocking, to its end or (with `stream`) to its next delivery."""
     resume: Callable[[Any], Request] = flow.send if error is None else flow.throw
@@ -132,7 +127,7 @@ def _step(flow: Flow[T], error: BaseException | None, *, stream: bool) -> T | De
                     return request
                 value = request.block()
         except BaseException as raised:
-            if not _has_ended(flow):
+            if flow.gi_frame is not None:  # type: ignore[attr-defined]
                 resume, value = flow.throw, raised
             elif isinstance(raised, StopIteration):
                 return raised.value  # type: ignore[no-any-return]

@@ -70,7 +70,6 @@ class _Task:
     def _on_thread(self, scope: Scope, flow: Flow[Any]) -> TaskFuture[Any]:
         future: TaskFuture[Any] = TaskFuture()
         turn, context = _take_slot(scope), copy_context()
-        future.add_done_callback(_track(scope, turn, None))
 
         def work() -> None:
             if not future.set_running_or_notify_cancel():
@@ -87,7 +86,12 @@ class _Task:
 
         # A thread each, started once it has a slot: in a pool, nested tasks could deadlock.
         thread = threading.Thread(target=work, name="eventpregel-task")
-        turn.add_done_callback(lambda _: thread.start())
+        try:
+            future.add_done_callback(_track(scope, turn, None))
+            turn.add_done_callback(lambda _: thread.start())
+        except BaseException:  # Ctrl-C, or no more threads: nobody must wait for this task.
+            future.cancel()
+            raise
         return future
 
     def _run(self, scope: Scope, call: EffectCall, args: Any, kwargs: Any) -> Flow[Any]:

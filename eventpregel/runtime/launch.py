@@ -106,10 +106,18 @@ def holding(run: Run) -> Iterator[None]:
         yield
     finally:
         try:
-            run.crew.close()
-        finally:
-            if hasattr(run, "writer"):
-                run.writer.close()
+            _let_go(run)
+        except KeyboardInterrupt:
+            _let_go(run)
+            raise
+
+
+def _let_go(run: Run) -> None:
+    try:
+        run.crew.close()
+    finally:
+        if hasattr(run, "writer"):
+            run.writer.close()
 
 
 def _open(run: Run, given: Any) -> None:

@@ -23,7 +23,7 @@ def gather(
     """The keys that have a value: `values` with `changed` on top, and the untracked `overlay`."""
     state, decode = {}, codec.decode
     for key in reads.keys:
-        tree = changed[key] if key in changed else values.get(key, MISSING)
+        tree = changed[key] if changed and key in changed else values.get(key, MISSING)
         if type(tree) in SCALARS:
             state[key] = tree
         elif tree is not MISSING:
