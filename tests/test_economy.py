@@ -58,6 +58,14 @@ SHAPES = {
         lambda log: line(Appended, log, a=lambda s: {"messages": [model(s["messages"])]}),
         "messages",
     ),
+    "the effect also gets another prompt in between": (
+        lambda log: line(
+            Appended,
+            log,
+            a=lambda s: {"messages": [model(s["messages"][-1:]), model(s["messages"])]},
+        ),
+        "messages",
+    ),
     "a Send carries the conversation": (sends_the_state, "messages"),
     "a question shows the conversation": (
         lambda log: line(Appended, log, a=asks_with_the_state),

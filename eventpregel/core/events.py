@@ -110,6 +110,7 @@ class EffectStarted:
     key: str | None = None
     fresh_on_retry: bool = False
     at_most_once: bool = False
+    lane: int = 0
 
 
 @attrs.frozen

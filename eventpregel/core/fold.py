@@ -16,7 +16,7 @@ from typing import Any, assert_never
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.deltas import apply
-from eventpregel.core.packing import slot, unpack, unpack_routes, unpack_writes
+from eventpregel.core.packing import lane_of, slot, unpack, unpack_routes, unpack_writes
 from eventpregel.core.projection import (
     Checkpoint,
     Child,
@@ -212,13 +212,23 @@ def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
     effects[event.call] = EffectRecord(
         event.name,
         event.scope,
-        unpack(event.args, thread.recent, slot("args", event.node, event.name)),
+        unpack(
+            event.args, thread.recent, lane_of(slot("args", event.node, event.name), event.lane)
+        ),
         event.digest,
         event.idempotency_key,
         event.fresh_on_retry,
         thread.edits,
         earlier.starts + 1 if earlier else 1,
+        key=event.key,
     )
+    caller = thread.frames[event.ns].caller if event.at_most_once else ()
+    while caller:  # The callers remember it, since this frame will be dropped.
+        ns, task, call, _ = caller
+        children = thread.frames[ns].tasks[task].children
+        once = {**(children[call].once or {}), event.name: effects[event.call]}
+        children[call] = children[call]._replace(once=once)
+        caller = thread.frames[ns].caller
 
 
 def _effect_finished(thread: Projection, event: ev.EffectFinished) -> None:

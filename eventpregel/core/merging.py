@@ -57,7 +57,9 @@ def merge(
     channel = template.from_checkpoint(stored if stored is MISSING else codec.decode(stored))
     channel.key = key
     changed = consume and channel.consume()
-    token = MESSAGE_IDS.set(minter(f"{frame.ns}/{key}/{frame.versions.get(key, 0)}"))
+    # Task ids carry the branch's seed. An edit may find none, and has only its checkpoint.
+    where = next(iter(frame.tasks), None) or "/".join(map(str, (frame.checkpoint or ())[:3]))
+    token = MESSAGE_IDS.set(minter(f"{where}/{frame.ns}/{key}/{frame.versions.get(key, 0)}"))
     try:
         changed = channel.update([codec.decode(write) for write in writes]) or changed
     finally:

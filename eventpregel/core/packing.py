@@ -6,15 +6,19 @@ This is what keeps a log linear when each step hands on a whole conversation.
 """
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from copy import copy
 from typing import Final
 
 from eventpregel.core.deltas import apply, diff, weight
+from eventpregel.core.errors import LogError
 from eventpregel.core.events import Route, Write
 from eventpregel.core.projection import Frame, Task
 from eventpregel.core.trees import TAG, Tree
 
 WORTH_A_DELTA: Final = 160
 """A lighter value is stored as it is, which reads better and costs little."""
+
+_LANES: Final = 8
 
 
 def slot(kind: str, *names: str | None) -> str:
@@ -40,12 +44,39 @@ def pack(tree: Tree, recent: Mapping[str, Tree], name: str) -> Tree:
     return _pack(tree, [(recent.get(name), {"of": "recent"})])
 
 
+def lane_of(name: str, lane: int) -> str:
+    return f"{lane}:{name}" if lane else name
+
+
+def pack_in_lane(tree: Tree, recent: Mapping[str, Tree], name: str) -> tuple[Tree, int]:
+    """Like `pack`, for values that may take turns, as the prompts of several conversations do."""
+    size = weight(tree)
+    if size <= WORTH_A_DELTA:
+        return tree, 0
+    for lane in range(1, _LANES + 1):
+        if lane_of(name, lane) not in recent:
+            return tree, lane
+        packed = pack(tree, recent, lane_of(name, lane))
+        # An excerpt of a long conversation must not take that conversation's place.
+        if 2 * weight(packed) < size and weight(recent[lane_of(name, lane)]) < 2 * size:
+            return packed, lane
+    lane = min(range(1, _LANES + 1), key=lambda lane: weight(recent[lane_of(name, lane)]))
+    return pack(tree, recent, lane_of(name, lane)), lane
+
+
 def unpack(packed: Tree, recent: MutableMapping[str, Tree], name: str) -> Tree:
     """The value, which becomes the last in its slot."""
     if type(packed) is dict and packed.get(TAG) == "ref":
-        packed = apply(recent[name], packed["ops"])
+        _check_base(packed, "recent")
+        # Never the base itself: a run tells equal Sends apart by identity.
+        packed = apply(recent[name], packed["ops"]) if packed["ops"] else copy(recent[name])
     recent[name] = packed
     return packed
+
+
+def _check_base(ref: Tree, *known: str) -> None:
+    if ref["of"] not in known or not ref.keys() <= {TAG, "of", "version", "ops"}:
+        raise LogError("The log holds a kind of reference that is new. Upgrade eventpregel.")
 
 
 def _given(arg: Tree, key: str) -> Tree:
@@ -57,8 +88,9 @@ def pack_writes(writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list
     for write in writes:
         key, tree = write
         if type(tree) in (list, dict, str):
-            channel: Tree = {"of": "channel", "version": frame.versions.get(key, 0)}
-            bases = [(_given(arg, key), {"of": "input"}), (frame.values.get(key), channel)]
+            bases: list[tuple[Tree, Tree]] = [(_given(arg, key), {"of": "input"})]
+            if version := frame.versions.get(key):  # An initial value changes with the graph.
+                bases.append((frame.values.get(key), {"of": "channel", "version": version}))
             write = (key, _pack(tree, bases))
         packed.append(write)
     return packed
@@ -76,6 +108,7 @@ def unpack_writes(
 def _unpack_write(key: str, packed: Tree, frame: Frame, task: Task | None) -> Tree:
     if type(packed) is not dict or packed.get(TAG) != "ref":
         return packed
+    _check_base(packed, "input", "channel")
     base = task.arg[key] if task and packed["of"] == "input" else frame.values[key]
     return apply(base, packed["ops"])
 

@@ -38,6 +38,7 @@ class EffectRecord(NamedTuple):
     starts: int
     status: Outcome | Literal["started", "forgotten"] = "started"
     value: Tree = None
+    key: str | None = None
 
 
 class Question(NamedTuple):
@@ -61,6 +62,7 @@ class Child(NamedTuple):
     input: Tree
     values: Mapping[str, Tree] | None = None
     escape: Sequence[Any] | None = None  # see Frame.escape
+    once: Mapping[str, Sequence[Any]] | None = None  # by name: its last at-most-once EffectRecord
 
 
 @attrs.define

@@ -36,8 +36,10 @@ def _is_instant(code: CodeType) -> bool:
     steps = list(dis.get_instructions(code))
     if any("BACKWARD" in step.opname or "IMPORT" in step.opname for step in steps):
         return False
+    state = code.co_varnames[0] if code.co_argcount else None
     harmless = sum(
-        step.argval == "len" or (step.argval == "get" and "LOAD_FAST" in before.opname)
+        (step.argval == "len" and "NULL" in step.argrepr)  # called, not passed on
+        or (step.argval == "get" and "LOAD_FAST" in before.opname and before.argval == state)
         for before, step in pairwise(steps)
         if step.opname in _LOOK_UPS
     )

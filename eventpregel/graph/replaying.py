@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import attrs
 
+from eventpregel.core.commands import START
 from eventpregel.core.errors import LogError, did_you_mean
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.calls import Recording, ReplayArguments
@@ -49,7 +50,9 @@ def replay(
     stub = _names(given.get("stub"))
     with _opened(recording) as (log, exported):
         names = [thread_name(thread)] if thread is not None else exported or log.threads()
-        if len(names) != 1:
+        if not names:
+            raise LogError("The log has no threads, so there is nothing to replay.")
+        if len(names) > 1:
             raise LogError(f"The log has {len(names)} threads. Say which: replay(log, thread).")
         ledger = ledger_of(log)
         ledger.locate(names[0])
@@ -57,7 +60,9 @@ def replay(
         nodes = {node for each in declared for node in each.outline["nodes"]}
         nodes.update(node for each in family(program) for node in each.nodes)
         for name in sorted(stub - nodes):
-            raise ValueError(f"There is no node {name!r} to stub. {did_you_mean(name, nodes)}")
+            raise ValueError(
+                f"There is no node {name!r} to stub. {did_you_mean(name, nodes - {START})}"
+            )
         replayer = Replayer(stub, _names(given.get("ignore")))
         options = attrs.evolve(options, parent=None, checkpointer=None)
         return (yield from replayer.replay(program, options, ledger, names[0], is_async=is_async))

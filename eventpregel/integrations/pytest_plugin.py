@@ -38,16 +38,18 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., ReplayReport]:
 
     def check(
         graph: CompiledGraph | StateGraph[Any],
-        scenario: Scenario,
+        scenario: Scenario | None = None,
         *,
         path: str | Path | None = None,
         **options: Any,
     ) -> ReplayReport:
         __tracebackhide__ = True
         app = graph.compile() if isinstance(graph, StateGraph) else graph
+        if not isinstance(app, CompiledGraph):
+            raise TypeError(f"replay takes a StateGraph or a compiled graph, not {graph!r}.")
         file = request.path.parent / (path or _default_path(request, len(used)))
         used.append(file)
-        if request.config.getoption(_OPTION):
+        if scenario is not None and request.config.getoption(_OPTION):
             _record(app, scenario, file)
         elif not file.exists():
             pytest.fail(f"There is no recording at {file}. Run pytest {_OPTION}, and commit it.")
@@ -83,7 +85,10 @@ def _record(graph: CompiledGraph, scenario: Scenario, file: Path) -> None:
             import asyncio
 
             asyncio.run(outcome)  # type: ignore[arg-type]
-        if _THREAD not in log.threads():
-            pytest.fail("The scenario ran nothing. Call the app that it is given, with its config.")
+        if log.threads() != [_THREAD]:
+            pytest.fail(
+                f"The scenario ran the threads {log.threads()}, and a recording holds just"
+                f" {_THREAD!r}. Call the app that it is given, with the config that it is given."
+            )
         file.parent.mkdir(parents=True, exist_ok=True)
         log.export(_THREAD, file)

@@ -6,7 +6,7 @@ from typing import Any, Final
 import attrs
 
 from eventpregel.core import events as ev
-from eventpregel.core.packing import slot
+from eventpregel.core.packing import lane_of, slot
 from eventpregel.core.projection import Projection, Task
 from eventpregel.core.trees import Codec, Tree
 
@@ -49,7 +49,7 @@ class Event:
         if name in _PLACE:
             return None
         raise AttributeError(
-            f"A {self.kind} event has no {name!r}. Its fields are {', '.join(self._trees)}."
+            f"This {self.kind} event has no {name!r}. Its fields are {', '.join(self._trees)}."
         )
 
     def __repr__(self) -> str:
@@ -119,7 +119,8 @@ def resolve(body: ev.Body, after: Projection) -> dict[str, Any]:
             pairs = zip(body.updates, intent.authors, strict=True)
             fields["updates"] = [{**update, **_output(author)} for update, author in pairs]
         case ev.EffectStarted():
-            fields["args"] = after.recent[slot("args", body.node, body.name)]
+            name = lane_of(slot("args", body.node, body.name), fields.pop("lane", 0))
+            fields["args"] = after.recent[name]
         case ev.EffectFinished(outcome="returned"):
             fields["result"] = after.recent[slot("result", body.node, body.name)]
         case ev.InterruptRaised(breakpoint=None):

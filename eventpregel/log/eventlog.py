@@ -68,7 +68,7 @@ class EventLog:
         return list(self._ledger.database.threads())
 
     def events(self, thread: object, *, start: int = 0, stop: int | None = None) -> Iterator[Event]:
-        """The thread's events from offset `start` to `stop`, both included, read as they go."""
+        """The events from offset `start` to `stop`, both included; none for an unknown thread."""
         return self._events(thread_name(thread), start, stop)
 
     def deletions(self) -> Iterator[Event]:
@@ -76,7 +76,7 @@ class EventLog:
         return self._events(DELETIONS, 0, None)
 
     def _events(self, thread: str, start: int, stop: int | None) -> Iterator[Event]:
-        head = self._ledger.database.head(thread)
+        head = self._ledger.database.head(thread) and self._ledger.locate(thread)
         if head is not None and start <= head[1]:
             self._ledger.locate(thread, start)
             last = head[1] if stop is None else stop
@@ -188,6 +188,8 @@ class EventLog:
 
 def ledger_of(log: EventLog) -> Ledger:
     """The inside of a log, for the packages above this one."""
+    if not isinstance(log, EventLog):
+        raise TypeError(f"Expected an EventLog, not {log!r}. Open one with EventLog(path).")
     return log._ledger
 
 

@@ -3,13 +3,15 @@
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Final, NamedTuple
 
 import attrs
 from cachetools import LRUCache
 
-from eventpregel.core.errors import UnknownOffsetError
+from eventpregel.core.errors import LogError, UnknownOffsetError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
 from eventpregel.core.projection import Projection
@@ -76,6 +78,12 @@ class Ledger:
     def row(self, thread: str, offset: int) -> Row | None:
         return next(self.database.read(thread, offset, offset), None)
 
+    def _head(self, thread: str) -> Row | None:
+        head = self.database.head(thread)
+        if head is not None and type(head[1]) is not int:
+            raise damaged(thread, head[1], "has an offset that is not a number")
+        return head
+
     def body(self, row: Row) -> Body:
         """The event in a row that is read on its own, checked against the hash before it."""
         before = self.row(row[0], row[1] - 1) if row[1] else None
@@ -83,7 +91,7 @@ class Ledger:
 
     def locate(self, thread: str, at: int | None = None) -> Row:
         """The row at offset `at`, by default the head; or an error that says what there is."""
-        head = self.database.head(thread)
+        head = self._head(thread)
         if head is None:
             raise unknown_thread(self.database, thread)
         if at is None:
@@ -103,7 +111,7 @@ class Ledger:
 
     def latest(self, thread: str) -> Loaded:
         """The thread as of its head, not to be changed. Empty if there is no such thread."""
-        head = self.database.head(thread)
+        head = self._head(thread)
         if head is None:
             return Loaded(Projection(thread))
         with self._warm_lock:
@@ -123,15 +131,33 @@ class Ledger:
     ) -> Iterator[tuple[Row, Body, Projection]]:
         """Each event with the projection just after it, which the next event goes on to change."""
         projection = self.project(thread, start - 1)
+        wanted: Counter[int] | None = None  # the offsets that later rewinds go back to
+        kept: dict[int, Projection] = {}
         for row in self.database.read(thread, start, stop):
             body = parse(row, projection.hash, projection.offset + 1)
             if before is not None:
                 before(row, body, projection)
             if type(body) is Branched:
-                projection = self.project(body.source, body.source_offset)
+                wanted = self._rewinds(thread, row[1] + 1, stop) if wanted is None else wanted
+                at = body.source_offset
+                if body.source == thread and at in kept:
+                    wanted[at] -= 1
+                    projection = kept[at].copy() if wanted[at] else kept.pop(at)
+                else:
+                    projection = self.project(body.source, at)
                 _check_source(row, body, projection)
             advance(projection, row, body)
+            if wanted and row[1] in wanted:
+                kept[row[1]] = projection.copy()
             yield row, body, projection
+
+    def _rewinds(self, thread: str, start: int, stop: int | None) -> Counter[int]:
+        offsets: Counter[int] = Counter()
+        with suppress(LogError):  # The scan reports damage when it gets there.
+            for row in self.database.read(thread, start, stop, kind=Branched.kind):
+                if isinstance(body := self.body(row), Branched) and body.source == thread:
+                    offsets[body.source_offset] += 1
+        return offsets
 
     def lineage(self, thread: str, at: int) -> Iterator[Segment]:
         """The runs of events that the state at `at` is made from, newest first."""

@@ -1,5 +1,7 @@
 """The one mapping between events and stored rows."""
 
+from collections.abc import Mapping
+
 import orjson
 
 from eventpregel.core.errors import LogError, UnstorableValueError
@@ -39,6 +41,8 @@ def parse(row: Row, previous: str, offset: int) -> Body:
 
 def thread_name(given: object) -> str:
     """The name under which a thread id is stored: ints and UUIDs stand for their text."""
+    if isinstance(given, Mapping):
+        raise TypeError("A thread is named by its id: pass config['configurable']['thread_id'].")
     name = "" if given is None else str(given)
     storable = "\0" not in name and name.encode(errors="ignore").decode() == name
     if not name or name == DELETIONS or not storable:

@@ -74,6 +74,9 @@ class Playback(Journal):
         self.ran_out = True
         raise Stop
 
+    def call_unlogged(self) -> None:
+        self.run_out()  # There is nothing to serve it from, so these routes go unchecked.
+
     def stop_if_through(self) -> None:
         """An attempt that was cut short may have hung next, so it gets no further than it did."""
         if self.verdict.was_cut_short and not (self.missed_effects() or self.missed_subgraphs()):
@@ -82,9 +85,10 @@ class Playback(Journal):
     def open(self, call: EffectCall) -> Flow[Served | Live]:
         found = self._find(call)
         record = self.task.effects[found]
+        is_repeat = found in self.met or found not in self.check.effects
         self.met.add(found)
         is_settled = record.status in ("returned", "raised")
-        if call.at_most_once and not is_settled and found not in self.check.effects:
+        if call.at_most_once and not is_settled and is_repeat:
             self._confirm(call, record)  # asks if an earlier attempt left it open
         if is_settled:
             self.served += 1
@@ -103,7 +107,7 @@ class Playback(Journal):
         """The recorded call that this one repeats."""
         ignore, record = self.verdict.ignore, self.task.effects.get(call.id)
         args = without(call.args, ignore)
-        missed = [entry for entry in self.missed_effects() if entry[1].name == call.name]
+        missed = None
         if record is not None and record.status != "forgotten":
             moment = self.check.effects.get(call.id)
             if moment is None or alike(without(record.args, ignore), args):
@@ -113,6 +117,7 @@ class Playback(Journal):
             is_free = other not in self.met and earlier.status != "forgotten"
             if is_free and earlier.name == call.name and alike(without(earlier.args, ignore), args):
                 return other
+        missed = missed or [e for e in self.missed_effects() if e[1].name == call.name]
         if missed:
             self.verdict.changed_call(call, missed)
         else:

@@ -129,7 +129,7 @@ class Replayer:
         assert isinstance(journal, Playback)
         try:
             output = yield from attempt.execute()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             verdict.attempt(attempt, journal, error)
         except (Stop, BaseExceptionGroup):
             if not (journal.ran_out or verdict.found):

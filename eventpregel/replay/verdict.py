@@ -1,7 +1,9 @@
 """Judging one check: comparing what today's code did with what the recording says."""
 
 import re
+import traceback
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eventpregel.core import events as ev
@@ -16,7 +18,7 @@ from eventpregel.replay.report import Divergence, What
 from eventpregel.replay.script import Check, Moment
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.journal import EffectCall
-from eventpregel.runtime.outputs import Output
+from eventpregel.runtime.outputs import PACKAGE_FOLDER, Output
 from eventpregel.runtime.signals import GraphInterrupt
 from eventpregel.runtime.task import what_next
 
@@ -141,12 +143,19 @@ class Verdict:
         error = outcome.error if isinstance(outcome, Rejected) else outcome
         actual = _failure(attempt.run.codec.encode_error(error))
         if not isinstance(body, ev.TaskFailed | ev.WritesRejected) or self.was_cut_short:
-            self.differ("error", f"it now raises {actual['type']}", MISSING, actual)
+            self.differ("error", f"it now raises {actual['type']}{_place(error)}", MISSING, actual)
         elif not alike(_failure(body.error), actual):
             self.differ("error", "it fails in another way", _failure(body.error), actual)
         elif isinstance(body, ev.TaskFailed) and isinstance(error, Exception):
             then, _ = what_next(attempt, error)
             self.compare("error", "what follows its failure changed", body.then, then)
+
+
+def _place(error: BaseException) -> str:
+    """Where in the user's code it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(PACKAGE_FOLDER)]
+    return f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
 
 
 def _failure(error: Tree) -> dict[str, str]:
@@ -164,7 +173,10 @@ def _written(writes: Sequence[ev.Write]) -> dict[str, Tree]:
 
 def _routed(writes: Sequence[ev.Write], routes: Sequence[ev.Route]) -> dict[str, Any]:
     """What is to run next. Whether by an edge, a router or a Command makes no difference."""
-    joins = [key for key, _ in writes if key.startswith("join:")]
+    parts = [key.split(":") for key, _ in writes if key.startswith("join:")]
+    joins = [
+        f"{target}, once {sources.replace('|', ' and ')} have run" for _, sources, target in parts
+    ]
     return {
         "next": sorted({route[1] for route in routes if len(route) == 2}.union(joins)),
         "sends": [{"node": route[1], "arg": route[2]} for route in routes if len(route) == 3],

@@ -1,14 +1,14 @@
 """`WhatIf`: a branch that pays only for the calls that its parent did not make."""
 
 import threading
-from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Final
+from typing import Final, NamedTuple
 
+from eventpregel.core.digest import digest
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, TaskFailed
-from eventpregel.core.projection import EffectRecord
+from eventpregel.core.projection import Task
 from eventpregel.log.ledger import Ledger, Segment
 from eventpregel.log.plain import brief
 from eventpregel.runtime.journal import EffectCall, Served
@@ -16,14 +16,25 @@ from eventpregel.runtime.journal import EffectCall, Served
 _FREE: Final = frozenset({"now", "random", "uuid4", "cache.get"})
 """Effects that reach nothing outside the process, and so are never refused."""
 
-Pool = dict[tuple[str, str], deque[Served]]
+What = tuple[str, str, str | None]
+"""A call's name, digest and key."""
+
+
+class _Made(NamedTuple):
+    what: What
+    who: tuple[str, str]
+    served: Served
+    was_reused: bool
+
+
+Pool = dict[What, list[_Made]]
 
 
 class WhatIf:
     """Pass one as `what_if=` to a run on a fork or a branch, and read its counts afterwards.
 
     Args:
-        reuse: Serve a call from the parent's later events, if name and arguments are identical.
+        reuse: Serve a call from the parent's later events, if name, arguments and key are the same.
         allow_live: If false, any other call raises `LiveCallError` instead of being made.
     """
 
@@ -47,29 +58,26 @@ class WhatIfTap:
         self._pool: Pool = {}
 
     def prepare(self, ledger: Ledger, lineage: list[Segment]) -> None:
-        if not self._what_if.reuse or len(lineage) < 2:
+        if not self._what_if.reuse:
             return
+        used: list[_Made] = []
         for branch, parent in pairwise(lineage):
+            if branch.start <= branch.stop:
+                used += (made for made in _finished(ledger, *branch) if made.was_reused)
             # A rewind's parent is the stretch of the same thread that it left behind.
             stop = branch.start - 1 if branch.thread == parent.thread else None
             found: Pool = {}
-            for record, _ in _finished(ledger, parent.thread, parent.stop + 1, stop):
-                outcome = Served(record.status, record.value)  # type: ignore[arg-type]
-                found.setdefault((record.name, record.digest), deque()).append(outcome)
+            for made in _finished(ledger, parent.thread, parent.stop + 1, stop):
+                found.setdefault(made.what, []).append(made)
+            for made in used:  # Each result stands for one call, on all the way to this branch.
+                _take(found, made.what, made.who)
             self._pool = found | self._pool  # The nearest ancestor that made a call speaks for it.
-        # Each result stands for one call, over all the runs of the branch.
-        own = _finished(ledger, *lineage[0]) if lineage[0].start <= lineage[0].stop else ()
-        used = Counter((r.name, r.digest) for r, event in own if event.origin == "reused")
-        for key, count in used.items():
-            self._pool[key] = deque(list(self._pool.get(key, ()))[count:])
 
-    def serve(self, call: EffectCall) -> Served | None:
+    def serve(self, call: EffectCall, task: Task) -> Served | None:
         with self._what_if._lock:
-            results = self._pool.get((call.name, call.digest))
-            if not results:
-                return None
-            self._what_if.reused += 1
-            return results.popleft()
+            served = _take(self._pool, (call.name, call.digest, call.key), _who(task))
+            self._what_if.reused += served is not None
+            return served
 
     def admit(self, call: EffectCall) -> None:
         if call.name in _FREE:
@@ -83,15 +91,29 @@ class WhatIfTap:
             self._what_if.live += 1
 
 
-def _finished(
-    ledger: Ledger, thread: str, start: int, stop: int | None
-) -> Iterator[tuple[EffectRecord, EffectFinished]]:
+def _who(task: Task) -> tuple[str, str]:
+    return task.node, digest(task.arg)
+
+
+def _take(pool: Pool, what: What, who: tuple[str, str]) -> Served | None:
+    """The same task's result if there is one, so that it does not matter who asks first."""
+    left = pool.get(what)
+    if not left:
+        return None
+    return left.pop(next((at for at, made in enumerate(left) if made.who == who), 0)).served
+
+
+def _finished(ledger: Ledger, thread: str, start: int, stop: int | None) -> Iterator[_Made]:
     """The outcomes that stood: not those that a failed attempt threw away."""
-    kept: dict[tuple[str, str, str], tuple[EffectRecord, EffectFinished]] = {}
+    kept: dict[tuple[str, str, str], _Made] = {}
     for _, body, after in ledger.scan(thread, start, stop):
         if type(body) is EffectFinished and body.outcome != "suspended":
-            record = after.frames[body.ns].tasks[body.task].effects[body.call]
-            kept[after.seed, body.task, body.call] = record, body
+            task = after.frames[body.ns].tasks[body.task]
+            record = task.effects[body.call]
+            what, served = (record.name, record.digest, record.key), record.value
+            kept[after.seed, body.task, body.call] = _Made(
+                what, _who(task), Served(body.outcome, served), body.origin == "reused"
+            )
         elif type(body) is TaskFailed:
             for call in body.forget:
                 kept.pop((after.seed, body.task, call), None)

@@ -57,7 +57,8 @@ class Attempt:
         self.on_loop = run.crew.is_async and current_task() is not None
         self.path = "" if failure is None else "handler"
         if (host := run.session.host) is not None:
-            self.path = short_id(f"{host.path}/{task.id}/{self.path}")
+            own = short_id(f"{host.path}/{task.id}/{self.path}")
+            self.path = f"{host.path.partition('/')[0]}/{own}"  # after the enclosing call, if any
             host.journal.enter(self.path)
 
     @property
@@ -143,6 +144,8 @@ class Attempt:
             output = yield from self.conclude(result)
             if self._journal is not None:
                 yield from self.wait_for_stragglers()
+                if self._journal.refusal is not None:
+                    raise self._journal.refusal
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -230,7 +233,10 @@ class Attempt:
     def _router_input(self, router: Router, output: Output) -> Any:
         run, glimpse = self.run, router.glimpse
         reads = glimpse.reads if glimpse and glimpse.holds() else router.reads
-        changed = run.barrier.preview_own(run.frame, self.task, output.writes, age=self.is_task)
+        writes = output.writes
+        if reads is not router.reads:  # No reducer need run for a key that it does not read.
+            writes = [write for write in writes if write[0] in reads.keys]
+        changed = run.barrier.preview_own(run.frame, self.task, writes, age=self.is_task)
         if output.untracked:
             state = run.reader.read(reads, changed, run.overlay.values | dict(output.untracked))
         else:

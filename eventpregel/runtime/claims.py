@@ -60,12 +60,21 @@ class Claims:
             if call is None and free:
                 wanted = digest(given)
                 call = next((c for c in free if digest(children[c].input) == wanted), None)
+            if call is None and free and self._has_new_answers():
+                free = [c for c in free if self._paused(c)]  # The rest worked on the old ones.
             if call is None and free and (in_order or (len(free) == 1 and self._paused(free[0]))):
                 call = free[0]
             if call is None:
                 call = next(n for n in map(str, count()) if n not in children and n not in taken)
             self._claims(scope).add(call)
             return call
+
+    def _has_new_answers(self) -> bool:
+        """Whether a retry has thrown away a result from which an input may have been made."""
+        return any(
+            record.fresh_on_retry and (record.starts > 1 or record.status == "forgotten")
+            for record in self.task.effects.values()
+        )
 
     def _fits(self, call: str, scope: str, name: str) -> bool:
         child = self.task.children[call]

@@ -99,7 +99,10 @@ def describe(function: Callable[..., Any], name: str | None, **options: Any) -> 
 def recording_scope() -> Scope | None:
     """The current scope, if effects are recorded in it."""
     scope = CURRENT.get()
-    return scope if scope is not None and scope.attempt.is_task else None
+    if scope is None or scope.attempt.is_task:
+        return scope
+    scope.journal.call_unlogged()
+    return None
 
 
 @contextmanager
@@ -152,6 +155,10 @@ def record(scope: Scope, call: EffectCall, body: Callable[[], Any], *, is_async:
             opened = yield from scope.journal.open(call)
             if isinstance(opened, Live):
                 opened = Served("returned", (yield from perform(scope, opened, Call(body))))
+        except BaseException as error:
+            if call.at_most_once and not isinstance(error, Exception):
+                scope.journal.abandoned[call.scope, call.name, call.digest] = call.id
+            raise
         finally:
             let_go()
         # Decoded even when live, so that the caller sees what a later attempt will see.

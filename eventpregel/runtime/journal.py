@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import attrs
 
+from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, EffectStarted, Origin, Outcome
 from eventpregel.core.ids import short_id, uuid_text
-from eventpregel.core.packing import slot
+from eventpregel.core.packing import pack_in_lane, slot
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
 from eventpregel.log.ledger import Ledger, Segment
@@ -57,7 +58,7 @@ class Tap(Protocol):
     def prepare(self, ledger: Ledger, lineage: list[Segment]) -> None:
         """The run has opened, on the branch that is first in `lineage`."""
 
-    def serve(self, call: EffectCall) -> Served | None:
+    def serve(self, call: EffectCall, task: Task) -> Served | None:
         """An outcome to use in place of making the call, if there is one."""
 
     def admit(self, call: EffectCall) -> None:
@@ -74,6 +75,7 @@ class Journal(Questions):
     is_replay = False
     is_over = False
     is_stopping = False
+    refusal: LiveCallError | None = None
 
     def __init__(self, run: "Run", task: Task, attempt: int) -> None:
         super().__init__(run, task, attempt)
@@ -83,6 +85,8 @@ class Journal(Questions):
         """By id: calls whose result reports a failure, such as an HTTP 500."""
         self.loose_ends: list[Callable[[], Flow[None]]] = []
         """To run when the attempt ends, unless it is cancelled: they log streams left open."""
+        self.abandoned: dict[tuple[str, str, str], str] = {}
+        """The ids of at-most-once calls that were cancelled midway, by scope, name and digest."""
         self._held: dict[str, Future[None]] = {}
         self._doubts: dict[str, Paused] = {}
         self._calls = 0
@@ -100,15 +104,16 @@ class Journal(Questions):
 
     def is_inside(self, scope: str, calls: Collection[str]) -> bool:
         """Whether `scope` lies within one of these effects."""
-        while scope not in calls and scope in self.task.effects:
-            scope = self.task.effects[scope].scope
+        while scope not in calls and ("/" in scope or scope in self.task.effects):
+            scope = scope.partition("/")[0] if "/" in scope else self.task.effects[scope].scope
         return scope in calls
 
     def identify(self, call: EffectCall) -> EffectCall:
         """The call with its id, which is the same in every attempt."""
         if call.key is None:
             what = f"{call.scope}/{call.name}/{call.digest}"
-            found = short_id(f"{what}/{self.count(call.scope, what)}")
+            again = self.abandoned.pop((call.scope, call.name, call.digest), None)
+            found = again or short_id(f"{what}/{self.count(call.scope, what)}")
         else:
             # A key stands for one call, until that call fails and the node itself tries again.
             found, failed = _stem(call), {raised.call for raised in self._raised}
@@ -134,17 +139,28 @@ class Journal(Questions):
         self._afresh.discard(call.id)
         tap = self.run.session.tap
         origin: Origin = "reused"
-        served = tap.serve(call) if tap else None
+        served = tap.serve(call, self.task) if tap else None
         if served is None and call.at_most_once:
             served, origin = self._confirm(call, record), "answered"
         if served is None and tap:
-            tap.admit(call)
+            self._admit(tap, call)
         live = self._start(call, record)
         if served is not None:
             yield from self.close(live, *served, origin)
             return served
         yield Commit(self.writer)
         return live
+
+    def _admit(self, tap: Tap, call: EffectCall) -> None:
+        try:
+            tap.admit(call)
+        except LiveCallError as refusal:
+            # Whoever catches it, no task may go on to a result that rests on the refusal.
+            journal: Journal | None = self
+            while journal is not None:
+                journal.refusal = refusal
+                journal = journal.run.parent.journal if journal.run.parent else None
+            raise
 
     def _start(self, call: EffectCall, record: EffectRecord | None) -> Live:
         with self.writer.lock:
@@ -154,8 +170,11 @@ class Journal(Questions):
                 key = uuid_text(f"{self.writer.thread.seed}/{self.task.id}/{stem}/{starts}")
             else:
                 key = record.idempotency_key
-            args = self.pack(call.args, slot("args", self.task.node, call.name))
-            flags = call.key, call.fresh_on_retry, call.at_most_once
+            args, lane = call.args, 0
+            if self.writer.durable:
+                name = slot("args", self.task.node, call.name)
+                args, lane = pack_in_lane(args, self.writer.thread.recent, name)
+            flags = call.key, call.fresh_on_retry, call.at_most_once, lane
             self.check_open(self.is_over)
             self.writer.append(
                 EffectStarted(
@@ -193,9 +212,8 @@ class Journal(Questions):
     def _confirm(self, call: EffectCall, record: EffectRecord | None) -> Served | None:
         """Ask before an at-most-once call that may already have been made."""
         if record is None and call.name in self._doubts:
-            raise self._doubts[
-                call.name
-            ]  # The node caught it and tries again, as a retry loop of its own would.
+            # The node caught it and tries again, as a retry loop of its own would.
+            raise self._doubts[call.name]
         reason, earlier = "its outcome is unknown", record
         if record is None:
             reason, earlier = "it was made with other arguments", self._rival(call)
@@ -236,7 +254,20 @@ class Journal(Questions):
                 and not self.is_inside(record.scope, self._served)
             ):
                 return record
-        return None
+        return self._rival_in_subgraph(call)
+
+    def _rival_in_subgraph(self, call: EffectCall) -> EffectRecord | None:
+        """The same, in a subgraph that an earlier attempt of this task or of its callers ran."""
+        for other, child in list(self.task.children.items()):
+            if child.once and call.name in child.once and other not in self._claims(child.scope):
+                record = EffectRecord(*child.once[call.name])
+                is_served = self.is_inside(child.scope, self._served)
+                if record.edits == self.writer.thread.edits and not is_served:
+                    return record
+        return self.run.parent.journal._rival_in_subgraph(call) if self.run.parent else None
+
+    def call_unlogged(self) -> None:
+        """A router of an edit is about to make a call, which no event records."""
 
     def tries(self, call: EffectCall) -> int:
         """How often the call has been started, in all attempts."""

@@ -156,7 +156,7 @@ def when_free(run: Run, take: Callable[[], T]) -> Flow[T]:
 
 def _finish(run: Run) -> Flow[Result]:
     run.has_begun = True
-    status: Ending = yield from execute(run)
+    status: Ending = "done" if run.is_needless else (yield from execute(run))
     frame, changed, interrupts = run.frame, EMPTY, tuple[Interrupt, ...]()
     if status == "paused":
         with suppress(Rejected):

@@ -98,7 +98,10 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool) -> None:
         return
     check_graph(run, frame)
     output = None if command is None else _command_output(run, command)
-    _log_start(run, output)
+    is_due = command or redo or frame.agenda or frame.tasks
+    run.is_needless = frame.status == "done" and not is_due
+    if not run.is_needless:
+        _log_start(run, output)
     if redo:
         redone = writer.thread.frames[run.options.ns]
         writer.append(VersionsBumped(redone.ns, step_after(redone, "fork"), source="fork"))

@@ -1,5 +1,7 @@
 """From what user code returns to the writes and routes that are logged."""
 
+import inspect
+import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -19,6 +21,8 @@ from eventpregel.core.ids import minter
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.program import Items, Node, Program
 
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
 
 def encode(codec: Codec, value: Any, key: str, node: str | None) -> Tree:
     try:
@@ -32,7 +36,10 @@ def complain(program: Program, message: str, error: type[Exception] = InvalidUpd
     """Warn of a likely mistake, or raise if the graph is strict."""
     if program.strict:
         raise error(message)
-    warnings.warn(message, GraphWarning, stacklevel=2)
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, GraphWarning, stacklevel=level)
 
 
 @attrs.define

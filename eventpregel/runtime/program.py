@@ -15,7 +15,7 @@ from eventpregel.core.commands import MISSING
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.merging import state_of
 from eventpregel.core.topology import Topology
-from eventpregel.core.trees import Codec
+from eventpregel.core.trees import TAG, Codec, Tree
 from eventpregel.log.codec import ValueCodec
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
@@ -201,8 +201,9 @@ class Program:
         }
         initial = {key: s.shown for key, s in states.items() if s.shown is not MISSING}
         saved = {key: s.saved for key, s in states.items() if s.saved is not MISSING}
-        # Initial values may be random, so only which keys have one counts.
-        fingerprint = sha256(orjson.dumps([self.outline, list(initial)])).hexdigest()[:16]
+        # Initial values may be random, so only their types count.
+        types = {key: _type_of(tree) for key, tree in initial.items()}
+        fingerprint = sha256(orjson.dumps([self.outline, types])).hexdigest()[:16]
         return GraphDeclared(fingerprint, self.outline, initial, saved)
 
     @cached_property
@@ -212,3 +213,9 @@ class Program:
     @cached_property
     def volatile_declaration(self) -> GraphDeclared:
         return self._declare(self.volatile_barrier.codec)
+
+
+def _type_of(tree: Tree) -> list[Any]:
+    if type(tree) is dict and TAG in tree:
+        return [tree[TAG], tree.get("type")]
+    return [type(tree).__name__]

@@ -48,6 +48,7 @@ class Run:
     writer: Writer
     barrier: Barrier
     codec: Codec
+    is_needless = False  # its thread was done already, so it logs nothing
 
     def __init__(
         self, program: Program, options: Options, crew: Crew, parent: Scope | None = None
@@ -69,11 +70,14 @@ class Run:
         self.barrier = program.barrier if self.writer.durable else program.volatile_barrier
         self.codec = self.barrier.codec
 
+    @property
+    def declaration(self) -> GraphDeclared:
+        program = self.program
+        return program.declaration if self.writer.durable else program.volatile_declaration
+
     def declare(self) -> str:
         """Log the graph if this thread has not met it, and return its fingerprint."""
-        program, thread = self.program, self.writer.thread
-        declared: GraphDeclared
-        declared = program.declaration if self.writer.durable else program.volatile_declaration
+        declared, thread = self.declaration, self.writer.thread
         if declared.graph not in thread.graphs:
             self.writer.append(declared if thread.seed else attrs.evolve(declared, seed=new_seed()))
         return declared.graph

@@ -177,7 +177,8 @@ class Thread:
             frame.tasks[event["task"]].calls[call][1:] = "forgotten", None
 
     def effect_started(self, frame, event):
-        args = self.unpack(event["args"], "args", event["node"], event["name"])
+        lane = [str(event["lane"])] if "lane" in event else []
+        args = self.unpack(event["args"], *lane, "args", event["node"], event["name"])
         frame.tasks[event["task"]].calls[event["call"]] = [args, "started", None]
 
     def effect_finished(self, frame, event):

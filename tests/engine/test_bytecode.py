@@ -76,6 +76,8 @@ def test_a_function_reloaded_in_place_sees_the_whole_state():
         (lambda s: len(s) and time.sleep(1), False),
         (lambda s: KEY.get("url"), False),
         (lambda s: [each for each in s["items"]], False),  # noqa: C416
+        (lambda s: (http := s["http"], http.get("url")), False),
+        (lambda s: sorted(s, key=len), False),
         (print, False),
     ],
 )

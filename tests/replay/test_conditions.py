@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 import threading
 from contextlib import suppress
 from operator import add
@@ -236,3 +237,28 @@ def test_an_entrypoint_replays_without_running_its_tasks():
 
     assert flow.replay(record(flow, [1, 2], [3])).ok
     assert sorted(calls) == [1, 2, 3]
+
+
+def test_the_router_of_an_edit_makes_no_call():
+    calls = []
+    classify = ep.effect(lambda n: calls.append(n) or ep.END)
+    builder = ep.StateGraph(State).add_node("a", lambda s: None).add_edge(ep.START, "a")
+    app = builder.add_conditional_edges("a", lambda s: classify(s["n"])).compile(ep.EventLog())
+    record(app, {"n": 1})
+    app.update_state(THREAD, {"n": 2})
+    assert app.replay(app.checkpointer).ok
+    assert calls == [1, 2]
+
+
+def test_an_unlogged_subgraph_inside_a_task_replays():
+    model = ep.effect(lambda: 1)
+    inner = line(State, False, a=lambda s: {"n": model()})
+    tool = ep.task(lambda: inner.invoke({}))
+    app = line(State, ep.EventLog(), a=lambda s: tool().result())
+    assert app.replay(record(app)).ok
+
+
+def test_a_node_that_exits_the_process_diverges():
+    log = record(line(State, ep.EventLog(), a=lambda s: None))
+    found = line(State, a=lambda s: sys.exit(0)).replay(log).divergence
+    assert found.summary.startswith("it now raises SystemExit at test_conditions.py:")

@@ -1,7 +1,20 @@
+import itertools
+import threading
+from operator import add
+
 import pytest
 
-from eventpregel import Command, EventLog, LiveCallError, LogError, WhatIf
-from tests.replay.shop import THREAD, offset_of, recorded, shop
+from eventpregel import (
+    START,
+    Command,
+    EventLog,
+    LiveCallError,
+    LogError,
+    StateGraph,
+    WhatIf,
+    effect,
+)
+from tests.replay.shop import THREAD, offset_of, recorded, shop, state_with
 
 FORK = {"configurable": {"thread_id": "f"}}
 
@@ -84,3 +97,74 @@ def test_a_fork_needs_a_new_name():
         forked().fork("t", into="f")
     with pytest.raises(LogError, match="no thread"):
         EventLog().fork("t", into="f")
+
+
+def fork_before_it_ran(builder, given, edit=None):
+    app = builder.compile(EventLog())
+    app.invoke(given, THREAD, interrupt_before="*")
+    app.checkpointer.fork("t", into="f")
+    app.invoke(None, THREAD)
+    if edit:
+        app.update_state(FORK, edit)
+    return app
+
+
+def nodes(*edges, **functions):
+    builder = StateGraph(state_with(add))
+    for name, function in functions.items():
+        builder.add_node(name, function)
+    for edge in edges:
+        builder.add_edge(*edge)
+    return builder
+
+
+def test_a_call_with_another_key_is_not_reused():
+    charge = effect(lambda item: f"paid {item}", key=lambda item: item, ignore=["item"])
+    builder = nodes((START, "a"), a=lambda s: {"notes": [charge(s["item"])]})
+    app = fork_before_it_ran(builder, {"item": "tea"}, {"item": "jam"})
+    assert app.invoke(None, FORK, what_if=WhatIf())["notes"] == ["paid jam"]
+
+
+def test_a_result_that_a_fork_has_used_is_not_served_to_its_own_fork():
+    numbers = itertools.count(1)
+    invoice = effect(lambda: next(numbers))
+    both = dict.fromkeys("ab", lambda s: {"notes": [invoice()]})
+    app = fork_before_it_ran(nodes((START, "a"), ("a", "b"), **both), {})
+    app.invoke(None, FORK, what_if=WhatIf(), interrupt_before=["b"])
+    second = {"configurable": {"thread_id": app.checkpointer.fork("f", into="g")}}
+    assert app.invoke(None, second, what_if=WhatIf())["notes"] == [1, 2]
+
+
+def test_parallel_nodes_get_their_own_results_whichever_asks_first():
+    numbers, first, asked = itertools.count(1), ["a"], threading.Semaphore(0)
+    sample = effect(lambda: next(numbers))
+
+    def node(name):
+        def run(state):
+            assert name in first or asked.acquire(timeout=10)
+            result = sample()
+            if name in first:
+                asked.release()
+            return {"notes": [(name, result)]}
+
+        return run
+
+    app = fork_before_it_ran(nodes((START, "a"), (START, "b"), a=node("a"), b=node("b")), {})
+    first[0] = "b"
+    assert app.invoke(None, FORK, what_if=WhatIf())["notes"] == [("a", 1), ("b", 2)]
+
+
+def test_a_node_cannot_swallow_a_refusal():
+    charge = effect(lambda item: f"paid {item}")
+
+    def pay(state):
+        try:
+            return {"notes": [charge(state["item"])]}
+        except Exception:
+            return {"notes": ["payment failed"]}
+
+    app = fork_before_it_ran(nodes((START, "a"), a=pay), {"item": "tea"}, {"item": "jam"})
+    with pytest.raises(LiveCallError):
+        app.invoke(None, FORK, what_if=WhatIf(allow_live=False))
+    assert app.invoke(None, FORK)["notes"] == ["paid jam"]
+    assert app.replay(app.checkpointer, "f").ok
