@@ -183,7 +183,8 @@ class Script:
         body: ev.VersionsBumped | ev.StepPlanned | ev.StateEdited | ev.WritesRejected,
     ) -> None:
         frame = thread.frames[body.ns]
-        if type(body) is ev.StateEdited or (type(body) is ev.VersionsBumped and body.cancelled):
+        by_edit = type(body) is ev.VersionsBumped and (body.cancelled or body.source == "partial")
+        if by_edit or type(body) is ev.StateEdited:
             self._cut_short(thread, frame)
         check = Check(self._moment, _cut_down(thread, frame, list(frame.tasks.values())), body)
         check.frame.agenda = list(frame.agenda)
