@@ -171,7 +171,7 @@ MUTANTS = [
         "runtime/edits.py",
         "    _apply_finished(run)\n",
         "",
-        "histories",
+        "recovery",
     ),
     Mutant(
         "a write repeats the whole value that it adds to",

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
 
 from eventpregel import START, EventLog
@@ -17,16 +17,16 @@ from tests.properties.driving import (
     snapshot_of_every_offset,
     snapshots_at_every_commit,
 )
-from tests.properties.model import number, picture
+from tests.properties.model import Graph, Node, Program, number, picture
 from tests.properties.strategies import expect, programs
 
 
 class Recording:
     """A program's whole run on thread "t", from which others go on."""
 
-    def __init__(self, program, log, is_async=False, snapshots=False):
+    def __init__(self, program, log, is_async=False, snapshots=False, **options):
         self.expected = expect(program)
-        self.driver = Driver(program, log, is_async=is_async)
+        self.driver = Driver(program, log, is_async=is_async, **options)
         with snapshots_at_every_commit(snapshots):
             assert self.driver.play("t") == self.expected.ending
         self.log, self.rows, self.events = log, rows(log, "t"), list(log.events("t"))
@@ -110,6 +110,31 @@ def test_larger_programs_survive_a_cut_and_a_fork(program, is_async, snapshots, 
         recording.driver.check_replay(recording.fork(offset))
         recording.cut(offset, empty)
         recording.driver.check_replay("t")
+
+
+SIDE_BY_SIDE = Program(
+    Graph((Node("a"), Node("b", acts=("fetch", "ask"))), entry=("a", "b")),
+    keys=(),
+    turns=({"fuel": 0, "prompt": []},),
+)
+
+
+@share(6)
+@example(SIDE_BY_SIDE, 0)
+@given(programs(conflicts=False, plain=False, max_tasks=8), st.integers(0, 9))
+def test_an_edit_in_mid_step_goes_on_top_of_the_finished_tasks(program, which):
+    as_node = program.graph.nodes[which % len(program.graph.nodes)].name
+    with EventLog() as log:
+        recording = Recording(program, log, config={"max_concurrency": 1})
+        driver = recording.driver
+        for each in recording.events:
+            if each.kind in ("task_wrote", "effect_finished") and each.node != START:
+                name = log.fork("t", each.offset, into=f"fork-{each.offset}")
+                shown = driver.app.get_state(driver.config(name)).values["trail"]
+                driver.app.update_state(driver.config(name), {"trail": ["edit"]}, as_node)
+                assert log.state(name)["trail"] == [*shown, "edit"]
+                driver.finish(name)
+                driver.check_replay(name)
 
 
 @pytest.mark.filterwarnings("ignore:Thread .t. is deleted, but")
