@@ -18,6 +18,11 @@ from eventpregel.runtime.flow import Call, Flow, Request, drive
 DEFAULT_THREADS: Final = 64
 
 
+def _enlist(workers: list[threading.Thread]) -> None:
+    """Each worker lists itself: the pool forgets one if Ctrl-C lands while it is starting."""
+    workers.append(threading.current_thread())
+
+
 class Crew(ABC):
     """Starts flows and gathers how each ended: with `None`, or with an exception."""
 
@@ -29,11 +34,12 @@ class Crew(ABC):
         self._cancelled: set[Any] = set()
         self._done: deque[Any] = deque()
         self._pool: ThreadPoolExecutor | None = None
+        self._workers: list[threading.Thread] = []
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         """Call `function` on one of this run's threads, in a copy of the current context."""
         if self._pool is None:
-            self._pool = ThreadPoolExecutor(self.threads, "eventpregel")
+            self._pool = ThreadPoolExecutor(self.threads, "eventpregel", _enlist, (self._workers,))
         return self._pool.submit(copy_context().run, function, *args)
 
     def ended(self) -> list[tuple[str, BaseException | None]]:
@@ -93,6 +99,10 @@ class Crew(ABC):
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(wait=not self.running, cancel_futures=True)
+            while self._workers and not self.running:
+                if (worker := self._workers[-1]) is not threading.current_thread():
+                    worker.join()
+                self._workers.remove(worker)
             self._pool = None
 
     @abstractmethod
