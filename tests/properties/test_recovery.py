@@ -126,15 +126,16 @@ def test_an_edit_in_mid_step_goes_on_top_of_the_finished_tasks(program, which):
     as_node = program.graph.nodes[which % len(program.graph.nodes)].name
     with EventLog() as log:
         recording = Recording(program, log, config={"max_concurrency": 1})
-        driver = recording.driver
-        for each in recording.events:
-            if each.kind in ("task_wrote", "effect_finished") and each.node != START:
-                name = log.fork("t", each.offset, into=f"fork-{each.offset}")
-                shown = driver.app.get_state(driver.config(name)).values["trail"]
-                driver.app.update_state(driver.config(name), {"trail": ["edit"]}, as_node)
-                assert log.state(name)["trail"] == [*shown, "edit"]
-                driver.finish(name)
-                driver.check_replay(name)
+    driver, config = recording.driver, recording.driver.config("t")
+    for each in recording.events:
+        if each.kind in ("task_wrote", "effect_finished") and each.node != START:
+            with restore(EventLog(), recording.rows[: each.offset + 1]) as log:
+                driver.app.checkpointer = log
+                shown = driver.app.get_state(config).values["trail"]
+                driver.app.update_state(config, {"trail": ["edit"]}, as_node)
+                assert log.state("t")["trail"] == [*shown, "edit"]
+                driver.finish("t")
+                driver.check_replay("t")
 
 
 @pytest.mark.filterwarnings("ignore:Thread .t. is deleted, but")
