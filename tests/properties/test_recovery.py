@@ -138,6 +138,20 @@ def test_an_edit_in_mid_step_goes_on_top_of_the_finished_tasks(program, which):
                 driver.check_replay("t")
 
 
+@share(5)
+@example(SIDE_BY_SIDE)
+@given(programs(conflicts=False, plain=False, max_tasks=8))
+def test_an_edit_cut_off_from_its_barrier_is_not_lost(program):
+    with EventLog() as log:
+        driver = Recording(program, log).driver
+        driver.app.update_state(driver.config("t"), {"trail": ["edit"]}, program.graph.entry[0])
+        torn = rows(log, "t")[:-1]
+        ending = driver.finish("t"), driver.state("t")
+    with restore(EventLog(), torn) as log:
+        driver.app.checkpointer = log
+        assert (driver.finish("t"), driver.state("t")) == ending
+
+
 @pytest.mark.filterwarnings("ignore:Thread .t. is deleted, but")
 @settings(share(3), suppress_health_check=list(HealthCheck))
 @given(programs(max_tasks=6))
