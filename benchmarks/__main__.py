@@ -24,7 +24,7 @@ class Comparison(NamedTuple):
     target: float
     rivals: tuple[str, ...] = ("langgraph",)
     beside: str | None = None  # a workload of ours to take in the same rounds
-    rounds: int = 5
+    rounds: int = 9
 
 
 COMPARISONS = {

@@ -86,6 +86,8 @@ def _open_writable(
 ) -> SqliteDatabase:
     pragmas = [
         f"synchronous = {'FULL' if fsync else 'NORMAL'}",
+        # A sync is cheaper once the WAL is being reused; without syncs, checkpoints are the cost.
+        f"wal_autocheckpoint = {256 if fsync else 4000}",
         "secure_delete = ON",
         f"journal_size_limit = {16 << 20}",
         "journal_mode = WAL",

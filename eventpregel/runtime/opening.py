@@ -64,7 +64,7 @@ def open_root(run: Run, given: Any) -> None:
     run.frame = writer.thread.root
     settle(run, inherited=True)
     if given is None or isinstance(given, Command):
-        _go_on(run, given, redo=place is not None and given is None)
+        _go_on(run, given, redo=place is not None and given is None, head=head)
     else:
         start(run, *prepare_input(run, given))
 
@@ -84,7 +84,7 @@ def _go_back(run: Run, place: checkpoints.Place, resume: Any) -> None:
     writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
 
 
-def _go_on(run: Run, command: Command[Any] | None, *, redo: bool) -> None:
+def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> None:
     frame, writer = run.frame, run.writer
     answers = []
     if command is not None and command.resume is not MISSING:
@@ -98,7 +98,7 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool) -> None:
         return
     check_graph(run, frame)
     output = None if command is None else _command_output(run, command)
-    is_due = command or redo or frame.agenda or frame.tasks
+    is_due = command or writer.thread.offset != head or frame.agenda or frame.tasks
     run.is_needless = frame.status == "done" and not is_due
     if not run.is_needless:
         _log_start(run, output)
