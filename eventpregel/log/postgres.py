@@ -7,12 +7,20 @@ from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
+from psycopg.pq import TransactionStatus
 from psycopg_pool import PoolClosed, PoolTimeout
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import postgres_schema, sql
 from eventpregel.log.database import Batch, Execute, Lease, Row
-from eventpregel.log.postgres_client import FAILURES, POOL_SIZE, Connection, Server, execute
+from eventpregel.log.postgres_client import (
+    FAILURES,
+    POOL_SIZE,
+    Connection,
+    Server,
+    execute,
+    execute_prepared,
+)
 from eventpregel.log.postgres_locks import IS_LOCKED, AdvisoryLease, AdvisoryLocks, lock_key
 from eventpregel.log.postgres_schema import LEASE_LOST, LOCK_CLASS
 
@@ -85,7 +93,8 @@ class PostgresDatabase(sql.SqlDatabase):
     ) -> None:
         run = partial(execute, connection)
         if len(sessions) == 1 and (single := sql.as_one_statement(batches)):
-            run(single[0] + " RETURNING eventpregel_fence(?)", [*single[1], *sessions])
+            statement = single[0] + " RETURNING eventpregel_fence(?)"
+            execute_prepared(connection, statement, [*single[1], *sessions])
             return
         run("BEGIN")
         if any(batch.rows and sql.starts_fork(batch.rows[0]) for batch in batches):
@@ -158,8 +167,9 @@ class PostgresDatabase(sql.SqlDatabase):
                     failure = error
             finally:
                 if connection:
-                    with suppress(psycopg.Error):
-                        connection.rollback()
+                    if connection.pgconn.transaction_status != TransactionStatus.IDLE:
+                        with suppress(psycopg.Error):
+                            connection.rollback()
                     pool.putconn(connection)
         raise server.unreachable(failure) from failure
 

@@ -10,9 +10,11 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import count
 from typing import Any, TypeAlias
+from zlib import crc32
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg_pool import ConnectionPool, PoolClosed
 
 from eventpregel.core.errors import LogError
@@ -43,6 +45,7 @@ _SESSION = {
     "enable_seqscan": "off",  # A plan prepared while the log was small outlives that.
     "jit": "off",
 }
+_NOT_PREPARED = b"26000"
 _CONFIGURE = """SELECT set_config(name, value, false)
 FROM unnest(?::text[], ?::text[]) AS wanted(name, value)
 WHERE current_setting(name, true) IS NOT NULL
@@ -170,6 +173,19 @@ class Server:
 def execute(connection: Connection, statement: str, parameters: Sequence[Any] = ()) -> list[Any]:
     cursor = connection.execute(_numbered(statement), parameters or None)
     return [] if cursor.rownumber is None else cursor.fetchall()
+
+
+def execute_prepared(connection: Connection, statement: str, parameters: Sequence[Any]) -> None:
+    """`execute` for a step's insert, through libpq alone: a cursor costs as much as the server."""
+    wire, text = connection.pgconn, _numbered(statement)
+    name, values = b"eventpregel_%x" % crc32(text), [str(each).encode() for each in parameters]
+    result = wire.exec_prepared(name, values)
+    if result.error_field(DiagnosticField.SQLSTATE) == _NOT_PREPARED:
+        result = wire.prepare(name, text)
+        if result.status == ExecStatus.COMMAND_OK:
+            result = wire.exec_prepared(name, values)
+    if result.status != ExecStatus.TUPLES_OK:
+        raise psycopg.errors.error_from_result(result)
 
 
 @lru_cache(256)
