@@ -36,8 +36,8 @@ COMPARISONS = {
     "chat": Comparison("chat of 1,000 turns", "turn", 8, BOTH, rounds=1),
     "chat-langchain": Comparison("the chat with LangChain messages", "turn", 5, BOTH, rounds=1),
     "start-up": Comparison("process start to first result", "run", 5),
-    "postgres-1": Comparison("the loop on PostgreSQL, 1 worker", "step", 3, rounds=3),
-    "postgres-4": Comparison("the loop on PostgreSQL, 4 workers", "step", 3, rounds=3),
+    "postgres-1": Comparison("the loop on PostgreSQL, 1 worker", "step", 3, rounds=5),
+    "postgres-4": Comparison("the loop on PostgreSQL, 4 workers", "step", 3, rounds=5),
 }
 BESIDE = {
     "bare-commit": ("a step with fsync, against a bare SQLite commit", 1.7),

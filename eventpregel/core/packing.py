@@ -57,8 +57,8 @@ def pack_in_lane(tree: Tree, recent: Mapping[str, Tree], name: str) -> tuple[Tre
         if lane_of(name, lane) not in recent:
             return tree, lane
         packed = pack(tree, recent, lane_of(name, lane))
-        # An excerpt of a long conversation must not take that conversation's place.
-        if 2 * weight(packed) < size and weight(recent[lane_of(name, lane)]) < 2 * size:
+        # It goes on from the lane's value if it keeps most of it, which a mere excerpt does not.
+        if 2 * (size - weight(packed)) > weight(recent[lane_of(name, lane)]):
             return packed, lane
     lane = min(range(1, _LANES + 1), key=lambda lane: weight(recent[lane_of(name, lane)]))
     return pack(tree, recent, lane_of(name, lane)), lane
