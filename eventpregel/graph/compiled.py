@@ -19,8 +19,7 @@ from eventpregel.graph.subgraphs import family, graphs_in
 from eventpregel.graph.threads import ThreadAccess
 from eventpregel.log.eventlog import ledger_of
 from eventpregel.replay.report import ReplayReport
-from eventpregel.runtime.flow import Flow, adrive, drive
-from eventpregel.runtime.journal import current_task
+from eventpregel.runtime.flow import Flow, adrive, current_task, drive
 from eventpregel.runtime.scope import Config
 
 T = TypeVar("T")

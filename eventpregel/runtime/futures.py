@@ -12,8 +12,17 @@ import attrs
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.caching import cached, code_of
 from eventpregel.runtime.effects import Effect, describe, is_async_callable, perform, unwrap
-from eventpregel.runtime.flow import Call, Cancelled, Flow, Join, Request, adrive, drive
-from eventpregel.runtime.journal import EffectCall, Live, Served, current_task
+from eventpregel.runtime.flow import (
+    Call,
+    Cancelled,
+    Flow,
+    Join,
+    Request,
+    adrive,
+    current_task,
+    drive,
+)
+from eventpregel.runtime.journal import EffectCall, Live, Served
 from eventpregel.runtime.policies import (
     CachePolicy,
     Retries,

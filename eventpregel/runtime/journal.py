@@ -15,7 +15,6 @@ from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
 from eventpregel.log.ledger import Ledger, Segment
 from eventpregel.runtime.flow import Commit, Flow, Join
-from eventpregel.runtime.flow import current_task as current_task
 from eventpregel.runtime.questions import Questions
 from eventpregel.runtime.signals import Paused
 
