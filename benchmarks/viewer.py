@@ -1,6 +1,6 @@
 """How long the viewer takes to write, open and scrub a long thread.
 
-python benchmarks/viewer.py [--events 50000]
+python -m benchmarks.viewer [--events 50000]
 
 Needs Playwright and a `chromium` on PATH. The thread is a chat that never forgets: each step calls
 a model and adds its reply, so the state and the why chain grow to a fifth of the events.
@@ -23,16 +23,9 @@ from playwright.sync_api import Page, sync_playwright
 
 from eventpregel import END, START, EventLog, StateGraph, effect
 from eventpregel.viewer import render
+from tests.viewer.browser import FLAGS
 
 EVENTS_PER_STEP = 5
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 SENTENCE = "the order was sent on time but a parcel came late so we refund part of it today"
 
 # From the change of a control to the end of the layout that it causes.
