@@ -144,6 +144,8 @@ def _misplaced(old_keys: list[str], keys: list[str]) -> list[tuple[int, int]]:
 
 
 def _diff_lists(old: list[Tree], new: list[Tree], path: _Path) -> list[Op]:
+    if len(old) == len(new) == 1:  # as one turn's input follows another's: nothing to align
+        return [] if same(old, new) else _replace_items(old, new, path, 0, at_front=False)
     head = _common_head(old, new)
     if head == len(old):
         return [["splice", path, head, 0, new[head:]]] if len(new) > head else []

@@ -8,11 +8,17 @@ already holds (see `packing`).
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import MappingProxyType
-from typing import Any, ClassVar, Final, Literal, TypeAlias, final, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, TypeAlias, final, get_args
 
 import attrs
 
 from eventpregel.core.trees import Tree
+
+# Frozen for the type checker only: enforcing it at run time makes an event three times as dear.
+if TYPE_CHECKING:
+    from attrs import frozen as _event
+else:
+    from attrs import define as _event
 
 Write: TypeAlias = Sequence[Any]
 """`[key, value]`."""
@@ -28,7 +34,7 @@ Origin: TypeAlias = Literal["live", "reused", "answered", "replaced"]
 EMPTY: Final[Mapping[str, Any]] = MappingProxyType({})
 
 
-@attrs.frozen
+@_event
 class GraphDeclared:
     kind: ClassVar[str] = "graph_declared"
     graph: str
@@ -38,7 +44,7 @@ class GraphDeclared:
     seed: str | None = None
 
 
-@attrs.frozen
+@_event
 class RunStarted:
     kind: ClassVar[str] = "run_started"
     ns: str
@@ -57,7 +63,7 @@ class RunStarted:
 
 
 @final
-@attrs.frozen
+@_event
 class StepPlanned:
     kind: ClassVar[str] = "step_planned"
     ns: str
@@ -66,7 +72,7 @@ class StepPlanned:
 
 
 @final
-@attrs.frozen
+@_event
 class TaskWrote:
     kind: ClassVar[str] = "task_wrote"
     ns: str
@@ -80,7 +86,7 @@ class TaskWrote:
     to_parent: bool = False
 
 
-@attrs.frozen
+@_event
 class TaskFailed:
     kind: ClassVar[str] = "task_failed"
     ns: str
@@ -94,7 +100,7 @@ class TaskFailed:
     forget: Sequence[str] = ()
 
 
-@attrs.frozen
+@_event
 class EffectStarted:
     kind: ClassVar[str] = "effect_started"
     ns: str
@@ -113,7 +119,7 @@ class EffectStarted:
     lane: int = 0
 
 
-@attrs.frozen
+@_event
 class EffectFinished:
     kind: ClassVar[str] = "effect_finished"
     ns: str
@@ -130,7 +136,7 @@ class EffectFinished:
     metadata: Mapping[str, Tree] = EMPTY
 
 
-@attrs.frozen
+@_event
 class InterruptRaised:
     """A task's question or, when `breakpoint` is set, a stop between two steps."""
 
@@ -151,7 +157,7 @@ class InterruptRaised:
     nodes: Sequence[str] = ()
 
 
-@attrs.frozen
+@_event
 class InterruptAnswered:
     kind: ClassVar[str] = "interrupt_answered"
     ns: str
@@ -164,7 +170,7 @@ class InterruptAnswered:
 
 
 @final
-@attrs.frozen
+@_event
 class VersionsBumped:
     kind: ClassVar[str] = "versions_bumped"
     ns: str
@@ -177,7 +183,7 @@ class VersionsBumped:
     unscheduled: Sequence[int] = ()
 
 
-@attrs.frozen
+@_event
 class WritesRejected:
     kind: ClassVar[str] = "writes_rejected"
     ns: str
@@ -188,7 +194,7 @@ class WritesRejected:
     error: Tree
 
 
-@attrs.frozen
+@_event
 class StateEdited:
     kind: ClassVar[str] = "state_edited"
     ns: str
@@ -198,7 +204,7 @@ class StateEdited:
     metadata: Mapping[str, Tree] = EMPTY
 
 
-@attrs.frozen
+@_event
 class Branched:
     kind: ClassVar[str] = "branched"
     source: str
@@ -209,7 +215,7 @@ class Branched:
     metadata: Mapping[str, Tree] = EMPTY
 
 
-@attrs.frozen
+@_event
 class RunEnded:
     kind: ClassVar[str] = "run_ended"
     ns: str
@@ -217,7 +223,7 @@ class RunEnded:
     error: Tree = None
 
 
-@attrs.frozen
+@_event
 class ThreadDeleted:
     kind: ClassVar[str] = "thread_deleted"
     name: str

@@ -10,8 +10,8 @@ tasks. So a thread cut after any event knows what it has still to do.
 Nothing here runs user code or needs the graph.
 """
 
-from collections.abc import Sequence
-from typing import Any, assert_never
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
 
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
@@ -40,53 +40,20 @@ def fold(thread: Projection, event: ev.Body) -> None:
 
     Before a `Branched`, the caller swaps in the projection of the event that it names.
     """
-    # Each step has these three, and `match` is slow to try a class.
-    if type(event) is ev.TaskWrote:
-        return _task_wrote(thread, event)
-    if type(event) is ev.VersionsBumped:
-        return _versions_bumped(thread, event)
-    if type(event) is ev.StepPlanned:
-        return _step_planned(thread, event)
-    match event:
-        case ev.EffectStarted():
-            _effect_started(thread, event)
-        case ev.EffectFinished():
-            _effect_finished(thread, event)
-        case ev.RunStarted():
-            _run_started(thread, event)
-        case ev.RunEnded():
-            _run_ended(thread, event)
-        case ev.TaskFailed():
-            _task_failed(thread, event)
-        case ev.InterruptRaised():
-            _interrupt_raised(thread, event)
-        case ev.InterruptAnswered():
-            _interrupt_answered(thread, event)
-        case ev.WritesRejected():
-            _writes_rejected(thread, event)
-        case ev.StateEdited():
-            _state_edited(thread, event)
-        case ev.GraphDeclared() | ev.Branched() | ev.ThreadDeleted():
-            _thread_level(thread, event)
-        case _:
-            assert_never(event)
-    return None
+    _RULES[type(event)](thread, event)
 
 
-def _thread_level(
-    thread: Projection, event: ev.GraphDeclared | ev.Branched | ev.ThreadDeleted
-) -> None:
-    if isinstance(event, ev.GraphDeclared):
-        thread.graphs[event.graph] = Declaration(
-            event.outline, dict(event.initial), dict(event.saved)
-        )
-        if not thread.root.graph:
-            _adopt(thread, thread.root, event.graph)
-    if isinstance(event, ev.Branched):
-        _disown(thread)
-        _clear_breakpoints(thread)
-    if not isinstance(event, ev.ThreadDeleted):
-        thread.seed = event.seed or thread.seed
+def _graph_declared(thread: Projection, event: ev.GraphDeclared) -> None:
+    thread.graphs[event.graph] = Declaration(event.outline, dict(event.initial), dict(event.saved))
+    thread.seed = event.seed or thread.seed
+    if not thread.root.graph:
+        _adopt(thread, thread.root, event.graph)
+
+
+def _branched(thread: Projection, event: ev.Branched) -> None:
+    thread.seed = event.seed or thread.seed
+    _disown(thread)
+    _clear_breakpoints(thread)
 
 
 def _disown(thread: Projection) -> None:
@@ -328,7 +295,7 @@ def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
         thread.edits += 1  # The tasks that remain now see another state.
     elif source != "command":
         last, frame.step = frame.checkpoint, event.step
-        parent = last and (last.thread, last.offset)
+        parent = last and last[:2]
         where = thread.thread, thread.offset, thread.at, event.step, source, frame.metadata, parent
         frame.checkpoint = _new(Checkpoint, where)
 
@@ -373,27 +340,37 @@ def writes_by_key(authors: Sequence[Task]) -> dict[str, list[Tree]]:
 
 
 def _change_channels(frame: Frame, event: ev.VersionsBumped, authors: Sequence[Task]) -> None:
-    written = writes_by_key(authors)
+    last: dict[str, Tree] = {}
+    for author in authors:
+        last.update(author.writes or ())  # type: ignore[arg-type]
+    written = None
     for key, (version, change) in event.channels.items():
         frame.versions[key] = version
         if change == "take":
-            frame.values[key] = written[key][-1]
+            frame.values[key] = last[key]
         else:
+            written = written or writes_by_key(authors)
             _change(frame.values, key, change, written.get(key, ()))
     if event.saved:
+        written = written or writes_by_key(authors)
         for key, change in event.saved.items():
             _change(frame.saved, key, change, written.get(key, ()))
 
 
 def _change(values: dict[str, Tree], key: str, change: Any, writes: Sequence[Tree]) -> None:
     if change == "extend":
-        values[key] = extended = values[key].copy()
-        for write in writes:
-            extended += write
+        values[key] = extended(values[key], writes)
     elif change == "clear":
         values.pop(key, None)
     else:
         values[key] = apply(values.get(key), [_with_write(op, writes) for op in change])
+
+
+def extended(old: list[Tree], writes: Sequence[Tree]) -> list[Tree]:
+    new = old.copy()
+    for write in writes:
+        new += write
+    return new
 
 
 def _with_write(op: list[Any], writes: Sequence[Tree]) -> list[Any]:
@@ -405,3 +382,22 @@ def _with_write(op: list[Any], writes: Sequence[Tree]) -> list[Any]:
     for step in value.get("path", ()):
         write = write[step]
     return [*op[:-1], write]
+
+
+_RULES: Final[Mapping[type[ev.Body], Callable[[Projection, Any], None]]] = {
+    ev.GraphDeclared: _graph_declared,
+    ev.RunStarted: _run_started,
+    ev.StepPlanned: _step_planned,
+    ev.TaskWrote: _task_wrote,
+    ev.TaskFailed: _task_failed,
+    ev.EffectStarted: _effect_started,
+    ev.EffectFinished: _effect_finished,
+    ev.InterruptRaised: _interrupt_raised,
+    ev.InterruptAnswered: _interrupt_answered,
+    ev.VersionsBumped: _versions_bumped,
+    ev.WritesRejected: _writes_rejected,
+    ev.StateEdited: _state_edited,
+    ev.Branched: _branched,
+    ev.RunEnded: _run_ended,
+    ev.ThreadDeleted: lambda thread, event: None,  # It speaks of another thread.
+}

@@ -8,6 +8,7 @@ from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, Last
 from eventpregel.core.commands import MISSING
 from eventpregel.core.deltas import diff, same, weight
 from eventpregel.core.errors import UnstorableValueError
+from eventpregel.core.fold import extended
 from eventpregel.core.ids import minter
 from eventpregel.core.projection import Frame
 from eventpregel.core.topology import MESSAGE_IDS, Topology
@@ -75,14 +76,12 @@ def _merge_trees(topology: Topology, key: str, old: Tree, writes: Sequence[Tree]
         return Merged(writes[0], MISSING, "take") if len(writes) == 1 else None
     if type(channel) is not BinaryOperatorAggregate or type(old) is not list:
         return None
-    if channel.operator in _CONCATENATE:
-        if any(type(write) is not list for write in writes):
-            return None
-        new = old.copy()
-        for write in writes:
-            new += write
-        return Merged(new, MISSING, "extend")
-    if (reducer := topology.tree_reducers.get(key)) is None:
+    reducer = topology.tree_reducers.get(key)
+    if set(map(type, writes)) == {list} and (
+        channel.operator in _CONCATENATE or (reducer and reducer.only_appends(old, writes))
+    ):
+        return Merged(extended(old, writes), MISSING, "extend")
+    if reducer is None:
         return None
     for write in writes:
         old = reducer.merge(old, write)

@@ -25,15 +25,11 @@ def slot(kind: str, *names: str | None) -> str:
     return ":".join((kind, *map(str, names)))
 
 
-def _pack(tree: Tree, bases: Sequence[tuple[Tree, Mapping[str, Tree]]]) -> Tree:
-    kind = type(tree)
-    if kind is not list and kind is not dict and kind is not str:
-        return tree
-    size = weight(tree)
+def _pack(tree: Tree, size: int, bases: Sequence[tuple[Tree, Mapping[str, Tree]]]) -> Tree:
     if size > WORTH_A_DELTA:
         for base, name in bases:
             # Comparing costs as much as the base weighs, so a far shorter value is not tried.
-            if type(base) is kind and len(base) <= 4 * len(tree):
+            if type(base) is type(tree) and len(base) <= 4 * len(tree):
                 ops = diff(base, tree)
                 if weight(ops) + WORTH_A_DELTA // 2 < size:
                     return {TAG: "ref", **name, "ops": ops}
@@ -41,7 +37,11 @@ def _pack(tree: Tree, bases: Sequence[tuple[Tree, Mapping[str, Tree]]]) -> Tree:
 
 
 def pack(tree: Tree, recent: Mapping[str, Tree], name: str) -> Tree:
-    return _pack(tree, [(recent.get(name), {"of": "recent"})])
+    return _pack_after(tree, weight(tree), recent.get(name))
+
+
+def _pack_after(tree: Tree, size: int, last: Tree) -> Tree:
+    return _pack(tree, size, [(last, {"of": "recent"})])
 
 
 def lane_of(name: str, lane: int) -> str:
@@ -53,15 +53,17 @@ def pack_in_lane(tree: Tree, recent: Mapping[str, Tree], name: str) -> tuple[Tre
     size = weight(tree)
     if size <= WORTH_A_DELTA:
         return tree, 0
+    tried = []
     for lane in range(1, _LANES + 1):
-        if lane_of(name, lane) not in recent:
+        if (last := recent.get(lane_of(name, lane))) is None:
             return tree, lane
-        packed = pack(tree, recent, lane_of(name, lane))
+        packed, held = _pack_after(tree, size, last), weight(last)
         # It goes on from the lane's value if it keeps most of it, which a mere excerpt does not.
-        if 2 * (size - weight(packed)) > weight(recent[lane_of(name, lane)]):
+        if packed is not tree and 2 * (size - weight(packed)) > held:
             return packed, lane
-    lane = min(range(1, _LANES + 1), key=lambda lane: weight(recent[lane_of(name, lane)]))
-    return pack(tree, recent, lane_of(name, lane)), lane
+        tried.append((held, lane, packed))
+    _, lane, packed = min(tried)  # The lightest value gives way.
+    return packed, lane
 
 
 def unpack(packed: Tree, recent: MutableMapping[str, Tree], name: str) -> Tree:
@@ -91,7 +93,7 @@ def pack_writes(writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list
             bases: list[tuple[Tree, Tree]] = [(_given(arg, key), {"of": "input"})]
             if version := frame.versions.get(key):  # An initial value changes with the graph.
                 bases.append((frame.values.get(key), {"of": "channel", "version": version}))
-            write = (key, _pack(tree, bases))
+            write = (key, _pack(tree, weight(tree), bases))
         packed.append(write)
     return packed
 

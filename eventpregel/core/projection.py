@@ -40,6 +40,11 @@ class EffectRecord(NamedTuple):
     value: Tree = None
     key: str | None = None
 
+    @property
+    def settled(self) -> Outcome | None:
+        """How the call ended, if that can be served in place of making it again."""
+        return self.status if self.status == "returned" or self.status == "raised" else None
+
 
 class Question(NamedTuple):
     id: str
@@ -147,6 +152,13 @@ class Frame:
         found = []
         for task in self.tasks.values():
             if task.writes is not None and not task.to_parent:
+                found.append(task)
+        return found
+
+    def unfinished(self) -> list[Task]:
+        found = []
+        for task in self.tasks.values():  # Before Python 3.12, a comprehension costs a call.
+            if task.writes is None:
                 found.append(task)
         return found
 

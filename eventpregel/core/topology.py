@@ -19,6 +19,9 @@ class TreeReducer(Protocol):
     def prepare(self, write: Any, mint: Callable[[], str]) -> Any:
         """The write as it is to be logged."""
 
+    def only_appends(self, old: list[Tree], writes: Sequence[list[Tree]]) -> bool:
+        """A quick yes, where the reduced tree is `old` followed by the items of the writes."""
+
     def merge(self, old: Tree, write: Tree) -> Tree:
         """The reduced tree, or `MISSING` where only the reducer itself can tell."""
 

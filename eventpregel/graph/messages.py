@@ -1,8 +1,9 @@
 """`add_messages`: a list of chat messages that merges by id."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from operator import itemgetter
 from typing import Annotated, Any, Final, Literal, TypeAlias, TypedDict
 
 from eventpregel.core.commands import MISSING, START
@@ -20,6 +21,7 @@ MadeUp: TypeAlias = Literal["replace", "adopt", "leave"]
 """What to do with a random id: mint another, make it the message's own for good, or neither."""
 
 _ROLES: Final = {"human": "user", "ai": "assistant"}
+_ID, _CONTENT = itemgetter("id"), itemgetter("v")
 
 
 @cache
@@ -72,6 +74,10 @@ def _is_from_caller() -> bool:
 
 def _fields(tree: Tree) -> Any:
     return tree["v"] if TAG in tree else tree
+
+
+def _ids(trees: list[Tree]) -> Iterator[Any]:
+    return map(_ID, map(_CONTENT, trees) if trees and TAG in trees[0] else trees)
 
 
 def _merge(old: list[Any], new: Sequence[Any], view: Callable[[Any], Any]) -> list[Any]:
@@ -136,6 +142,16 @@ class MessageTrees:
             return None
         messages = _with_ids(write, mint, "adopt" if _is_from_caller() else "replace")
         return messages if isinstance(write, list) else messages[0]
+
+    def only_appends(self, old: list[Tree], writes: Sequence[list[Tree]]) -> bool:
+        try:
+            new = [_fields(tree) for write in writes for tree in write]
+            ids = set(map(_ID, new))
+            are_new = len(ids) == len(new) and ids.isdisjoint(_ids(old))
+            have_ids = all(ids) and all(_ids(old[:1] + old[-1:]))
+            return are_new and have_ids and not any(map(is_removal, new))
+        except (AttributeError, KeyError, TypeError):
+            return False
 
     def merge(self, old: Tree, write: Tree) -> Tree:
         new = write if type(write) is list else [write]

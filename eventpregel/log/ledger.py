@@ -17,6 +17,7 @@ from eventpregel.core.fold import fold
 from eventpregel.core.projection import Projection
 from eventpregel.log import snapshots
 from eventpregel.log.chain import GENESIS, damaged
+from eventpregel.log.codec.stencils import Stencils
 from eventpregel.log.committer import Committer
 from eventpregel.log.database import Database, Row
 from eventpregel.log.records import parse
@@ -29,18 +30,19 @@ _CACHE_THREADS: Final = 512
 
 @attrs.define
 class Loaded:
-    """A projection, with what the snapshot policy needs to know about it."""
+    """A projection, with what the snapshot policy and the next run can use of its past."""
 
     thread: Projection
     snapshot_size: int = 0
     bytes_since: int = 0
+    stencils: Stencils = attrs.Factory(Stencils)
 
     def weight(self) -> int:
         size = self.snapshot_size + self.bytes_since
         return min(max(size, _CACHE_BYTES // _CACHE_THREADS), _CACHE_BYTES)
 
     def copy(self) -> "Loaded":
-        return Loaded(self.thread.copy(), self.snapshot_size, self.bytes_since)
+        return Loaded(self.thread.copy(), self.snapshot_size, self.bytes_since, self.stencils)
 
 
 class Segment(NamedTuple):

@@ -15,6 +15,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha256
 
 _TURN = 0
@@ -135,6 +136,7 @@ class FileLease:
     __del__ = release
 
 
+@lru_cache(maxsize=256)
 def _first_byte(thread: str) -> int:
     digest = sha256(thread.encode(errors="surrogatepass")).digest()
     return 2 + 2 * (int.from_bytes(digest[:8]) >> 4)

@@ -12,6 +12,7 @@ from eventpregel.core.projection import Projection
 from eventpregel.core.trees import Tree
 from eventpregel.log import snapshots
 from eventpregel.log.chain import link, now
+from eventpregel.log.codec.stencils import Stencils
 from eventpregel.log.database import Batch, Row, Snapshot
 from eventpregel.log.ledger import ROW_OVERHEAD, Ledger, Loaded, Segment
 from eventpregel.log.records import serialise
@@ -27,8 +28,8 @@ class Writer:
 
     durable = False
 
-    def __init__(self, thread: Projection) -> None:
-        self.thread = thread
+    def __init__(self, thread: Projection, stencils: Stencils | None = None) -> None:
+        self.thread, self.stencils = thread, stencils or Stencils()
         self.lock = threading.RLock()
         """Held to append, and by a task while it reads what it is about to append from."""
         self.watchers: list[Watcher] = []
@@ -66,7 +67,7 @@ class LogWriter(Writer):
         self._lease = ledger.database.lock(name)
         try:
             self._start_from(ledger.latest(name).copy())
-            super().__init__(self._loaded.thread)
+            super().__init__(self._loaded.thread, self._loaded.stencils)
         except BaseException:
             self._lease.release()
             raise

@@ -87,15 +87,14 @@ class Playback(Journal):
         record = self.task.effects[found]
         is_repeat = found in self.met or found not in self.check.effects
         self.met.add(found)
-        is_settled = record.status in ("returned", "raised")
-        if call.at_most_once and not is_settled and is_repeat:
+        if call.at_most_once and not record.settled and is_repeat:
             self._confirm(call, record)  # asks if an earlier attempt left it open
-        if is_settled:
+        if record.settled:
             self.served += 1
             self._served.add(found)
         self.stop_if_through()
-        if record.status == "returned" or record.status == "raised":
-            return Served(record.status, record.value)
+        if record.settled:
+            return Served(record.settled, record.value)
         if record.status == "suspended":
             self.suspended.add(found)
             raise Paused

@@ -33,12 +33,9 @@ if TYPE_CHECKING:
 class Attempt:
     """With `failure`, the attempt is that of the node's error handler."""
 
-    is_over = False
     was_cached = False
     last_progress = 0.0
     lane: object = None  # the asyncio task in which the node itself runs
-    _journal: "Journal | None" = None
-    _config: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -51,10 +48,13 @@ class Attempt:
     ) -> None:
         self.run, self.task, self.number, self.failure = run, task, number, failure
         self.is_task = is_task  # false for the routers of an edit, which log nothing
+        self.is_over = False
+        self._journal: Journal | None = None
+        self._config: dict[str, Any] | None = None
         self.node: Node = run.program.nodes[task.node]
         self.step = run.frame.step + 1
         self.first_began, self.began = time.time(), time.perf_counter()
-        self.on_loop = run.crew.is_async and current_task() is not None
+        self.on_loop = run.is_async and current_task() is not None
         self.path = "" if failure is None else "handler"
         if (host := run.session.host) is not None:
             own = short_id(f"{host.path}/{task.id}/{self.path}")

@@ -114,7 +114,7 @@ class Deliver:
         pass
 
 
-def _step(flow: Flow[T], error: BaseException | None, *, stream: bool) -> T | Deliver:
+def _step(flow: Flow[T], error: BaseException | None = None, stream: bool = False) -> T | Deliver:
     """Run a flow, by blocking, to its end or (with `stream`) to its next delivery."""
     resume: Callable[[Any], Request] = flow.send if error is None else flow.throw
     value: Any = error
@@ -152,7 +152,7 @@ async def _astep(flow: Flow[T], error: BaseException | None, *, stream: bool) ->
 
 
 def drive(flow: Flow[T]) -> T:
-    return _step(flow, None, stream=False)  # type: ignore[return-value]
+    return _step(flow)  # type: ignore[return-value]
 
 
 async def adrive(flow: Flow[T]) -> T:

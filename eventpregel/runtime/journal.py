@@ -132,9 +132,9 @@ class Journal(Questions):
     def open(self, call: EffectCall) -> Flow[Served | Live]:
         """Serve the call from the log, or log that it starts."""
         record = self.task.effects.get(call.id)
-        if record and record.status in ("returned", "raised") and call.id not in self._afresh:
+        if record and record.settled and call.id not in self._afresh:
             self._served.add(call.id)
-            return Served("returned" if record.status == "returned" else "raised", record.value)
+            return Served(record.settled, record.value)
         self._afresh.discard(call.id)
         tap = self.run.session.tap
         origin: Origin = "reused"

@@ -16,7 +16,7 @@ from eventpregel.core.errors import (
 )
 from eventpregel.core.events import EMPTY, Ending
 from eventpregel.core.ids import long_id
-from eventpregel.core.projection import Child, Projection
+from eventpregel.core.projection import Child, Frame, Projection
 from eventpregel.core.trees import Tree
 from eventpregel.log.eventlog import EventLog, ledger_of
 from eventpregel.log.writer import LogWriter, Writer
@@ -36,7 +36,7 @@ from eventpregel.runtime.opening import (
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.reading import gather
+from eventpregel.runtime.reading import Reader
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
 from eventpregel.runtime.signals import ParentCommand, Paused
@@ -167,7 +167,7 @@ def _finish(run: Run) -> Flow[Result]:
         if run.parent is not None:
             raise Paused(interrupts)
     escape = frame.escape()
-    result = _result(run, frame.values, changed, escape)
+    result = _result(run, run.reader, changed, escape)
     written = (key in frame.versions or key in run.overlay for key in run.options.output.keys)
     if interrupts or not run.is_new_turn or run.parent is not None or any(written):
         return Result(result.state, interrupts, status == "paused")
@@ -175,13 +175,13 @@ def _finish(run: Run) -> Flow[Result]:
 
 
 def _result(
-    run: Run, values: Mapping[str, Tree], changed: Mapping[str, Tree], escape: Sequence[Any] | None
+    run: Run, reader: Reader, changed: Mapping[str, Tree], escape: Sequence[Any] | None
 ) -> Result:
     if escape is not None:
         raise ParentCommand(run.overlay.command(escape, run.codec))
     if run.streams.own is not None and run.observer is None:
         return Result(None)  # Nobody will look at it.
-    return Result(gather(run.options.output, values, run.codec, changed, run.overlay.values))
+    return Result(reader.read(run.options.output, changed))
 
 
 def _nested(run: Run, parent: Scope, given: Any) -> Flow[Result]:
@@ -213,7 +213,8 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
 
 
 def finished_call(run: Run, child: Child) -> Result:
-    return _result(run, child.values or {}, EMPTY, child.escape)
+    ended = Frame(child.ns, child.graph, dict(child.values or EMPTY))
+    return _result(run, Reader(ended, run.codec, run.overlay.values), EMPTY, child.escape)
 
 
 def child_input(run: Run, given: Any) -> tuple[Tree, Output]:

@@ -135,7 +135,7 @@ def _command_output(run: Run, command: Command[Any]) -> Output:
 def prepare_input(run: Run, given: Any) -> tuple[Tree, Output]:
     """The input as it is logged, and the part of it that is not."""
     program = run.program
-    output = Output(program, run.codec, "", "", "", mint_ids=False)
+    output = Output(program, run.codec, "", "", None)
     goto = None
     if isinstance(given, Command):
         given, goto = given.update, given.goto

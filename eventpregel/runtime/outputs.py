@@ -6,8 +6,6 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import attrs
-
 from eventpregel.core.channels import LastValue
 from eventpregel.core.commands import END, MISSING, START, Command, Overwrite, Send
 from eventpregel.core.errors import (
@@ -22,6 +20,7 @@ from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.program import Items, Node, Program
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAY_OVERWRITE = frozenset({dict, Overwrite})
 
 
 def encode(codec: Codec, value: Any, key: str, node: str | None) -> Tree:
@@ -42,23 +41,22 @@ def complain(program: Program, message: str, error: type[Exception] = InvalidUpd
     warnings.warn(message, GraphWarning, stacklevel=level)
 
 
-@attrs.define
 class Output:
     """Gathers one author's writes and routes, encoded."""
 
-    program: Program
-    codec: Codec
-    author: str
-    seed: str
-    task: str
-    mint_ids: bool = True  # false for an input, whose messages get theirs from the START task
     parent: Program | None = None
-    writes: list[Write] = attrs.Factory(list)
-    routes: list[Route] = attrs.Factory(list)
-    to_parent: bool = False
-    untracked: list[tuple[str, Any]] = attrs.Factory(list)
-    sent_untracked: dict[int, dict[str, Any]] = attrs.Factory(dict)  # by the Send's position
     _mint: Callable[[], str] | None = None
+
+    def __init__(
+        self, program: Program, codec: Codec, author: str, seed: str, task: str | None
+    ) -> None:
+        """`task` is None for an input, whose messages get their ids from the START task."""
+        self.program, self.codec, self.author = program, codec, author
+        self.seed, self.task, self.to_parent = seed, task, False
+        self.writes: list[Write] = []
+        self.routes: list[Route] = []
+        self.untracked: list[tuple[str, Any]] = []
+        self.sent_untracked: dict[int, dict[str, Any]] = {}  # by the Send's position
 
     @property
     def who(self) -> str:
@@ -70,7 +68,7 @@ class Output:
             self.write(node.translate(result))
         elif type(result) is dict:
             items = self.program.updates(result) if self.program.shown.bare else result.items()
-            self.write(items, quietly=node is not None and node.is_subgraph)
+            self.write(items, None, node is not None and node.is_subgraph)
         elif isinstance(result, Send):
             self.go("command", result)
         elif isinstance(result, list | tuple) and any(isinstance(r, Command) for r in result):
@@ -123,19 +121,19 @@ class Output:
         return ours | self.parent.topology.untracked if self.to_parent and self.parent else ours
 
     def write(
-        self, items: Items, *, keys: Collection[str] | None = None, quietly: bool = False
+        self, items: Items, keys: Collection[str] | None = None, quietly: bool = False
     ) -> None:
         program = self.program
-        keys = program.writable if keys is None else keys
+        topology, keys = program.topology, program.writable if keys is None else keys
         for key, value in items:
             if key not in keys:
                 if not quietly and key not in program.ignored_keys:
                     problem = f"{self.who} wrote {key!r}, which is not a key that it can write."
                     complain(program, f"{problem} {did_you_mean(key, keys)}")
-            elif key in program.topology.untracked:
+            elif key in topology.untracked:
                 self.untracked.append((key, value))
             else:
-                if type(value) in (dict, Overwrite) or key in program.topology.tree_reducers:
+                if type(value) in _MAY_OVERWRITE or key in topology.tree_reducers:
                     value = self._prepare(key, value)
                 self.writes.append((key, encode(self.codec, value, key, self.author)))
 
@@ -148,7 +146,7 @@ class Output:
         if type(value) is Overwrite:
             plain = self._prepare(key, value.value)
             return plain if type(topology.channels[key]) is LastValue else Overwrite(plain)
-        if self.mint_ids and key in topology.tree_reducers:
+        if self.task is not None and key in topology.tree_reducers:
             self._mint = self._mint or minter(f"{self.seed}/{self.task}")
             return topology.tree_reducers[key].prepare(value, self._mint)
         return value

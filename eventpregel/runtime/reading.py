@@ -1,36 +1,18 @@
 """From a frame's trees to the fresh values that user code is handed."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Final
+from operator import call
+from typing import Any, Final, NamedTuple
 
 from eventpregel.core.commands import MISSING
 from eventpregel.core.events import EMPTY
 from eventpregel.core.projection import Frame
-from eventpregel.core.trees import Codec, Tree
-from eventpregel.log.codec.decoder import SCALARS
+from eventpregel.core.trees import TAG, Codec, Tree
+from eventpregel.log.codec.decoder import SCALARS, Maker
+from eventpregel.log.codec.stencils import Stencils
 from eventpregel.runtime.program import Reads
 
 _WIDE: Final = 16
-
-
-def gather(
-    reads: Reads,
-    values: Mapping[str, Tree],
-    codec: Codec,
-    changed: Mapping[str, Tree] = EMPTY,
-    overlay: Mapping[str, Any] = EMPTY,
-) -> dict[str, Any]:
-    """The keys that have a value: `values` with `changed` on top, and the untracked `overlay`."""
-    state, decode = {}, codec.decode
-    for key in reads.keys:
-        tree = changed[key] if changed and key in changed else values.get(key, MISSING)
-        if type(tree) in SCALARS:
-            state[key] = tree
-        elif tree is not MISSING:
-            state[key] = decode(tree)
-        elif key in overlay:
-            state[key] = overlay[key]
-    return state
 
 
 def shape(reads: Reads, state: dict[str, Any]) -> Any:
@@ -48,13 +30,27 @@ def present(reads: Reads, state: dict[str, Any], steps_left: int) -> Any:
     return shape(reads, state) if reads.bare else state
 
 
-class Reader:
-    """`gather` for a run's own frame. On a wide state, a step pays only for what it changed."""
+class _Template(NamedTuple):
+    """A wide state, sorted by how each value is copied. Those not named are their own copy."""
 
-    def __init__(self, frame: Frame, codec: Codec, overlay: Mapping[str, Any]) -> None:
+    trees: dict[str, Tree]
+    shallow: dict[str, Maker]
+    deep: dict[str, None]
+
+
+class Reader:
+    """Reads one frame. Reading a state again costs less, if it is wide or holds a long list."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        codec: Codec,
+        overlay: Mapping[str, Any] = EMPTY,
+        stencils: Stencils | None = None,
+    ) -> None:
         self._frame, self._codec, self._overlay = frame, codec, overlay
-        self.templates: dict[Reads, tuple[dict[str, Tree], list[str]]] = {}
-        """By schema: its trees, and the keys of those that are not their own value."""
+        self._stencils = stencils or Stencils()
+        self.templates: dict[Reads, _Template] = {}
 
     def read(
         self,
@@ -62,34 +58,68 @@ class Reader:
         changed: Mapping[str, Tree] = EMPTY,
         overlay: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
+        """The keys that have a value: the frame's with `changed` on top, and the untracked ones."""
         values, overlay = self._frame.values, overlay or self._overlay
-        if len(reads.keys) < _WIDE or overlay or not self._keeps_shape(reads, changed):
-            return gather(reads, values, self._codec, changed, overlay)
-        trees, deep = self.templates[reads]
-        state, decode = trees.copy(), self._codec.decode
-        for key in deep:
-            if key not in changed:
-                state[key] = decode(trees[key])
-        for key, tree in changed.items():
-            if key in state:
-                state[key] = decode(tree)
+        if len(reads.keys) >= _WIDE and not overlay and self._keeps_shape(changed):
+            return self._read_wide(reads, changed)
+        state = {}
+        for key in reads.keys:
+            tree = changed[key] if changed and key in changed else values.get(key, MISSING)
+            if type(tree) in SCALARS:
+                state[key] = tree
+            elif tree is not MISSING:
+                state[key] = self._decode(key, tree)
+            elif key in overlay:
+                state[key] = overlay[key]
         return state
 
-    def _keeps_shape(self, reads: Reads, changed: Mapping[str, Tree]) -> bool:
-        """Whether `changed` neither adds nor removes a key. Makes the template, if need be."""
+    def _decode(self, key: str, tree: Tree) -> Any:
+        return self._stencils.decode(self._codec, (self._frame.graph, key), tree)
+
+    def _keeps_shape(self, changed: Mapping[str, Tree]) -> bool:
+        """Whether `changed` neither adds nor removes a key."""
         values = self._frame.values
-        if reads not in self.templates:
-            trees = {key: values[key] for key in reads.keys if key in values}
-            self.templates[reads] = trees, [k for k, v in trees.items() if type(v) not in SCALARS]
         return all(key in values and tree is not MISSING for key, tree in changed.items())
+
+    def _read_wide(self, reads: Reads, changed: Mapping[str, Tree]) -> dict[str, Any]:
+        trees, shallow, deep = self.templates.get(reads) or self._make_template(reads)
+        state = trees.copy()
+        state.update(zip(shallow, map(call, shallow.values()), strict=True))
+        for key in deep:
+            if key not in changed:
+                state[key] = self._decode(key, trees[key])
+        for key, tree in changed.items():
+            if key in state:
+                state[key] = self._decode(key, tree)
+        return state
+
+    def _make_template(self, reads: Reads) -> _Template:
+        values = self._frame.values
+        template = _Template({key: values[key] for key in reads.keys if key in values}, {}, {})
+        for key, tree in template.trees.items():
+            if _is_shallow(tree):
+                template.shallow[key] = tree.copy
+            elif type(tree) not in SCALARS:
+                template.deep[key] = None
+        self.templates[reads] = template
+        return template
 
     def refresh(self, changed: Collection[str]) -> None:
         """A barrier has changed these keys."""
         values = self._frame.values
-        for reads, (trees, _) in list(self.templates.items()):
+        for reads, (trees, shallow, deep) in list(self.templates.items()):
             for key in changed:
-                if key in trees and key in values and type(trees[key]) is type(values[key]):
+                if key in trees and key in values:
                     trees[key] = values[key]
+                    shallow.pop(key, None)
+                    if type(values[key]) not in SCALARS:
+                        deep[key] = None
                 elif key in trees or (key in values and key in reads.keys):
                     del self.templates[reads]
                     break
+
+
+def _is_shallow(tree: Tree) -> bool:
+    if type(tree) is dict:
+        return TAG not in tree and SCALARS.issuperset(map(type, tree.values()))
+    return type(tree) is list and SCALARS.issuperset(map(type, tree))

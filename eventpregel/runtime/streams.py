@@ -20,7 +20,7 @@ from eventpregel.runtime.injection import trigger_names
 from eventpregel.runtime.interrupts import listed
 from eventpregel.runtime.messages import stream_written
 from eventpregel.runtime.program import Reads
-from eventpregel.runtime.reading import gather, shape
+from eventpregel.runtime.reading import shape
 from eventpregel.runtime.signals import GraphInterrupt
 from eventpregel.runtime.views import Viewer, task_result
 
@@ -162,7 +162,7 @@ class Streams:
         interrupts: Sequence[Interrupt] = (),
     ) -> None:
         run, reads = self.run, self._reads(listener)
-        state = gather(reads, run.frame.values, run.codec, changed, run.overlay.values)
+        state = run.reader.read(reads, changed)
         if state or interrupts:
             data = shape(reads, state)
             if listener.version == "v2" and reads.build is not None:

@@ -58,7 +58,7 @@ def _step(run: Run) -> Flow[bool]:
     """Run the open step's unfinished tasks. True if any of them has paused."""
     if run.parent is not None and run.is_cancelled():
         raise Cancelled
-    tasks = [task for task in run.frame.tasks.values() if task.writes is None]
+    tasks = run.frame.unfinished()
     if not tasks:
         return False
     streams, lone = run.streams, len(tasks) == 1
@@ -92,14 +92,13 @@ def _has_paused(run: Run, outcomes: Sequence[BaseException | None]) -> bool:
 
 
 def _check_all_finished(run: Run) -> None:
-    for task in run.frame.tasks.values():
-        if task.writes is None:
-            if run.is_cancelled():
-                raise Cancelled
-            raise RuntimeError(
-                f"Node {task.node!r} raised CancelledError although its run was not"
-                " cancelled. Catch the cancellation of what it awaits, inside the node."
-            )
+    if left := run.frame.unfinished():
+        if run.is_cancelled():
+            raise Cancelled
+        raise RuntimeError(
+            f"Node {left[0].node!r} raised CancelledError although its run was not"
+            " cancelled. Catch the cancellation of what it awaits, inside the node."
+        )
 
 
 def _side_by_side(run: Run, tasks: Sequence[Task]) -> Flow[dict[str, BaseException | None]]:
@@ -154,7 +153,7 @@ def _out_of_steps(run: Run) -> GraphRecursionError:
 
 
 def _out_of_time(run: Run) -> TimeoutError:
-    nodes = sorted({task.node for task in run.frame.tasks.values() if task.writes is None})
+    nodes = sorted({task.node for task in run.frame.unfinished()})
     return TimeoutError(
         f"Step {run.frame.step + 1} took over {run.options.step_timeout} s, waiting for"
         f" {nodes}. Raise the graph's step_timeout."

@@ -16,7 +16,7 @@ from eventpregel.log.checkpoints import Past, checkpoint_id
 from eventpregel.runtime.interrupts import listed
 from eventpregel.runtime.program import Program, Reads
 from eventpregel.runtime.questions import shown as as_interrupt
-from eventpregel.runtime.reading import gather, shape
+from eventpregel.runtime.reading import Reader, shape
 
 
 class PregelTask(NamedTuple):
@@ -122,11 +122,11 @@ class Viewer:
         )
         # A step whose tasks have all finished still has its barrier to come.
         left = [task for task in tasks if task.writes is None] if preview else tasks
-        last, values = frame.checkpoint, frame.values
+        last = frame.checkpoint
         if self.program is not None and IMPORTED in outline:  # It was imported without them.
-            values = {**self.program.declaration.initial, **values}
+            frame = attrs.evolve(frame, values={**self.program.declaration.initial, **frame.values})
         return StateSnapshot(
-            shape(reads, gather(reads, values, self.codec, changed)),
+            shape(reads, Reader(frame, self.codec).read(reads, changed)),
             tuple(task.node for task in left or tasks),
             config_of(self.thread, frame.ns, last),
             self.metadata(frame),

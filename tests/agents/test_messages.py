@@ -88,7 +88,7 @@ def test_a_reducer_built_on_it_replays(log):
     assert_replays(app, log)
 
 
-KEYS = st.sampled_from("abc")
+KEYS = st.sampled_from("abcde")
 MESSAGES = st.one_of(
     st.builds(lambda text, key: AIMessage(text, id=key), st.text("xy", max_size=2), KEYS),
     (KEYS | st.just(REMOVE_ALL_MESSAGES)).map(RemoveMessage),

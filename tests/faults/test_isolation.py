@@ -55,6 +55,28 @@ def test_a_change_in_place_reaches_nobody(way, maybe_log, holder):
         assert [snapshot.values["value"] for snapshot in history] == [make()] * len(history)
 
 
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_long_list_is_fresh_in_every_step_and_turn(flat, maybe_log, holder):
+    make, lines = HOLDERS[holder]
+
+    def meddle(state):
+        assert state["items"] == [make()] * len(state["items"])
+        for item in state["items"]:
+            lines(item).append("meddled")
+        state["items"].pop()
+        return {"items": [make()]}
+
+    builder = StateGraph(State).add_node(meddle).add_edge(START, "meddle")
+    builder.add_conditional_edges(
+        "meddle", lambda s: "meddle" if len(s["items"]) % 24 and meddle(s) else END
+    )
+    app = builder.compile(maybe_log)
+    for turn in range(1, 4):
+        result = flat.run(app, {"items": [make()] * 20})
+        assert len(result["items"]) == 24 * (turn if maybe_log else 1)
+        meddle(result)
+
+
 def test_returning_the_changed_value_is_a_normal_write(way, maybe_log):
     def grow(state):
         state["value"].append(2)

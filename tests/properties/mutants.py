@@ -64,8 +64,8 @@ MUTANTS = [
     Mutant(
         "the fold extends a list in place",
         "core/fold.py",
-        "values[key].copy()",
-        "values[key]",
+        "new = old.copy()",
+        "new = old",
         "supersteps",
     ),
     Mutant(
@@ -106,8 +106,8 @@ MUTANTS = [
     Mutant(
         "a finished task runs again on resuming",
         "runtime/supersteps.py",
-        "run.frame.tasks.values() if task.writes is None]",
-        "run.frame.tasks.values()]",
+        "tasks = run.frame.unfinished()",
+        "tasks = list(run.frame.tasks.values())",
         "supersteps",
     ),
     Mutant(

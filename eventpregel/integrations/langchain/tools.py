@@ -25,7 +25,7 @@ from eventpregel.integrations.langchain.injection import (
 from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
 from eventpregel.runtime.effects import Effect, record, recording_scope
 from eventpregel.runtime.flow import Call, Flow, adrive, drive
-from eventpregel.runtime.reading import gather
+from eventpregel.runtime.reading import Reader
 from eventpregel.runtime.scope import CURRENT, Runtime, Scope
 from eventpregel.runtime.signals import Paused
 
@@ -150,8 +150,8 @@ class ToolNode(Runnable[Any, Any]):
             if (scope := CURRENT.get()) is None:
                 return sent, {}
             run = scope.attempt.run
-            state = gather(run.program.shown, run.frame.values, run.codec, {}, run.overlay.values)
-            return sent, state
+            reader = Reader(run.frame, run.codec, run.overlay.values, run.writer.stencils)
+            return sent, reader.read(run.program.shown)
         for message in reversed(_messages(given, self._key)):
             if isinstance(message, AIMessage):
                 return message.tool_calls, given

@@ -117,6 +117,9 @@ class RemoteValues(Mapping[str, Tree]):
             raise KeyError(key)
         return self.line.call("value", key)
 
+    def __contains__(self, key: object) -> bool:
+        return key in self.held
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.held)
 

@@ -13,7 +13,6 @@ from eventpregel.integrations.ray.wire import dumps, try_dumps
 from eventpregel.log.codec.registry import BY_CLASS, BY_NAME
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.program import Node
-from eventpregel.runtime.reading import gather
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import SCOPE_KEY, Config
 
@@ -94,7 +93,7 @@ def _share_value(shelf: "_Shelf", attempt: Attempt, key: str) -> Any:
 
     def pack() -> bytes:
         reads = attrs.evolve(attempt.node.reads, keys=[key])
-        value = gather(reads, frame.values, run.codec, overlay=run.overlay.values)[key]
+        value = run.reader.read(reads)[key]
         return dumps(value, attempt.node.name, f"the state key {key!r}")
 
     # An untracked value has no version that could be trusted, since it can change in place.

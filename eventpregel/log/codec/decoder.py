@@ -1,7 +1,7 @@
 """The walk from a tree to a fresh value."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from operator import contains
 from typing import Any, Final, TypeAlias
@@ -14,8 +14,13 @@ from eventpregel.log.codec.faults import Misfit, expect
 from eventpregel.log.codec.standins import StoredObject
 
 Reader: TypeAlias = Callable[["Decoder", Tree], Any]
+Maker: TypeAlias = Callable[[], Any]
+"""Makes a fresh copy of one value."""
+Inner: TypeAlias = Sequence[tuple[Any, Maker]]
+"""The places in a list or dict whose values a shallow copy would share, each with its maker."""
 
 SCALARS: Final = frozenset({str, int, float, bool, type(None)})
+EMPTY_MAKERS: Final[dict[type, Maker]] = {dict: {}.copy, list: [].copy}
 _LONG_LIST: Final = 16
 
 
@@ -89,6 +94,13 @@ class Decoder:
             return self.stand_in(tree)
         name = tree.get("type", tree[TAG])
         raise StoredTypeError(f"Cannot load the stored {name}: {misfit}") from misfit.__cause__
+
+
+def refilled(tree: Tree, inner: Inner) -> Any:
+    value = tree.copy()
+    for place, make in inner:
+        value[place] = make()
+    return value
 
 
 def has_fields(tree: Tree) -> bool:

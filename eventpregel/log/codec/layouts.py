@@ -17,7 +17,7 @@ import attrs
 from eventpregel.core.commands import MISSING, Command
 from eventpregel.core.foreign import Foreign
 from eventpregel.core.trees import TAG, Tree
-from eventpregel.log.codec.decoder import Decoder
+from eventpregel.log.codec.decoder import Decoder, Inner, Maker, refilled
 from eventpregel.log.codec.encoder import Encoder
 from eventpregel.log.codec.faults import Misfit, Refusal, expect
 from eventpregel.log.codec.registry import name_of
@@ -93,10 +93,21 @@ class Layout:
     def read(self, decoder: Decoder, tree: Tree) -> Any:
         if "extra" in tree or "private" in tree:
             raise Misfit("it has pydantic extras or private attributes, and the class has none.")
-        value = self.build(self.read_state(decoder, tree))
+        return self._instance(self.read_state(decoder, tree))
+
+    def _instance(self, state: State) -> Any:
+        value = self.build(state)
         if self.caches_hash:
             object.__setattr__(value, _HASH_CACHE, None)
         return value
+
+    def is_regular(self, tree: Tree) -> bool:
+        """Whether the tree has today's fields, so that none would have to be filled in."""
+        return list(tree["v"]) == self.order
+
+    def maker(self, tree: Tree, inner: Inner) -> Maker:
+        """`read` for a regular tree that holds nothing but fields, given the makers of those."""
+        return lambda: self._instance(refilled(tree["v"], inner))
 
     def read_state(self, decoder: Decoder, tree: Tree) -> State:
         state = decoder.fields(tree["v"])

@@ -2,13 +2,14 @@
 
 import sys
 import typing
-from functools import partial
-from types import NoneType, UnionType
+from collections.abc import Callable
+from functools import lru_cache, partial
+from types import MethodType, NoneType, UnionType
 from typing import Any, Final
 
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import ClassFinder
-from eventpregel.log.codec.decoder import Decoder
+from eventpregel.log.codec.decoder import EMPTY_MAKERS, Decoder, Inner, Maker
 from eventpregel.log.codec.encoder import Encoder, is_text
 from eventpregel.log.codec.faults import Misfit, expect
 from eventpregel.log.codec.layouts import (
@@ -24,8 +25,6 @@ from eventpregel.log.codec.registry import name_of
 _GENERIC_BUILTINS: Final = (list, dict, set, frozenset, tuple)
 _SPECIAL_HINTS: Final = {"None": NoneType, "Any": Any, "...": ...}
 
-_set_attribute: Final = object.__setattr__
-
 
 class ModelLayout(Layout):
     """Besides its fields, a model has extras, private attributes and the set of fields given."""
@@ -35,11 +34,13 @@ class ModelLayout(Layout):
         self.set_given = self.slots.pop("__pydantic_fields_set__").__set__
         self.set_extra = self.slots.pop("__pydantic_extra__").__set__
         self.set_private = self.slots.pop("__pydantic_private__").__set__
+        self.set_state = vars(_base_model())["__dict__"].__set__
         self.only_dict = not self.slots
         self.allows_extra = cls.model_config.get("extra") == "allow"
         self.names = frozenset(self.order)
         self.private = _private_defaults(cls)
         self.generic = _write_hint(cls) if cls.__pydantic_generic_metadata__["origin"] else None
+        self._common_copier = lru_cache(maxsize=64)(self._copier)
 
     def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:
         tree = Layout.write(self, encoder, value, depth)
@@ -69,12 +70,38 @@ class ModelLayout(Layout):
         if self.slots:
             self.fill(value, state)
         else:
-            _set_attribute(value, "__dict__", state)
+            self.set_state(value, state)
         self.set_given(value, set(tree["given"] if "given" in tree else tree["v"]))
         self.set_extra(value, extra)
         has_private = self.private or "private" in tree
         self.set_private(value, self._read_private(decoder, tree) if has_private else None)
         return value
+
+    def is_regular(self, tree: Tree) -> bool:
+        return super().is_regular(tree) and "given" in tree and not (self.slots or self.private)
+
+    def maker(self, tree: Tree, inner: Inner) -> Maker:
+        # Copying a long chat is bound by memory, so models of one shape share all but their fields.
+        is_common = all(make in EMPTY_MAKERS.values() for _, make in inner)
+        copier = self._common_copier if is_common else self._copier
+        return MethodType(copier(tuple(tree["given"]), tuple(inner)), tree["v"])
+
+    def _copier(self, names: tuple[str, ...], inner: Inner) -> Callable[[State], Any]:
+        cls, new, given, allows_extra = self.cls, object.__new__, set(names), self.allows_extra
+        set_state, set_given = self.set_state, self.set_given
+        set_extra, set_private = self.set_extra, self.set_private
+
+        def copy(fields: State) -> Any:
+            value, state = new(cls), fields.copy()
+            for name, make in inner:  # `refilled`, without the cost of a call
+                state[name] = make()
+            set_state(value, state)
+            set_given(value, given.copy())
+            set_extra(value, {} if allows_extra else None)
+            set_private(value, None)
+            return value
+
+        return copy
 
     def _validate(self, dumped: State) -> Any:
         """An imported model: only validation can turn the dicts in it back into models."""
@@ -116,9 +143,12 @@ def _private_default(declared: Any, others: State) -> Any:
     return declared.default_factory() if declared.default_factory else declared.get_default()
 
 
+def _base_model() -> Any:
+    return getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
+
+
 def model_layout(cls: Any) -> Layout | None:
-    pydantic = sys.modules.get("pydantic.main")
-    base = getattr(pydantic, "BaseModel", None)
+    base = _base_model()
     if base is None or cls is base or not issubclass(cls, base) or not is_plain(cls):
         return None
     return None if TAG in cls.model_fields else ModelLayout(cls)
