@@ -21,7 +21,7 @@ BOTH = ("langgraph", "langgraph-delta")
 class Comparison(NamedTuple):
     title: str
     unit: str
-    target: float
+    target: float | None
     rivals: tuple[str, ...] = ("langgraph",)
     beside: str | None = None  # a workload of ours to take in the same rounds
     rounds: int = 9
@@ -33,8 +33,9 @@ COMPARISONS = {
     "loop-fsync": Comparison("the loop with fsync", "step", 3, beside="bare-commit"),
     "fan-out": Comparison("2,000 Sends into a list", "task", 8, BOTH, "fan-out-20000", 3),
     "many-threads": Comparison("200 threads of 10 steps under asyncio", "step", 8, rounds=3),
-    "chat": Comparison("chat of 1,000 turns", "turn", 8, BOTH, rounds=1),
-    "chat-langchain": Comparison("the chat with LangChain messages", "turn", 5, BOTH, rounds=1),
+    "chat": Comparison("chat of 1,000 turns", "turn", 8, BOTH, rounds=3),
+    "chat-no-role": Comparison("the chat, its dicts without `role`", "turn", None, BOTH, rounds=3),
+    "chat-langchain": Comparison("the chat with LangChain messages", "turn", 5, BOTH, rounds=3),
     "start-up": Comparison("process start to first result", "run", 5),
     "postgres-1": Comparison("the loop on PostgreSQL, 1 worker", "step", 3, rounds=5),
     "postgres-4": Comparison("the loop on PostgreSQL, 4 workers", "step", 3, rounds=5),
@@ -77,11 +78,11 @@ def compare(name, scale, rounds):
     if len({json.dumps(each["result"]) for taken in samples.values() for each in taken}) > 1:
         raise SystemExit(f"The engines disagree on the result of {name}: {samples}")
 
-    ours, best = median(samples["eventpregel"]), min(spec.rivals, key=lambda e: median(samples[e]))
-    ratio = median(samples[best]) / ours
-    theirs = duration(median(samples[best])) + (" (DeltaChannel)" if "delta" in best else "")
-    row = [f"{spec.title}, a {spec.unit}", theirs, duration(ours), f"{ratio:.1f}×"]
-    row += [f"{spec.target}×", verdict(ratio >= spec.target)]
+    ours = median(samples["eventpregel"])
+    ratio = min(median(samples[rival]) for rival in spec.rivals) / ours
+    theirs = [duration(median(samples[rival])) if rival in samples else "" for rival in BOTH]
+    row = [f"{spec.title}, a {spec.unit}", *theirs, duration(ours), f"{ratio:.1f}×"]
+    row += [f"{spec.target}×", verdict(ratio >= spec.target)] if spec.target else ["none", ""]
     extra = []
     if beside:
         (what, limit), times = BESIDE[spec.beside], [ours, median(beside)]
@@ -127,7 +128,10 @@ def main():
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()},"
         f" SQLite {sqlite3.sqlite_version}, LangGraph {version('langgraph')}\n"
     )
-    table(["workload", "LangGraph", "eventpregel", "faster by", "target", ""], rows)
+    table(
+        ["workload", "LangGraph", "with DeltaChannel", "eventpregel", "faster by", "target", ""],
+        rows,
+    )
     table(["measure", "figure", "target", ""], [[*row[:3], verdict(row[3])] for row in own])
     if options.chart and ratios:
         chart.draw(ratios, options.chart)

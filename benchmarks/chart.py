@@ -2,7 +2,7 @@
 
 
 def draw(ratios, path):
-    """`ratios` maps a workload's title to how many times faster it ran, and its target."""
+    """`ratios` maps a workload's title to how many times faster it ran, and its target or None."""
     import matplotlib
 
     matplotlib.use("Agg")
@@ -13,9 +13,10 @@ def draw(ratios, path):
     measured, targets = zip(*ratios.values(), strict=True)
     bars = axes.barh(titles, measured, color="#4c78a8", height=0.6, label="measured")
     axes.scatter(targets, titles, marker="|", s=260, color="#222", zorder=3, label="target")
-    for bar, ratio, target in zip(bars, measured, targets, strict=True):
-        axes.text(max(ratio, target) + 0.3, bar.get_center()[1], f"{ratio:.1f}×", va="center")
-    axes.set_xlim(0, max(*measured, *targets) * 1.12)
+    ends = [max(ratio, target or 0) for ratio, target in ratios.values()]
+    for bar, ratio, end in zip(bars, measured, ends, strict=True):
+        axes.text(end + 0.3, bar.get_center()[1], f"{ratio:.1f}×", va="center")
+    axes.set_xlim(0, max(ends) * 1.12)
     axes.set_xlabel("times faster than LangGraph")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

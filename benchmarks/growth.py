@@ -24,8 +24,10 @@ def _at_most(what, ratio, limit, detail):
     return what, f"{ratio:.2f}× ({detail})", f"at most {limit}×", ratio <= limit
 
 
-def _median(call, repeats=9):
-    return statistics.median(timed(call)[0] for _ in range(repeats))
+def _in_turns(*calls, rounds=9):
+    """The median time of each call. They take turns, so that a slow spell falls on all alike."""
+    times = [[timed(call)[0] for call in calls] for _ in range(rounds)]
+    return map(statistics.median, zip(*times, strict=True))
 
 
 def _long_log(path, events):
@@ -73,8 +75,7 @@ def long_threads(folder, scale):
             with ep.EventLog(long, readonly=True) as log:
                 log.state("t")
 
-        pairs = [(timed(read_and_parse)[0], timed(fold)[0]) for _ in range(3)]
-    reading, folding = map(statistics.median, zip(*pairs, strict=True))
+        reading, folding = _in_turns(read_and_parse, fold)
     detail = f"{folding:.2f} s against {reading:.2f}"
     yield _at_most("a full fold against reading and parsing its rows", folding / reading, 4, detail)
 
@@ -101,23 +102,19 @@ def _add_one(state):
     return {"n": state["n"] + 1}
 
 
+def _wide_loop(log, steps, nodes=0, keys=0, value=0, node=_add_one):
+    untouched, names = {f"key{i}": value for i in range(keys)}, map(str, itertools.count())
+    builder = ep.StateGraph(TypedDict("Wide", dict.fromkeys(["n", *untouched], object)))
+    builder.add_node("add", node).add_edge(ep.START, "add")
+    builder.add_conditional_edges("add", lambda s: "add" if s["n"] < steps else ep.END)
+    for i in range(nodes):
+        builder.add_node(f"idle{i}", lambda state: None)
+    app = builder.compile(log)
+    return lambda: app.invoke({"n": 0, **untouched}, config(next(names)))
+
+
 def idle_parts(folder, scale):
     steps = 2000 // scale
-
-    def step_time(nodes=0, keys=0, value=0, node=_add_one):
-        untouched = {f"key{i}": value for i in range(keys)}
-        builder = ep.StateGraph(TypedDict("Wide", dict.fromkeys(["n", *untouched], object)))
-        builder.add_node("add", node).add_edge(ep.START, "add")
-        builder.add_conditional_edges("add", lambda s: "add" if s["n"] < steps else ep.END)
-        for i in range(nodes):
-            builder.add_node(f"idle{i}", lambda state: None)
-        with ep.EventLog(os.path.join(tempfile.mkdtemp(dir=folder), "log.db"), fsync=False) as log:
-            app, names = builder.compile(log), map(str, itertools.count())
-            return (
-                _median(lambda: app.invoke({"n": 0, **untouched}, config(next(names))), 3) / steps
-            )
-
-    plain = step_time()
     for what, shape in {
         "1,000 idle nodes": {"nodes": 1000},
         "1,000 untouched keys, each a number": {"keys": 1000},
@@ -128,8 +125,10 @@ def idle_parts(folder, scale):
             "node": lambda state: _add_one(state),
         },
     }.items():
-        wide = step_time(**shape)
-        detail = f"{wide * 1e6:.0f} µs against {plain * 1e6:.0f}"
+        paths = [os.path.join(tempfile.mkdtemp(dir=folder), "log.db") for _ in range(2)]
+        with ep.EventLog(paths[0], fsync=False) as one, ep.EventLog(paths[1], fsync=False) as other:
+            plain, wide = _in_turns(_wide_loop(one, steps), _wide_loop(other, steps, **shape))
+        detail = f"{wide / steps * 1e6:.0f} µs against {plain / steps * 1e6:.0f}"
         yield f"a step with {what}", f"{wide / plain:.2f}× ({detail})", "flat", wide < 1.2 * plain
 
 

@@ -91,7 +91,7 @@ def many_threads(engine, path, scale):
     return {"seconds": seconds / (threads * steps), "result": _fingerprint(results)}
 
 
-def chat(engine, path, scale, langchain=False, turns=1000):
+def chat(engine, path, scale, langchain=False, turns=1000, who="role"):
     turns, api = turns // scale, engine.api
     if langchain:
         from langchain_core.messages import AIMessage, HumanMessage
@@ -100,13 +100,15 @@ def chat(engine, path, scale, langchain=False, turns=1000):
         content = hashlib.shake_128(f"{role}{number}".encode()).hexdigest(TEXT_BYTES // 2)
         if langchain:
             return (HumanMessage if role == "user" else AIMessage)(content)
-        return {"speaker": role, "content": content}  # DeltaChannel would convert one with a role
+        return {who: role, "content": content}
 
     class State(TypedDict):
         messages: Annotated[list, engine.reducer(api.add_messages if langchain else operator.add)]
 
     builder = api.StateGraph(State).add_edge(api.START, "reply")
-    builder.add_node("reply", lambda state: {"messages": [message("ai", len(state["messages"]))]})
+    builder.add_node(
+        "reply", lambda state: {"messages": [message("assistant", len(state["messages"]))]}
+    )
 
     def talk(app):
         for turn in range(turns):
@@ -115,7 +117,8 @@ def chat(engine, path, scale, langchain=False, turns=1000):
 
     with engine.saver(path) as saver:
         seconds, messages = timed(talk, builder.compile(checkpointer=saver))
-    texts = [each.content if langchain else each["content"] for each in messages]
+    # DeltaChannel turns a dict with a role into a message object, so only the texts can agree.
+    texts = [each["content"] if type(each) is dict else each.content for each in messages]
     return {
         "seconds": seconds / turns,
         "result": _fingerprint(texts),
@@ -204,6 +207,7 @@ WORKLOADS = {
     "fan-out-20000": partial(fan_out, tasks=20_000),
     "many-threads": many_threads,
     "chat": chat,
+    "chat-no-role": partial(chat, who="speaker"),
     "chat-langchain": partial(chat, langchain=True),
     "start-up": start_up,
     "postgres-1": postgres,

@@ -2,12 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg.pq import TransactionStatus
 from psycopg_pool import PoolClosed, PoolTimeout
 
 from eventpregel.core.errors import LogError
@@ -155,9 +154,9 @@ class PostgresDatabase(sql.SqlDatabase):
         """Run on a pooled connection, and on another if that one is lost, until the timeout."""
         server, failure = self._server, None
         for _ in sql.pauses(server.timeout, 0.2, at_least=POOL_SIZE + 1):
-            pool, connection = server.pool(), None
+            connection = None
             try:
-                connection = pool.getconn(0.25)
+                connection = server.borrow()
                 return action(connection)
             except FAILURES as error:
                 lost = connection.closed if connection else not isinstance(error, PoolClosed)
@@ -167,10 +166,7 @@ class PostgresDatabase(sql.SqlDatabase):
                     failure = error
             finally:
                 if connection:
-                    if connection.pgconn.transaction_status != TransactionStatus.IDLE:
-                        with suppress(psycopg.Error):
-                            connection.rollback()
-                    pool.putconn(connection)
+                    server.give_back(connection)
         raise server.unreachable(failure) from failure
 
     def _execute(

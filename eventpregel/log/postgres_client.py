@@ -14,7 +14,7 @@ from zlib import crc32
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import DiagnosticField, ExecStatus
+from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg_pool import ConnectionPool, PoolClosed
 
 from eventpregel.core.errors import LogError
@@ -75,8 +75,9 @@ class Server:
 
     def reset(self) -> None:
         self._pool: ConnectionPool | None = None
+        self._spare: list[Connection] = []  # The pool's own turnover is slow, and logs each time.
         self._aside: Connection | None = None
-        self._mutex, self._turn = threading.Lock(), threading.Lock()
+        self._mutex, self._turn = threading.RLock(), threading.Lock()
 
     @contextmanager
     def begin(self) -> Iterator[Connection]:
@@ -114,7 +115,30 @@ class Server:
             raise
         return connection
 
-    def pool(self) -> ConnectionPool:
+    def borrow(self) -> Connection:
+        """A connection from the pool, to `give_back`. Raises `PoolTimeout` if none comes soon."""
+        try:
+            return self._spare.pop()
+        except IndexError:
+            pass
+        return self._opened_pool().getconn(0.25)
+
+    def give_back(self, connection: Connection) -> None:
+        if connection.pgconn.transaction_status != TransactionStatus.IDLE:
+            with suppress(psycopg.Error):
+                connection.rollback()
+        with self._mutex:
+            pool = self._pool
+            is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
+            if pool and is_idle and not self._spare:
+                self._spare.append(connection)
+                return
+        if pool:
+            pool.putconn(connection)
+        else:
+            connection.close()
+
+    def _opened_pool(self) -> ConnectionPool:
         with self._mutex:
             self.require_open()
             if self._pool is None:
@@ -135,6 +159,8 @@ class Server:
         self.closed = True
         with self._mutex:
             pool, self._pool = self._pool, None
+        with suppress(IndexError):
+            self._spare.pop().close()
         if pool:
             pool.close()
         if self._aside:

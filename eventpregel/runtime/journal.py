@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import attrs
@@ -244,7 +245,10 @@ class Journal(Questions):
 
     def _rival(self, call: EffectCall) -> EffectRecord | None:
         """An earlier attempt's call of the same effect that this attempt has not come to."""
-        for other, record in list(self.task.effects.items()):
+        effects = self.task.effects
+        # Most are this attempt's own, and a task may make thousands.
+        for other in filterfalse(self._claims(call.scope).__contains__, list(effects)):
+            record = effects[other]
             if (
                 record.name == call.name
                 and record.status in ("started", "returned", "forgotten")

@@ -127,6 +127,15 @@ def test_a_restart_stops_the_run_and_loses_nothing(postgres_server, postgres_url
         assert verify(db)
 
 
+def test_steps_in_a_row_put_nothing_in_the_programs_own_log(postgres_url, caplog):
+    with closing(connect(postgres_url)) as db:
+        grow(db, "t", 1)
+        with caplog.at_level("INFO"):
+            for _ in range(5):
+                grow(db, "t", 3)
+        assert caplog.messages == []
+
+
 def test_a_thousand_runs_need_few_connections(postgres_server, postgres_url):
     with closing(connect(postgres_url)) as db:
         batches = [Batch(db.lock(str(n)), chained(str(n), 1)) for n in range(1000)]
