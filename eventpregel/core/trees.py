@@ -21,6 +21,9 @@ class Codec(Protocol):
     def decode(self, tree: Tree) -> Any:
         """A value that shares nothing mutable with `tree`."""
 
+    def class_named(self, name: str) -> type | None:
+        """The class that `decode` would now make of an object stored under this name."""
+
     def encode_error(self, error: BaseException) -> Tree:
         """Like `encode`, but never refuses: what cannot be stored is described."""
 

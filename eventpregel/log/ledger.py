@@ -42,7 +42,11 @@ class Loaded:
         return min(max(size, _CACHE_BYTES // _CACHE_THREADS), _CACHE_BYTES)
 
     def copy(self) -> "Loaded":
-        return Loaded(self.thread.copy(), self.snapshot_size, self.bytes_since, self.stencils)
+        return Loaded(self.thread.copy(), self.snapshot_size, self.bytes_since, self.useful())
+
+    def useful(self) -> Stencils:
+        """The stencils that the next run can use. Others would hold memory that is not weighed."""
+        return self.stencils.within(self.thread.root.graph, self.thread.root.values)
 
 
 class Segment(NamedTuple):

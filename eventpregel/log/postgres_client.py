@@ -77,6 +77,8 @@ class Server:
         self._pool: ConnectionPool | None = None
         self._spare: list[Connection] = []  # The pool's own turnover is slow, and logs each time.
         self._aside: Connection | None = None
+        self._waiting: set[int] = set()  # While any thread waits in the pool, none is kept.
+        # Reentrant, since the garbage collector may end a run, which writes, at any point.
         self._mutex, self._turn = threading.RLock(), threading.Lock()
 
     @contextmanager
@@ -117,11 +119,15 @@ class Server:
 
     def borrow(self) -> Connection:
         """A connection from the pool, to `give_back`. Raises `PoolTimeout` if none comes soon."""
+        waiter = threading.get_ident()
         try:
-            return self._spare.pop()
-        except IndexError:
-            pass
-        return self._opened_pool().getconn(0.25)
+            with self._mutex:
+                if self._spare:
+                    return self._spare.pop()
+                self._waiting.add(waiter)
+            return self._opened_pool().getconn(0.25)
+        finally:
+            self._waiting.discard(waiter)
 
     def give_back(self, connection: Connection) -> None:
         if connection.pgconn.transaction_status != TransactionStatus.IDLE:
@@ -130,7 +136,7 @@ class Server:
         with self._mutex:
             pool = self._pool
             is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
-            if pool and is_idle and not self._spare:
+            if pool and is_idle and not (self._spare or self._waiting):
                 self._spare.append(connection)
                 return
         if pool:

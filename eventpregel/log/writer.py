@@ -154,6 +154,7 @@ class LogWriter(Writer):
         with self.lock:
             committed = all(ticket.done and ticket.error is None for ticket in self._tickets)
             if committed and not self._rows and self._refusal is None and self.thread.offset >= 0:
+                self._loaded.stencils = self._loaded.useful()
                 self.ledger.remember(self._loaded)
             self._rows, self._refusal = [], "its run has ended"
         self._lease.release()

@@ -35,7 +35,7 @@ def _given_ids(attempt: "Attempt") -> set[Any]:
     """The ids of the messages that were there before the task ran."""
     run, task = attempt.run, attempt.task
     keys = {*attempt.node.reads.keys, *(key for key, _ in task.writes or ())}
-    values = [run.codec.decode(run.frame.values.get(key)) for key in keys]
+    values = [run.reader.decode(key, run.frame.values.get(key)) for key in keys]
     if task.sent:
         arg = run.codec.decode(task.arg)
         values += arg.values() if isinstance(arg, dict) else [arg]

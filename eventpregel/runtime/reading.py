@@ -68,13 +68,13 @@ class Reader:
             if type(tree) in SCALARS:
                 state[key] = tree
             elif tree is not MISSING:
-                state[key] = self._decode(key, tree)
+                state[key] = self.decode(key, tree)
             elif key in overlay:
                 state[key] = overlay[key]
         return state
 
-    def _decode(self, key: str, tree: Tree) -> Any:
-        return self._stencils.decode(self._codec, (self._frame.graph, key), tree)
+    def decode(self, key: str, tree: Tree) -> Any:
+        return self._stencils.decode(self._codec, self._frame.graph, key, tree)
 
     def _keeps_shape(self, changed: Mapping[str, Tree]) -> bool:
         """Whether `changed` neither adds nor removes a key."""
@@ -87,10 +87,10 @@ class Reader:
         state.update(zip(shallow, map(call, shallow.values()), strict=True))
         for key in deep:
             if key not in changed:
-                state[key] = self._decode(key, trees[key])
+                state[key] = self.decode(key, trees[key])
         for key, tree in changed.items():
             if key in state:
-                state[key] = self._decode(key, tree)
+                state[key] = self.decode(key, tree)
         return state
 
     def _make_template(self, reads: Reads) -> _Template:

@@ -21,6 +21,7 @@ from eventpregel import (
     interrupt,
     task,
 )
+from eventpregel.core import fold
 from eventpregel.core.events import EMPTY, KINDS
 from eventpregel.log.eventlog import ledger_of, shown
 from tests.engine import reader
@@ -30,6 +31,10 @@ from tests.engine.test_channels import Mean
 PAGE = (Path(__file__).parents[2] / "docs" / "log-format.md").read_text(encoding="utf-8")
 LONG = "".join(f"sentence {number} 🙂 " for number in range(30))
 THREADS = ["t", "fork", "fork of fork", "clash", "function", "$deleted"]
+
+
+def test_the_fold_has_a_rule_for_each_kind():
+    assert set(fold._RULES) == set(KINDS.values())
 
 
 @pytest.mark.parametrize("kind", KINDS)

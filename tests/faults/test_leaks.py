@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import threading
+import tracemalloc
 from contextlib import suppress
 
 import pytest
@@ -59,6 +60,34 @@ def test_ten_thousand_runs(path):
     print(f"{blocks_after - blocks} more blocks after 8,000 more runs")
     assert descriptors_after == descriptors
     assert blocks_after - blocks < 2000
+
+
+@pytest.mark.parametrize("last", ["cleared", "in a subgraph"])
+def test_a_warm_thread_does_not_keep_a_list_that_its_state_has_dropped(log, last):
+    def pages(state):
+        return {"value": [{"text": os.urandom(10_000).hex()} for _ in range(50)]}
+
+    def read(state):
+        return {"out": len(state["value"])}
+
+    def clear(state):
+        return {"value": None, "out": len(state["value"])}
+
+    builder = chain(pages, read, clear)
+    if last == "in a subgraph":
+        inner = builder.compile()
+        builder = chain(lambda state: inner.invoke({}))
+    app = builder.compile(log)
+    app.invoke({}, on("warm-up"))
+    tracemalloc.start()
+    try:
+        for number in range(10):
+            assert app.invoke({}, on(number))["out"] == 50
+        gc.collect()
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < 1_000_000  # one list
 
 
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])

@@ -136,6 +136,31 @@ def test_steps_in_a_row_put_nothing_in_the_programs_own_log(postgres_url, caplog
         assert caplog.messages == []
 
 
+def test_threads_share_the_one_connection_that_a_full_server_allows(postgres_server, postgres_url):
+    with closing(connect(postgres_url)) as db:
+        rows = grow(db, "t", 1)
+    postgres_server.sql(f"CREATE ROLE few LOGIN PASSWORD '{PASSWORD}' CONNECTION LIMIT 1")
+    postgres_server.sql("GRANT pg_read_all_data TO few")
+    everyone = threading.Barrier(3)
+    served = set()
+
+    def read_until_all_are_served(name):
+        everyone.wait(30)
+        while len(served) < 3 and not failed:
+            try:
+                assert db.head("t") == rows[0]
+            except LogError as error:
+                failed.append(error)
+            served.add(name)
+
+    failed = []
+    with closing(connect(postgres_url.replace("tester", "few"), readonly=True, timeout=10)) as db:
+        db.head("t")
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(read_until_all_are_served, "abc"))
+    assert not failed
+
+
 def test_a_thousand_runs_need_few_connections(postgres_server, postgres_url):
     with closing(connect(postgres_url)) as db:
         batches = [Batch(db.lock(str(n)), chained(str(n), 1)) for n in range(1000)]

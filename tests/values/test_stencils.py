@@ -2,6 +2,8 @@
 
 import dataclasses
 import gc
+import os
+import threading
 from collections import deque
 
 import attrs
@@ -11,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eventpregel import StoredTypeError, register_type
-from eventpregel.log.codec import ValueCodec
+from eventpregel.log.codec import ValueCodec, collector
 from eventpregel.log.codec.stencils import Stencils
+from tests.faults.processes import needs_fork
 from tests.values.strategies import Key, Model, Note, Order, Point, exact, values
 from tests.values.support import stored
 
@@ -58,7 +61,7 @@ def mutable_parts(value):
 def assert_reads(codec, lists):
     stencils, earlier = Stencils(), {}
     for tree in lists:
-        value = stencils.decode(codec, "here", tree)
+        value = stencils.decode(codec, "graph", "key", tree)
         assert exact(value) == exact(codec.decode(tree))
         parts = mutable_parts(value)
         assert len(parts) == len(mutable_parts(codec.decode(tree)))
@@ -98,21 +101,21 @@ def test_a_class_that_is_defined_again_is_used_at_once():
     codec, stencils = ValueCodec(), Stencils()
     tree = codec.encode([named("Reloaded", "a")(1)] * 16)
     for _ in range(3):
-        stencils.decode(codec, "here", tree)
+        stencils.decode(codec, "graph", "key", tree)
     newer = named("Reloaded", "a", ("b", list, dataclasses.field(default_factory=list)))
     for _ in range(3):
-        assert stencils.decode(codec, "here", tree) == [newer(1, [])] * 16
+        assert stencils.decode(codec, "graph", "key", tree) == [newer(1, [])] * 16
 
 
 def test_a_class_that_has_drifted_fails_only_the_lists_that_hold_it():
     codec, stencils = ValueCodec(), Stencils()
     tree = codec.encode([*PADDING, named("Drifted", "a")(1)])
     for _ in range(3):
-        stencils.decode(codec, "here", tree)
+        stencils.decode(codec, "graph", "key", tree)
     named("Drifted", "b")
-    assert stencils.decode(codec, "here", tree[:-1]) == PADDING
+    assert stencils.decode(codec, "graph", "key", tree[:-1]) == PADDING
     with pytest.raises(StoredTypeError, match="no longer has the field 'a'"):
-        stencils.decode(codec, "here", tree)
+        stencils.decode(codec, "graph", "key", tree)
 
 
 class Fragile:
@@ -133,11 +136,41 @@ def test_the_collector_is_left_as_it_was_found(monkeypatch, enabled):
     try:
         gc.enable() if enabled else gc.disable()
         for _ in range(3):
-            stencils.decode(codec, "here", tree)
+            stencils.decode(codec, "graph", "key", tree)
             assert gc.isenabled() is enabled
         monkeypatch.setattr(Fragile, "fails", True)
         with pytest.raises(KeyboardInterrupt):
-            stencils.decode(codec, "here", tree)
+            stencils.decode(codec, "graph", "key", tree)
         assert gc.isenabled() is enabled
     finally:
         gc.enable()
+
+
+def test_a_copy_that_begins_within_another_leaves_the_collector_on(monkeypatch):
+    def is_enabled():
+        gc.enable()  # The other thread's pause ends just after this one has looked.
+        return False
+
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(gc, "isenabled", is_enabled)
+            collector.uncollected(list, ())
+        assert gc.isenabled()
+    finally:
+        gc.enable()
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_during_a_copy_has_its_collector():
+    inside, forked = threading.Event(), threading.Event()
+    copying = threading.Thread(
+        target=collector.uncollected, args=(lambda _: inside.set() or forked.wait(30), None)
+    )
+    copying.start()
+    assert inside.wait(30)
+    if not (child := os.fork()):
+        os._exit(0 if gc.isenabled() else 1)
+    forked.set()
+    copying.join()
+    assert os.waitpid(child, 0)[1] == 0

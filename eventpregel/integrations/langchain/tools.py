@@ -150,6 +150,7 @@ class ToolNode(Runnable[Any, Any]):
             if (scope := CURRENT.get()) is None:
                 return sent, {}
             run = scope.attempt.run
+            # Not the run's own reader, which a call that outlives its step could leave stale.
             reader = Reader(run.frame, run.codec, run.overlay.values, run.writer.stencils)
             return sent, reader.read(run.program.shown)
         for message in reversed(_messages(given, self._key)):

@@ -102,6 +102,10 @@ class ValueCodec:
         except Exception as error:
             raise _damaged(f"{type(error).__name__}: {error}") from error
 
+    def class_named(self, name: str) -> type | None:
+        """The class that `decode` would now make of an object stored under this name."""
+        return self._decoder.classes.find(name)
+
     def encode_error(self, error: BaseException) -> Tree:
         """Like `encode`, but never refuses: what cannot be stored is described."""
         from eventpregel.log.codec import exceptions

@@ -21,7 +21,7 @@ Inner: TypeAlias = Sequence[tuple[Any, Maker]]
 
 SCALARS: Final = frozenset({str, int, float, bool, type(None)})
 EMPTY_MAKERS: Final[dict[type, Maker]] = {dict: {}.copy, list: [].copy}
-_LONG_LIST: Final = 16
+LONG_LIST: Final = 16
 
 
 class Decoder:
@@ -61,7 +61,7 @@ class Decoder:
         return value
 
     def items(self, tree: Tree) -> list[Any]:
-        if type(tree) is not list or len(tree) >= _LONG_LIST:
+        if type(tree) is not list or len(tree) >= LONG_LIST:
             # The usual long lists are checked and copied without a Python step per item.
             kinds = set(map(type, expect(list, tree)))
             if kinds <= SCALARS:

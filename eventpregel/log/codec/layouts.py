@@ -27,6 +27,7 @@ Default: TypeAlias = Callable[[State], Any] | None
 """Makes a field's default from the other fields; None if it has none."""
 
 _HASH_CACHE: Final = "_attrs_cached_hash"
+_REGULAR_PARTS: Final = frozenset({TAG, "type", "class", "v", "given"})
 
 
 def slots_of(cls: type) -> dict[str, Any]:
@@ -102,11 +103,11 @@ class Layout:
         return value
 
     def is_regular(self, tree: Tree) -> bool:
-        """Whether the tree has today's fields, so that none would have to be filled in."""
-        return list(tree["v"]) == self.order
+        """Whether the tree holds today's fields and nothing else, so that `maker` can take it."""
+        return _REGULAR_PARTS.issuperset(tree) and list(tree["v"]) == self.order
 
     def maker(self, tree: Tree, inner: Inner) -> Maker:
-        """`read` for a regular tree that holds nothing but fields, given the makers of those."""
+        """`read` for a regular tree, given the makers of its fields."""
         return lambda: self._instance(refilled(tree["v"], inner))
 
     def read_state(self, decoder: Decoder, tree: Tree) -> State:

@@ -81,7 +81,8 @@ class ModelLayout(Layout):
         return super().is_regular(tree) and "given" in tree and not (self.slots or self.private)
 
     def maker(self, tree: Tree, inner: Inner) -> Maker:
-        # Copying a long chat is bound by memory, so models of one shape share all but their fields.
+        # Copying a long chat is bound by memory. So models of one shape share one function, which
+        # is bound to each one's fields as a method: that takes a third of the room of a `partial`.
         is_common = all(make in EMPTY_MAKERS.values() for _, make in inner)
         copier = self._common_copier if is_common else self._copier
         return MethodType(copier(tuple(tree["given"]), tuple(inner)), tree["v"])
