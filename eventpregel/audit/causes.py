@@ -85,6 +85,8 @@ def why(
 
     Follows the last `depth` steps before the write, or all with None, and then names the input.
     """
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise ValueError(f"depth is a number of steps, 0 or more, or None for all, not {depth!r}.")
     return explain(ledger_of(log), thread_name(thread), key, at, ns=ns, depth=depth)
 
 

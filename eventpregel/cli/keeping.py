@@ -27,6 +27,7 @@ from eventpregel.cli.terminal import (
 )
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.files import is_export
 from eventpregel.log.ledger import snapshot_faults
 
 _WITHOUT_A_SEAL: Final = (
@@ -141,7 +142,7 @@ def import_(db: str, file: str, as_json: bool) -> None:
 
     DB is created if need be. The two arguments may come in either order.
     """
-    if logs.is_export(db) and not logs.is_export(file):
+    if is_export(db) and not is_export(file):
         db, file = file, db
     if not os.path.exists(file):
         raise Failure(f"There is no file {file}. Check the path.")

@@ -1,6 +1,5 @@
 """Opening what a command is given as DB: a SQLite file, a PostgreSQL URL or an export."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,21 +8,10 @@ from typing import Final
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.terminal import progress
 from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.files import is_export
 
 LARGEST_IN_MEMORY: Final = 8 << 20
 """A larger export is read through a temporary file."""
-
-
-def is_export(location: str) -> bool:
-    if not os.path.isfile(location):
-        return os.path.exists(location) and not os.path.isdir(location)  # a pipe
-    if os.path.exists(location + "-shm"):  # Closing a live log's file would drop SQLite's locks.
-        return False
-    with open(location, "rb") as file:
-        start = file.read(256)
-    text = start.decode(json.detect_encoding(start), "replace").lstrip()
-    is_named_so = location.lower().endswith((".jsonl", ".ndjson", ".json"))
-    return text.startswith("{") or (is_named_so and not text.startswith("SQLite format"))
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.database import DELETIONS
 from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
+from eventpregel.log.files import is_export
 from eventpregel.log.ledger import Ledger
 from eventpregel.log.plain import plain, printable
 
@@ -134,7 +135,7 @@ def log(
     --kind, --node and --actor can be repeated. TIME is ISO 8601, in UTC unless it has an offset, or
     an age such as 15m, 2h or 7d. --json prints one object a line.
     """
-    if follow and (thread is None or logs.is_export(db)):
+    if follow and (thread is None or is_export(db)):
         raise click.UsageError("--follow needs a live log and a THREAD.")
     if start is not None and stop is not None and stop < start:
         raise click.UsageError(f"--to {stop} is before --from {start}.")

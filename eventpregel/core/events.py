@@ -229,6 +229,7 @@ class ThreadDeleted:
     name: str
     last_offset: int
     last_hash: str
+    source_hash: str | None = None
 
 
 Body: TypeAlias = (

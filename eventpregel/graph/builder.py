@@ -24,7 +24,7 @@ from eventpregel.runtime.policies import (
     retry_policies,
     timeout_policy,
 )
-from eventpregel.runtime.program import Executor
+from eventpregel.runtime.program import UNNAMED, Executor
 
 StateT = TypeVar("StateT", default=Any)
 ContextT = TypeVar("ContextT", default=Any)
@@ -251,7 +251,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
         refuse("compile", unsupported, ["checkpointer", "interrupt_before", "store", "strict"])
         validation.check_structure(self._spec)
         graph: CompiledStateGraph[StateT, ContextT, InputT, OutputT] = CompiledStateGraph(
-            compile_spec(self._spec, self._channels, self._schemas, name or "graph", strict),
+            compile_spec(self._spec, self._channels, self._schemas, name or UNNAMED, strict),
             checkpointer=checkpointer,
             store=store,
             cache=cache,

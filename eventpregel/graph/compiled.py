@@ -58,6 +58,11 @@ class CompiledGraph(ThreadAccess):
         """
         log, _ = self._thread(config or {}, "recover")
         options = self._options(config, {"context": context})
+        if named := options.configurable.keys() & {"thread_id", "checkpoint_id", "checkpoint_ns"}:
+            raise ValueError(
+                f"recover takes up every crashed thread, so its config cannot have a {min(named)}."
+                " To finish one thread, call invoke(None, config)."
+            )
         return recovery.recover(self._program, options, ledger_of(log), self._drive)
 
     def _drive(self, make: Callable[..., Flow[T]]) -> T:

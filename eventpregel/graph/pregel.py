@@ -26,7 +26,7 @@ from eventpregel.runtime.policies import (
     retry_policies,
     timeout_policy,
 )
-from eventpregel.runtime.program import Action, Executor, Items, Node, Program, Reads
+from eventpregel.runtime.program import UNNAMED, Action, Executor, Items, Node, Program, Reads
 from eventpregel.runtime.streams import StreamMode
 
 Keys = str | Sequence[str]
@@ -179,7 +179,7 @@ class Pregel(CompiledGraph):
         cache_policy: CachePolicy | None = None,
         context_schema: Any = None,
         config: Mapping[str, Any] | None = None,
-        name: str = "graph",
+        name: str = UNNAMED,
         executor: Executor | None = None,
         **unsupported: Never,
     ) -> None:

@@ -1,21 +1,24 @@
 """Finishing the runs whose process died."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 import attrs
+import orjson
 
-from eventpregel.core.errors import GraphChangedError, ThreadBusyError
+from eventpregel.core.errors import EventPregelError, GraphChangedError, ThreadBusyError
 from eventpregel.core.events import RunEnded, RunStarted
 from eventpregel.core.projection import Projection
+from eventpregel.log.database import DELETIONS
 from eventpregel.log.ledger import Ledger
 from eventpregel.log.sql import forks
 from eventpregel.runtime.crew import DEFAULT_THREADS
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.options import Options, merge_configs
-from eventpregel.runtime.program import Program
+from eventpregel.runtime.program import UNNAMED, Program
 
 
 @attrs.frozen
@@ -30,44 +33,53 @@ class Recovery:
 def recover(
     program: Program, options: Options, ledger: Ledger, drive: Callable[[Any], Result]
 ) -> list[Recovery]:
-    forked = {source.hash: fork for fork, source in forks(ledger.database.query)}
+    forked = fork_points(ledger)
 
-    def finish(thread: Projection) -> Recovery | None:
-        name, start = thread.thread, last_start(ledger, thread)
-        reason = reason_to_skip(program, thread, start)
-        if thread.hash in forked:  # as is the ancestry that comes with an imported fork
-            reason = (
-                f"Fork {forked[thread.hash]!r} went on from its last event, and may have acted."
-            )
-        if reason:
-            return Recovery(
-                name, "skipped", GraphChangedError(f"Thread {name!r} was left. {reason}")
-            )
-        try:
-            result = drive(
-                partial(launch, program, as_it_ran(program, options, thread, start), None, None)
-            )
-        except ThreadBusyError:
-            return None  # Another process got there first.
-        except Exception as error:
-            return Recovery(name, "failed", error)
+    def finish(name: str) -> Recovery | None:
+        thread = ledger.latest(name).thread
+        if thread.root.status != "running":
+            return None
+        start = last_start(ledger, thread)
+        if reason := reason_to_skip(program, thread, start, forked):
+            return Recovery(name, "skipped", reason)
+        result = drive(
+            partial(launch, program, as_it_ran(program, options, thread, start), None, None)
+        )
         return Recovery(name, "paused" if result.paused else "done")
 
+    def try_to_finish(name: str) -> Recovery | None:
+        try:
+            return finish(name)
+        except ThreadBusyError:
+            return None  # Another process got there first.
+        except Exception as error:  # Even one that cannot be read must not hold up the others.
+            return Recovery(name, "failed", error)
+
+    # Listed first, so that a log which goes out of reach raises before any run is taken up.
+    names = list(unended(ledger))
     with ThreadPoolExecutor(DEFAULT_THREADS, "eventpregel-recover") as pool:
-        return [outcome for outcome in pool.map(finish, orphans(ledger)) if outcome is not None]
+        return [outcome for outcome in pool.map(try_to_finish, names) if outcome is not None]
 
 
-def orphans(ledger: Ledger) -> Iterator[Projection]:
-    """The threads whose last run has no ending and no process."""
+def unended(ledger: Ledger) -> Iterator[str]:
+    """The threads that no process holds, and whose last event is not the end of a run."""
     database = ledger.database
     for name in database.threads():
         head = database.head(name)
-        if head is None or (head[2] == RunEnded.kind and '"ns":""' in head[4][:9]):
+        if head is None or (head[2] == RunEnded.kind and '"ns":""' in str(head[4])[:9]):
             continue
         if not database.is_locked(name):
-            thread = ledger.latest(name).thread
-            if thread.root.status == "running":
-                yield thread
+            yield name
+
+
+def fork_points(ledger: Ledger) -> dict[str, str]:
+    """The hash of each event from which a fork went on, with that fork's name. Deleted ones too."""
+    points = {source.hash: fork for fork, source in forks(ledger.database.query)}
+    for row in ledger.database.read(DELETIONS):
+        with suppress(ValueError, KeyError, TypeError):  # It was no fork, or `verify` will say.
+            record = orjson.loads(row[4])
+            points.setdefault(record["source_hash"], record["name"])
+    return points
 
 
 def last_start(ledger: Ledger, thread: Projection) -> RunStarted:
@@ -75,18 +87,31 @@ def last_start(ledger: Ledger, thread: Projection) -> RunStarted:
     return next(b for b in map(ledger.body, rows) if isinstance(b, RunStarted) and not b.ns)
 
 
-def reason_to_skip(program: Program, thread: Projection, start: RunStarted) -> str | None:
-    """A log may hold threads of several graphs, and a graph may have changed since the crash."""
+def reason_to_skip(
+    program: Program, thread: Projection, start: RunStarted, forked: Mapping[str, str]
+) -> Exception | None:
+    left = f"Thread {thread.thread!r} was left."
+    if thread.hash in forked:  # as is the ancestry that comes with an imported fork
+        return EventPregelError(
+            f"{left} Fork {forked[thread.hash]!r} went on from its last event, and may have acted."
+            " To finish it all the same, invoke it with None."
+        )
     if start.what_if:
-        return "It was a what-if. Resume it yourself, with a WhatIf."
-    theirs, ours = thread.graphs[start.graph].outline, program.outline
-    if theirs["name"] == ours["name"] and all(
-        set(theirs[part]) <= set(ours[part]) for part in ("keys", "nodes")
-    ):
+        return EventPregelError(f"{left} It was a what-if. Resume it yourself, with a WhatIf.")
+    theirs = thread.graphs[start.graph].outline
+    if start.graph == program.declaration.graph or _has_grown_from(program.outline, theirs):
         return None
-    return (
-        f"It was run by a graph {theirs['name']!r} whose name, nodes or keys this one lacks."
-        " Recover it with that graph, or invoke it with None."
+    return GraphChangedError(
+        f"{left} It was run by another graph, named {theirs['name']!r}. Recover it with that graph,"
+        " or invoke it with None. A graph that is compiled with a name also takes up the runs of"
+        " its versions with fewer nodes or keys."
+    )
+
+
+def _has_grown_from(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """A log may hold threads of several graphs, so only a name can vouch for a changed one."""
+    return UNNAMED != theirs["name"] == ours["name"] and all(
+        set(theirs[part]) <= set(ours[part]) for part in ("keys", "nodes")
     )
 
 

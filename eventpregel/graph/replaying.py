@@ -10,7 +10,8 @@ from eventpregel.core.errors import LogError, did_you_mean
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.calls import Recording, ReplayArguments
 from eventpregel.graph.subgraphs import family
-from eventpregel.log.eventlog import EventLog, is_export, ledger_of
+from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.files import is_export
 from eventpregel.log.records import thread_name
 from eventpregel.replay.replayer import Replayer
 from eventpregel.replay.report import ReplayReport

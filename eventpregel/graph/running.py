@@ -23,6 +23,7 @@ from eventpregel.runtime.crew import DEFAULT_THREADS, ThreadCrew
 from eventpregel.runtime.flow import Flow, adrive, aiterate, drive, iterate
 from eventpregel.runtime.launch import launch
 from eventpregel.runtime.options import Options, merge_configs
+from eventpregel.runtime.policies import seconds
 from eventpregel.runtime.program import Executor, Program
 from eventpregel.runtime.scope import SCOPE_KEY, Config, Scope, enclosing
 from eventpregel.runtime.stores import recorded
@@ -52,7 +53,7 @@ class Runner:
     ) -> None:
         self._program, self._executor = program, executor
         self.checkpointer, self.store, self.cache = checkpointer, store, cache
-        self.context_schema, self.step_timeout = context_schema, step_timeout
+        self.context_schema, self.step_timeout = context_schema, seconds(step_timeout)
         self.config: dict[str, Any] | None = None
         self.interrupt_before_nodes: Collection[str] = validation.breakpoints(
             interrupt_before, program.nodes
@@ -62,7 +63,10 @@ class Runner:
         )
         self._check_parts()
         validation.check_timeouts(program.nodes.values())
+        recorded(store)
         if executor is not None:
+            if not hasattr(executor, "check"):
+                raise TypeError(f"The executor must be a RayExecutor, not {executor!r}.")
             for node in program.nodes.values():
                 executor.check(node)
 

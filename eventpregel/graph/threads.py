@@ -61,6 +61,8 @@ class ThreadAccess(Runner):
         """The checkpoints of every branch, newest first. `filter` matches their metadata."""
         history, options = self._history(config, "get_state_history")
         end = merge_configs(before)["configurable"].get("checkpoint_id")
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise ValueError(f"limit is a whole number, 0 or more, or None for all, not {limit!r}.")
         return history.checkpoints(options.ns, options.checkpoint_id, end, filter or {}, limit)
 
     async def aget_state_history(

@@ -9,6 +9,9 @@ from eventpregel.core.errors import LogError
 Row: TypeAlias = tuple[str, int, str, str, str, str]
 """A stored event: thread, offset, kind, at, payload, hash. A bare tuple, as drivers give it."""
 
+RESERVED: Final = "$"
+"""Names that start so are kept for the log's own threads."""
+
 DELETIONS: Final = "$deleted"
 """The reserved thread that holds the `thread_deleted` events."""
 
@@ -18,6 +21,19 @@ FORMAT_VERSION: Final = 1
 
 Progress: TypeAlias = Callable[[int], object]
 """Called now and then during long work, with the number of events done since the last call."""
+
+
+def name_fault(name: str) -> str | None:
+    """Why a thread cannot have this name. It must suit every database, so that it can be moved."""
+    if not name:
+        cure = "It is empty."
+    elif name.startswith(RESERVED):
+        cure = f"Names that start with {RESERVED} are reserved. Choose another."
+    elif "\0" in name or name.encode(errors="ignore").decode() != name:
+        cure = "It holds a NUL or a lone surrogate. Remove that."
+    else:
+        return None
+    return f"The thread name {name!r} cannot be used. {cure}"
 
 
 class UnreachableError(LogError):
@@ -94,7 +110,7 @@ class Database(Protocol):
         """The thread's last row."""
 
     def threads(self) -> Iterator[str]:
-        """The names of the threads in order, without `DELETIONS`."""
+        """The names of the threads in order, without the reserved ones."""
 
     def snapshot(self, thread: str, at: int) -> Snapshot | None:
         """The thread's newest snapshot at or before offset `at`."""

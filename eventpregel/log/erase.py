@@ -2,14 +2,15 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import ExitStack
 
-import orjson
-
 from eventpregel.core.errors import LogError
+from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
-from eventpregel.log.chain import GENESIS, link, now
+from eventpregel.log.chain import GENESIS, Source, link, now
 from eventpregel.log.database import DELETIONS, Database, Execute, Row
+from eventpregel.log.records import serialise
 
 
 def delete_thread(database: Database, thread: str, *, forks: bool = False) -> list[str]:
@@ -18,24 +19,25 @@ def delete_thread(database: Database, thread: str, *, forks: bool = False) -> li
         leases.callback(database.lock(thread).release)
         # A fork is written in a transaction that checks its source: it is seen here, or refused.
         with database.transaction() as execute:
-            family = _family(execute, thread) if sql.head(execute, thread) else []
+            sources = dict(sql.forks(execute))
+            family = _family(sources, thread) if sql.head(execute, thread) else []
             if len(family) > 1 and not forks:
                 raise _has_forks(thread, family[1:])
             for fork in family[1:]:
                 leases.callback(database.lock(fork).release)
             for name in family:
                 if last := sql.head(execute, name):
-                    _record(execute, last)
+                    _record(execute, last, sources.get(name))
                 database.remove(execute, name)
     if family:
         _scrub(database, thread)
     return family
 
 
-def _family(execute: Execute, thread: str) -> list[str]:
+def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
     """The thread and its forks to any depth, each after its source."""
     children = defaultdict(list)
-    for fork, source in sql.forks(execute):
+    for fork, source in sources.items():
         if fork != thread:
             children[source.thread].append(fork)
     family = [thread]
@@ -44,11 +46,11 @@ def _family(execute: Execute, thread: str) -> list[str]:
     return family
 
 
-def _record(execute: Execute, last: Row) -> None:
+def _record(execute: Execute, last: Row, source: Source | None) -> None:
     before = sql.head(execute, DELETIONS)
     previous, offset = (before[5], before[1] + 1) if before else (GENESIS, 0)
-    payload = orjson.dumps({"name": last[0], "last_offset": last[1], "last_hash": last[5]})
-    envelope = (DELETIONS, offset, "thread_deleted", now())
+    payload = serialise(ThreadDeleted(last[0], last[1], last[5], source.hash if source else None))
+    envelope = (DELETIONS, offset, ThreadDeleted.kind, now())
     sql.append(execute, [(*envelope, payload.decode(), link(previous, *envelope, payload))])
 
 

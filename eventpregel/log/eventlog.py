@@ -69,6 +69,8 @@ class EventLog:
 
     def events(self, thread: object, *, start: int = 0, stop: int | None = None) -> Iterator[Event]:
         """The events from offset `start` to `stop`, both included; none for an unknown thread."""
+        if stop is not None and (type(stop) is not int or stop < 0):
+            raise UnknownOffsetError(f"`stop` is an offset from 0 up, or None, not {stop!r}.")
         return self._events(thread_name(thread), start, stop)
 
     def deletions(self) -> Iterator[Event]:
@@ -189,7 +191,9 @@ class EventLog:
 def ledger_of(log: EventLog) -> Ledger:
     """The inside of a log, for the packages above this one."""
     if not isinstance(log, EventLog):
-        raise TypeError(f"Expected an EventLog, not {log!r}. Open one with EventLog(path).")
+        raise TypeError(
+            f"Expected an EventLog, not {type(log).__name__}. Open one with EventLog(path)."
+        )
     return log._ledger
 
 
@@ -231,13 +235,3 @@ def open_effect(
         )
     listed = ", ".join(f"{name} (call {call})" for _, call, name in calls)
     raise LogError(f"Name just one of the effects open in thread {thread.thread!r}: {listed}.")
-
-
-def is_export(location: Path) -> bool:
-    """Whether this names an exported thread, rather than a database."""
-    try:
-        with open(location, "rb") as file:
-            start = file.read(16)
-    except OSError:
-        return os.fspath(location).endswith(".jsonl")
-    return not start.startswith(b"SQLite format 3")

@@ -10,6 +10,7 @@ from typing import IO, Any, Final, TypeAlias
 import orjson
 
 from eventpregel.core.errors import CorruptLogError, LogError
+from eventpregel.log import files
 from eventpregel.log.database import Database
 
 File: TypeAlias = str | os.PathLike[str] | IO[str]
@@ -154,24 +155,17 @@ class Reader:
             yield " ".join(indented)
 
 
-def _is_log(database: Database, path: str | os.PathLike[str]) -> bool:
-    """Told without opening a live log, since closing it again would drop SQLite's locks."""
-    real = os.path.realpath(path)
-    if real in database.files:
+def _is_log(database: Database, path: files.Path) -> bool:
+    if os.path.realpath(path) in database.files or files.is_database(path):
         return True
-    if not os.path.isfile(real):
-        return False
-    if any(os.path.exists(own) and os.path.samefile(own, real) for own in database.files):
-        return True
-    if os.path.exists(real + "-shm"):
-        return True
-    with open(real, "rb") as file:
-        return file.read(16) == b"SQLite format 3\0"
+    return os.path.isfile(path) and any(
+        os.path.exists(own) and os.path.samefile(own, path) for own in database.files
+    )
 
 
 def _name(file: File) -> str:
     if isinstance(file, str | os.PathLike):
-        return os.fspath(file)
+        return files.shown(file)
     return str(getattr(file, "name", "the file"))
 
 

@@ -7,7 +7,7 @@ import orjson
 from eventpregel.core.errors import LogError, UnstorableValueError
 from eventpregel.core.events import KINDS, Body, payload
 from eventpregel.log.chain import check, damaged
-from eventpregel.log.database import DELETIONS, Row
+from eventpregel.log.database import Row, name_fault
 
 MAX_EVENT_BYTES = 128 * 2**20
 
@@ -43,11 +43,10 @@ def thread_name(given: object) -> str:
     """The name under which a thread id is stored: ints and UUIDs stand for their text."""
     if isinstance(given, Mapping):
         raise TypeError("A thread is named by its id: pass config['configurable']['thread_id'].")
-    name = "" if given is None else str(given)
-    storable = "\0" not in name and name.encode(errors="ignore").decode() == name
-    if not name or name == DELETIONS or not storable:
-        raise ValueError(
-            f"{given!r} cannot name a thread. Use text that is not empty or {DELETIONS!r},"
-            " with no NUL or lone surrogate in it."
-        )
+    # An object with no text of its own would give its address, or a set its members in any order.
+    has_text = type(given).__str__ is not object.__str__ and not isinstance(given, bytes)
+    if not (has_text or (isinstance(given, int) and not isinstance(given, bool))):
+        raise ValueError(f"{given!r} cannot name a thread. Use text, an int or a UUID.")
+    if fault := name_fault(name := str(given)):
+        raise ValueError(fault)
     return name

@@ -18,14 +18,15 @@ from eventpregel.core.errors import (
 )
 from eventpregel.log.chain import Source, source_of
 from eventpregel.log.database import (
-    DELETIONS,
     FORMAT_VERSION,
+    RESERVED,
     SNAPSHOTS_KEPT,
     Batch,
     Database,
     Execute,
     Row,
     Snapshot,
+    name_fault,
 )
 
 COLUMNS: Final = 'thread, "offset", kind, at, payload, hash'
@@ -103,7 +104,7 @@ class SqlDatabase(ABC):
     def threads(self) -> Iterator[str]:
         page = self.query(_THREADS.format(">="), ("", _LARGEST_PAGE))
         while True:
-            yield from (name for (name,) in page if name != DELETIONS)
+            yield from (name for (name,) in page if name[:1] != RESERVED)
             if len(page) < _LARGEST_PAGE:
                 return
             page = self.query(_THREADS.format(">"), (page[-1][0], _LARGEST_PAGE))
@@ -221,11 +222,8 @@ def pauses(timeout: float, longest: float = 0.005, *, at_least: int = 1) -> Iter
 
 
 def check_name(thread: str) -> None:
-    """Refuse a name that some database could not hold, so that any thread can be moved."""
-    if thread == DELETIONS:
-        raise LogError(f"The thread name {DELETIONS!r} is reserved. Choose another.")
-    if "\0" in thread or thread.encode(errors="ignore").decode() != thread:
-        raise LogError(f"The thread name {thread!r} holds a NUL or a lone surrogate. Remove it.")
+    if fault := name_fault(thread):
+        raise LogError(fault)
 
 
 def check_version(name: str, version: int) -> None:

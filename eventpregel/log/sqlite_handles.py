@@ -152,6 +152,12 @@ _handles_mutex = threading.RLock()
 _paused = ExitStack()
 
 
+def open_paths() -> set[str]:
+    """The files to which this process has a connection."""
+    with _handles_mutex:
+        return {handle.path for handle in _handles if handle.path and handle._connection}
+
+
 def _before_fork() -> None:
     _handles_mutex.acquire()
     _paused.callback(_handles_mutex.release)

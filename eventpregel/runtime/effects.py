@@ -60,8 +60,15 @@ class Effect:
         except UnstorableValueError as error:
             error.reason += f" Or leave it out of the log: ignore={list(error.path[:1])}."
             raise
-        flags = None if key is None else str(key), self.fresh_on_retry, self.at_most_once
+        flags = self._key_text(scope, key), self.fresh_on_retry, self.at_most_once
         return scope.journal.identify(EffectCall(self.name, scope.path, tree, digest(tree), *flags))
+
+    def _key_text(self, scope: Scope, key: object) -> str | None:
+        """The same for equal keys in every process, which `str` of a dict or an object is not."""
+        if key is None or type(key) in (str, int):
+            return None if key is None else str(key)
+        where = f"the key of {self.name}()", scope.attempt.node.name
+        return digest(encode(scope.journal.codec, key, *where))
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if self.signature is None:
@@ -88,11 +95,18 @@ def describe(function: Callable[..., Any], name: str | None, **options: Any) -> 
         signature = inspect.signature(function)
     except ValueError:
         signature = None
+    if name is not None and not (isinstance(name, str) and name):
+        raise ValueError(f"The name of {label} must be text that is not empty, not {name!r}.")
     effect = Effect(name or label, signature, **options)
     parameters = signature.parameters if signature else {}
     is_open = not signature or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if not is_open and (unknown := [n for n in effect.ignore if n not in parameters]):
         raise TypeError(f"{label} has no argument {unknown[0]!r} to ignore: {list(parameters)}.")
+    if isinstance(key := effect.key, str) and key in parameters:
+        raise TypeError(
+            f"key={key!r} is a constant, so every call of {label} would count as the first. To tell"
+            f" calls apart by that argument, write key=lambda {', '.join(parameters)}: {key}."
+        )
     return effect
 
 

@@ -36,7 +36,8 @@ def merge_configs(*configs: Config | None) -> dict[str, Any]:
             if key in ("configurable", "metadata"):
                 merged[key] = {**merged.get(key, {}), **value}
             elif key == "tags":
-                merged[key] = list(dict.fromkeys((*merged.get(key, ()), *value)))
+                tags = (value,) if isinstance(value, str) else value
+                merged[key] = list(dict.fromkeys((*merged.get(key, ()), *tags)))
             elif key == "callbacks" and key in merged:
                 merged[key] = bridge.join_callbacks(merged[key], value)
             elif key in _CONFIG_KEYS:

@@ -56,7 +56,26 @@ def retry_policies(given: Retries) -> tuple[RetryPolicy, ...]:
     policies = (given,) if isinstance(given, RetryPolicy) else given or ()
     if not isinstance(policies, Sequence) or not all(isinstance(p, RetryPolicy) for p in policies):
         raise TypeError(f"retry_policy takes a RetryPolicy or a list of them, not {given!r}.")
+    for policy in policies:
+        _check_retry(policy)
     return tuple(policies)
+
+
+def _check_retry(policy: RetryPolicy) -> None:
+    """When the graph is built, since a failure of the node is too late to find out."""
+    *delays, attempts, _, rule = policy
+    if not (attempts >= 1 and all(delay >= 0 for delay in delays)):
+        raise ValueError(
+            f"{policy} cannot be followed. Give max_attempts from 1 up, and intervals and a factor"
+            " from 0 up."
+        )
+    classes = rule if isinstance(rule, Sequence) else [rule] if isinstance(rule, type) else None
+    if not (callable(rule) if classes is None else all(map(_is_error_class, classes))):
+        raise TypeError(f"retry_on takes error classes or a function of the error, not {rule!r}.")
+
+
+def _is_error_class(given: object) -> bool:
+    return isinstance(given, type) and issubclass(given, BaseException)
 
 
 def _covers(policy: RetryPolicy, error: Exception) -> bool:
@@ -79,11 +98,11 @@ def retry_delay(policies: Sequence[RetryPolicy], error: Exception, attempt: int)
     return delay + random.uniform(0, min(delay, 1)) if policy.jitter else delay
 
 
-def _seconds(value: float | timedelta | None) -> float | None:
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if seconds is not None and not seconds > 0:
+def seconds(value: float | timedelta | None) -> float | None:
+    length = value.total_seconds() if isinstance(value, timedelta) else value
+    if length is not None and not length > 0:
         raise ValueError(f"A timeout must be above zero, not {value!r}.")
-    return seconds
+    return length
 
 
 @attrs.frozen
@@ -94,8 +113,8 @@ class TimeoutPolicy:
     effect or a subgraph's step.
     """
 
-    run_timeout: float | None = attrs.field(default=None, converter=_seconds)
-    idle_timeout: float | None = attrs.field(default=None, converter=_seconds)
+    run_timeout: float | None = attrs.field(default=None, converter=seconds)
+    idle_timeout: float | None = attrs.field(default=None, converter=seconds)
     refresh_on: Literal["auto", "heartbeat"] = "auto"
 
     def __attrs_post_init__(self) -> None:
@@ -118,3 +137,11 @@ class CachePolicy:
 
     key_func: Callable[..., Any] | None = None
     ttl: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if not (self.key_func is None or callable(self.key_func)):
+            raise TypeError(
+                f"key_func is a function, not {self.key_func!r}. For seconds, use ttl=."
+            )
+        if self.ttl is not None and not self.ttl >= 0:
+            raise ValueError(f"ttl is a number of seconds, 0 or more, not {self.ttl!r}.")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
 import attrs
 import orjson
@@ -22,6 +22,8 @@ from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
 
 if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
+
+UNNAMED: Final = "graph"
 
 Items = Iterable[tuple[str, Any]]
 
@@ -130,7 +132,7 @@ class Executor(Protocol):
 
 @attrs.frozen(slots=False, eq=False)
 class Program:
-    name: str
+    name: str = attrs.field()
     nodes: Mapping[str, Node]
     topology: Topology
     accept: Callable[[Any], Items]
@@ -145,6 +147,11 @@ class Program:
     schemas: Sequence[Any] = ()
     check: Check | None = None
     strict: bool = False
+
+    @name.validator
+    def _check_name(self, _: object, name: object) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"A graph's name is text that is not empty, not {name!r}.")
 
     @cached_property
     def writable(self) -> frozenset[str]:

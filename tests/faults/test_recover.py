@@ -1,11 +1,14 @@
 """`app.recover()` finishes the runs whose process died, and touches nothing else."""
 
 import asyncio
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from eventpregel import EventLog, effect, interrupt
+import pytest
+
+from eventpregel import CorruptLogError, EventLog, effect, interrupt
 from tests.faults.processes import Child, children, needs_fork
 from tests.faults.shop import Shop
 from tests.faults.support import (
@@ -34,18 +37,19 @@ def graph(*after):
     return chain(marker("first"), work, *after)
 
 
-def die_in(location, builder, threads, config=None, **arguments):
+def die_in(location, builder, threads, config=None, name=None, **arguments):
     """Leave each of these threads as a process does that is killed inside `work`."""
 
     def main(child):
-        app, everyone = builder.compile(EventLog(location)), threading.Barrier(len(threads) + 1)
+        app = builder.compile(EventLog(location), name=name)
+        everyone = threading.Barrier(len(threads) + 1)
 
         def hang():
             everyone.wait()
             threading.Event().wait()
 
-        for name in threads:
-            call = {"input": {}, "config": on(name, **config or {}), "context": hang, **arguments}
+        for thread in threads:
+            call = {"input": {}, "config": on(thread, **config or {}), "context": hang, **arguments}
             threading.Thread(target=app.invoke, kwargs=call).start()
         everyone.wait()
         child.send("stuck")
@@ -128,6 +132,51 @@ def test_the_dead_run_of_another_graph_is_left_for_that_graph(path):
         assert outcomes(chain(marker("other")).compile(log).recover()) == {"t": "skipped"}
         assert hashes(log) == before
         assert outcomes(graph().compile(log).recover()) == {"t": "done"}
+
+
+def test_only_a_name_lets_a_larger_graph_take_up_a_run(path):
+    die_in(path, graph(), ["unnamed"])
+    die_in(path, graph(), ["named"], name="support")
+    ran = []
+    with EventLog(path, fsync=False) as log:
+        larger, left = graph(marker("charge", ran)), {"named": "skipped", "unnamed": "skipped"}
+        for name in None, "billing":
+            assert outcomes(larger.compile(log, name=name).recover()) == left
+        assert ran == []
+        assert outcomes(larger.compile(log, name="support").recover()) == left | {"named": "done"}
+
+
+def test_a_damaged_thread_holds_up_no_other(path):
+    die_in(path, graph(), ["a", "b", "c"])
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(
+            "DROP TRIGGER events_no_update; UPDATE events SET at = 'x' WHERE thread = 'b'"
+        )
+    with EventLog(path, fsync=False) as log:
+        recoveries = graph().compile(log).recover()
+    assert outcomes(recoveries) == {"a": "done", "b": "failed", "c": "done"}
+    assert isinstance(recoveries[1].error, CorruptLogError)
+
+
+def test_the_ancestry_of_an_imported_fork_is_never_run_even_once_the_fork_is_gone(log, tmp_path):
+    ran = []
+    builder = graph(marker("pay", ran))
+    builder.compile(log).invoke({}, on("order"))
+    log.fork("order", at=events(log, "step_planned", "order")[-1].offset, into="what-if")
+    log.export("what-if", tmp_path / "what-if.jsonl")
+    with EventLog() as other:
+        other.load(tmp_path / "what-if.jsonl")
+        app = builder.compile(other)
+        assert outcomes(app.recover()) == {"order": "skipped"}
+        other.delete_thread("what-if")
+        [recovery] = app.recover()
+    assert (recovery.status, len(ran)) == ("skipped", 1)
+    assert "Fork 'what-if' went on" in str(recovery.error)
+
+
+def test_a_config_cannot_pick_a_thread(log):
+    with pytest.raises(ValueError, match=r"cannot have a thread_id.*invoke"):
+        graph().compile(log).recover(config=on("t"))
 
 
 def test_an_async_graph_is_recovered_from_inside_an_event_loop(path):

@@ -82,7 +82,8 @@ def write(log):
         graphs.family().compile(log).invoke({}, on("family"))
     for part in write_deltas, write_failures, write_edits, write_payments:
         part(log)
-    log.delete_thread("deleted")
+    log.fork("deleted", into="deleted too")
+    log.delete_thread("deleted", forks=True)
 
 
 def main(folder):

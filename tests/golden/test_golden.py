@@ -43,7 +43,7 @@ def log(request, folder, tmp_path):
 def test_the_file_agrees_with_its_seal(folder):
     with EventLog(folder / "log.sqlite", readonly=True) as log:
         assert log.verify(seal=folder / "log.seal").ok
-        assert [event.name for event in log.deletions()] == ["deleted"]
+        assert [event.name for event in log.deletions()] == ["deleted", "deleted too"]
 
 
 def test_every_event_and_state_reads_as_it_did(folder, log):

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventpregel.core.commands import MISSING, Command, Interrupt, Overwrite, Send
-from eventpregel.core.errors import CorruptLogError, StoredTypeError
+from eventpregel.core.errors import CorruptLogError, LogError, StoredTypeError
 from eventpregel.log.codec import ValueCodec
 from tests.values.strategies import Colour, Model, Note, Point, edited, exact, json_trees, values
 from tests.values.support import in_new_process, round_trip, stored
@@ -79,14 +79,15 @@ def test_a_damaged_tree_gives_only_our_own_errors(value, data):
         try:
             ValueCodec(mode=mode).decode(tree)
         except Exception as error:
-            if not isinstance(error, allowed):
+            is_new_tag = type(error) is LogError and "tag" in str(error)
+            if not (isinstance(error, allowed) or is_new_tag):
                 raise
 
 
 @pytest.mark.parametrize(
     "tree",
     [
-        {"$": "unheard of", "v": 1},
+        {"$": 1, "v": 1},
         {"$": ["tuple"], "v": []},
         {"$": "tuple"},
         {"$": "tuple", "v": "ab"},
@@ -103,6 +104,12 @@ def test_a_damaged_tree_gives_only_our_own_errors(value, data):
 def test_a_damaged_tree_is_reported(tree):
     with pytest.raises(CorruptLogError, match="damaged"):
         ValueCodec(mode="read").decode([tree])
+
+
+def test_a_tag_from_a_later_version_asks_for_an_upgrade():
+    with pytest.raises(LogError, match=r"'unheard of', which is new. Upgrade") as caught:
+        ValueCodec(mode="read").decode([{"$": "unheard of", "v": 1}])
+    assert not isinstance(caught.value, CorruptLogError)
 
 
 @pytest.mark.parametrize("mode", ["run", "volatile"])

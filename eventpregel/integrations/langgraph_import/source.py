@@ -1,8 +1,11 @@
 """The rows of a `SqliteSaver` file, read from a private copy."""
 
 import json
+import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from hashlib import sha256
@@ -11,6 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Final, NamedTuple
 
 from eventpregel.core.errors import LogError
+from eventpregel.log import files
 
 _PARTS: Final = ("", "-wal", "-journal")
 _COPY_TRIES: Final = 3
@@ -97,7 +101,9 @@ class Source:
 def open_source(path: Path) -> Iterator[Source]:
     """Even a read-only connection writes to the files beside a database, so a copy is opened."""
     if not path.is_file():
-        raise LogError(f"There is no file {path}. Give the path of a SqliteSaver database.")
+        raise LogError(
+            f"There is no file {files.shown(path)}. Give the path of a SqliteSaver database."
+        )
     with TemporaryDirectory(prefix="eventpregel-") as folder:
         copy = Path(folder, "source.db")
         _copy(path.resolve(), copy)
@@ -114,13 +120,14 @@ def open_source(path: Path) -> Iterator[Source]:
 
 
 def _copy(path: Path, target: Path) -> None:
+    copy = _copy_elsewhere if files.may_be_open(path) else shutil.copyfile
     for _ in range(_COPY_TRIES):
         before = _stamps(path)
         try:
             for part in _PARTS:
                 Path(f"{target}{part}").unlink(missing_ok=True)
                 if part in before:
-                    shutil.copyfile(f"{path}{part}", f"{target}{part}")
+                    copy(f"{path}{part}", f"{target}{part}")
         except FileNotFoundError:
             continue
         except OSError as error:
@@ -131,6 +138,14 @@ def _copy(path: Path, target: Path) -> None:
         if _stamps(path) == before:
             return
     raise LogError(f"{path} keeps changing. Stop the program that writes to it, and try again.")
+
+
+def _copy_elsewhere(source: str, target: str) -> None:
+    """In another process, since this one may be the saver's, and would lose its locks."""
+    code = "import shutil, sys\ntry: shutil.copyfile(*sys.argv[1:])\n"
+    code += "except OSError as error: sys.exit(error.errno)"
+    if status := subprocess.call([sys.executable, "-IS", "-c", code, source, target]):
+        raise OSError(status, os.strerror(status))
 
 
 def _stamps(path: Path) -> dict[str, tuple[int, int]]:

@@ -6,7 +6,7 @@ from math import isfinite
 from typing import Any, Final, Literal
 
 from eventpregel.core.commands import Command, Interrupt, Overwrite, Send
-from eventpregel.core.errors import CorruptLogError, StoredTypeError
+from eventpregel.core.errors import CorruptLogError, LogError, StoredTypeError
 from eventpregel.core.foreign import Foreign
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import ClassFinder
@@ -97,7 +97,7 @@ class ValueCodec:
             return tree
         try:
             return self._decoder.decode(tree)
-        except (StoredTypeError, MemoryError):
+        except (StoredTypeError, LogError, MemoryError):
             raise
         except Exception as error:
             raise _damaged(f"{type(error).__name__}: {error}") from error

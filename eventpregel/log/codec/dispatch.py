@@ -7,12 +7,13 @@ from enum import Enum
 from functools import cache
 from typing import Any, Final
 
+from eventpregel.core.errors import LogError
 from eventpregel.core.foreign import Foreign
 from eventpregel.core.trees import Tree
 from eventpregel.log.codec import basics
 from eventpregel.log.codec.decoder import Reader
 from eventpregel.log.codec.encoder import Encoder, Writer, in_parts, whole
-from eventpregel.log.codec.faults import REGISTER, Refusal
+from eventpregel.log.codec.faults import REGISTER, Refusal, expect
 from eventpregel.log.codec.registry import BY_CLASS, per_class
 
 _STANDARD_MODULES: Final = ("datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo")
@@ -80,4 +81,6 @@ def reader_for(tag: str) -> Reader:
 
     if tag in standard.READERS:
         return standard.READERS[tag]
-    raise ValueError(f"the tag {tag!r} is unknown; a newer eventpregel may have written it")
+    raise LogError(
+        f"A stored value has the tag {expect(str, tag)!r}, which is new. Upgrade eventpregel."
+    )
