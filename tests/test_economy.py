@@ -3,7 +3,7 @@
 import hashlib
 import subprocess
 import sys
-from operator import add
+from operator import add, or_
 from pathlib import Path
 from typing import Annotated, TypedDict
 
@@ -91,6 +91,65 @@ def test_bytes_grow_with_what_changed(shape):
             sizes += ledger_of(log).database.query("SELECT sum(length(payload)) FROM events")[0]
     assert len(log.state("t")["messages"]) >= 90
     assert sizes[3] - sizes[2] < 1.1 * (sizes[1] - sizes[0])
+
+
+class Turns(TypedDict, total=False):
+    turn: int
+    other: list
+    files: Annotated[dict, or_]
+    brief: Annotated[list, ep.EphemeralValue]
+    replaced: Annotated[list, add]
+
+
+def histories(state, count=2):
+    """Conversations that have nothing in common, each a message longer every turn."""
+    return [[message((who, n)) for n in range(state["turn"] + 5)] for who in range(count)]
+
+
+def each_history(use, count=2):
+    return lambda state: [use(history) for history in histories(state, count)] and None
+
+
+def sends(state):
+    return ep.Command(goto=[ep.Send("b", history) for history in histories(state)])
+
+
+echo = ep.effect(lambda given: given)
+PRIVATE = line(Turns, a=lambda s: {"other": histories(s)[0]})
+TAKING_TURNS = {
+    "subgraphs of one shape": each_history(lambda h: PRIVATE.invoke({"turn": 0, "other": h})),
+    "a subgraph's own key": lambda s: PRIVATE.invoke({"turn": s["turn"]}) and None,
+    "Sends": sends,
+    "arguments and results": each_history(echo),
+    "twelve conversations": each_history(model, 12),
+    "a long result and a short one": lambda s: echo(histories(s)[0]) and echo("ok") and None,
+    "a key that lasts one step": lambda s: {"brief": histories(s)[0]},
+    "an Overwrite": lambda s: {"replaced": ep.Overwrite(histories(s)[0])},
+    "one entry of a merged dict": lambda s: {"files": {"chat": histories(s)[0]}},
+    "a question and its answer": lambda s: ep.interrupt(histories(s)[0]) and None,
+}
+
+
+@pytest.mark.parametrize("shape", TAKING_TURNS)
+def test_bytes_stay_linear_where_values_take_turns(shape):
+    log = ep.EventLog()
+    app, sizes = line(Turns, log, a=TAKING_TURNS[shape], b=lambda s: None), []
+    for turn in range(40):
+        given = {"turn": turn, "files": dict.fromkeys("abcdef", 0)}
+        if "__interrupt__" in app.invoke(given, THREAD):
+            app.invoke(ep.Command(resume=histories(given)[1]), THREAD)
+        if turn % 10 == 9:
+            sizes += ledger_of(log).database.query("SELECT sum(length(payload)) FROM events")[0]
+    assert sizes[3] - sizes[2] < 1.1 * (sizes[1] - sizes[0])
+    assert app.replay(log, "t").ok
+
+
+def test_values_that_never_recur_do_not_pile_up_in_the_projection():
+    log = ep.EventLog()
+    app = line(Turns, log, a=lambda s: {"other": [message((s["turn"], n)) for n in range(9)]})
+    for turn in range(20):
+        app.invoke({"turn": turn}, THREAD)
+    assert sum("write:other" in name for name in ledger_of(log).latest("t").thread.recent) == 3
 
 
 def test_a_chat_of_a_thousand_turns_fits_in_seven_megabytes():

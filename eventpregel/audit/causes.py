@@ -129,11 +129,10 @@ def _no_value(now: Projection, ns: str, key: str) -> UnknownKeyError:
 def _history(
     ledger: Ledger, now: Projection, progress: Progress | None
 ) -> Iterator[tuple[ev.Body, Projection]]:
-    for segment in reversed(list(ledger.lineage(now.thread, now.offset))):
-        for _, body, after in ledger.scan(*segment):
-            yield body, after
-            if progress:
-                progress(1)
+    for _, body, after in ledger.retrace(now.thread, now.offset):
+        yield body, after
+        if progress:
+            progress(1)
 
 
 def _ancestors(links: Sequence[Link]) -> list[Link]:

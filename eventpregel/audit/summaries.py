@@ -54,7 +54,7 @@ def _describe(body: ev.Body, fields: Fields, width: int) -> str:
                 return f"breakpoint {body.breakpoint} {names(body.nodes)}"
             return f"asks {brief(fields['value'], width)}"
         case ev.InterruptAnswered():
-            return f"answered {brief(body.answer, width)}"
+            return f"answered {brief(fields['answer'], width)}"
         case ev.WritesRejected():
             refused = f"refused {names(body.keys)} from {names(body.nodes) or 'the caller'}"
             return f"{refused}: {error(body.error, width)}"

@@ -35,6 +35,10 @@ _ITEM_PROBES: Final = (16, 4, 1)
 _dumps: Final = partial(orjson.dumps, default=identity)
 
 
+def spelled(tree: Tree) -> bytes:
+    return _dumps(tree)
+
+
 def weight(tree: Tree) -> int:
     """About how many bytes the tree takes in a log."""
     return len(tree) + 2 if type(tree) is str else len(_dumps(tree))

@@ -21,9 +21,12 @@ else:
     from attrs import define as _event
 
 Write: TypeAlias = Sequence[Any]
-"""`[key, value]`."""
+"""`[key, value]`. In an event, a lane may follow."""
 Route: TypeAlias = Sequence[Any]
-"""`[via, node]`, or `[via, node, arg]` for a Send; `via` is edge, router or command."""
+"""`[via, node]`, or `[via, node, arg]` for a Send; `via` is edge, router or command.
+
+In an event, a lane may follow the argument.
+"""
 
 Source: TypeAlias = Literal["input", "loop", "update", "fork", "command", "partial"]
 EditMode: TypeAlias = Literal["keep", "reroute", "stand_in", "clear"]
@@ -60,6 +63,8 @@ class RunStarted:
     caller: Sequence[str] = ()
     persistent: bool = False
     what_if: bool = False
+    takes_over: bool = False
+    lane: int = 0
 
 
 @final
@@ -134,6 +139,7 @@ class EffectFinished:
     error: Tree = None
     origin: Origin = "live"
     metadata: Mapping[str, Tree] = EMPTY
+    lane: int = 0
 
 
 @_event
@@ -155,6 +161,7 @@ class InterruptRaised:
     response_schema: Tree = None
     breakpoint: Literal["before", "after"] | None = None
     nodes: Sequence[str] = ()
+    lane: int = 0
 
 
 @_event
@@ -167,6 +174,7 @@ class InterruptAnswered:
     id: str
     answer: Tree
     metadata: Mapping[str, Tree] = EMPTY
+    lane: int = 0
 
 
 @final

@@ -16,7 +16,7 @@ from typing import Any, Final
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.deltas import apply
-from eventpregel.core.packing import lane_of, slot, unpack, unpack_routes, unpack_writes
+from eventpregel.core.packing import slot, unpack, unpack_routes, unpack_writes
 from eventpregel.core.projection import (
     Checkpoint,
     Child,
@@ -90,7 +90,7 @@ def _run_started(thread: Projection, event: ev.RunStarted) -> None:
     frame.last_step = frame.step + 2 + event.limit
     given = None
     if event.mode == "input":
-        given = unpack(event.input, thread.recent, slot("input", event.graph))
+        given = unpack(event.input, thread.recent, slot("input", event.graph), event.lane)
         if START in thread.graphs[event.graph].outline["nodes"]:
             author = Task("", "", writes=(), routes=[("input", START, given)])
         else:
@@ -104,7 +104,9 @@ def _run_started(thread: Projection, event: ev.RunStarted) -> None:
         frame.metadata = thread.frames[ns].metadata
         children = thread.frames[ns].tasks[task].children
         child = children.get(call) or Child(event.ns, event.graph, scope, given)
-        children[call] = child._replace(scope=scope)  # An import cannot know which tool called it.
+        # The scope too, since an import cannot know which tool called it.
+        taken_over = child.taken_over or event.takes_over
+        children[call] = child._replace(scope=scope, taken_over=taken_over)
 
 
 def _author(
@@ -115,7 +117,8 @@ def _author(
     writes: Sequence[ev.Write],
     routes: Sequence[ev.Route],
 ) -> Task:
-    return Task(task, node, (), unpack_writes(writes, frame), unpack_routes(routes, thread.recent))
+    recent = thread.recent
+    return Task(task, node, (), unpack_writes(writes, frame, recent), unpack_routes(routes, recent))
 
 
 def _state_edited(thread: Projection, event: ev.StateEdited) -> None:
@@ -158,7 +161,7 @@ def _held_back(agenda: Sequence[Due], event: ev.StepPlanned) -> list[Due]:
 def _task_wrote(thread: Projection, event: ev.TaskWrote) -> None:
     frame = thread.frames[event.ns]
     task = frame.tasks[event.task]
-    task.writes = unpack_writes(event.writes, frame, task)
+    task.writes = unpack_writes(event.writes, frame, thread.recent, task)
     task.routes = unpack_routes(event.routes, thread.recent)
     task.to_parent = event.to_parent
     if not task.handling:
@@ -179,9 +182,7 @@ def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
     effects[event.call] = EffectRecord(
         event.name,
         event.scope,
-        unpack(
-            event.args, thread.recent, lane_of(slot("args", event.node, event.name), event.lane)
-        ),
+        unpack(event.args, thread.recent, slot("args", event.node, event.name), event.lane),
         event.digest,
         event.idempotency_key,
         event.fresh_on_retry,
@@ -202,7 +203,9 @@ def _effect_finished(thread: Projection, event: ev.EffectFinished) -> None:
     effects = thread.frames[event.ns].tasks[event.task].effects
     value = event.error
     if event.outcome == "returned":
-        value = unpack(event.result, thread.recent, slot("result", event.node, event.name))
+        value = unpack(
+            event.result, thread.recent, slot("result", event.node, event.name), event.lane
+        )
     effects[event.call] = effects[event.call]._replace(status=event.outcome, value=value)
     if event.origin == "replaced":
         thread.edits += 1
@@ -216,7 +219,7 @@ def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
     task = frame.tasks[event.task]
     for stale in event.replaces:
         task.questions[stale] = task.questions[stale]._replace(status="replaced")
-    value = unpack(event.value, thread.recent, slot("question", event.node))
+    value = unpack(event.value, thread.recent, slot("question", event.node), event.lane)
     task.questions[event.id] = Question(
         event.id, event.scope, value, event.digest, event.alone, thread.edits, event.response_schema
     )
@@ -226,7 +229,8 @@ def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
 
 def _interrupt_answered(thread: Projection, event: ev.InterruptAnswered) -> None:
     questions = thread.frames[event.ns].tasks[event.task].questions
-    questions[event.id] = questions[event.id]._replace(status="answered", answer=event.answer)
+    answer = unpack(event.answer, thread.recent, slot("answer", event.node), event.lane)
+    questions[event.id] = questions[event.id]._replace(status="answered", answer=answer)
 
 
 def _writes_rejected(thread: Projection, event: ev.WritesRejected) -> None:

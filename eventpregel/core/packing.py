@@ -1,79 +1,118 @@
 """Storing a value as its difference from one that the projection already holds.
 
-A write may refer to its channel, or to the same key of its task's input. Anything else (an input,
-a Send, a question, an effect's arguments or result) may refer to the last value in its *slot*.
-This is what keeps a log linear when each step hands on a whole conversation.
+A write may refer to its channel, or to the same key of its task's input. Any value may refer to the
+last one in its *slot*, such as an effect's arguments to those of its last call. Heavy values spread
+over several *lanes* of their slot. This is what keeps a log linear when each step hands on a whole
+conversation.
 """
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from copy import copy
 from typing import Final
 
-from eventpregel.core.deltas import apply, diff, weight
+from eventpregel.core.deltas import apply, diff, spelled, weight
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import Route, Write
+from eventpregel.core.lanes import Held, choose, lane_of
 from eventpregel.core.projection import Frame, Task
 from eventpregel.core.trees import TAG, Tree
 
 WORTH_A_DELTA: Final = 160
 """A lighter value is stored as it is, which reads better and costs little."""
 
-_LANES: Final = 8
+WORTH_A_LANE: Final = 2048
+"""A lighter value shares lane 0 with all the others of its slot."""
 
 
 def slot(kind: str, *names: str | None) -> str:
     return ":".join((kind, *map(str, names)))
 
 
-def _pack(tree: Tree, size: int, bases: Sequence[tuple[Tree, Mapping[str, Tree]]]) -> Tree:
-    if size > WORTH_A_DELTA:
-        for base, name in bases:
+class Packer:
+    """Packs the values of one event. Each may refer to those before it, as the fold will find."""
+
+    __slots__ = ("_given", "_recent")
+
+    def __init__(self, recent: dict[str, Held]) -> None:
+        self._recent = self._given = recent
+
+    def value(self, tree: Tree, name: str) -> tuple[Tree, int]:
+        """The packed value, and its lane in the slot."""
+        text = spelled(tree)
+        lane, is_akin = choose(text, self._recent, name) if len(text) > WORTH_A_LANE else (0, True)
+        name, packed = lane_of(name, lane), tree
+        if is_akin and name in self._recent:
+            packed = _refer(tree, len(text), self._recent[name][0], {"of": "recent"})
+        if self._recent is self._given:
+            self._recent = dict(self._given)
+        _hold(self._recent, name, tree, packed is not tree)
+        return packed, lane
+
+    def writes(self, writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list[Write]:
+        packed = []
+        for write in writes:
+            key, tree = write
+            if type(tree) in (list, dict, str):
+                write = self._write(key, tree, frame, arg)
+            packed.append(write)
+        return packed
+
+    def _write(self, key: str, tree: Tree, frame: Frame, arg: Tree) -> Write:
+        size, packed = weight(tree), tree
+        bases: list[tuple[Tree, Tree]] = [(_given(arg, key), {"of": "input"})]
+        if version := frame.versions.get(key):  # An initial value changes with the graph.
+            bases.append((frame.values.get(key), {"of": "channel", "version": version}))
+        for base, which in bases:
             # Comparing costs as much as the base weighs, so a far shorter value is not tried.
-            if type(base) is type(tree) and len(base) <= 4 * len(tree):
-                ops = diff(base, tree)
-                if weight(ops) + WORTH_A_DELTA // 2 < size:
-                    return {TAG: "ref", **name, "ops": ops}
+            if packed is tree and type(base) is type(tree) and len(base) <= 4 * len(tree):
+                packed = _refer(tree, size, base, which)
+        if size > WORTH_A_LANE and (packed is tree or 2 * weight(packed) > size):
+            return key, *self.value(tree, slot("write", key))
+        return key, packed
+
+    def routes(self, routes: Sequence[Route]) -> list[Route]:
+        packed = []
+        for route in routes:
+            if len(route) == 3:
+                via, node, arg = route
+                arg, lane = self.value(arg, slot("send", node))
+                route = (via, node, arg, lane) if lane else (via, node, arg)
+            packed.append(route)
+        return packed
+
+
+def _refer(tree: Tree, size: int, base: Tree, which: Mapping[str, Tree]) -> Tree:
+    """A reference to `base`, if that is lighter by enough than the tree itself."""
+    if size > WORTH_A_DELTA and type(base) is type(tree):
+        ops = diff(base, tree)
+        if weight(ops) + WORTH_A_DELTA // 2 < size:
+            return {TAG: "ref", **which, "ops": ops}
     return tree
 
 
-def pack(tree: Tree, recent: Mapping[str, Tree], name: str) -> Tree:
-    return _pack_after(tree, weight(tree), recent.get(name))
+def _given(arg: Tree, key: str) -> Tree:
+    return arg.get(key) if type(arg) is dict else None
 
 
-def _pack_after(tree: Tree, size: int, last: Tree) -> Tree:
-    return _pack(tree, size, [(last, {"of": "recent"})])
+def _hold(recent: MutableMapping[str, Held], name: str, tree: Tree, is_delta: bool) -> None:
+    recent.pop(name, None)  # so that the order is that of last use
+    recent[name] = tree, is_delta
 
 
-def lane_of(name: str, lane: int) -> str:
-    return f"{lane}:{name}" if lane else name
-
-
-def pack_in_lane(tree: Tree, recent: Mapping[str, Tree], name: str) -> tuple[Tree, int]:
-    """Like `pack`, for values that may take turns, as the prompts of several conversations do."""
-    size = weight(tree)
-    if size <= WORTH_A_DELTA:
-        return tree, 0
-    tried = []
-    for lane in range(1, _LANES + 1):
-        if (last := recent.get(lane_of(name, lane))) is None:
-            return tree, lane
-        packed, held = _pack_after(tree, size, last), weight(last)
-        # It goes on from the lane's value if it keeps most of it, which a mere excerpt does not.
-        if packed is not tree and 2 * (size - weight(packed)) > held:
-            return packed, lane
-        tried.append((held, lane, packed))
-    _, lane, packed = min(tried)  # The lightest value gives way.
-    return packed, lane
-
-
-def unpack(packed: Tree, recent: MutableMapping[str, Tree], name: str) -> Tree:
-    """The value, which becomes the last in its slot."""
+def unpack(packed: Tree, recent: MutableMapping[str, Held], name: str, lane: int = 0) -> Tree:
+    """The value, which becomes the last in its lane."""
+    name, tree = lane_of(name, lane), packed
     if type(packed) is dict and packed.get(TAG) == "ref":
         _check_base(packed, "recent")
         # Never the base itself: a run tells equal Sends apart by identity.
-        packed = apply(recent[name], packed["ops"]) if packed["ops"] else copy(recent[name])
-    recent[name] = packed
-    return packed
+        base = recent[name][0]
+        tree = apply(base, packed["ops"]) if packed["ops"] else copy(base)
+    _hold(recent, name, tree, tree is not packed)
+    return tree
+
+
+def last_in(recent: Mapping[str, Held], name: str, lane: int) -> Tree:
+    return recent[lane_of(name, lane)][0]
 
 
 def _check_base(ref: Tree, *known: str) -> None:
@@ -81,33 +120,24 @@ def _check_base(ref: Tree, *known: str) -> None:
         raise LogError("The log holds a kind of reference that is new. Upgrade eventpregel.")
 
 
-def _given(arg: Tree, key: str) -> Tree:
-    return arg.get(key) if type(arg) is dict else None
-
-
-def pack_writes(writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list[Write]:
-    packed: list[Write] = []
-    for write in writes:
-        key, tree = write
-        if type(tree) in (list, dict, str):
-            bases: list[tuple[Tree, Tree]] = [(_given(arg, key), {"of": "input"})]
-            if version := frame.versions.get(key):  # An initial value changes with the graph.
-                bases.append((frame.values.get(key), {"of": "channel", "version": version}))
-            write = (key, _pack(tree, weight(tree), bases))
-        packed.append(write)
-    return packed
-
-
 def unpack_writes(
-    writes: Sequence[Write], frame: Frame, task: Task | None = None
+    writes: Sequence[Write],
+    frame: Frame,
+    recent: MutableMapping[str, Held],
+    task: Task | None = None,
 ) -> Sequence[Write]:
     for write in writes:
-        if type(write[1]) is dict and write[1].get(TAG) == "ref":
-            return [(key, _unpack_write(key, packed, frame, task)) for key, packed in writes]
+        if len(write) > 2 or (type(write[1]) is dict and write[1].get(TAG) == "ref"):
+            return [(write[0], _unpack_write(write, frame, recent, task)) for write in writes]
     return writes
 
 
-def _unpack_write(key: str, packed: Tree, frame: Frame, task: Task | None) -> Tree:
+def _unpack_write(
+    write: Write, frame: Frame, recent: MutableMapping[str, Held], task: Task | None
+) -> Tree:
+    key, packed, *lane = write
+    if lane:
+        return unpack(packed, recent, slot("write", key), *lane)
     if type(packed) is not dict or packed.get(TAG) != "ref":
         return packed
     _check_base(packed, "input", "channel")
@@ -115,24 +145,11 @@ def _unpack_write(key: str, packed: Tree, frame: Frame, task: Task | None) -> Tr
     return apply(base, packed["ops"])
 
 
-def pack_routes(routes: Sequence[Route], recent: Mapping[str, Tree]) -> list[Route]:
-    packed: list[Route] = []
-    sent: dict[str, Tree] = {}  # each Send refers to the one before it
+def unpack_routes(routes: Sequence[Route], recent: MutableMapping[str, Held]) -> Sequence[Route]:
     for route in routes:
-        if len(route) == 3:
-            via, node, arg = route
-            name = slot("send", node)
-            route = (via, node, pack(arg, sent if name in sent else recent, name))
-            sent[name] = arg
-        packed.append(route)
-    return packed
-
-
-def unpack_routes(routes: Sequence[Route], recent: MutableMapping[str, Tree]) -> Sequence[Route]:
-    for route in routes:
-        if len(route) == 3:
+        if len(route) > 2:
             return [
-                r if len(r) == 2 else (r[0], r[1], unpack(r[2], recent, slot("send", r[1])))
+                r if len(r) == 2 else (r[0], r[1], unpack(r[2], recent, slot("send", r[1]), *r[3:]))
                 for r in routes
             ]
     return routes

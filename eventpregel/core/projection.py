@@ -6,6 +6,7 @@ from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
 import attrs
 
 from eventpregel.core.events import EditMode, Ending, Outcome, Route, Source, Write
+from eventpregel.core.lanes import Held
 from eventpregel.core.trees import Tree
 
 Status: TypeAlias = Ending | Literal["running", "idle"]
@@ -68,6 +69,7 @@ class Child(NamedTuple):
     values: Mapping[str, Tree] | None = None
     escape: Sequence[Any] | None = None  # see Frame.escape
     once: Mapping[str, Sequence[Any]] | None = None  # by name: its last at-most-once EffectRecord
+    taken_over: bool = False  # by a call with another input
 
 
 @attrs.define
@@ -205,7 +207,7 @@ class Projection:
     edits: int = 0
     graphs: dict[str, Declaration] = attrs.Factory(dict)
     frames: dict[str, Frame] = attrs.Factory(lambda: {"": Frame("")})
-    recent: dict[str, Tree] = attrs.Factory(dict)  # the bases of deltas, by slot
+    recent: dict[str, Held] = attrs.Factory(dict)  # the bases of deltas, by slot and lane
 
     @property
     def root(self) -> Frame:

@@ -6,7 +6,7 @@ from typing import Any, Final
 import attrs
 
 from eventpregel.core import events as ev
-from eventpregel.core.packing import lane_of, slot
+from eventpregel.core.packing import last_in, slot
 from eventpregel.core.projection import Projection, Task
 from eventpregel.core.trees import Codec, Tree
 
@@ -103,6 +103,11 @@ def _output(task: Task) -> dict[str, Any]:
 def resolve(body: ev.Body, after: Projection) -> dict[str, Any]:
     """The event's fields as whole trees, read from the projection that has just folded it."""
     fields = attrs.asdict(body, recurse=False)
+    lane = fields.pop("lane", 0)
+
+    def last(*names: Any) -> Tree:
+        return last_in(after.recent, slot(*names), lane)
+
     match body:
         case ev.TaskWrote():
             fields |= _output(after.frames[body.ns].tasks[body.task])
@@ -112,19 +117,20 @@ def resolve(body: ev.Body, after: Projection) -> dict[str, Any]:
             fields["values"] = {k: frame.values[k] for k in body.channels if k in frame.values}
             fields["saved"] = {k: frame.saved[k] for k in body.saved if k in frame.saved}
         case ev.RunStarted(mode="input"):
-            fields["input"] = after.recent[slot("input", body.graph)]
+            fields["input"] = last("input", body.graph)
         case ev.RunStarted(mode="command") if intent := after.frames[body.ns].intent:
             fields |= _output(intent.authors[0])
         case ev.StateEdited() if intent := after.frames[body.ns].intent:
             pairs = zip(body.updates, intent.authors, strict=True)
             fields["updates"] = [{**update, **_output(author)} for update, author in pairs]
         case ev.EffectStarted():
-            name = lane_of(slot("args", body.node, body.name), fields.pop("lane", 0))
-            fields["args"] = after.recent[name]
+            fields["args"] = last("args", body.node, body.name)
         case ev.EffectFinished(outcome="returned"):
-            fields["result"] = after.recent[slot("result", body.node, body.name)]
+            fields["result"] = last("result", body.node, body.name)
         case ev.InterruptRaised(breakpoint=None):
-            fields["value"] = after.recent[slot("question", body.node)]
+            fields["value"] = last("question", body.node)
+        case ev.InterruptAnswered():
+            fields["answer"] = last("answer", body.node)
     return fields
 
 

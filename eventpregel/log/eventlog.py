@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from eventpregel.core.errors import LogError, UnknownOffsetError
 from eventpregel.core.events import Branched, EffectFinished
 from eventpregel.core.ids import new_seed
-from eventpregel.core.packing import pack, slot
+from eventpregel.core.packing import slot
 from eventpregel.core.projection import Projection
 from eventpregel.core.trees import Tree
 from eventpregel.log.chain import GENESIS, link, now
@@ -138,12 +138,12 @@ class EventLog:
         self._ledger.locate(name)
         with closing(LogWriter(self._ledger, name)) as writer:
             place, call, effect = open_effect(writer.thread, effect)
-            packed = pack(
-                codec.encode(result), writer.thread.recent, slot("result", place[3], effect)
-            )
-            about = encode_metadata(metadata, codec)
+            packed, lane = writer.pack(codec.encode(result), slot("result", place[3], effect))
+            about = encode_metadata(metadata, codec), lane
             writer.append(
-                EffectFinished(*place, call, effect, "returned", 0, packed, None, "replaced", about)
+                EffectFinished(
+                    *place, call, effect, "returned", 0, packed, None, "replaced", *about
+                )
             )
             writer.commit()
 

@@ -157,6 +157,17 @@ class Ledger:
                 kept[row[1]] = projection.copy()
             yield row, body, projection
 
+    def retrace(self, thread: str, at: int) -> Iterator[tuple[Row, Body, Projection]]:
+        """Like `scan`, for the events that the state at `at` is made from, oldest first."""
+        projection = Projection(thread)
+        for segment in reversed(list(self.lineage(thread, at))):
+            start = segment.start
+            previous = self.locate(segment.thread, start - 1)[5] if start else GENESIS
+            for offset, row in enumerate(self.database.read(*segment), start):
+                body, previous = parse(row, previous, offset), row[5]
+                advance(projection, row, body)
+                yield row, body, projection
+
     def _rewinds(self, thread: str, start: int, stop: int | None) -> Counter[int]:
         offsets: Counter[int] = Counter()
         with suppress(LogError):  # The scan reports damage when it gets there.

@@ -21,7 +21,7 @@ from eventpregel.core.projection import (
 )
 from eventpregel.log.database import Snapshot
 
-_FOLD_REVISION: Final = 1
+_FOLD_REVISION: Final = 2
 """Raise this when the fold comes to put other values in the same fields."""
 
 _FIELDS: Final = [

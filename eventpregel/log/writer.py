@@ -8,6 +8,7 @@ from eventpregel.core.errors import LogError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
 from eventpregel.core.ids import new_seed
+from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Projection
 from eventpregel.core.trees import Tree
 from eventpregel.log import snapshots
@@ -44,6 +45,10 @@ class Writer:
             if self.watchers:
                 for watcher in self.watchers:
                     watcher(body, self.thread)
+
+    def pack(self, tree: Tree, name: str) -> tuple[Tree, int]:
+        """The one packed value of the next event, and its lane."""
+        return Packer(self.thread.recent).value(tree, name) if self.durable else (tree, 0)
 
     def _record(self, body: Body) -> None:
         """Fold an event, and keep it for the log."""

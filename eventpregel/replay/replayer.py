@@ -22,6 +22,7 @@ from eventpregel.replay.script import Check, Script
 from eventpregel.replay.verdict import Verdict
 from eventpregel.runtime import bridge
 from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.children import ChildCall
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.launch import Result, call_subgraph, child_input, finished_call, new_crew
 from eventpregel.runtime.options import Options, merge_configs
@@ -171,7 +172,7 @@ class Replayer:
         verdict = journal.verdict
         run.attach(parent.attempt.run.session)
         tree, output = child_input(run, given)
-        name = journal.claim_child(parent.path, run.program.name, tree)
+        name, _ = journal.claim_child(ChildCall(run, parent.path, tree, by_position=True))
         child, call = journal.task.children.get(name), journal.check.calls.get(name)
         if child is None:
             if not verdict.was_cut_short:

@@ -124,7 +124,8 @@ class Verdict:
         expected = [
             without(question["value"], self.ignore)
             for question in self.check.questions
-            if not journal.is_inside(question["scope"], journal.suspended)
+            # An at-most-once call asks in the scope `call:tries`.
+            if not journal.is_inside(question["scope"].partition(":")[0], journal.suspended)
         ]
         for question, _ in journal.asked:
             value = without(question.value, self.ignore)

@@ -20,6 +20,7 @@ from eventpregel.runtime.program import Action, Glimpse, Node, Router
 from eventpregel.runtime.reading import present
 from eventpregel.runtime.scope import (
     CURRENT,
+    HANDLER,
     Runtime,
     Scope,
 )
@@ -55,7 +56,7 @@ class Attempt:
         self.step = run.frame.step + 1
         self.first_began, self.began = time.time(), time.perf_counter()
         self.on_loop = run.is_async and current_task() is not None
-        self.path = "" if failure is None else "handler"
+        self.path = "" if failure is None else HANDLER
         if (host := run.session.host) is not None:
             own = short_id(f"{host.path}/{task.id}/{self.path}")
             self.path = f"{host.path.partition('/')[0]}/{own}"  # after the enclosing call, if any

@@ -1,15 +1,17 @@
 """Node and task results kept across runs. A look-up is an effect, so replay needs no cache."""
 
+import inspect
 import threading
 import time
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import TLRUCache
 
 from eventpregel.core.digest import digest
 from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.effects import Effect
+from eventpregel.runtime.effects import Effect, place_of
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.journal import Live, Served
 from eventpregel.runtime.outputs import encode
@@ -20,6 +22,25 @@ if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
 
 LOOK_UP = Effect("cache.get")
+
+
+class Identity(NamedTuple):
+    """Which function a result is of. Two from one factory differ in the values that they carry."""
+
+    text: str
+    holds: Sequence[Any] = ()  # the objects whose addresses are in the text, and must stay theirs
+
+
+def identity_of(function: Any) -> Identity:
+    carried = [function]
+    if inspect.ismethod(function):
+        carried = [function.__self__]
+    elif inspect.isfunction(function):
+        carried = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # It is not set yet.
+                carried.append(cell.cell_contents)
+    return Identity(f"{place_of(function)}:{list(map(id, carried))}", carried)
 
 
 class InMemoryCache:
@@ -37,9 +58,10 @@ class InMemoryCache:
             entry = self._entries.get(key)
         return [] if entry is None else [self._codec.decode(entry[0])]
 
-    def _set(self, key: tuple[str, str, str], value: Any, ttl: float | None) -> None:
+    def _set(self, key: tuple[str, str, str], value: Any, ttl: float | None, holds: Any) -> None:
+        life = float("inf") if ttl is None else ttl
         with self._lock:
-            self._entries[key] = (self._codec.encode(value), float("inf") if ttl is None else ttl)
+            self._entries[key] = (self._codec.encode(value), life, holds)
 
     def clear(self, names: Collection[str] | None = None) -> None:
         """Drop every entry, or those of the named nodes and tasks."""
@@ -49,15 +71,17 @@ class InMemoryCache:
 
 
 def cached(
-    scope: Scope, name: str, code: str, key: Any, policy: CachePolicy, compute: Flow[Any]
+    scope: Scope, name: str, who: Identity, key: Any, policy: CachePolicy, compute: Flow[Any]
 ) -> Flow[tuple[Any, bool]]:
-    """The result and whether it came from the cache. `code` tells apart equal names."""
+    """The result and whether it came from the cache. `who` tells apart equal names."""
     run = scope.attempt.run
     cache: InMemoryCache = run.cache
     tree = encode(scope.journal.codec, key, "the cache key", scope.attempt.node.name)
-    entry = (name, code, digest(tree))
+    entry = (name, who.text, digest(tree))
     call = LOOK_UP.call(scope, (), {"name": name, "key": entry[2]})
     opened = yield from scope.journal.open(call)
+    # A result that took several attempts may rest on an answer, which is for its own thread only.
+    is_first_attempt = isinstance(opened, Live)
     if isinstance(opened, Live):
         hit = encode(scope.journal.codec, cache._get(entry), "the cached result", name)
         yield from scope.journal.close(opened, "returned", hit)
@@ -66,20 +90,15 @@ def cached(
     if found:
         return found[0], True
     result = yield from compute
-    if not scope.journal.is_replay:
-        cache._set(entry, result, policy.ttl)
+    if is_first_attempt:
+        cache._set(entry, result, policy.ttl, who.holds)
     return result, False
-
-
-def code_of(function: Any) -> str:
-    code = getattr(function, "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else f"{id(function)}"
 
 
 def through_cache(attempt: "Attempt", policy: CachePolicy, compute: Flow[Any]) -> Flow[Any]:
     node, given = attempt.node, attempt.input()
     key = given if policy.key_func is None else policy.key_func(given)
     result, attempt.was_cached = yield from cached(
-        attempt.scope, node.name, code_of(node.source), key, policy, compute
+        attempt.scope, node.name, identity_of(node.source), key, policy, compute
     )
     return result

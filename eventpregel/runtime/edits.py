@@ -8,7 +8,7 @@ from eventpregel.core.barrier import Rejected, step_after
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import InvalidUpdateError, did_you_mean
 from eventpregel.core.events import EditMode, Source, StateEdited, VersionsBumped
-from eventpregel.core.packing import pack_routes, pack_writes
+from eventpregel.core.packing import Packer
 from eventpregel.core.planner import plan, upcoming
 from eventpregel.core.projection import Frame, Projection, Task
 from eventpregel.log import checkpoints
@@ -110,11 +110,9 @@ def _superstep(run: Run, updates: Sequence[StateUpdate]) -> Flow[None]:
 
 
 def _packed(run: Run, logged: Sequence[tuple[str, Output, Any]]) -> list[dict[str, Any]]:
-    # Sends are packed only for a lone author, since each one folded moves the base of the next.
-    recent, updates = run.writer.thread.recent, []
+    packer, updates = Packer(run.writer.thread.recent), []
     for name, output, task in logged:
-        routes = pack_routes(output.routes, recent) if len(logged) == 1 else output.routes
-        writes = pack_writes(output.writes, run.frame)
+        writes, routes = packer.writes(output.writes, run.frame), packer.routes(output.routes)
         updates.append({"node": name, "writes": writes, "routes": routes, **task})
     return updates
 

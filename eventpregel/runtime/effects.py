@@ -2,16 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, Final, ParamSpec, TypeVar, overload
 
 import attrs
 
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import LiveCallError, LogError, UnstorableValueError
-from eventpregel.core.trees import Tree
+from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.flow import Call, Flow, Request, adrive, current_task, drive
 from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
 from eventpregel.runtime.outputs import encode
@@ -20,6 +20,8 @@ from eventpregel.runtime.signals import GraphInterrupt
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+SELF: Final = ("self", "cls")
 
 
 class Injected:
@@ -47,21 +49,58 @@ class Effect:
     ignore: Collection[str] = attrs.field(default=(), converter=_names)
     fresh_on_retry: bool = False
     at_most_once: bool = False
+    origin: str | None = None  # which function it is, if the name is only its default
 
     def call(self, scope: Scope, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> EffectCall:
         key = self.key(*args, **kwargs) if callable(self.key) else self.key
-        named = {
-            name: value
-            for name, value in self._bind(args, kwargs).items()
-            if name not in self.ignore and not _is_injected(value)
-        }
+        named = self._logged(args, kwargs)
         try:
             tree = encode(scope.journal.codec, named, f"{self.name}()", scope.attempt.node.name)
         except UnstorableValueError as error:
             error.reason += f" Or leave it out of the log: ignore={list(error.path[:1])}."
             raise
-        flags = self._key_text(scope, key), self.fresh_on_retry, self.at_most_once
+        if (text := self._key_text(scope, key)) is not None and self.origin is not None:
+            self._check_namesakes(scope, text)
+        flags = text, self.fresh_on_retry, self.at_most_once
         return scope.journal.identify(EffectCall(self.name, scope.path, tree, digest(tree), *flags))
+
+    def copies(
+        self, codec: Codec, call: EffectCall, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with a fresh copy of each that is logged.
+
+        A call that is served changes none of them, so one that is made must not either.
+        """
+        named, fresh = self._logged(args, kwargs), codec.decode(call.args)
+        copies = {id(named[name]): copy for name, copy in fresh.items() if name in named}
+        if args and (rest := self._rest()) in named:
+            copies.update(zip(map(id, named[rest]), fresh[rest], strict=False))
+        return (
+            [copies.get(id(value), value) for value in args],
+            {name: copies.get(id(value), value) for name, value in kwargs.items()},
+        )
+
+    def _rest(self) -> str:
+        """The name under which `*args` are logged, as one list."""
+        if self.signature is None:
+            return "args"
+        parameters = self.signature.parameters.values()
+        return next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+
+    def _check_namesakes(self, scope: Scope, key: str) -> None:
+        count = functools.partial(scope.journal.count, scope.path)
+        if not count(f"{self.name}#{key}@{self.origin}") and count(f"{self.name}#{key}"):
+            raise TypeError(
+                f"Two effects are named {self.name!r} and have the key {key!r}, so the second would"
+                " get the result of the first. Give each a name=."
+            )
+
+    def _logged(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self._bind(args, kwargs).items()
+            if name not in self.ignore and not _is_injected(value)
+        }
 
     def _key_text(self, scope: Scope, key: object) -> str | None:
         """The same for equal keys in every process, which `str` of a dict or an object is not."""
@@ -70,7 +109,7 @@ class Effect:
         where = f"the key of {self.name}()", scope.attempt.node.name
         return digest(encode(scope.journal.codec, key, *where))
 
-    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if self.signature is None:
             return {"args": list(args), **kwargs} if args else dict(kwargs)
         named: dict[str, Any] = {}
@@ -82,9 +121,16 @@ class Effect:
                 named |= value
             elif kind is inspect.Parameter.VAR_POSITIONAL:
                 named[name] = [item for item in value if not _is_injected(item)]
-            elif position or name not in ("self", "cls"):
+            elif position or name not in SELF:
                 named[name] = value
         return named
+
+
+def place_of(function: Any) -> str:
+    """Where a function was written."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    line = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    return f"{getattr(function, '__module__', '')}:{line}"
 
 
 def describe(function: Callable[..., Any], name: str | None, **options: Any) -> Effect:
@@ -97,7 +143,14 @@ def describe(function: Callable[..., Any], name: str | None, **options: Any) -> 
         signature = None
     if name is not None and not (isinstance(name, str) and name):
         raise ValueError(f"The name of {label} must be text that is not empty, not {name!r}.")
-    effect = Effect(name or label, signature, **options)
+    if name is None and isinstance(function, functools.partial):
+        raise TypeError(
+            "A partial has no name, and its bound arguments are not logged. Give it a name= that"
+            " says what they are, or mark the function itself and bind the arguments afterwards."
+        )
+    effect = Effect(
+        name or label, signature, origin=None if name else place_of(function), **options
+    )
     parameters = signature.parameters if signature else {}
     is_open = not signature or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if not is_open and (unknown := [n for n in effect.ignore if n not in parameters]):
@@ -191,11 +244,16 @@ def _wrap(function: Callable[..., Any], spec: Effect) -> Callable[..., Any]:
     is_async = is_async_callable(function)
 
     def flow(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flow[Any]:
-        body = functools.partial(function, *args, **kwargs)
         scope = recording_scope()
         if scope is None:
-            return (yield Call(body))
-        return (yield from record(scope, spec.call(scope, args, kwargs), body, is_async=is_async))
+            return (yield Call(functools.partial(function, *args, **kwargs)))
+        call = spec.call(scope, args, kwargs)
+
+        def body() -> Any:
+            given, named = spec.copies(scope.journal.codec, call, args, kwargs)
+            return function(*given, **named)
+
+        return (yield from record(scope, call, body, is_async=is_async))
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         return await adrive(flow(args, kwargs))

@@ -9,9 +9,17 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import attrs
 
+from eventpregel.core.ids import new_seed
 from eventpregel.core.trees import Codec, Tree
-from eventpregel.runtime.caching import cached, code_of
-from eventpregel.runtime.effects import Effect, describe, is_async_callable, perform, unwrap
+from eventpregel.runtime.caching import Identity, cached, identity_of
+from eventpregel.runtime.effects import (
+    SELF,
+    Effect,
+    describe,
+    is_async_callable,
+    perform,
+    unwrap,
+)
 from eventpregel.runtime.flow import (
     Call,
     Cancelled,
@@ -53,6 +61,8 @@ class TaskFuture(Future[R], Generic[R]):
 class _Task:
     function: Callable[..., Any]
     effect: Effect
+    name: str  # in streams and caches. The log's has the class in it too.
+    identity: Identity
     retry: Sequence[RetryPolicy]
     cache: CachePolicy | None
     timeout: TimeoutPolicy | None
@@ -61,9 +71,6 @@ class _Task:
         scope = require_scope(f"The task {self.effect.name}()")
         # Identified now, in the caller's order, whatever order the tasks then run in.
         call = self.effect.call(scope, args, kwargs)
-        # The task gets copies, so that it cannot race with its caller over them.
-        codec = scope.attempt.run.program.volatile_barrier.codec
-        args, kwargs = codec.decode(codec.encode((args, kwargs)))
         flow = self._run(scope, call, args, kwargs)
         if current_task() is None:
             return self._on_thread(scope, flow)
@@ -121,7 +128,8 @@ class _Task:
                     # A logged failure may have tries left, if a crash came before the next.
                     number = journal.tries(call)
                     return unwrap(journal, call, opened)
-                tree = yield from perform(scope, opened, self._body(call, args, kwargs))
+                body = self._body(*self.effect.copies(journal.codec, call, args, kwargs), call)
+                tree = yield from perform(scope, opened, body)
             except (GraphBubbleUp, *NOT_THE_NODES_FAULT):
                 raise
             except Exception as error:
@@ -133,10 +141,12 @@ class _Task:
                     raise Cancelled from error
                 number += 1
             else:
-                run.streams.emit("updates", functools.partial(_update, journal.codec, call, tree))
+                run.streams.emit(
+                    "updates", functools.partial(_update, journal.codec, self.name, tree)
+                )
                 return unwrap(journal, call, Served("returned", tree))
 
-    def _body(self, call: EffectCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    def _body(self, args: list[Any], kwargs: dict[str, Any], call: EffectCall) -> Request:
         body: Callable[[], Any] = functools.partial(self.function, *args, **kwargs)
         if self.timeout is not None:
             from eventpregel.runtime.loop import within
@@ -151,16 +161,16 @@ class _Task:
 
         def look_up() -> Flow[Any]:
             key = call.digest if policy.key_func is None else policy.key_func(*args, **kwargs)
-            scope, code = require_scope("A task"), code_of(self.function)
-            result, _ = yield from cached(scope, call.name, code, key, policy, _just(Call(body)))
+            scope, compute = require_scope("A task"), _just(Call(body))
+            result, _ = yield from cached(scope, self.name, self.identity, key, policy, compute)
             return result
 
         driver = adrive if is_async_callable(self.function) else drive
         return Call(functools.partial(driver, look_up()))
 
 
-def _update(codec: Codec, call: EffectCall, result: Tree, _: object) -> dict[str, Any]:
-    return {call.name: codec.decode(result)}
+def _update(codec: Codec, name: str, result: Tree, _: object) -> dict[str, Any]:
+    return {name: codec.decode(result)}
 
 
 def _just(request: Request) -> Flow[Any]:
@@ -215,8 +225,18 @@ class _Decorator:
     @overload
     def __call__(self, function: Callable[P, R]) -> Callable[P, TaskFuture[R]]: ...
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        name = self._name or getattr(function, "__name__", None)
-        spec = _Task(function, describe(function, name, ignore=self._ignore), **self._policies)
+        effect = describe(function, self._name, ignore=self._ignore)
+        name = self._name or effect.name.rpartition(".")[2]
+        identity = identity_of(function)
+        if identity.holds:  # A task may run in another process, where addresses mean nothing.
+            identity = Identity(new_seed())
+        spec = _Task(function, effect, name, identity, **self._policies)
+        is_method = next(iter(effect.signature.parameters if effect.signature else ()), "") in SELF
+        if is_method and spec.cache is not None and spec.cache.key_func is None:
+            raise ValueError(
+                f"Task {name!r} is a method, and a cache cannot tell its instances apart."
+                " Give its CachePolicy a key_func that does."
+            )
         if spec.timeout is not None and not is_async_callable(function):
             raise ValueError(f"Task {name!r} blocks, so a timeout cannot stop it. Make it async.")
 

@@ -11,12 +11,14 @@ import attrs
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, EffectStarted, Origin, Outcome
 from eventpregel.core.ids import short_id, uuid_text
-from eventpregel.core.packing import pack_in_lane, slot
+from eventpregel.core.packing import slot
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
 from eventpregel.log.ledger import Ledger, Segment
+from eventpregel.runtime.children import Children
 from eventpregel.runtime.flow import Commit, Flow, Join
 from eventpregel.runtime.questions import Questions
+from eventpregel.runtime.scope import HANDLER
 from eventpregel.runtime.signals import Paused
 
 if TYPE_CHECKING:
@@ -71,7 +73,7 @@ class _Raised(NamedTuple):
     calls_before: int
 
 
-class Journal(Questions):
+class Journal(Questions, Children):
     is_replay = False
     is_over = False
     is_stopping = False
@@ -170,10 +172,7 @@ class Journal(Questions):
                 key = uuid_text(f"{self.writer.thread.seed}/{self.task.id}/{stem}/{starts}")
             else:
                 key = record.idempotency_key
-            args, lane = call.args, 0
-            if self.writer.durable:
-                name = slot("args", self.task.node, call.name)
-                args, lane = pack_in_lane(args, self.writer.thread.recent, name)
+            args, lane = self.writer.pack(call.args, slot("args", self.task.node, call.name))
             flags = call.key, call.fresh_on_retry, call.at_most_once, lane
             self.check_open(self.is_over)
             self.writer.append(
@@ -191,13 +190,14 @@ class Journal(Questions):
         call, ms = live.call, round((time.perf_counter() - live.began) * 1000, 3)
         with self.writer.lock:
             self.check_open()
-            result = error = None
+            result, error, lane = None, value, 0
             if outcome == "returned":
-                result = self.pack(value, slot("result", self.task.node, call.name))
-            else:
-                error = value
+                result, lane = self.writer.pack(value, slot("result", self.task.node, call.name))
+                error = None
             self.writer.append(
-                EffectFinished(*self.place, call.id, call.name, outcome, ms, result, error, origin)
+                EffectFinished(
+                    *self.place, call.id, call.name, outcome, ms, result, error, origin, lane=lane
+                )
             )
         yield Commit(self.writer)
 
@@ -306,7 +306,8 @@ class Journal(Questions):
 
 
 def _stem(call: EffectCall) -> str:
-    return short_id(f"{call.scope}/{call.name}#{call.key}")
+    """A key means the same call to a node and to its error handler."""
+    return short_id(f"{'' if call.scope == HANDLER else call.scope}/{call.name}#{call.key}")
 
 
 def causes_of(error: BaseException, *, implicit: bool) -> set[int]:

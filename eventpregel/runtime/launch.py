@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar, cast
 
 from eventpregel.core.barrier import Rejected
@@ -21,6 +22,7 @@ from eventpregel.core.trees import Tree
 from eventpregel.log.eventlog import EventLog, ledger_of
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime import bridge
+from eventpregel.runtime.children import ChildCall
 from eventpregel.runtime.crew import Crew, ThreadCrew
 from eventpregel.runtime.effects import in_flight
 from eventpregel.runtime.ending import execute
@@ -201,14 +203,16 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
             _open_unlogged(run, parent, given)
             return (yield from _finish(run))
         tree, output = child_input(run, given)
-        call = journal.claim_child(
-            parent.path, run.program.name, tree, in_order=parent.is_in_order()
+        # One that remembers has a state for each position.
+        by_position = parent.attempt.node.is_subgraph or run.options.checkpointer is True
+        call, takes_over = journal.claim_child(
+            ChildCall(run, parent.path, tree, parent.is_in_order(), by_position)
         )
         cleanup.callback((yield from journal.hold(call)))
         child = journal.task.children.get(call)
         if child is not None and child.values is not None:
             return finished_call(run, child)
-        _open_child(run, parent, call, tree, output)
+        _open_child(run, parent, call, tree, output, takes_over)
         return (yield from _finish(run))
 
 
@@ -230,9 +234,11 @@ def child_input(run: Run, given: Any) -> tuple[Tree, Output]:
 
 def _open_unlogged(run: Run, parent: Scope, given: Any) -> None:
     attempt, what = parent.attempt, "subgraph"
-    if not parent.is_in_order():  # Calls side by side are told apart by their input.
+    if not parent.is_in_order():  # Calls side by side are told apart by graph and input.
         with suppress(UnstorableValueError):
-            what = digest(run.codec.encode(given))
+            # Unlike a fingerprint, these outlast most changes to the graph.
+            graph = run.program.name, *islice(run.program.nodes, 2)
+            what = digest(run.codec.encode([graph, given]))
     path = f"{parent.path}/{what}/{parent.journal.count(parent.path, what)}"
     writer = Writer(Projection("", seed=long_id(f"{attempt.task.id}/{path}")))
     host = Scope(attempt, parent.journal, path)
@@ -241,7 +247,9 @@ def _open_unlogged(run: Run, parent: Scope, given: Any) -> None:
     start(run, *child_input(run, given))
 
 
-def _open_child(run: Run, parent: Scope, call: str, tree: Tree, output: Output) -> None:
+def _open_child(
+    run: Run, parent: Scope, call: str, tree: Tree, output: Output, takes_over: bool
+) -> None:
     outer, task = parent.attempt.run, parent.attempt.task
     child, persistent = task.children.get(call), run.options.checkpointer is True
     ns = outer.frame.child_ns(task) + ("" if call == "0" else f"|{call}")
@@ -255,7 +263,7 @@ def _open_child(run: Run, parent: Scope, call: str, tree: Tree, output: Output) 
             start(run, tree, output, **nested)
         else:
             run.overlay.values.update(output.untracked)
-            resume_nested(run, **nested)
+            resume_nested(run, takes_over=takes_over, **nested)
 
 
 def _persistent_ns(parent: Scope, ns: str) -> str:

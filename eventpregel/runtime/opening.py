@@ -1,22 +1,26 @@
 """How a run begins: take the thread, go back if asked, and log the input, command or answers."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from eventpregel.core.barrier import Rejected, step_after
 from eventpregel.core.commands import MISSING, START, Command
+from eventpregel.core.digest import digest
 from eventpregel.core.errors import (
     EmptyInputError,
     GraphChangedError,
     GraphWarning,
     ThreadBusyError,
+    UnknownInterruptError,
     did_you_mean,
 )
 from eventpregel.core.events import InterruptAnswered, RunStarted, VersionsBumped
-from eventpregel.core.packing import pack, pack_routes, pack_writes, slot
+from eventpregel.core.packing import Packer, slot
 from eventpregel.core.projection import Frame
 from eventpregel.core.trees import Tree
 from eventpregel.log import checkpoints
+from eventpregel.log.event import resolve
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.interrupts import addressed, match_answers
@@ -74,14 +78,32 @@ def _go_back(run: Run, place: checkpoints.Place, resume: Any) -> None:
     assert isinstance(writer, LogWriter)
     if resume is not MISSING:
         # Another answer goes to the moment of the question, with all that was done until then.
-        ids, moment = set(addressed(resume)), None
+        ids, moment, asked = set(addressed(resume)), None, set[str]()
         for paused in checkpoints.pauses(writer.ledger, run.options.ns, place):
-            if ids <= {entry.question.id for entry in paused.waiting(paused.root)}:
-                moment = paused.offset
+            waiting = {entry.question.id for entry in paused.waiting(paused.root)}
+            if ids <= waiting:
+                moment, asked = paused.offset, waiting
         if moment is not None:
+            answers = resume if ids else dict.fromkeys(asked, resume)
+            _refuse_repeat(
+                run, writer, moment if place.thread == writer.thread.thread else 0, answers
+            )
             writer.branch(place.thread, moment, "cut", caller_metadata(run))
             return
     writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
+
+
+def _refuse_repeat(run: Run, writer: LogWriter, since: int, answers: Mapping[str, Any]) -> None:
+    """An approval that is sent twice with its checkpoint must not make its payment twice."""
+    ledger, name, given = writer.ledger, writer.thread.thread, {}
+    for row in ledger.database.read(name, since, kind=InterruptAnswered.kind):
+        if isinstance(body := ledger.body(row), InterruptAnswered) and body.id in answers:
+            given[body.id] = digest(resolve(body, ledger.project(name, row[1]))["answer"])
+    if given == {key: digest(encode(run.codec, a, "resume", None)) for key, a in answers.items()}:
+        raise UnknownInterruptError(
+            f"Thread {name!r} has already had this very answer to question {min(given)!r}. To run"
+            " on from it again, fork the thread at the question, and answer the fork."
+        )
 
 
 def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> None:
@@ -107,9 +129,11 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> 
         writer.append(VersionsBumped(redone.ns, step_after(redone, "fork"), source="fork"))
     settle(run)
     for (asker, task, question), answer in answers:
-        tree = encode(run.codec, answer, "resume", None)
+        tree, lane = writer.pack(
+            encode(run.codec, answer, "resume", None), slot("answer", task.node)
+        )
         place = asker.ns, asker.step + 1, task.id, task.node
-        writer.append(InterruptAnswered(*place, question.id, tree, frame.metadata))
+        writer.append(InterruptAnswered(*place, question.id, tree, frame.metadata, lane))
     run.streams.resumed()
 
 
@@ -155,9 +179,8 @@ def start(run: Run, given: Tree, output: Output, **nested: Any) -> None:
     writer, graph = run.writer, run.declare()
     run.is_new_turn = True
     _warn_of_open_calls(run)
-    if writer.durable:
-        given = pack(given, writer.thread.recent, slot("input", graph))
-    _append_start(run, graph, "input", input=given, **nested)
+    packed, lane = writer.pack(given, slot("input", graph))
+    _append_start(run, graph, "input", input=packed, lane=lane, **nested)
     run.overlay.values.update(output.untracked)
     settle(run, [key for key, _ in output.untracked])
 
@@ -180,8 +203,8 @@ def _log_start(run: Run, output: Output | None) -> None:
     if output is None:
         _append_start(run, graph, "continue")
         return
-    writes = pack_writes(output.writes, run.frame)
-    routes = pack_routes(output.routes, run.writer.thread.recent)
+    packer = Packer(run.writer.thread.recent)
+    writes, routes = packer.writes(output.writes, run.frame), packer.routes(output.routes)
     _append_start(run, graph, "command", writes=writes, routes=routes)
     run.overlay.values.update(output.untracked)
 

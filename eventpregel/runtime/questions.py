@@ -95,13 +95,14 @@ class Questions(Claims):
                     values = map(self.codec.decode, (answered.value, question.value))
                     if answered.edits == self.writer.thread.edits:
                         changed = changed or QuestionChangedError(self.task.node, *values)
-                value = self.pack(question.value, slot("question", self.task.node))
+                value, lane = self.writer.pack(question.value, slot("question", self.task.node))
                 alone = per_scope[question.scope] == 1 and not aside
                 about = question.digest, question.scope, self.attempt, alone, [q.id for q in stale]
                 ns, step, task, node = self.place
+                schema = question.response_schema
                 self.writer.append(
                     InterruptRaised(
-                        ns, step, task, node, question.id, value, *about, question.response_schema
+                        ns, step, task, node, question.id, value, *about, schema, lane=lane
                     )
                 )
         return changed

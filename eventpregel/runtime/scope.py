@@ -19,6 +19,9 @@ ContextT = TypeVar("ContextT", default=Any)
 Config: TypeAlias = Mapping[str, Any]
 StreamWriter: TypeAlias = Callable[[Any], None]
 
+HANDLER: Final = "handler"
+"""The scope of a node's error handler."""
+
 SCOPE_KEY: Final = "__eventpregel_scope"
 """In a node's `configurable`, so that passing the config on also works across bare threads."""
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.errors import GraphChangedError, LiveCallError, LogError, QuestionChangedError
 from eventpregel.core.events import TaskFailed, TaskWrote
-from eventpregel.core.packing import pack_routes, pack_writes
+from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Task
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Cancelled, Flow, Join, Sleep
@@ -106,8 +106,8 @@ def log_writes(attempt: Attempt, output: Output) -> None:
     writer, writes, routes = run.writer, output.writes, output.routes
     with writer.lock:
         if writer.durable:
-            writes = pack_writes(writes, run.frame, task.arg)
-            routes = pack_routes(routes, writer.thread.recent)
+            packer = Packer(writer.thread.recent)
+            writes, routes = packer.writes(writes, run.frame, task.arg), packer.routes(routes)
         ms, number = _milliseconds(attempt), attempt.number
         writer.append(
             TaskWrote(

@@ -417,3 +417,25 @@ def test_other_shapes_of_state_and_use_outside_a_graph(is_async):
 def test_bad_use_is_explained(make, words):
     with pytest.raises((TypeError, ValueError), match=words):
         make()
+
+
+def test_what_a_tool_changes_in_place_does_not_reach_its_sibling():
+    changed = threading.Event()
+
+    class Account(MessagesState):
+        account: dict
+
+    def meddle(account: Annotated[dict, InjectedState("account")]) -> str:
+        """Add a fee."""
+        account["due"] += 5
+        changed.set()
+        return "done"
+
+    def look(runtime: ToolRuntime) -> str:
+        """Say what is due."""
+        assert changed.wait(30)
+        return str(runtime.state["account"]["due"])
+
+    app = line(Account, tools=ToolNode([meddle, look])).compile()
+    state = app.invoke(calling(("meddle", {}), ("look", {})) | {"account": {"due": 100}})
+    assert answers(state) == ["done", "100"]

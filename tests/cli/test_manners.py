@@ -72,7 +72,7 @@ def test_a_wrong_path_is_a_mistake_and_makes_no_file(folder, words):
     ("words", "message"),
     [
         ("state agent.db piad", "Did you mean 'paid'?"),
-        ("state agent.db ''", "cannot name a thread"),
+        ("state agent.db ''", "thread name '' cannot be used. It is empty"),
         ("state agent.db paid --at -1", "from 0 to 42"),
         ("state agent.db paid --ns x", "no open namespace"),
         ("log agent.db paid --from 99", "from 0 to 42"),

@@ -117,22 +117,25 @@ class Thread:
                 given = self.graphs[graph].get(field, {})
                 mine.update({key: given[key] for key in given if key not in frame.versions})
 
-    def unpack(self, packed, *slot):
-        name = ":".join(slot)
+    def unpack(self, packed, lane, *slot):
+        name = ":".join([str(lane), *slot] if lane else slot)
         tree = patch(self.slots[name], packed["ops"]) if tagged(packed, "ref") else packed
         self.slots[name] = tree
         return tree
 
     def output(self, frame, event, task):
         task.writes, task.routes = [], []
-        for key, tree in event.get("writes", []):
-            if tagged(tree, "ref"):
+        for key, tree, *lane in event.get("writes", []):
+            if lane:
+                tree = self.unpack(tree, lane[0], "write", key)
+            elif tagged(tree, "ref"):
                 tree = patch(
                     (frame.values if tree["of"] == "channel" else task.arg)[key], tree["ops"]
                 )
             task.writes.append([key, tree])
         for _, node, *arg in event.get("routes", []):
-            task.routes.append([node, *(self.unpack(packed, "send", node) for packed in arg)])
+            lane = arg.pop() if len(arg) == 2 else 0
+            task.routes.append([node, *(self.unpack(each, lane, "send", node) for each in arg)])
         return task
 
     def graph_declared(self, root, event):
@@ -146,7 +149,7 @@ class Thread:
         frame.caller = event.get("caller", [])[:2]
         if event["mode"] == "input":
             frame.clears = True
-            given = self.unpack(event.get("input"), "input", event["graph"])
+            given = self.unpack(event.get("input"), event.get("lane"), "input", event["graph"])
             if "__start__" in self.graphs[event["graph"]]["outline"]["nodes"]:
                 frame.intent = [Task(writes=[], routes=[["__start__", given]])]
             else:
@@ -177,14 +180,14 @@ class Thread:
             frame.tasks[event["task"]].calls[call][1:] = "forgotten", None
 
     def effect_started(self, frame, event):
-        lane = [str(event["lane"])] if "lane" in event else []
-        args = self.unpack(event["args"], *lane, "args", event["node"], event["name"])
+        args = self.unpack(event["args"], event.get("lane"), "args", event["node"], event["name"])
         frame.tasks[event["task"]].calls[event["call"]] = [args, "started", None]
 
     def effect_finished(self, frame, event):
         value = event.get("error")
         if event["outcome"] == "returned":
-            value = self.unpack(event.get("result"), "result", event["node"], event["name"])
+            slot = "result", event["node"], event["name"]
+            value = self.unpack(event.get("result"), event.get("lane"), *slot)
         frame.tasks[event["task"]].calls[event["call"]][1:] = event["outcome"], value
 
     def interrupt_raised(self, frame, event):
@@ -192,11 +195,12 @@ class Thread:
             questions = frame.tasks[event["task"]].questions
             for void in event.get("replaces", []):
                 questions[void][0] = "replaced"
-            value = self.unpack(event.get("value"), "question", event["node"])
+            value = self.unpack(event.get("value"), event.get("lane"), "question", event["node"])
             questions[event["id"]] = ["open", value]
 
     def interrupt_answered(self, frame, event):
         frame.tasks[event["task"]].questions[event["id"]][0] = "answered"
+        self.unpack(event["answer"], event.get("lane"), "answer", event["node"])
 
     def writes_rejected(self, frame, event):
         frame.intent = []

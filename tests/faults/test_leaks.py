@@ -5,12 +5,12 @@ import gc
 import os
 import sys
 import threading
-import tracemalloc
 from contextlib import suppress
 
 import pytest
 
 from eventpregel import Command, EventLog, effect, interrupt, task
+from eventpregel.log.eventlog import ledger_of
 from tests.faults.processes import Child, needs_fork
 from tests.faults.support import chain, eventually, fan, marker, on
 
@@ -62,32 +62,23 @@ def test_ten_thousand_runs(path):
     assert blocks_after - blocks < 2000
 
 
-@pytest.mark.parametrize("last", ["cleared", "in a subgraph"])
-def test_a_warm_thread_does_not_keep_a_list_that_its_state_has_dropped(log, last):
+@pytest.mark.parametrize(("ending", "kept"), [("kept", 1), ("cleared", 0), ("in a subgraph", 0)])
+def test_a_warm_thread_keeps_stencils_only_of_the_lists_in_its_state(log, ending, kept):
     def pages(state):
-        return {"value": [{"text": os.urandom(10_000).hex()} for _ in range(50)]}
+        return {"value": [{"page": number} for number in range(50)]}
 
     def read(state):
         return {"out": len(state["value"])}
 
-    def clear(state):
-        return {"value": None, "out": len(state["value"])}
+    def last(state):
+        return read(state) | ({} if ending == "kept" else {"value": None})
 
-    builder = chain(pages, read, clear)
-    if last == "in a subgraph":
+    builder = chain(pages, read, last)
+    if ending == "in a subgraph":
         inner = builder.compile()
         builder = chain(lambda state: inner.invoke({}))
-    app = builder.compile(log)
-    app.invoke({}, on("warm-up"))
-    tracemalloc.start()
-    try:
-        for number in range(10):
-            assert app.invoke({}, on(number))["out"] == 50
-        gc.collect()
-        kept, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert kept < 1_000_000  # one list
+    assert builder.compile(log).invoke({}, on("t"))["out"] == 50
+    assert len(ledger_of(log).latest("t").stencils._last) == kept
 
 
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])

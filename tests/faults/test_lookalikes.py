@@ -120,7 +120,7 @@ def test_threads_mint_different_ids_under_a_reducer_that_wraps_add_messages():
 
 def test_an_unknown_kind_of_reference_is_refused():
     with pytest.raises(ep.LogError, match="Upgrade"):
-        unpack({"$": "ref", "of": "elsewhere", "ops": []}, {"slot": "a base"}, "slot")
+        unpack({"$": "ref", "of": "elsewhere", "ops": []}, {"slot": ("a base", False)}, "slot")
 
 
 def test_a_config_is_not_a_threads_name():

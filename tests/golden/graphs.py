@@ -79,6 +79,26 @@ def deltas():
     return builder.add_edge(["second", "left"], "join")
 
 
+def lanes():
+    """Two heavy histories take turns in every kind of slot."""
+    echo = effect(lambda text: text, name="echo")
+    inner = sequence(keep=lambda state: {"value": [state["text"]]}).compile()
+
+    def both(state):
+        return [f"{text * 10}{len(state['items'])}" for text in (LONG, LONG.upper())]
+
+    def turn(state):
+        for text in both(state):
+            inner.invoke({"text": echo(text)})
+        return Command(goto=[Send("sent", text) for text in both(state)])
+
+    def ask(state):
+        return {"items": [interrupt(both(state)[0])[-1]]}
+
+    builder = StateGraph(State).add_node(turn).add_node(ask).add_node("sent", lambda text: None)
+    return builder.add_edge(START, "turn").add_edge("sent", "ask")
+
+
 class Mean(BaseChannel):
     """Shows one thing and saves another."""
 

@@ -62,6 +62,20 @@ def write_edits(log):
     app.invoke(None, config)
 
 
+def write_takeover(log):
+    app, config = graphs.payments([]).compile(log), on("takeover")
+    app.invoke({"value": "before"}, config)
+    app.update_state(config, {"value": "after"})
+    app.invoke(Command(resume="one"), config)
+
+
+def write_lanes(log):
+    app, config = graphs.lanes().compile(log), on("lanes")
+    for turn in "12":
+        app.invoke({}, config)
+        app.invoke(Command(resume=LONG * 10 + turn), config)
+
+
 def write_payments(log):
     for thread, answers in ("paused", 1), ("in flight", 2), ("once", 2):
         app = graphs.payments([], die=True).compile(log)
@@ -80,7 +94,14 @@ def write(log):
         graphs.channels(log).invoke({"a": 2}, on(thread))
     for _ in range(2):
         graphs.family().compile(log).invoke({}, on("family"))
-    for part in write_deltas, write_failures, write_edits, write_payments:
+    for part in (
+        write_deltas,
+        write_failures,
+        write_edits,
+        write_takeover,
+        write_lanes,
+        write_payments,
+    ):
         part(log)
     log.fork("deleted", into="deleted too")
     log.delete_thread("deleted", forks=True)

@@ -130,6 +130,8 @@ def held_by(folders):
         payload = json.loads(text)
         held |= {kind, *features(payload), *(f"{kind}.{name}" for name in payload)}
         held |= {f"{kind}.{name}={value}" for name, value in payload.items()}
+        held |= {"write with a lane" for each in payload.get("writes", ()) if len(each) == 3}
+        held |= {"route with a lane" for each in payload.get("routes", ()) if len(each) == 4}
         held |= {"fork"} if (kind, offset) == ("branched", 0) else set()
     return held
 
@@ -158,7 +160,7 @@ def the_format():
     yield from (f"ref of {base}" for base in ("recent", "channel", "input"))
     yield from (f"splice of {what}" for what in ("list", "str", "dict", "write"))
     yield from ("set operation", "remove operation", "take change", "extend change", "clear change")
-    yield from ("snapshot", "fork")
+    yield from ("snapshot", "fork", "write with a lane", "route with a lane")
 
 
 def test_the_golden_logs_hold_the_whole_format():

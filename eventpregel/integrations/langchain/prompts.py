@@ -55,9 +55,11 @@ def describe_call(
 
 def _said(message: BaseMessage) -> dict[str, Any]:
     """Without its id or usage, which a model does not read and which differ between branches."""
-    role = getattr(message, "role", None) or _ROLES.get(message.type, message.type)
-    said = {name: value for name in _SAID if (value := getattr(message, name, None))}
-    if getattr(message, "status", None) == "error":
+    # Not by `getattr`, which is slow to find that a pydantic model lacks a field.
+    fields = vars(message) | (message.__pydantic_extra__ or {})
+    role = fields.get("role") or _ROLES.get(message.type, message.type)
+    said = {name: value for name in _SAID if (value := fields.get(name))}
+    if fields.get("status") == "error":
         said["status"] = "error"
     content = message.content
     blocks = content if isinstance(content, str) else [_block(each) for each in content]

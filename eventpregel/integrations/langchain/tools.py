@@ -23,6 +23,7 @@ from eventpregel.integrations.langchain.injection import (
     injections_of,
 )
 from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
+from eventpregel.log.codec import ValueCodec
 from eventpregel.runtime.effects import Effect, record, recording_scope
 from eventpregel.runtime.flow import Call, Flow, adrive, drive
 from eventpregel.runtime.reading import Reader
@@ -30,6 +31,8 @@ from eventpregel.runtime.scope import CURRENT, Runtime, Scope
 from eventpregel.runtime.signals import Paused
 
 __all__ = ["InjectedState", "InjectedStore", "ToolNode", "ToolRuntime", "tools_condition"]
+
+_COPIER = ValueCodec(mode="volatile")
 
 
 def _messages(state: Any, key: str) -> Sequence[Any]:
@@ -130,7 +133,9 @@ class ToolNode(Runnable[Any, Any]):
         config["tags"] = [*config.get("tags", ()), *self._tags]
         config.pop("run_id", None)
         calls, state = self._calls(given)
-        flows = [self._answer(call, state, config, is_async=is_async) for call in calls]
+        states = [self._own_copy(call, state) if len(calls) > 1 else state for call in calls]
+        answer = partial(self._answer, config=config, is_async=is_async)
+        flows = list(map(answer, calls, states))
         outcomes = yield _Together(flows, config)
         _raise_any(outcomes)
         results = [r for each in outcomes for r in (each if type(each) is list else [each])]
@@ -157,6 +162,16 @@ class ToolNode(Runnable[Any, Any]):
             if isinstance(message, AIMessage):
                 return message.tool_calls, given
         raise ValueError(f"There is no AIMessage in {self._key!r}, so there are no tools to call.")
+
+    def _own_copy(self, call: ToolCall, state: Any) -> Any:
+        """What one tool changes in place must not reach its siblings."""
+        injections = self._injections.get(call["name"])
+        if injections is None or not injections.suppliers:
+            return state
+        copy = _COPIER.decode(_COPIER.encode(state))
+        if (scope := CURRENT.get()) is not None and type(state) is dict:
+            copy |= {key: state[key] for key in scope.attempt.run.overlay.values if key in state}
+        return copy
 
     def _answer(
         self, call: ToolCall, state: Any, config: RunnableConfig, *, is_async: bool

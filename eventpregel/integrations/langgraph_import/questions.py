@@ -1,9 +1,11 @@
 """A task's `interrupt` calls. LangGraph keeps the last question, and the answers before it."""
 
+from typing import Any
+
 from eventpregel.core.digest import digest
 from eventpregel.core.events import InterruptAnswered, InterruptRaised
 from eventpregel.core.ids import long_id
-from eventpregel.core.packing import pack, slot
+from eventpregel.core.packing import slot
 from eventpregel.core.projection import IMPORTED
 from eventpregel.core.trees import TAG, Codec, Tree
 from eventpregel.integrations.langgraph_import.steps import Work
@@ -19,18 +21,23 @@ def write_questions(
     alone = len(work.questions) <= 1
 
     def ask(question_id: str, value: Tree, fingerprint: str) -> None:
-        packed = pack(value, writer.thread.recent, slot("question", place[3]))
-        writer.append(InterruptRaised(*place, question_id, packed, fingerprint, scope, alone=alone))
+        packed, lane = writer.pack(value, slot("question", place[3]))
+        about = question_id, packed, fingerprint, scope
+        writer.append(InterruptRaised(*place, *about, alone=alone, lane=lane))
+
+    def answer(question_id: str, value: Any) -> None:
+        packed, lane = writer.pack(codec.encode(value), slot("answer", place[3]))
+        writer.append(InterruptAnswered(*place, question_id, packed, lane=lane))
 
     last_is_known = is_finished and work.is_answered and len(work.questions) == 1
-    for number, answer in enumerate(work.answers[: -1 if last_is_known else None]):
+    for number, given in enumerate(work.answers[: -1 if last_is_known else None]):
         ask(question_id := long_id(f"{work.id}/{number}"), None, "")
-        writer.append(InterruptAnswered(*place, question_id, codec.encode(answer)))
+        answer(question_id, given)
     for question in work.questions:
         tree = codec.encode(question.value)
         ask(question.id, tree, "" if _holds_object(tree) else digest(tree))
         if last_is_known:
-            writer.append(InterruptAnswered(*place, question.id, codec.encode(work.answers[-1])))
+            answer(question.id, work.answers[-1])
 
 
 def _holds_object(tree: Tree) -> bool:

@@ -15,7 +15,7 @@ from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import MISSING, START
 from eventpregel.core.digest import digest
 from eventpregel.core.ids import new_seed
-from eventpregel.core.packing import pack, pack_routes, pack_writes, slot
+from eventpregel.core.packing import Packer, slot
 from eventpregel.core.projection import Frame
 from eventpregel.graph.subgraphs import locate
 from eventpregel.integrations.langgraph_import.barriers import (
@@ -213,18 +213,22 @@ class Scribe:
         )
 
     def _intend(self, step: Step, routes: Sequence[ev.Route]) -> None:
-        recent = self.writer.thread.recent
         given = next((work.arg for work in step.due if work.node == START), MISSING)
         if step.source == "input" and (given is not MISSING or START not in self.outline["nodes"]):
             if given is MISSING:
                 given = (
                     {START: self.codec.encode(step.values[START])} if START in step.values else {}
                 )
-            self._start(step, "input", input=pack(given, recent, slot("input", self.graph)))
+            packed, lane = self.writer.pack(given, slot("input", self.graph))
+            self._start(step, "input", input=packed, lane=lane)
             return
         if self.ns not in self.writer.thread.frames or (self.ns and not self.frame.caller):
             self._start(step)
-        update = {"node": "", "writes": [], "routes": pack_routes(routes, recent)}
+        update = {
+            "node": "",
+            "writes": [],
+            "routes": Packer(self.writer.thread.recent).routes(routes),
+        }
         metadata = self.history.metadata(step)
         self.writer.append(ev.StateEdited(self.ns, self.graph, "keep", [update], metadata))
 
@@ -257,8 +261,9 @@ class Scribe:
             if following is not None:
                 self._set_clock(following)
             if is_finished:
-                writes = pack_writes(last.writes, self.frame, self.frame.tasks[work.id].arg)
-                routes = pack_routes(last.routes, self.writer.thread.recent)
+                packer = Packer(self.writer.thread.recent)
+                writes = packer.writes(last.writes, self.frame, self.frame.tasks[work.id].arg)
+                routes = packer.routes(last.routes)
                 self.writer.append(ev.TaskWrote(*place, 0, writes, routes))
             failed = failed or (last.error is not None and not is_finished)
         return failed

@@ -1,0 +1,139 @@
+"""Which of its task's earlier subgraph calls a call repeats.
+
+Like an effect, a call is known by its graph and its input, and one with another input is a new
+call. But a paused subgraph has to go on though its parent was edited, so a call that comes in its
+place takes it over. The log notes that, and later attempts do the same.
+"""
+
+from collections.abc import Hashable, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, NamedTuple
+
+from eventpregel.core.commands import START
+from eventpregel.core.deltas import same
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import InvalidUpdateError
+from eventpregel.core.projection import IMPORTED, Task
+from eventpregel.core.trees import Tree
+from eventpregel.runtime.claims import Claims
+from eventpregel.runtime.outputs import complain
+from eventpregel.runtime.program import UNNAMED
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.run import Run
+
+
+class ChildCall(NamedTuple):
+    run: "Run"
+    scope: str
+    given: Tree
+    in_order: bool = True
+    """False if it runs beside other calls, and so may have overtaken them."""
+    by_position: bool = False
+    """Whether its place says which call it is, as for a node that is a graph."""
+
+
+class Children(Claims):
+    def __init__(self, run: "Run", task: Task, attempt: int) -> None:
+        super().__init__(run, task, attempt)
+        self._taken_over: list[str] = []
+        self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
+
+    def claim_child(self, new: ChildCall) -> tuple[str, bool]:
+        """The call's id, and whether it takes over an earlier call that had another input."""
+        with self.writer.lock:
+            if not new.in_order:
+                self._check_distinct(new)
+            children, taken = self.task.children, set().union(*self._claimed.values())
+            free = self._of_its_graph([call for call in children if call not in taken], new)
+            call = self._with_input(free, new.given)
+            if call is None and not new.by_position:
+                self._check_not_displaced(new)
+            heir = self._in_place_of(free, new) if call is None and free else None
+            unused = (n for n in map(str, count()) if n not in children and n not in taken)
+            call = call or heir or next(unused)
+            self._claims(new.scope).add(call)
+            if heir is not None:
+                self._taken_over.append(heir)
+            return call, heir is not None
+
+    def _of_its_graph(self, calls: Sequence[str], new: ChildCall) -> list[str]:
+        """Those made of this very graph, or else of what may be an earlier version of it."""
+        children = self.task.children
+        fitting = [call for call in calls if self._may_fit(call, new)]
+        return [c for c in fitting if children[c].graph == new.run.declaration.graph] or fitting
+
+    def _may_fit(self, call: str, new: ChildCall) -> bool:
+        child, program = self.task.children[call], new.run.program
+        outline = self.writer.thread.graphs[child.graph].outline
+        if IMPORTED in outline:  # An import knows neither its name nor which tool called it.
+            return child.scope == new.scope or len(self.task.children) == 1
+        if child.scope != new.scope or outline["name"] != program.name:
+            return False
+        is_akin = any(node != START and node in program.nodes for node in outline["nodes"])
+        return is_akin or new.by_position or program.name != UNNAMED or self._paused(call)
+
+    def _with_input(self, calls: Sequence[str], given: Tree) -> str | None:
+        children = self.task.children
+        call = next((call for call in calls if same(children[call].input, given)), None)
+        if call is None and calls:
+            wanted = digest(given)
+            call = next((call for call in calls if digest(children[call].input) == wanted), None)
+        return call
+
+    def _in_place_of(self, free: list[str], new: ChildCall) -> str | None:
+        """The call that `new` goes on with, although none had its input."""
+        is_expected = self._has_new_answers()
+        if is_expected:
+            free = [call for call in free if self._paused(call)]  # The rest had the old answers.
+        if not free or not (new.in_order or len(free) == 1):
+            return None
+        first, child = free[0], self.task.children[free[0]]
+        is_imported = IMPORTED in self.writer.thread.graphs[child.graph].outline
+        if child.taken_over or ((new.by_position or is_imported) and new.in_order):
+            return first
+        goes_on = self._paused(first)
+        if not (is_expected or new.by_position) and (goes_on or new.in_order):
+            self._warn(new, goes_on)
+        return first if goes_on else None
+
+    def _warn(self, new: ChildCall, goes_on: bool) -> None:
+        outcome = "goes on with the input that it had" if goes_on else "runs anew, with its effects"
+        complain(
+            self.run.program,
+            f"Node {self.task.node!r} now calls the subgraph {new.run.program.name!r} with another"
+            f" input than before, so it {outcome}. If that is not meant, pass it only the keys that"
+            " it needs, and take whatever varies from an @effect.",
+        )
+
+    def _check_not_displaced(self, new: ChildCall) -> None:
+        if self._with_input(self._of_its_graph(self._taken_over, new), new.given) is not None:
+            raise InvalidUpdateError(
+                f"In node {self.task.node!r}, a paused call of the subgraph"
+                f" {new.run.program.name!r} went on in the place of a new call that now comes"
+                " before it. Edit the state so that the new call comes last, and go on."
+            )
+
+    def _check_distinct(self, new: ChildCall) -> None:
+        """Two graphs that the log cannot tell apart could swap places in the next attempt."""
+        sources = (node.source for node in new.run.program.nodes.values())
+        code = tuple(getattr(source, "__code__", None) for source in sources)
+        inputs = self._side_by_side.setdefault((new.scope, new.run.declaration.graph), {})
+        others = (given for other in inputs if other != code for given in inputs[other])
+        if any(same(given, new.given) for given in others):
+            raise InvalidUpdateError(
+                f"Node {self.task.node!r} calls two graphs of the same name and shape at once, with"
+                " the same input. Tell them apart with compile(name=...)."
+            )
+        inputs.setdefault(code, []).append(new.given)
+
+    def _has_new_answers(self) -> bool:
+        """Whether a retry has thrown away a result from which an input may have been made."""
+        return any(
+            record.fresh_on_retry and (record.starts > 1 or record.status == "forgotten")
+            for record in self.task.effects.values()
+        )
+
+    def _paused(self, call: str) -> bool:
+        frame = self.writer.thread.frames.get(self.task.children[call].ns)
+        return frame is not None and frame.status == "paused"

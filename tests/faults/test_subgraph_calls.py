@@ -1,0 +1,150 @@
+"""A call of a subgraph gets its own result, whatever its node called in an earlier attempt."""
+
+import asyncio
+
+import pytest
+
+from eventpregel import (
+    START,
+    Command,
+    GraphWarning,
+    InvalidUpdateError,
+    StateGraph,
+    effect,
+    interrupt,
+)
+from tests.faults.support import AT_ONCE, State, T, chain, failing, prefixes, soon
+
+
+def paying(bank, *, asks=False):
+    pay = effect(bank.pay, name="pay")
+
+    def settle(state):
+        payee = state["value"]
+        receipt = pay(payee)
+        if asks:
+            interrupt(payee)
+        return {"out": (payee, receipt)}
+
+    return chain(settle).compile()
+
+
+def pays_each(inner):
+    def node(state):
+        paid = [inner.invoke({"value": payee})["out"][0] for payee in state["value"]]
+        return {"out": paid, "items": [interrupt("close?")]}
+
+    return chain(node)
+
+
+def test_an_edit_that_adds_a_payee_pays_that_one_and_no_other(log, bank):
+    app = pays_each(paying(bank)).compile(log)
+    app.invoke({"value": ["ann", "bob"]}, T)
+    app.update_state(T, {"value": ["cy", "ann", "bob"]})
+    with pytest.warns(GraphWarning, match="runs anew"):
+        assert app.invoke(Command(resume=True), T)["out"] == ["cy", "ann", "bob"]
+    assert bank.calls == ["ann", "bob", "cy"]
+    assert app.replay(log, "t").ok
+
+
+def test_a_retry_that_reads_the_unpaid_rows_again(log, bank):
+    inner, fail = paying(bank), failing(OSError())
+
+    def node(state):
+        for payee in [each for each in ("ann", "bob") if each not in bank.calls]:
+            assert inner.invoke({"value": payee})["out"][0] == payee
+            fail()
+
+    with pytest.warns(GraphWarning, match="runs anew"):
+        chain(node, retry_policy=AT_ONCE).compile(log).invoke({}, T)
+    assert bank.calls == ["ann", "bob"]
+
+
+@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
+def test_a_paused_subgraph_goes_on_after_an_edit_and_then_through_any_crash(log, bank):
+    builder = pays_each(paying(bank, asks=True))
+    app = builder.compile(log)
+    app.invoke({"value": ["ann"]}, T)
+    app.update_state(T, {"value": ["anne"]})
+    with pytest.warns(GraphWarning, match="goes on with the input that it had"):
+        app.invoke(Command(resume=True), T)
+    assert app.invoke(Command(resume=True), T)["out"] == ["ann"]
+    assert app.replay(log, "t").ok
+    for cut in prefixes(log):
+        if any(event.kind == "interrupt_answered" for event in cut.events("t")):
+            builder.compile(cut).invoke(None, T)
+    assert bank.calls == ["ann"]
+
+
+@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
+def test_a_paused_call_that_is_pushed_back_is_an_error_with_a_cure(log, bank):
+    app = pays_each(paying(bank, asks=True)).compile(log)
+    app.invoke({"value": ["ann"]}, T)
+    app.update_state(T, {"value": ["cy", "ann"]})
+    with pytest.raises(InvalidUpdateError, match="so that the new call comes last"):
+        app.invoke(Command(resume=True), T)
+    app.update_state(T, {"value": ["ann", "cy"]})
+    app.invoke(None, T)
+    app.invoke(Command(resume=True), T)
+    assert app.invoke(Command(resume=True), T)["out"] == ["ann", "cy"]
+    assert bank.calls == ["ann", "cy"]
+
+
+@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
+def test_subgraphs_that_ask_get_through_though_their_input_varies(log, bank):
+    inner, attempts = paying(bank, asks=True), []
+
+    def node(state):
+        attempts.append(True)
+        for payee in "ann", "bob":
+            inner.invoke({"value": payee, "items": [len(attempts)]})
+
+    app = chain(node).compile(log)
+    for given in {}, Command(resume=True), Command(resume=True):
+        app.invoke(given, T)
+    assert (app.get_state(T).next, bank.calls) == ((), ["ann", "bob"])
+
+
+def graph_of(node, label, checkpointer=None, **options):
+    builder = StateGraph(State).add_node(label, node).add_edge(START, label)
+    return builder.compile(checkpointer, **options)
+
+
+def side_by_side(graphs, order):
+    async def node(state):
+        done = []
+
+        async def one(name):
+            await soon(lambda: len(done) == order.index(name))
+            done.append((await graphs[name].ainvoke({"value": 5}))["out"])
+            return done[-1]
+
+        results = await asyncio.gather(*map(one, sorted(order)))
+        return {"out": results, "items": [interrupt("close?")]}
+
+    return chain(node)
+
+
+@pytest.mark.parametrize("checkpointer", [None, False], ids=["logged", "unlogged"])
+@pytest.mark.parametrize("first", [["charge", "refund"], ["charge"]], ids=len)
+def test_two_unnamed_graphs_with_one_input_keep_their_own_results(log, bank, first, checkpointer):
+    move = effect(lambda kind: bank.pay(kind) and kind, name="move")
+    graphs = {
+        kind: graph_of(lambda state, kind=kind: {"out": move(kind)}, kind, checkpointer)
+        for kind in ("charge", "refund")
+    }
+    asyncio.run(side_by_side(graphs, first).compile(log).ainvoke({}, T))
+    app = side_by_side(graphs, ["refund", "charge"]).compile(log)
+    assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ["charge", "refund"]
+    assert bank.calls == ["charge", "refund"]
+
+
+def test_two_graphs_that_the_log_cannot_tell_apart_need_names(log):
+    nodes = {"charge": lambda state: {"out": "charge"}, "refund": lambda state: {"out": "refund"}}
+    alike = {kind: graph_of(node, "do") for kind, node in nodes.items()}
+    with pytest.raises(InvalidUpdateError, match=r"compile\(name="):
+        asyncio.run(side_by_side(alike, ["charge", "refund"]).compile(log).ainvoke({}, T))
+    named = {kind: graph_of(node, "do", name=kind) for kind, node in nodes.items()}
+    asyncio.run(side_by_side(named, ["charge", "refund"]).compile(log).ainvoke({}, T))
+    app = side_by_side(named, ["refund", "charge"]).compile(log)
+    assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ["charge", "refund"]
