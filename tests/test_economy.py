@@ -123,6 +123,7 @@ TAKING_TURNS = {
     "arguments and results": each_history(echo),
     "twelve conversations": each_history(model, 12),
     "a long result and a short one": lambda s: echo(histories(s)[0]) and echo("ok") and None,
+    "a history and its last part": each_history(lambda h: model(h[-5:]) and model(h), 1),
     "a key that lasts one step": lambda s: {"brief": histories(s)[0]},
     "an Overwrite": lambda s: {"replaced": ep.Overwrite(histories(s)[0])},
     "one entry of a merged dict": lambda s: {"files": {"chat": histories(s)[0]}},

@@ -31,8 +31,12 @@ def choose(text: bytes, recent: Mapping[str, Held], name: str) -> tuple[int, boo
     while (key := lane_of(name, lane := len(names) + 1)) in recent:
         old = spelled(recent[key][0])
         names[key], weights[lane], found[lane] = lane, len(old), _samples_found(old, text)
-        if found[lane] == _SAMPLES:
+        if _has_grown(old, text, found[lane]):
             return lane, True
+    if name in recent:  # It may have begun as a light value. It stays until another displaces it.
+        old = spelled(recent[name][0])
+        if _has_grown(old, text, _samples_found(old, text)):
+            return 0, True
     # It goes on from a lane's value if it keeps most of it, which a mere excerpt does not.
     if kept := [lane for lane in found if 2 * found[lane] > _SAMPLES]:
         return max(kept, key=lambda lane: found[lane] * weights[lane]), True
@@ -43,6 +47,10 @@ def choose(text: bytes, recent: Mapping[str, Held], name: str) -> tuple[int, boo
     elif len(names) >= _LANES:
         lane = next(names[key] for key in recent if key in names)  # the least recently used
     return lane, bool(found.get(lane))
+
+
+def _has_grown(old: bytes, new: bytes, found: int) -> bool:
+    return found >= _SAMPLES - 1 and 2 * len(old) > len(new)
 
 
 def _samples_found(old: bytes, new: bytes) -> int:

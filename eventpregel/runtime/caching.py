@@ -80,7 +80,6 @@ def cached(
     entry = (name, who.text, digest(tree))
     call = LOOK_UP.call(scope, (), {"name": name, "key": entry[2]})
     opened = yield from scope.journal.open(call)
-    # A result that took several attempts may rest on an answer, which is for its own thread only.
     is_first_attempt = isinstance(opened, Live)
     if isinstance(opened, Live):
         hit = encode(scope.journal.codec, cache._get(entry), "the cached result", name)
@@ -90,7 +89,8 @@ def cached(
     if found:
         return found[0], True
     result = yield from compute
-    if is_first_attempt:
+    # An answer is for its own thread only, and so is a result that may rest on one.
+    if is_first_attempt or not (scope.journal.is_replay or scope.journal.may_have_asked()):
         cache._set(entry, result, policy.ttl, who.holds)
     return result, False
 

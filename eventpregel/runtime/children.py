@@ -1,8 +1,8 @@
 """Which of its task's earlier subgraph calls a call repeats.
 
 Like an effect, a call is known by its graph and its input, and one with another input is a new
-call. But a paused subgraph has to go on though its parent was edited, so a call that comes in its
-place takes it over. The log notes that, and later attempts do the same.
+call. But a subgraph that was paused or cut short has to go on, though its parent may have been
+edited, so the call that comes in its place takes it over. The log notes that, for later attempts.
 """
 
 from collections.abc import Hashable, Sequence
@@ -13,7 +13,7 @@ from eventpregel.core.commands import START
 from eventpregel.core.deltas import same
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import InvalidUpdateError
-from eventpregel.core.projection import IMPORTED, Task
+from eventpregel.core.projection import IMPORTED, Status, Task
 from eventpregel.core.trees import Tree
 from eventpregel.runtime.claims import Claims
 from eventpregel.runtime.outputs import complain
@@ -92,7 +92,8 @@ class Children(Claims):
         is_imported = IMPORTED in self.writer.thread.graphs[child.graph].outline
         if child.taken_over or ((new.by_position or is_imported) and new.in_order):
             return first
-        goes_on = self._paused(first)
+        status = self._status(first)
+        goes_on = status == "paused" or (new.in_order and status in ("running", "cancelled"))
         if not (is_expected or new.by_position) and (goes_on or new.in_order):
             self._warn(new, goes_on)
         return first if goes_on else None
@@ -109,7 +110,7 @@ class Children(Claims):
     def _check_not_displaced(self, new: ChildCall) -> None:
         if self._with_input(self._of_its_graph(self._taken_over, new), new.given) is not None:
             raise InvalidUpdateError(
-                f"In node {self.task.node!r}, a paused call of the subgraph"
+                f"In node {self.task.node!r}, an unfinished call of the subgraph"
                 f" {new.run.program.name!r} went on in the place of a new call that now comes"
                 " before it. Edit the state so that the new call comes last, and go on."
             )
@@ -135,5 +136,8 @@ class Children(Claims):
         )
 
     def _paused(self, call: str) -> bool:
+        return self._status(call) == "paused"
+
+    def _status(self, call: str) -> Status:
         frame = self.writer.thread.frames.get(self.task.children[call].ns)
-        return frame is not None and frame.status == "paused"
+        return "done" if frame is None else frame.status

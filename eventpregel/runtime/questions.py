@@ -57,6 +57,10 @@ class Questions(Claims):
                 return found.answer
         return self._pause_on(found)
 
+    def may_have_asked(self) -> bool:
+        """Whether the task has ever asked, or has called a subgraph that could."""
+        return bool(self.task.questions or self.task.children)
+
     def refuse_answer(self, scope: str, value: Tree, error: Exception) -> NoReturn:
         """The answer that `ask` just gave is invalid: open its question again, and say why."""
         self._complaint = error

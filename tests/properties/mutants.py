@@ -176,8 +176,8 @@ MUTANTS = [
     Mutant(
         "a write repeats the whole value that it adds to",
         "core/packing.py",
-        "if size > WORTH_A_DELTA:",
-        "if size < 0:",
+        "if size > WORTH_A_DELTA and",
+        "if size < 0 and",
         "reading",
     ),
     Mutant(

@@ -156,7 +156,7 @@ def test_a_caller_killed_in_mid_call_goes_on_where_its_subgraph_got(on_ray, log,
     inner = two_steps(lambda state: {"out": [marks.add("first")]}, second)
 
     def outer(state):
-        return {"out": inner.invoke({"given": os.getpid()})["out"]}
+        return {"out": inner.invoke({"given": effect(os.getpid)()})["out"]}
 
     assert invoke(on_ray(side_by_side(outer)), {"given": 1})["out"] == [1, "second"]
     assert marks.all() == ["first", "second"]

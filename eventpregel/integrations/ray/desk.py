@@ -119,6 +119,9 @@ class Desk:
 
     # The journal
 
+    async def on_may_have_asked(self) -> bool:
+        return self._journal.may_have_asked()
+
     async def on_count(self, scope: str, what: str) -> int:
         return self._journal.count(scope, what)
 

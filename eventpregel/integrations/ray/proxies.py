@@ -39,13 +39,18 @@ class RemoteJournal(Journal):
     def count(self, scope: str, what: str) -> int:
         return self._line.call("count", scope, what)  # type: ignore[no-any-return]
 
+    def may_have_asked(self) -> bool:
+        return self._line.call("may_have_asked")  # type: ignore[no-any-return]
+
     def identify(self, call: EffectCall) -> EffectCall:
         if not self.writer.durable:
-            call = attrs.evolve(call, args=None, digest=digest(_by_content(call.args)))
+            call = attrs.evolve(call, digest=digest(_by_content(call.args)))
         self._calls += 1
         return attrs.evolve(call, id=self._line.call("identify", attrs.evolve(call, args=None)))
 
     def open(self, call: EffectCall) -> Flow[Served | Live]:
+        if not self.writer.durable:  # Nothing will store the arguments, and they may not pickle.
+            call = attrs.evolve(call, args=None)
         reply: tuple[Served | Live, EffectRecord] = yield from self._line.request(
             "open", call, self._is_aside()
         )
