@@ -1,19 +1,18 @@
 """Node and task results kept across runs. A look-up is an effect, so replay needs no cache."""
 
-import inspect
 import threading
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 from cachetools import TLRUCache
 
 from eventpregel.core.digest import digest
 from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.effects import Effect, place_of
+from eventpregel.runtime.effects import Effect
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.journal import Live, Served
+from eventpregel.runtime.origins import Identity
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.policies import CachePolicy
 from eventpregel.runtime.scope import Scope
@@ -22,25 +21,6 @@ if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
 
 LOOK_UP = Effect("cache.get")
-
-
-class Identity(NamedTuple):
-    """Which function a result is of. Two from one factory differ in the values that they carry."""
-
-    text: str
-    holds: Sequence[Any] = ()  # the objects whose addresses are in the text, and must stay theirs
-
-
-def identity_of(function: Any) -> Identity:
-    carried = [function]
-    if inspect.ismethod(function):
-        carried = [function.__self__]
-    elif inspect.isfunction(function):
-        carried = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # It is not set yet.
-                carried.append(cell.cell_contents)
-    return Identity(f"{place_of(function)}:{list(map(id, carried))}", carried)
 
 
 class InMemoryCache:
@@ -99,6 +79,6 @@ def through_cache(attempt: "Attempt", policy: CachePolicy, compute: Flow[Any]) -
     node, given = attempt.node, attempt.input()
     key = given if policy.key_func is None else policy.key_func(given)
     result, attempt.was_cached = yield from cached(
-        attempt.scope, node.name, identity_of(node.source), key, policy, compute
+        attempt.scope, node.name, node.identity, key, policy, compute
     )
     return result

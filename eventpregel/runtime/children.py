@@ -37,12 +37,14 @@ class Children(Claims):
     def __init__(self, run: "Run", task: Task, attempt: int) -> None:
         super().__init__(run, task, attempt)
         self._taken_over: list[str] = []
+        self._passed: set[str] = set()  # A new call has come in the place of each.
         self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
 
     def claim_child(self, new: ChildCall) -> tuple[str, bool]:
         """The call's id, and whether it takes over an earlier call that had another input."""
         with self.writer.lock:
-            if not new.in_order:
+            may_repeat = self.writer.durable or self.run.program.nodes[self.task.node].retry
+            if may_repeat and not new.in_order:
                 self._check_distinct(new)
             children, taken = self.task.children, set().union(*self._claimed.values())
             free = self._of_its_graph([call for call in children if call not in taken], new)
@@ -83,7 +85,7 @@ class Children(Claims):
 
     def _in_place_of(self, free: list[str], new: ChildCall) -> str | None:
         """The call that `new` goes on with, although none had its input."""
-        is_expected = self._has_new_answers()
+        free, is_expected = [c for c in free if c not in self._passed], self._has_new_answers()
         if is_expected:
             free = [call for call in free if self._paused(call)]  # The rest had the old answers.
         if not free or not (new.in_order or len(free) == 1):
@@ -96,6 +98,8 @@ class Children(Claims):
         goes_on = status == "paused" or (new.in_order and status in ("running", "cancelled"))
         if not (is_expected or new.by_position) and (goes_on or new.in_order):
             self._warn(new, goes_on)
+        if new.in_order and not goes_on:
+            self._passed.add(first)
         return first if goes_on else None
 
     def _warn(self, new: ChildCall, goes_on: bool) -> None:

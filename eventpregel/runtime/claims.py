@@ -5,12 +5,15 @@ calls so far, and each attempt *claims* them as its code meets them again.
 """
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from eventpregel.core.projection import Task
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
+
+NAMES: Final = "names"
+"""No scope of code: what is counted in it lasts from one attempt to the next."""
 
 
 class Claims:

@@ -12,8 +12,10 @@ import attrs
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import LiveCallError, LogError, UnstorableValueError
 from eventpregel.core.trees import Codec, Tree
+from eventpregel.runtime.claims import NAMES
 from eventpregel.runtime.flow import Call, Flow, Request, adrive, current_task, drive
-from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
+from eventpregel.runtime.journal import EffectCall, Journal, Live, Served, keyed
+from eventpregel.runtime.origins import place_of
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import CURRENT, SCOPE_KEY, Runtime, Scope, require_scope
 from eventpregel.runtime.signals import GraphInterrupt
@@ -73,6 +75,9 @@ class Effect:
         """
         named, fresh = self._logged(args, kwargs), codec.decode(call.args)
         copies = {id(named[name]): copy for name, copy in fresh.items() if name in named}
+        for value in named.values():
+            if isinstance(value, BaseException):  # A copy would have no traceback.
+                copies[id(value)] = value
         if args and (rest := self._rest()) in named:
             copies.update(zip(map(id, named[rest]), fresh[rest], strict=False))
         return (
@@ -88,8 +93,11 @@ class Effect:
         return next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
 
     def _check_namesakes(self, scope: Scope, key: str) -> None:
-        count = functools.partial(scope.journal.count, scope.path)
-        if not count(f"{self.name}#{key}@{self.origin}") and count(f"{self.name}#{key}"):
+        count, call = (
+            functools.partial(scope.journal.count, NAMES),
+            keyed(scope.path, self.name, key),
+        )
+        if not count(f"{call}@{self.origin}") and count(call):
             raise TypeError(
                 f"Two effects are named {self.name!r} and have the key {key!r}, so the second would"
                 " get the result of the first. Give each a name=."
@@ -104,7 +112,7 @@ class Effect:
 
     def _key_text(self, scope: Scope, key: object) -> str | None:
         """The same for equal keys in every process, which `str` of a dict or an object is not."""
-        if key is None or type(key) in (str, int):
+        if key is None or type(key) in (str, int) or type(key).__module__ == "uuid":
             return None if key is None else str(key)
         where = f"the key of {self.name}()", scope.attempt.node.name
         return digest(encode(scope.journal.codec, key, *where))
@@ -124,13 +132,6 @@ class Effect:
             elif position or name not in SELF:
                 named[name] = value
         return named
-
-
-def place_of(function: Any) -> str:
-    """Where a function was written."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    line = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
-    return f"{getattr(function, '__module__', '')}:{line}"
 
 
 def describe(function: Callable[..., Any], name: str | None, **options: Any) -> Effect:

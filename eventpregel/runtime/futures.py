@@ -11,7 +11,7 @@ import attrs
 
 from eventpregel.core.ids import new_seed
 from eventpregel.core.trees import Codec, Tree
-from eventpregel.runtime.caching import Identity, cached, identity_of
+from eventpregel.runtime.caching import cached
 from eventpregel.runtime.effects import (
     SELF,
     Effect,
@@ -31,6 +31,7 @@ from eventpregel.runtime.flow import (
     drive,
 )
 from eventpregel.runtime.journal import EffectCall, Live, Served
+from eventpregel.runtime.origins import Identity, identity_of
 from eventpregel.runtime.policies import (
     CachePolicy,
     Retries,

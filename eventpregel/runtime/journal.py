@@ -1,6 +1,7 @@
 """The effects of one attempt: which are served from the log, and which are made and logged."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from itertools import filterfalse
@@ -16,6 +17,7 @@ from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
 from eventpregel.log.ledger import Ledger, Segment
 from eventpregel.runtime.children import Children
+from eventpregel.runtime.claims import NAMES
 from eventpregel.runtime.flow import Commit, Flow, Join
 from eventpregel.runtime.questions import Questions
 from eventpregel.runtime.scope import HANDLER
@@ -99,6 +101,7 @@ class Journal(Questions, Children):
     def follow(self, earlier: "Journal") -> None:
         """An attempt that timed out may have left calls running."""
         self.in_flight, self._held = earlier.in_flight, earlier._held
+        self._counts[NAMES] = earlier._counts.get(NAMES, Counter())
 
     @property
     def uses_cache(self) -> bool:
@@ -119,11 +122,17 @@ class Journal(Questions, Children):
         else:
             # A key stands for one call, until that call fails and the node itself tries again.
             found, failed = _stem(call), {raised.call for raised in self._raised}
-            while found in failed and found in self._claims(call.scope):
+            while (found in failed and found in self._claims(call.scope)) or (
+                call.scope == HANDLER and self._was_retried_by_node(found)
+            ):
                 found = short_id(found)
         self._calls += 1
         self._claims(call.scope).add(found)
         return attrs.evolve(call, id=found)
+
+    def _was_retried_by_node(self, call: str) -> bool:
+        again = self.task.effects.get(short_id(call))
+        return again is not None and (again.scope != HANDLER or again.starts > 1)
 
     def hold(self, call: str) -> Flow[Callable[[], None]]:
         """Wait until nobody else is making this very call. Returns how to let the next one in."""
@@ -306,8 +315,12 @@ class Journal(Questions, Children):
 
 
 def _stem(call: EffectCall) -> str:
-    """A key means the same call to a node and to its error handler."""
-    return short_id(f"{'' if call.scope == HANDLER else call.scope}/{call.name}#{call.key}")
+    return keyed(call.scope, call.name, call.key)
+
+
+def keyed(scope: str, name: str, key: str | None) -> str:
+    """The id of a keyed call. A key means the same to a node and to its error handler."""
+    return short_id(f"{'' if scope == HANDLER else scope}/{name}#{key}")
 
 
 def causes_of(error: BaseException, *, implicit: bool) -> set[int]:

@@ -95,13 +95,14 @@ def _go_back(run: Run, place: checkpoints.Place, resume: Any) -> None:
 
 def _refuse_repeat(run: Run, writer: LogWriter, since: int, answers: Mapping[str, Any]) -> None:
     """An approval that is sent twice with its checkpoint must not make its payment twice."""
-    ledger, name, given = writer.ledger, writer.thread.thread, {}
+    ledger, name, given = writer.ledger, writer.thread.thread, set()
     for row in ledger.database.read(name, since, kind=InterruptAnswered.kind):
         if isinstance(body := ledger.body(row), InterruptAnswered) and body.id in answers:
-            given[body.id] = digest(resolve(body, ledger.project(name, row[1]))["answer"])
-    if given == {key: digest(encode(run.codec, a, "resume", None)) for key, a in answers.items()}:
+            given.add((body.id, digest(resolve(body, ledger.project(name, row[1]))["answer"])))
+    again = {(key, digest(encode(run.codec, a, "resume", None))) for key, a in answers.items()}
+    if again <= given and run.options.tap is None:
         raise UnknownInterruptError(
-            f"Thread {name!r} has already had this very answer to question {min(given)!r}. To run"
+            f"Thread {name!r} has already had this very answer to question {min(answers)!r}. To run"
             " on from it again, fork the thread at the question, and answer the fork."
         )
 

@@ -18,6 +18,7 @@ from eventpregel.core.topology import Topology
 from eventpregel.core.trees import TAG, Codec, Tree
 from eventpregel.log.codec import ValueCodec
 from eventpregel.runtime.flow import Flow
+from eventpregel.runtime.origins import Identity, identity_of
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
 
 if TYPE_CHECKING:
@@ -102,6 +103,12 @@ class Node:
     """The function to call, if there is nothing more to running the node than that."""
     blocks: bool = attrs.field(init=False)
     """Whether all its code is blocking, so that one thread can see a task through."""
+    identity: Identity = attrs.field(init=False)
+    """What a cache knows it by."""
+
+    @identity.default
+    def _identity(self) -> Identity:
+        return identity_of(self.source) if self.cache else Identity("")
 
     @direct.default
     def _direct(self) -> Callable[[Any], Any] | None:

@@ -56,7 +56,7 @@ class Cursor:
 
     values: Values
     _mirrors: dict[str, _Mirror] = attrs.Factory(dict)
-    _recent: dict[tuple[str, ...], Held] = attrs.Factory(dict)
+    _recent: dict[tuple[Any, ...], Held] = attrs.Factory(dict)
 
     def copy(self) -> Self:
         mirrors = {ns: mirror.copy() for ns, mirror in self._mirrors.items()}
@@ -114,7 +114,8 @@ class Cursor:
             mirror.channels[key] = self.values.add(tree, old, mirror.written.get(key))
 
     def _shown(self, stored: Entry, whole: Entry, mirror: _Mirror) -> Iterator[Shown]:
-        place = (stored.get("node") or stored.get("graph", ""), stored.get("name", ""))
+        who = stored.get("node") or stored.get("graph", "")
+        place = who, stored.get("name", ""), stored.get("lane", 0)
         for role in _SINGLE:
             if role in stored or _is_none(role, whole):
                 yield role, "", self._add((role, *place), stored.get(role), whole[role]).number
@@ -126,16 +127,17 @@ class Cursor:
 
     def _output(self, stored: Entry, whole: Entry, mirror: _Mirror) -> Iterator[Shown]:
         writes = zip(stored.get("writes", ()), whole.get("writes", ()), strict=True)
-        for (key, packed), (_, tree) in writes:
-            name = ("write", mirror.graph, stored.get("node", ""), key)
+        for (key, packed, *lane), (_, tree) in writes:
+            name = ("write", key, *(lane or (mirror.graph, stored.get("node", ""))))
             held = mirror.written[key] = self._add(name, packed, tree, mirror.channels.get(key))
             yield "write", key, held.number
         routes = zip(stored.get("routes", ()), whole.get("routes", ()), strict=True)
         for packed, route in routes:
             if len(route) == 3:
-                yield "send", route[1], self._add(("send", route[1]), packed[2], route[2]).number
+                name = ("send", route[1], *packed[3:])
+                yield "send", route[1], self._add(name, packed[2], route[2]).number
 
-    def _add(self, name: tuple[str, ...], packed: Tree, tree: Tree, *bases: Held | None) -> Held:
+    def _add(self, name: tuple[Any, ...], packed: Tree, tree: Tree, *bases: Held | None) -> Held:
         # What the log stores whole, the page can afford to store whole.
         is_delta = type(packed) is dict and packed.get(TAG) == "ref"
         similar = (*bases, self._recent.get(name)) if is_delta else ()

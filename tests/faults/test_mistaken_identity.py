@@ -1,5 +1,6 @@
 """One call is never taken for another, nor the same call for a new one."""
 
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -97,6 +98,30 @@ def test_a_key_means_the_same_to_a_node_and_its_error_handler(log, bank):
     assert app.compile().replay(log, "t").ok
 
 
+def test_a_handlers_namesake_is_not_served_the_nodes_result(log):
+    charge = ep.effect(lambda order: "charged", key=lambda order: order)
+    refund = ep.effect(lambda order: "refunded", key=lambda order: order)
+    app = chain(lambda state: charge("A") / 0, error_handler=lambda state: {"out": refund("A")})
+    with pytest.raises(TypeError, match="Give each a name="):
+        app.compile(log).invoke({}, T)
+
+
+def test_a_handler_is_served_the_last_try_of_its_nodes_keyed_call(log, bank):
+    pay = ep.effect(bank.pay, key=lambda order: order)
+    bank.fail_with(OSError())
+
+    def node(state):
+        with suppress(OSError):
+            pay("A")
+        pay("A")
+        raise ValueError
+
+    app = chain(node, error_handler=lambda state: {"out": pay("A")}).compile(log)
+    assert app.invoke({}, T)["out"].startswith("receipt")
+    assert bank.calls == ["A", "A"]
+    assert app.replay(log, "t").ok
+
+
 def test_an_approval_sent_twice_with_its_checkpoint_pays_once(log, bank):
     pay = ep.effect(bank.pay)
     app = chain(lambda state: {"out": ep.interrupt("pay?") and pay(10)}).compile(log)
@@ -109,6 +134,8 @@ def test_an_approval_sent_twice_with_its_checkpoint_pays_once(log, bank):
             app.invoke(ep.Command(resume=resume), asked.config)
     assert (bank.calls, hashes(log)) == ([10], before)
     assert app.invoke(ep.Command(resume=False), asked.config)["out"] is False
+    with pytest.raises(ep.UnknownInterruptError, match="already had this very answer"):
+        app.invoke(ep.Command(resume=True), asked.config)
 
 
 def test_a_doubt_inside_a_task_replays(log):
@@ -142,6 +169,19 @@ def test_a_cache_tells_two_functions_of_one_factory_apart():
     wanted = ["EUR", "USD", "EUR"]
     assert [cached(rate(each), cache).invoke({})["out"] for each in wanted] == wanted
     assert calls == ["EUR", "USD"]
+
+
+def test_a_cached_node_may_count_its_own_calls():
+    calls = 0
+
+    def node(state):
+        nonlocal calls
+        calls += 1
+
+    app = cached(node, ep.InMemoryCache())
+    for _ in range(3):
+        app.invoke({})
+    assert calls == 1
 
 
 def test_a_cached_method_needs_a_key():

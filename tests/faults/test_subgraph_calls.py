@@ -105,6 +105,28 @@ def test_subgraphs_that_ask_get_through_though_their_input_varies(log, bank):
     assert (app.get_state(T).next, bank.calls) == ((), ["ann", "bob"])
 
 
+@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
+def test_a_paused_call_is_reached_past_a_finished_one_that_runs_anew(log, bank):
+    pay, attempts = effect(bank.pay), []
+
+    def settle(state):
+        pay(state["value"])
+        if state["value"] == "bob":
+            interrupt("send a receipt?")
+
+    inner = chain(settle).compile()
+
+    def node(state):
+        attempts.append(True)
+        for payee in "ann", "bob":
+            inner.invoke({"value": payee, "items": [len(attempts)]})
+
+    app = chain(node).compile(log)
+    app.invoke({}, T)
+    app.invoke(Command(resume=True), T)
+    assert (app.get_state(T).next, bank.calls) == ((), ["ann", "bob", "ann"])
+
+
 def graph_of(node, label, checkpointer=None, **options):
     builder = StateGraph(State).add_node(label, node).add_edge(START, label)
     return builder.compile(checkpointer, **options)

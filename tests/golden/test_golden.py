@@ -10,9 +10,10 @@ from typing import Literal, get_args, get_origin
 import attrs
 import pytest
 
-from eventpregel import Command, EventLog
+from eventpregel import Command, EventLog, why
 from eventpregel.core.events import KINDS
 from eventpregel.log.codec import basics, objects, standard
+from eventpregel.viewer import render
 from tests.golden import graphs
 from tests.golden.make import main, on
 from tests.golden.readings import readings
@@ -97,6 +98,13 @@ def test_a_recording_replays(log):
 
 def test_a_thread_at_a_breakpoint_goes_on(log):
     assert graphs.deltas().compile(log).invoke(None, on("deltas"))["items"] == ["left", "join"]
+
+
+def test_every_thread_can_be_shown_and_explained(log):
+    for thread in log.threads():
+        assert "<html" in render(log, thread)
+        for key in log.state(thread):
+            assert why(log, thread, key).key == key
 
 
 def rows(folders, query):

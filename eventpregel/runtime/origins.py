@@ -1,0 +1,37 @@
+"""Telling apart functions that have one name."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from eventpregel.core.ids import long_id
+from eventpregel.log.codec.decoder import SCALARS
+
+
+class Identity(NamedTuple):
+    """Which function a result is of. Two from one factory differ in the values that they carry."""
+
+    text: str
+    holds: Sequence[Any] = ()  # the objects whose addresses are in the text, and must stay theirs
+
+
+def place_of(function: Any) -> str:
+    """Where a function was written."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    line = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    return f"{getattr(function, '__module__', '')}:{line}"
+
+
+def identity_of(function: Any) -> Identity:
+    carried = [function]
+    if inspect.ismethod(function):
+        carried = [function.__self__]
+    elif inspect.isfunction(function):
+        carried = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # It is not set yet.
+                carried.append(cell.cell_contents)
+    parts = [each if type(each) in SCALARS else [id(each)] for each in carried]
+    holds = [each for each in carried if type(each) not in SCALARS]
+    return Identity(long_id(f"{place_of(function)}:{parts}"), holds)
