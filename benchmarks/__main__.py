@@ -37,8 +37,8 @@ COMPARISONS = {
     "chat-no-role": Comparison("the chat, its dicts without `role`", "turn", None, BOTH, rounds=3),
     "chat-langchain": Comparison("the chat with LangChain messages", "turn", 5, BOTH, rounds=3),
     "start-up": Comparison("process start to first result", "run", 5),
-    "postgres-1": Comparison("the loop on PostgreSQL, 1 worker", "step", 3, rounds=5),
-    "postgres-4": Comparison("the loop on PostgreSQL, 4 workers", "step", 3, rounds=5),
+    "postgres-1": Comparison("the loop on PostgreSQL, 1 worker", "step", 3),
+    "postgres-4": Comparison("the loop on PostgreSQL, 4 workers", "step", 3),
 }
 BESIDE = {
     "bare-commit": ("a step with fsync, against a bare SQLite commit", 1.7),

@@ -7,7 +7,7 @@ import attrs
 
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import InvalidUpdateError, UnstorableValueError
-from eventpregel.core.events import Source, VersionsBumped, Write
+from eventpregel.core.events import Source, VersionsBumped
 from eventpregel.core.fold import writes_by_key
 from eventpregel.core.merging import Merged, describe, merge
 from eventpregel.core.planner import take_match
@@ -39,7 +39,7 @@ class Barrier:
         """Apply the finished tasks: all of a step, or (`partial`) those that an edit finds done."""
         authors = frame.finished()
         if len(authors) == 1 and source == "loop" and not (untracked or self.check):
-            taken = self._taken(authors[0].writes or ())
+            taken = self.taken(authors[0].writes or ())
             if taken is not None and not (self.topology.subscribers and _is_woken(authors[0])):
                 bumps = {}
                 for key in taken:
@@ -81,17 +81,8 @@ class Barrier:
                     changed[key] = merged.shown
         return changed
 
-    def preview_own(
-        self, frame: Frame, task: Task, writes: Sequence[Write], *, age: bool
-    ) -> dict[str, Tree]:
-        """`preview` for a task that has not yet logged these writes."""
-        taken = self._taken(writes)
-        if taken is not None:
-            return taken
-        return self.preview(frame, [Task(task.id, task.node, (), writes)], age=age)
-
-    def _taken(self, writes: Sequence[Any]) -> dict[str, Tree] | None:
-        """The usual step, which needs no channel to be asked: plain keys, each written once."""
+    def taken(self, writes: Sequence[Any]) -> dict[str, Tree] | None:
+        """`preview` for the usual step, which asks no channel: plain keys, each written once."""
         taken, plain = {}, self.topology.plain
         for key, tree in writes:
             if key not in plain or key in taken:

@@ -40,7 +40,7 @@ def fold(thread: Projection, event: ev.Body) -> None:
 
     Before a `Branched`, the caller swaps in the projection of the event that it names.
     """
-    _RULES[type(event)](thread, event)
+    RULES[type(event)](thread, event)
 
 
 def _graph_declared(thread: Projection, event: ev.GraphDeclared) -> None:
@@ -287,8 +287,8 @@ def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
             del frame.tasks[author.id]
             if author.children:
                 _release(thread, author)
-    for node, channel in event.woke:
-        agenda.append(Due(node, "channel", channel))
+    if event.woke:
+        agenda += [Due(node, "channel", channel) for node, channel in event.woke]
 
     if closes_tasks:
         _note_authors(frame, nodes)
@@ -314,7 +314,7 @@ def _drop_displaced(thread: Projection, frame: Frame, event: ev.VersionsBumped) 
 def _note_authors(frame: Frame, nodes: list[str]) -> None:
     """Record who wrote the agenda. A step that an edit splits has authors at several barriers."""
     frame.ran = [*frame.ran, *nodes] if frame.halfway else nodes
-    frame.halfway = bool(frame.tasks)
+    frame.halfway = len(frame.tasks) > 0
 
 
 def _after_intent(thread: Projection, frame: Frame, intent: Intent) -> None:
@@ -388,7 +388,7 @@ def _with_write(op: list[Any], writes: Sequence[Tree]) -> list[Any]:
     return [*op[:-1], write]
 
 
-_RULES: Final[Mapping[type[ev.Body], Callable[[Projection, Any], None]]] = {
+RULES: Final[Mapping[type[ev.Body], Callable[[Projection, Any], None]]] = {
     ev.GraphDeclared: _graph_declared,
     ev.RunStarted: _run_started,
     ev.StepPlanned: _step_planned,

@@ -27,10 +27,13 @@ _EVENTS = (
     """CREATE INDEX events_branched ON events (thread, "offset") WHERE kind = 'branched'""",
     f"""CREATE OR REPLACE FUNCTION eventpregel_at_head() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN
-        IF NEW."offset" = 0 OR EXISTS (
-            SELECT FROM events WHERE thread = NEW.thread AND "offset" = NEW."offset" - 1
+        IF NOT EXISTS (
+            SELECT FROM added WHERE "offset" <> 0 AND NOT EXISTS (
+                SELECT FROM events WHERE thread = added.thread AND "offset" = added."offset" - 1
+                OFFSET 0  -- one look-up in the index for each row, never a join
+            )
         ) THEN
-            RETURN NEW;
+            RETURN NULL;
         END IF;
         RAISE 'events are append-only: not at the head of the thread'
             USING ERRCODE = '{NOT_AT_HEAD}';
@@ -50,8 +53,8 @@ _EVENTS = (
             RAISE 'the writer has lost its lock' USING ERRCODE = '{LEASE_LOST}';
         END IF;
     END $$""",
-    """CREATE TRIGGER events_at_head BEFORE INSERT ON events
-    FOR EACH ROW EXECUTE FUNCTION eventpregel_at_head()""",
+    """CREATE TRIGGER events_at_head AFTER INSERT ON events REFERENCING NEW TABLE AS added
+    FOR EACH STATEMENT EXECUTE FUNCTION eventpregel_at_head()""",
     """CREATE TRIGGER events_no_change BEFORE UPDATE OR DELETE OR TRUNCATE ON events
     FOR EACH STATEMENT EXECUTE FUNCTION eventpregel_no_change()""",
 )

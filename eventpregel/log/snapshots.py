@@ -38,7 +38,7 @@ _MAX_OPEN_ITEMS: Final = 64
 def is_due(thread: Projection, bytes_since: int, last_size: int) -> bool:
     """Whether the events since the last snapshot outweigh it, which keeps their total linear."""
     # In mid-run they only shorten recovery, so there they are spaced more widely.
-    floor = 2 * MIN_BYTES if thread.root.status == "running" else MIN_BYTES
+    floor = 4 * MIN_BYTES if thread.root.status == "running" else MIN_BYTES
     if bytes_since < max(floor, 2 * last_size):
         return False
     # Open tasks can share one large value, which a snapshot would spell out for each of them.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import Body, Branched
-from eventpregel.core.fold import fold
+from eventpregel.core.fold import RULES, fold
 from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Projection
@@ -41,7 +41,7 @@ class Writer:
                 self._record(body)
             else:
                 self.thread.offset += 1
-                fold(self.thread, body)
+                RULES[type(body)](self.thread, body)  # `fold`, a call sooner
             if self.watchers:
                 for watcher in self.watchers:
                     watcher(body, self.thread)

@@ -54,7 +54,7 @@ class Attempt:
         self._config: dict[str, Any] | None = None
         self.node: Node = run.program.nodes[task.node]
         self.step = run.frame.step + 1
-        self.first_began, self.began = time.time(), time.perf_counter()
+        self.first_began, self.began = time.time(), time.perf_counter_ns()
         self.on_loop = run.is_async and current_task() is not None
         self.path = "" if failure is None else HANDLER
         if (host := run.session.host) is not None:
@@ -109,7 +109,8 @@ class Attempt:
         reads = glimpse.reads if glimpse and glimpse.holds() else self.node.reads
         if task.triggers and task.triggers[0].sent:
             return run.overlay.arg(task.arg, run.codec)
-        return present(reads, run.reader.read(reads), run.frame.last_step - self.step)
+        state = run.reader.read(reads)
+        return state if reads.is_plain else present(reads, state, run.frame.last_step - self.step)
 
     def request(self, action: Action, given: Any, timeout: TimeoutPolicy | None = None) -> Request:
         """The request that calls user code, in the form that suits this attempt."""
@@ -237,13 +238,18 @@ class Attempt:
         writes = output.writes
         if reads is not router.reads:  # No reducer need run for a key that it does not read.
             writes = [write for write in writes if write[0] in reads.keys]
-        changed = run.barrier.preview_own(run.frame, self.task, writes, age=self.is_task)
+        changed = run.barrier.taken(writes)
+        if changed is None:
+            author = Task(self.task.id, self.task.node, (), writes)
+            changed = run.barrier.preview(run.frame, [author], age=self.is_task)
         if output.untracked:
             state = run.reader.read(reads, changed, run.overlay.values | dict(output.untracked))
         else:
             state = run.reader.read(reads, changed)
         try:
-            return present(reads, state, run.frame.last_step - self.step)
+            return (
+                state if reads.is_plain else present(reads, state, run.frame.last_step - self.step)
+            )
         except Exception:
             # Blame the write, if it is at fault.
             run.barrier.validate(

@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, suppress
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import attrs
 
@@ -151,8 +151,12 @@ async def _astep(flow: Flow[T], error: BaseException | None, *, stream: bool) ->
             resume, value = flow.throw, raised
 
 
-def drive(flow: Flow[T]) -> T:
-    return _step(flow)  # type: ignore[return-value]
+if TYPE_CHECKING:
+
+    def drive(flow: Flow[T]) -> T: ...
+
+else:
+    drive = _step
 
 
 async def adrive(flow: Flow[T]) -> T:

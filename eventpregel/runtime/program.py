@@ -56,6 +56,13 @@ class Reads:
     build: Callable[[dict[str, Any]], Any] | None = None
     managed: Mapping[str, Callable[[int], Any]] = attrs.Factory(dict)  # of the steps remaining
 
+    is_plain: bool = attrs.field(init=False)
+    """Whether a node gets the dict of the keys as it is."""
+
+    @is_plain.default
+    def _is_plain(self) -> bool:
+        return not (self.bare or self.build or self.managed)
+
 
 @attrs.frozen
 class Glimpse:

@@ -124,10 +124,11 @@ class Run:
     def bump(self, event: VersionsBumped) -> None:
         """Log a barrier."""
         self.writer.append(event)
-        if event.source != "loop":
-            self.reader.templates.clear()
-        elif self.reader.templates:
-            self.reader.refresh(event.channels)
+        if templates := self.reader.templates:
+            if event.source == "loop":
+                self.reader.refresh(event.channels)
+            else:
+                templates.clear()
 
     def reject(self, rejected: Rejected) -> Exception:
         """Log that writes were refused, which reopens their tasks. Returns the reason."""

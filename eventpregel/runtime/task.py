@@ -98,7 +98,7 @@ def wait_to_retry(run: "Run", delay: float) -> Flow[bool]:
 
 
 def _milliseconds(attempt: Attempt) -> float:
-    return int((time.perf_counter() - attempt.began) * 1e6) / 1000
+    return (time.perf_counter_ns() - attempt.began) // 1000 / 1000
 
 
 def log_writes(attempt: Attempt, output: Output) -> None:

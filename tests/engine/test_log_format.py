@@ -34,7 +34,7 @@ THREADS = ["t", "fork", "fork of fork", "clash", "function", "$deleted"]
 
 
 def test_the_fold_has_a_rule_for_each_kind():
-    assert set(fold._RULES) == set(KINDS.values())
+    assert set(fold.RULES) == set(KINDS.values())
 
 
 @pytest.mark.parametrize("kind", KINDS)
