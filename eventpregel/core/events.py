@@ -277,9 +277,5 @@ def _payload_function(cls: type[Body]) -> Callable[[Any], dict[str, Any]]:
     return function
 
 
-_payloads: Callable[[Any], Callable[[Any], dict[str, Any]]] = cache(_payload_function)
-
-
-def payload(body: Body) -> dict[str, Any]:
-    """The fields to store: all that are not at their default."""
-    return _payloads(type(body))(body)
+payload_of: Callable[[Any], Callable[[Any], dict[str, Any]]] = cache(_payload_function)
+"""For a class of event, the function that gives its fields to store: all not at their default."""

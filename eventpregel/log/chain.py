@@ -13,11 +13,15 @@ from eventpregel.log.database import Row
 GENESIS = ""
 """What stands for the previous hash at offset 0."""
 
+_SHA256 = sha256()
+
 
 def link(previous: str, thread: str, offset: int, kind: str, at: str, payload: bytes) -> str:
     """The hash of an event whose stored payload is these UTF-8 bytes."""
-    digest = sha256(payload).hexdigest()
-    return sha256(f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n{digest}".encode()).hexdigest()
+    inner, outer = _SHA256.copy(), _SHA256.copy()  # quicker than new ones
+    inner.update(payload)
+    outer.update(f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n{inner.hexdigest()}".encode())
+    return outer.hexdigest()
 
 
 @lru_cache(maxsize=1)

@@ -51,6 +51,7 @@ class Committer:
         self._queue: deque[Ticket] = deque()
         self._errands: list[tuple[Ticket, Future[None] | None]] = []
         self._writer: int | None = None
+        self._is_awaited = False
         self._background: threading.Thread | None = None
 
     def enqueue(self, batch: Batch) -> Ticket:
@@ -106,6 +107,7 @@ class Committer:
                 with self._mutex:
                     if self._writer is not None:
                         if not ticket.done:
+                            self._is_awaited = True
                             self._written.wait(_RECHECK)
                         continue
                     self._writer = me
@@ -114,11 +116,17 @@ class Committer:
                 if self._writer == me:
                     self._writer = None
                     with self._mutex:
-                        self._written.notify_all()
+                        if self._is_awaited:
+                            self._is_awaited = False
+                            self._written.notify_all()
 
     def _write_queue(self) -> None:
         queue = self._queue
-        if tickets := [t for t in queue.copy() if not (t.done or (t.tried and self._landed(t)))]:
+        tickets = []
+        for ticket in queue.copy():
+            if not (ticket.done or (ticket.tried and self._landed(ticket))):
+                tickets.append(ticket)
+        if tickets:
             self._write(tickets)
         while queue and queue[0].done:
             queue.popleft()
@@ -131,11 +139,12 @@ class Committer:
         return ticket.done
 
     def _write(self, tickets: list[Ticket]) -> None:
+        batches, failure = [], None
         for ticket in tickets:
             ticket.tried = True
-        failure = None
+            batches.append(ticket.batch)
         try:
-            self._database.write([ticket.batch for ticket in tickets])
+            self._database.write(batches)
         except Exception as error:
             failure = error
         if failure and len(tickets) > 1 and not isinstance(failure, _NO_BATCH_AT_FAULT):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import orjson
 
 from eventpregel.core.errors import LogError, UnstorableValueError
-from eventpregel.core.events import KINDS, Body, payload
+from eventpregel.core.events import KINDS, Body, payload_of
 from eventpregel.log.chain import check, damaged
 from eventpregel.log.database import Row, name_fault
 
@@ -13,7 +13,7 @@ MAX_EVENT_BYTES = 128 * 2**20
 
 
 def serialise(body: Body) -> bytes:
-    data = orjson.dumps(payload(body))
+    data = orjson.dumps(payload_of(type(body))(body))
     if len(data) > MAX_EVENT_BYTES:
         error = UnstorableValueError(
             f"{body.kind} event",

@@ -37,9 +37,10 @@ _MAX_OPEN_ITEMS: Final = 64
 
 def is_due(thread: Projection, bytes_since: int, last_size: int) -> bool:
     """Whether the events since the last snapshot outweigh it, which keeps their total linear."""
+    if bytes_since < MIN_BYTES or bytes_since < 2 * last_size:
+        return False
     # In mid-run they only shorten recovery, so there they are spaced more widely.
-    floor = 4 * MIN_BYTES if thread.root.status == "running" else MIN_BYTES
-    if bytes_since < max(floor, 2 * last_size):
+    if bytes_since < 4 * MIN_BYTES and thread.frames[""].status == "running":
         return False
     # Open tasks can share one large value, which a snapshot would spell out for each of them.
     items = 0

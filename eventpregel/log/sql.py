@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain
 from typing import Any, Final
 
 from eventpregel.core.errors import (
@@ -194,7 +193,10 @@ def append(execute: Execute, rows: Sequence[Row]) -> None:
 
 
 def _insert(rows: Sequence[Row]) -> tuple[str, list[Any]]:
-    return _insert_sql(len(rows)), list(chain.from_iterable(rows))
+    values: list[Any] = []
+    for row in rows:
+        values += row
+    return _insert_sql(len(rows)), values
 
 
 @cache
