@@ -64,7 +64,7 @@ class Cursor:
 
     def entry(self, number: int, body: ev.Body, after: Projection) -> Entry:
         """The entry of the event that `after` has just folded."""
-        stored, ns = ev.payload(body), getattr(body, "ns", "")
+        stored, ns = ev.payload_of(type(body))(body), getattr(body, "ns", "")
         entry = {name: field for name, field in stored.items() if name in _COPIED and field != ""}
         frame = after.frames.get(ns)
         if frame is not None:
