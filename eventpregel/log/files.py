@@ -8,6 +8,7 @@ path that a user gives is put to `is_database` before it is opened as a file.
 import json
 import os
 import re
+from collections.abc import Iterable
 from typing import TypeAlias
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -20,7 +21,14 @@ def may_be_open(path: Path) -> bool:
     if os.path.exists(os.path.realpath(path) + "-shm"):
         return True
     # A hard link has no -shm beside it.
-    return any(os.path.exists(own) and os.path.samefile(own, path) for own in open_paths())
+    return is_among(path, open_paths())
+
+
+def is_among(path: Path, others: Iterable[str]) -> bool:
+    """Whether this is one of those files, by whatever name."""
+    return os.path.exists(path) and any(
+        os.path.exists(other) and os.path.samefile(other, path) for other in others
+    )
 
 
 def is_database(path: Path) -> bool:

@@ -156,11 +156,9 @@ class Reader:
 
 
 def _is_log(database: Database, path: files.Path) -> bool:
-    if os.path.realpath(path) in database.files or files.is_database(path):
-        return True
-    return os.path.isfile(path) and any(
-        os.path.exists(own) and os.path.samefile(own, path) for own in database.files
-    )
+    # Its own files first: `is_database` would open the lock file, and so drop the locks on it.
+    is_own = os.path.realpath(path) in database.files or files.is_among(path, database.files)
+    return is_own or files.is_database(path)
 
 
 def _name(file: File) -> str:

@@ -60,3 +60,17 @@ def test_the_check_can_fail(tmp_path):
         assert keeps_its_wal(path)
         path.read_bytes()
         assert not keeps_its_wal(path)
+
+
+def test_a_link_to_the_lock_file_is_refused_and_the_thread_stays_held(tmp_path):
+    path, link = tmp_path / "agent.db", tmp_path / "other name"
+    look = "import sys, eventpregel as ep; print(ep.status(ep.EventLog(sys.argv[1]), 't').status)"
+
+    def node(state):
+        os.link(f"{path}-lock", link)
+        with pytest.raises(ep.LogError, match="belongs to a log"):
+            log.export("t", link)
+        return {"out": subprocess.check_output([sys.executable, "-c", look, path], text=True)}
+
+    with ep.EventLog(path, fsync=False) as log:
+        assert chain(node).compile(log).invoke({}, T)["out"] == "running\n"
