@@ -32,16 +32,12 @@ _SHORT_TEXT: Final = 64
 _TEXT_PROBES: Final = (48,)
 _ITEM_PROBES: Final = (16, 4, 1)
 
-_dumps: Final = partial(orjson.dumps, default=identity)
-
-
-def spelled(tree: Tree) -> bytes:
-    return _dumps(tree)
+spelled: Final = partial(orjson.dumps, default=identity)
 
 
 def weight(tree: Tree) -> int:
     """About how many bytes the tree takes in a log."""
-    return len(tree) + 2 if type(tree) is str else len(_dumps(tree))
+    return len(tree) + 2 if type(tree) is str else len(spelled(tree))
 
 
 def same(a: Tree, b: Tree) -> bool:
@@ -67,7 +63,7 @@ def _same_items(a: list[Tree], b: list[Tree]) -> bool:
     if not all(differs):
         a, b = list(compress(a, differs)), list(compress(b, differs))
     try:
-        return a == b and _dumps(a) == _dumps(b)
+        return a == b and spelled(a) == spelled(b)
     except Exception:  # A foreign leaf's own `==` can raise anything.
         return all(map(same, a, b))
 
@@ -200,8 +196,8 @@ def _list_gaps(old: list[Tree], new: list[Tree]) -> Iterator[Gap]:
 def _content_gaps(old: list[Tree], new: list[Tree]) -> list[Gap]:
     if not old or not new:
         return [Gap(0, len(old), 0, len(new))]
-    old_keys = list(map(crc32, map(_dumps, old)))
-    new_keys = list(map(crc32, map(_dumps, new)))
+    old_keys = list(map(crc32, map(spelled, old)))
+    new_keys = list(map(crc32, map(spelled, new)))
     return _checked_gaps(old, new, old_keys, new_keys)
 
 

@@ -8,7 +8,7 @@ already holds (see `packing`).
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, TypeAlias, final, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, TypeAlias, get_args
 
 import attrs
 
@@ -67,7 +67,6 @@ class RunStarted:
     lane: int = 0
 
 
-@final
 @_event
 class StepPlanned:
     kind: ClassVar[str] = "step_planned"
@@ -76,7 +75,6 @@ class StepPlanned:
     tasks: Sequence[Mapping[str, Any]]
 
 
-@final
 @_event
 class TaskWrote:
     kind: ClassVar[str] = "task_wrote"
@@ -177,7 +175,6 @@ class InterruptAnswered:
     lane: int = 0
 
 
-@final
 @_event
 class VersionsBumped:
     kind: ClassVar[str] = "versions_bumped"

@@ -78,7 +78,7 @@ class EventLog:
         return self._events(DELETIONS, 0, None)
 
     def _events(self, thread: str, start: int, stop: int | None) -> Iterator[Event]:
-        head = self._ledger.database.head(thread) and self._ledger.locate(thread)
+        head = self._ledger.head(thread)
         if head is not None and start <= head[1]:
             self._ledger.locate(thread, start)
             last = head[1] if stop is None else stop

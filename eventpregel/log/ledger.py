@@ -84,7 +84,7 @@ class Ledger:
     def row(self, thread: str, offset: int) -> Row | None:
         return next(self.database.read(thread, offset, offset), None)
 
-    def _head(self, thread: str) -> Row | None:
+    def head(self, thread: str) -> Row | None:
         head = self.database.head(thread)
         if head is not None and type(head[1]) is not int:
             raise damaged(thread, head[1], "has an offset that is not a number")
@@ -97,7 +97,7 @@ class Ledger:
 
     def locate(self, thread: str, at: int | None = None) -> Row:
         """The row at offset `at`, by default the head; or an error that says what there is."""
-        head = self._head(thread)
+        head = self.head(thread)
         if head is None:
             raise unknown_thread(self.database, thread)
         if at is None:
@@ -117,7 +117,7 @@ class Ledger:
 
     def latest(self, thread: str) -> Loaded:
         """The thread as of its head, not to be changed. Empty if there is no such thread."""
-        head = self._head(thread)
+        head = self.head(thread)
         if head is None:
             return Loaded(Projection(thread))
         with self._warm_lock:

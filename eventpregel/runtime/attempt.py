@@ -55,7 +55,7 @@ class Attempt:
         self.node: Node = run.program.nodes[task.node]
         self.step = run.frame.step + 1
         self.first_began, self.began = time.time(), time.perf_counter_ns()
-        self.on_loop = run.is_async and current_task() is not None
+        self.on_loop = run.crew.is_async and current_task() is not None
         self.path = "" if failure is None else HANDLER
         if (host := run.session.host) is not None:
             own = short_id(f"{host.path}/{task.id}/{self.path}")

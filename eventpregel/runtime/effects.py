@@ -93,11 +93,8 @@ class Effect:
         return next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
 
     def _check_namesakes(self, scope: Scope, key: str) -> None:
-        count, call = (
-            functools.partial(scope.journal.count, NAMES),
-            keyed(scope.path, self.name, key),
-        )
-        if not count(f"{call}@{self.origin}") and count(call):
+        journal, call = scope.journal, keyed(scope.path, self.name, key)
+        if not journal.count(NAMES, f"{call}@{self.origin}") and journal.count(NAMES, call):
             raise TypeError(
                 f"Two effects are named {self.name!r} and have the key {key!r}, so the second would"
                 " get the result of the first. Give each a name=."

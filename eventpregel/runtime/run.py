@@ -58,7 +58,7 @@ class Run:
         self.context, self.store, self.cache = options.context, options.store, options.cache
         self.max_concurrency = options.max_concurrency
         self.executor: Executor | None = options.executor
-        self.ns, self.is_async = "", crew.is_async
+        self.ns = ""
         self.overlay, self.slots = Overlay(), Slots(crew.threads)
         self.streams = Streams(self)
         self.observer: Observer | None = None
