@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
-from operator import contains
+from operator import call, contains
 from typing import Any, Final, TypeAlias
 
 from eventpregel.core.errors import StoredTypeError
@@ -18,6 +18,8 @@ Maker: TypeAlias = Callable[[], Any]
 """Makes a fresh copy of one value."""
 Inner: TypeAlias = Sequence[tuple[Any, Maker]]
 """The places in a list or dict whose values a shallow copy would share, each with its maker."""
+Press: TypeAlias = Callable[[list[Any]], list[Any]]
+"""Makes fresh copies of many values of one shape, each from its own source."""
 
 SCALARS: Final = frozenset({str, int, float, bool, type(None)})
 EMPTY_MAKERS: Final[dict[type, Maker]] = {dict: {}.copy, list: [].copy}
@@ -101,6 +103,16 @@ def refilled(tree: Tree, inner: Inner) -> Any:
     for place, make in inner:
         value[place] = make()
     return value
+
+
+def call_each(makers: list[Maker]) -> list[Any]:
+    """The press for values of any shape."""
+    return list(map(call, makers))
+
+
+def copy_each(trees: list[Tree]) -> list[Any]:
+    """The press for dicts of scalars."""
+    return list(map(dict.copy, trees))
 
 
 def has_fields(tree: Tree) -> bool:

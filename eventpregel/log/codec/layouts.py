@@ -17,7 +17,7 @@ import attrs
 from eventpregel.core.commands import MISSING, Command
 from eventpregel.core.foreign import Foreign
 from eventpregel.core.trees import TAG, Tree
-from eventpregel.log.codec.decoder import Decoder, Inner, Maker, refilled
+from eventpregel.log.codec.decoder import Decoder, Inner, Maker, Press, call_each, refilled
 from eventpregel.log.codec.encoder import Encoder
 from eventpregel.log.codec.faults import Misfit, Refusal, expect
 from eventpregel.log.codec.registry import name_of
@@ -109,6 +109,10 @@ class Layout:
     def maker(self, tree: Tree, inner: Inner) -> Maker:
         """`read` for a regular tree, given the makers of its fields."""
         return lambda: self._instance(refilled(tree["v"], inner))
+
+    def press(self, tree: Tree, inner: Inner) -> tuple[Press, Any]:
+        """`maker` for an item of a long list: the press for its shape, and its source."""
+        return call_each, self.maker(tree, inner)
 
     def read_state(self, decoder: Decoder, tree: Tree) -> State:
         state = decoder.fields(tree["v"])

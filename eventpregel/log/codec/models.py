@@ -2,14 +2,24 @@
 
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from types import MethodType, NoneType, UnionType
-from typing import Any, Final
+from itertools import repeat, starmap
+from types import NoneType, UnionType
+from typing import Any, Final, TypeAlias
 
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import ClassFinder
-from eventpregel.log.codec.decoder import EMPTY_MAKERS, Decoder, Inner, Maker
+from eventpregel.log.codec.decoder import (
+    EMPTY_MAKERS,
+    Decoder,
+    Inner,
+    Maker,
+    Press,
+    call_each,
+    copy_each,
+    refilled,
+)
 from eventpregel.log.codec.encoder import Encoder, is_text
 from eventpregel.log.codec.faults import Misfit, expect
 from eventpregel.log.codec.layouts import (
@@ -24,6 +34,9 @@ from eventpregel.log.codec.registry import name_of
 
 _GENERIC_BUILTINS: Final = (list, dict, set, frozenset, tuple)
 _SPECIAL_HINTS: Final = {"None": NoneType, "Any": Any, "...": ...}
+_NONES: Final = repeat(None)
+
+Names: TypeAlias = tuple[str, ...]
 
 
 class ModelLayout(Layout):
@@ -40,7 +53,8 @@ class ModelLayout(Layout):
         self.names = frozenset(self.order)
         self.private = _private_defaults(cls)
         self.generic = _write_hint(cls) if cls.__pydantic_generic_metadata__["origin"] else None
-        self._common_copier = lru_cache(maxsize=64)(self._copier)
+        # Models of one shape must get the same press, to be copied together.
+        self._press_for = lru_cache(maxsize=64)(partial(partial, self._models))
 
     def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:
         tree = Layout.write(self, encoder, value, depth)
@@ -66,43 +80,59 @@ class ModelLayout(Layout):
         extra: State | None = {} if self.allows_extra else None
         if "extra" in tree:
             extra = self._read_extra(decoder, tree, state)
+        has_private = self.private or "private" in tree
+        private = self._read_private(decoder, tree) if has_private else None
+        return self._model(state, tree["given"] if "given" in tree else tree["v"], extra, private)
+
+    def _model(
+        self, state: State, given: Iterable[str], extra: State | None, private: State | None
+    ) -> Any:
         value = object.__new__(self.cls)
         if self.slots:
             self.fill(value, state)
         else:
             self.set_state(value, state)
-        self.set_given(value, set(tree["given"] if "given" in tree else tree["v"]))
+        self.set_given(value, set(given))
         self.set_extra(value, extra)
-        has_private = self.private or "private" in tree
-        self.set_private(value, self._read_private(decoder, tree) if has_private else None)
+        self.set_private(value, private)
         return value
 
     def is_regular(self, tree: Tree) -> bool:
         return super().is_regular(tree) and "given" in tree and not (self.slots or self.private)
 
     def maker(self, tree: Tree, inner: Inner) -> Maker:
-        # Copying a long chat is bound by memory. So models of one shape share one function, which
-        # is bound to each one's fields as a method: that takes a third of the room of a `partial`.
-        is_common = all(make in EMPTY_MAKERS.values() for _, make in inner)
-        copier = self._common_copier if is_common else self._copier
-        return MethodType(copier(tuple(tree["given"]), tuple(inner)), tree["v"])
+        fields, given = tree["v"], tree["given"]
+        return lambda: self._model(
+            refilled(fields, inner), given, {} if self.allows_extra else None, None
+        )
 
-    def _copier(self, names: tuple[str, ...], inner: Inner) -> Callable[[State], Any]:
-        cls, new, given, allows_extra = self.cls, object.__new__, set(names), self.allows_extra
-        set_state, set_given = self.set_state, self.set_given
-        set_extra, set_private = self.set_extra, self.set_private
+    def press(self, tree: Tree, inner: Inner) -> tuple[Press, Any]:
+        given = tuple(tree["given"])
+        dicts = tuple(name for name, make in inner if make is EMPTY_MAKERS[dict])
+        lists = tuple(name for name, make in inner if make is EMPTY_MAKERS[list])
+        if len(dicts) + len(lists) == len(inner):
+            return self._press_for(given, copy_each, dicts, lists), tree["v"]
+        return self._press_for(given, call_each, (), ()), partial(refilled, tree["v"], inner)
 
-        def copy(fields: State) -> Any:
-            value, state = new(cls), fields.copy()
-            for name, make in inner:  # `refilled`, without the cost of a call
-                state[name] = make()
-            set_state(value, state)
-            set_given(value, given.copy())
-            set_extra(value, {} if allows_extra else None)
-            set_private(value, None)
-            return value
-
-        return copy
+    def _models(
+        self, given: Names, states_of: Press, dicts: Names, lists: Names, sources: list[Any]
+    ) -> list[Any]:
+        """`_model` for many at once, a column at a time, which takes half as long."""
+        states = states_of(sources)
+        for name in dicts:
+            for state in states:
+                state[name] = {}
+        for name in lists:
+            for state in states:
+                state[name] = []
+        values = list(starmap(object.__new__, repeat((self.cls,), len(states))))
+        _set_each(self.set_state, values, states)
+        _set_each(self.set_given, values, map(set.copy, repeat(set(given))))
+        _set_each(
+            self.set_extra, values, map(dict.copy, repeat({})) if self.allows_extra else _NONES
+        )
+        _set_each(self.set_private, values, _NONES)
+        return values
 
     def _validate(self, dumped: State) -> Any:
         """An imported model: only validation can turn the dicts in it back into models."""
@@ -128,6 +158,10 @@ class ModelLayout(Layout):
             if name not in private and name not in tree.get("unset", ()):
                 private[name] = make_default(name, default, {})
         return private
+
+
+def _set_each(setter: Callable[[Any, Any], None], models: list[Any], items: Iterable[Any]) -> None:
+    any(starmap(setter, zip(models, items, strict=False)))  # `zip` reuses one tuple of arguments
 
 
 def _private_defaults(cls: Any) -> dict[str, Default]:

@@ -1,24 +1,43 @@
 """Fresh copies of a long list that is read again and again, as a conversation is.
 
-Decoding works out what each item is, every time. A stencil keeps the answer, as one function for
-each item that only allocates. Trees never change, so an item that is the same object as last time
-keeps its function.
+Decoding works out what each item is, every time. A stencil keeps the answer: it sorts the items
+into batches of one shape, each with a *press* that only allocates. Trees never change, so an item
+that is the same object as last time keeps its press.
 """
 
 from collections.abc import Mapping
 from functools import partial
-from operator import call, is_
-from typing import Any, NamedTuple
+from itertools import repeat
+from operator import is_, setitem
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eventpregel.core.trees import TAG, Codec, Tree
 from eventpregel.log.codec.collector import uncollected
-from eventpregel.log.codec.decoder import EMPTY_MAKERS, LONG_LIST, SCALARS, Inner, Maker, refilled
+from eventpregel.log.codec.decoder import (
+    EMPTY_MAKERS,
+    LONG_LIST,
+    SCALARS,
+    Inner,
+    Maker,
+    Press,
+    call_each,
+    copy_each,
+    refilled,
+)
+
+if TYPE_CHECKING:
+    from eventpregel.log.codec.layouts import Layout
+
+
+class _Batch(NamedTuple):
+    positions: list[int]
+    sources: list[Any]
 
 
 class _Stencil(NamedTuple):
     codec: Codec
     items: list[Tree]
-    makers: list[Maker]  # one for each item; none until the list is read a second time
+    batches: dict[Press, _Batch]  # none until the list is read a second time
     classes: dict[str, type | None]  # what the names in the items led to
 
     def holds(self, codec: Codec) -> bool:
@@ -26,6 +45,20 @@ class _Stencil(NamedTuple):
         return codec is self.codec and all(
             codec.class_named(name) is cls for name, cls in self.classes.items()
         )
+
+    def add(self, position: int, press: Press, source: Any) -> None:
+        if (batch := self.batches.get(press)) is None:
+            batch = self.batches[press] = _Batch([], [])
+        batch.positions.append(position)
+        batch.sources.append(source)
+
+    def copies(self) -> list[Any]:
+        values: list[Any] = [None] * len(self.items)
+        for press, (positions, sources) in self.batches.items():
+            if len(sources) == len(values):
+                return press(sources)
+            any(map(setitem, repeat(values), positions, press(sources)))
+        return values
 
 
 class Stencils:
@@ -40,10 +73,10 @@ class Stencils:
             return codec.decode(tree)
         last = self._last.get((graph, key))
         stencil = _follow(last, tree) if last is not None and last.holds(codec) else None
-        self._last[graph, key] = stencil or _Stencil(codec, tree, [], {})
+        self._last[graph, key] = stencil or _Stencil(codec, tree, {}, {})
         if stencil is None:
             return codec.decode(tree)
-        return uncollected(list, map(call, stencil.makers))
+        return uncollected(_Stencil.copies, stencil)
 
     def within(self, graph: str, values: Mapping[str, Tree]) -> "Stencils":
         """Those that keep nothing alive which this state does not."""
@@ -61,18 +94,33 @@ def _starts_with(items: list[Tree], head: list[Tree]) -> bool:
 
 def _follow(last: _Stencil, items: list[Tree]) -> _Stencil | None:
     """A stencil for `items`, unless they are mostly new, and so may never be read again."""
-    if items is last.items and last.makers:
+    if items is last.items and last.batches:
         return last
-    new = _Stencil(last.codec, items, [], last.classes.copy())
+    new = _Stencil(last.codec, items, {}, last.classes.copy())
     if _starts_with(items, last.items):
-        new.makers.extend(last.makers)
-        new.makers.extend([_maker(item, new) for item in items[len(last.makers) :]])
+        for press, (positions, sources) in last.batches.items():
+            new.batches[press] = _Batch(positions.copy(), sources.copy())
+        for position in range(len(last.items) if last.batches else 0, len(items)):
+            new.add(position, *_press(items[position], new))
     elif 2 * len(set(map(id, last.items)).intersection(map(id, items))) > len(items):
-        known = dict(zip(map(id, last.items), last.makers, strict=bool(last.makers)))
-        new.makers.extend([known.get(id(item)) or _maker(item, new) for item in items])
+        known = {
+            id(last.items[position]): (press, source)
+            for press, batch in last.batches.items()
+            for position, source in zip(*batch, strict=True)
+        }
+        for position, item in enumerate(items):
+            new.add(position, *(known.get(id(item)) or _press(item, new)))
     else:
         return None
     return new
+
+
+def _press(tree: Tree, stencil: _Stencil) -> tuple[Press, Any]:
+    if layout := _regular_layout(tree, stencil):
+        return layout.press(tree, _inner_makers(tree["v"], stencil))
+    if type(tree) is dict and TAG not in tree and SCALARS.issuperset(map(type, tree.values())):
+        return copy_each, tree
+    return call_each, _maker(tree, stencil)
 
 
 def _maker(tree: Tree, stencil: _Stencil) -> Maker:
@@ -80,13 +128,19 @@ def _maker(tree: Tree, stencil: _Stencil) -> Maker:
         if inner := _inner_makers(tree, stencil):
             return partial(refilled, tree, inner)
         return tree.copy if tree else EMPTY_MAKERS[type(tree)]
-    if type(tree) is dict and tree[TAG] == "object":
+    if layout := _regular_layout(tree, stencil):
+        return layout.maker(tree, _inner_makers(tree["v"], stencil))
+    return partial(stencil.codec.decode, tree)
+
+
+def _regular_layout(tree: Tree, stencil: _Stencil) -> "Layout | None":
+    if type(tree) is dict and tree.get(TAG) == "object":
         from eventpregel.log.codec.objects import layout_of
 
         cls = _class_of(tree, stencil)
         if cls is not None and (layout := layout_of(cls)) and layout.is_regular(tree):
-            return layout.maker(tree, _inner_makers(tree["v"], stencil))
-    return partial(stencil.codec.decode, tree)
+            return layout
+    return None
 
 
 def _inner_makers(tree: Tree, stencil: _Stencil) -> Inner:
