@@ -103,10 +103,12 @@ def _run_started(thread: Projection, event: ev.RunStarted) -> None:
         ns, task, call, scope = frame.caller = event.caller
         frame.metadata = thread.frames[ns].metadata
         children = thread.frames[ns].tasks[task].children
-        child = children.get(call) or Child(event.ns, event.graph, scope, given)
-        # The scope too, since an import cannot know which tool called it.
+        child = children.get(call) or Child(event.ns, event.graph, scope, given, thread.edits)
+        # The graph and scope too, since an import knows neither its name nor which tool called it.
         taken_over = child.taken_over or event.takes_over
-        children[call] = child._replace(scope=scope, taken_over=taken_over)
+        children[call] = child._replace(
+            graph=event.graph, scope=scope, taken_over=taken_over, error=None
+        )
 
 
 def _author(
@@ -173,7 +175,10 @@ def _task_failed(thread: Projection, event: ev.TaskFailed) -> None:
     task.error = event.error
     task.handling = event.then == "handler"
     for call in event.forget:
-        task.effects[call] = task.effects[call]._replace(status="forgotten", value=None)
+        if call in task.children:
+            task.children[call] = task.children[call]._replace(error=None)
+        else:
+            task.effects[call] = task.effects[call]._replace(status="forgotten", value=None)
 
 
 def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
@@ -246,11 +251,15 @@ def _run_ended(thread: Projection, event: ev.RunEnded) -> None:
     frame.status = event.status
     if event.status == "paused" and not event.ns:
         _clear_breakpoints(thread)
-    if event.status == "done" and frame.caller:
+    if event.status in ("done", "failed") and frame.caller:
         ns, task, call, _ = frame.caller
         children = thread.frames[ns].tasks[task].children
-        children[call] = children[call]._replace(values=dict(frame.values), escape=frame.escape())
-        _discard(thread, frame)
+        if event.status == "failed":
+            children[call] = children[call]._replace(error=event.error)
+        else:
+            values, escape = dict(frame.values), frame.escape()
+            children[call] = children[call]._replace(values=values, escape=escape)
+            _discard(thread, frame)
 
 
 def _discard(thread: Projection, frame: Frame) -> None:

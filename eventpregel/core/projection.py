@@ -66,10 +66,12 @@ class Child(NamedTuple):
     graph: str
     scope: str
     input: Tree
+    edits: int = 0  # of the thread, when it began
     values: Mapping[str, Tree] | None = None
     escape: Sequence[Any] | None = None  # see Frame.escape
     once: Mapping[str, Sequence[Any]] | None = None  # by name: its last at-most-once EffectRecord
     taken_over: bool = False  # by a call with another input
+    error: Tree = None  # what it failed with, unless that then failed its caller too
 
 
 @attrs.define

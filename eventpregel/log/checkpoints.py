@@ -155,5 +155,7 @@ def pauses(ledger: Ledger, ns: str, place: Place) -> Iterator[Projection]:
     for row, body, thread in ledger.scan(*place):
         if row[1] > place.offset and _ends_step(body, ns):
             return
-        if type(body) is RunEnded and not body.ns and any(thread.waiting(thread.root)):
+        # An edit makes a checkpoint at which a question is open already.
+        is_at_rest = row[1] == place.offset or (type(body) is RunEnded and not body.ns)
+        if is_at_rest and any(thread.waiting(thread.root)):
             yield thread.copy()

@@ -196,6 +196,8 @@ class Replayer:
         journal.stop_if_through()
         if child.values is not None:
             return finished_call(run, child)
+        if call is None and (caught := journal.caught_error(name)) is not None:
+            raise caught
         ending = call and call.ending
         if ending and ending.status == "failed":
             raise run.codec.decode_error(ending.error)

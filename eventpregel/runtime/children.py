@@ -5,15 +5,15 @@ call. But a subgraph that was paused or cut short has to go on, though its paren
 edited, so the call that comes in its place takes it over. The log notes that, for later attempts.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eventpregel.core.commands import START
 from eventpregel.core.deltas import same
 from eventpregel.core.digest import digest
-from eventpregel.core.errors import InvalidUpdateError
-from eventpregel.core.projection import IMPORTED, Status, Task
+from eventpregel.core.errors import GraphChangedError, InvalidUpdateError
+from eventpregel.core.projection import IMPORTED, Child, Status, Task
 from eventpregel.core.trees import Tree
 from eventpregel.runtime.claims import Claims
 from eventpregel.runtime.outputs import complain
@@ -38,6 +38,7 @@ class Children(Claims):
         super().__init__(run, task, attempt)
         self._taken_over: list[str] = []
         self._passed: set[str] = set()  # A new call has come in the place of each.
+        self._digests: dict[str, str] = {}
         self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
 
     def claim_child(self, new: ChildCall) -> tuple[str, bool]:
@@ -47,17 +48,32 @@ class Children(Claims):
             if may_repeat and not new.in_order:
                 self._check_distinct(new)
             children, taken = self.task.children, set().union(*self._claimed.values())
-            free = self._of_its_graph([call for call in children if call not in taken], new)
+            unclaimed = [call for call in children if call not in taken]
+            free = self._of_its_graph(unclaimed, new)
             call = self._with_input(free, new.given)
             if call is None and not new.by_position:
                 self._check_not_displaced(new)
             heir = self._in_place_of(free, new) if call is None and free else None
+            if call is None and heir is None and unclaimed:
+                self._check_not_renamed([call for call in unclaimed if call not in free], new)
             unused = (n for n in map(str, count()) if n not in children and n not in taken)
             call = call or heir or next(unused)
             self._claims(new.scope).add(call)
             if heir is not None:
                 self._taken_over.append(heir)
             return call, heir is not None
+
+    def could_catch(self, child: Child) -> bool:
+        """Whether the log would show that this call's error had failed the task."""
+        is_hosted = self.run.session.host is not None
+        return not (self._is_node or is_hosted or IMPORTED in self._outline(child))
+
+    @property
+    def _is_node(self) -> bool:
+        return self.run.program.nodes[self.task.node].is_subgraph
+
+    def _outline(self, child: Child) -> Mapping[str, Any]:
+        return self.writer.thread.graphs[child.graph].outline
 
     def _of_its_graph(self, calls: Sequence[str], new: ChildCall) -> list[str]:
         """Those made of this very graph, or else of what may be an earlier version of it."""
@@ -67,21 +83,56 @@ class Children(Claims):
 
     def _may_fit(self, call: str, new: ChildCall) -> bool:
         child, program = self.task.children[call], new.run.program
-        outline = self.writer.thread.graphs[child.graph].outline
+        outline = self._outline(child)
         if IMPORTED in outline:  # An import knows neither its name nor which tool called it.
             return child.scope == new.scope or len(self.task.children) == 1
         if child.scope != new.scope or outline["name"] != program.name:
-            return False
-        is_akin = any(node != START and node in program.nodes for node in outline["nodes"])
-        return is_akin or new.by_position or program.name != UNNAMED or self._paused(call)
+            return child.scope == new.scope == "" and self._is_node
+        if new.by_position or program.name != UNNAMED or self._paused(call):
+            return True
+        old, now = set(outline["nodes"]), program.nodes.keys()
+        # Nothing checks a finished call against the graph, so a shared node is not enough.
+        return self._shares_a_node(child, new) and (
+            child.values is None or old <= now or old >= now
+        )
+
+    def _shares_a_node(self, child: Child, new: ChildCall) -> bool:
+        nodes = new.run.program.nodes
+        return any(node != START and node in nodes for node in self._outline(child)["nodes"])
+
+    def _check_not_renamed(self, others: Sequence[str], new: ChildCall) -> None:
+        """Changed code, in which a graph may be one that has run already, or may be another."""
+        if self.attempt > 1 or not new.in_order or self._has_new_answers():
+            return
+        children, edits = self.task.children, self.writer.thread.edits
+        alike = [
+            call
+            for call in others
+            if (children[call].scope, children[call].edits) == (new.scope, edits)
+            and self._shares_a_node(children[call], new)
+        ]
+        if (call := self._with_input(alike, new.given)) is not None:
+            outline = self._outline(children[call])
+            raise GraphChangedError(
+                f"Node {self.task.node!r} called the subgraph {outline['name']!r} with the nodes"
+                f" {outline['nodes']}. It now gives that input to {new.run.program.name!r} with"
+                f" {list(new.run.program.nodes)}. If that is the same graph, finish this thread"
+                " with the old code. To run it anew, with its effects, first call"
+                " update_state(config, {})."
+            )
 
     def _with_input(self, calls: Sequence[str], given: Tree) -> str | None:
         children = self.task.children
         call = next((call for call in calls if same(children[call].input, given)), None)
         if call is None and calls:
             wanted = digest(given)
-            call = next((call for call in calls if digest(children[call].input) == wanted), None)
+            call = next((call for call in calls if self._input_digest(call) == wanted), None)
         return call
+
+    def _input_digest(self, call: str) -> str:
+        if call not in self._digests:
+            self._digests[call] = self.digest_today(self.task.children[call].input)
+        return self._digests[call]
 
     def _in_place_of(self, free: list[str], new: ChildCall) -> str | None:
         """The call that `new` goes on with, although none had its input."""
@@ -91,9 +142,13 @@ class Children(Claims):
         if not free or not (new.in_order or len(free) == 1):
             return None
         first, child = free[0], self.task.children[free[0]]
-        is_imported = IMPORTED in self.writer.thread.graphs[child.graph].outline
+        is_imported = IMPORTED in self._outline(child)
         if child.taken_over or ((new.by_position or is_imported) and new.in_order):
             return first
+        if not (
+            new.in_order or is_expected or is_imported or child.edits < self.writer.thread.edits
+        ):
+            return None  # Nothing explains another input, so this call has overtaken that one.
         status = self._status(first)
         goes_on = status == "paused" or (new.in_order and status in ("running", "cancelled"))
         if not (is_expected or new.by_position) and (goes_on or new.in_order):

@@ -5,9 +5,13 @@ calls so far, and each attempt *claims* them as its code meets them again.
 """
 
 from collections import Counter
+from contextlib import suppress
 from typing import TYPE_CHECKING, Final
 
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import StoredTypeError, UnstorableValueError
 from eventpregel.core.projection import Task
+from eventpregel.core.trees import Tree
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
@@ -31,6 +35,13 @@ class Claims:
             counts = self._counts.setdefault(scope, Counter())
             counts[what] += 1
             return counts[what] - 1
+
+    def digest_today(self, logged: Tree) -> str:
+        """The digest that a logged value would get now that its classes may have moved or grown."""
+        if self.writer.durable:
+            with suppress(StoredTypeError, UnstorableValueError):
+                logged = self.codec.encode(self.codec.decode(logged))
+        return digest(logged)
 
     def enter(self, scope: str) -> None:
         """A scope's code starts from the top."""

@@ -43,8 +43,8 @@ from eventpregel.runtime.policies import (
     timeout_policy,
 )
 from eventpregel.runtime.scope import Scope, require_scope
-from eventpregel.runtime.signals import GraphBubbleUp
-from eventpregel.runtime.task import NOT_THE_NODES_FAULT, wait_to_retry
+from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, GraphBubbleUp
+from eventpregel.runtime.task import wait_to_retry
 
 P = ParamSpec("P")
 R = TypeVar("R")

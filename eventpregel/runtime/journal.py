@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from functools import cached_property
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -21,7 +22,7 @@ from eventpregel.runtime.claims import NAMES
 from eventpregel.runtime.flow import Commit, Flow, Join
 from eventpregel.runtime.questions import Questions
 from eventpregel.runtime.scope import HANDLER
-from eventpregel.runtime.signals import Paused
+from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, Paused
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
@@ -91,6 +92,9 @@ class Journal(Questions, Children):
         """To run when the attempt ends, unless it is cancelled: they log streams left open."""
         self.abandoned: dict[tuple[str, str, str], str] = {}
         """The ids of at-most-once calls that were cancelled midway, by scope, name and digest."""
+        self.tools_to_retry: list[tuple[str, Any, str | None]] = []
+        """The scope, call and key of each tool call whose `ToolNode` has raised."""
+        self._inherited = list(task.effects.values())
         self._held: dict[str, Future[None]] = {}
         self._doubts: dict[str, Paused] = {}
         self._calls = 0
@@ -118,7 +122,7 @@ class Journal(Questions, Children):
         if call.key is None:
             what = f"{call.scope}/{call.name}/{call.digest}"
             again = self.abandoned.pop((call.scope, call.name, call.digest), None)
-            found = again or short_id(f"{what}/{self.count(call.scope, what)}")
+            found = again or self._unkeyed(call, self.count(call.scope, what))
         else:
             # A key stands for one call, until that call fails and the node itself tries again.
             found, failed = _stem(call), {raised.call for raised in self._raised}
@@ -126,9 +130,30 @@ class Journal(Questions, Children):
                 call.scope == HANDLER and self._was_retried_by_node(found)
             ):
                 found = short_id(found)
-        self._calls += 1
+        self.note_call()
         self._claims(call.scope).add(found)
         return attrs.evolve(call, id=found)
+
+    def _unkeyed(self, call: EffectCall, occurrence: int) -> str:
+        stem = f"{call.scope}/{call.name}"
+        found = short_id(f"{stem}/{call.digest}/{occurrence}")
+        if found not in self.task.effects:
+            for former in self._former_digests.get(call.digest, ()):
+                if (earlier := short_id(f"{stem}/{former}/{occurrence}")) in self.task.effects:
+                    return earlier
+        return found
+
+    @cached_property
+    def _former_digests(self) -> dict[str, list[str]]:
+        """By today's digest: those that earlier attempts logged, before a class changed."""
+        formers: dict[str, list[str]] = {}
+        for logged, args in {r.digest: r.args for r in self._inherited}.items():
+            if (today := self.digest_today(args)) != logged:
+                formers.setdefault(today, []).append(logged)
+        return formers
+
+    def note_call(self) -> None:
+        self._calls += 1
 
     def _was_retried_by_node(self, call: str) -> bool:
         again = self.task.effects.get(short_id(call))
@@ -161,6 +186,16 @@ class Journal(Questions, Children):
             return served
         yield Commit(self.writer)
         return live
+
+    def caught_error(self, call: str) -> BaseException | None:
+        """What a subgraph call failed with, if the node went on from that and so must again."""
+        is_afresh = call in self._afresh
+        self._afresh.discard(call)
+        child = self.task.children.get(call)
+        if child is None or child.error is None or is_afresh or not self.could_catch(child):
+            return None
+        error = self.codec.decode_error(child.error)
+        return None if isinstance(error, NOT_THE_NODES_FAULT) else error
 
     def _admit(self, tap: Tap, call: EffectCall) -> None:
         try:
@@ -299,7 +334,7 @@ class Journal(Questions, Children):
             for call, raised, before in self._raised
             if id(raised) in (contexts if before == self._calls else causes)
         ]
-        effects = dict(self.task.effects)
+        effects, children = dict(self.task.effects), self.task.children
         doubted = [(call.id, call.scope) for call in list(self.setbacks.values())]
         doubted += [
             (call, record.scope)
@@ -307,7 +342,7 @@ class Journal(Questions, Children):
             if record.fresh_on_retry and record.status == "returned"
         ]
         calls += [call for call, where in doubted if not scope or self.is_inside(where, [scope])]
-        return [call for call in dict.fromkeys(calls) if call in effects]
+        return [call for call in dict.fromkeys(calls) if call in effects or call in children]
 
     def retry(self, error: BaseException, scope: str) -> None:
         """Part of this attempt failed and is about to run again."""

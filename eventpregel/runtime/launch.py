@@ -195,6 +195,7 @@ def _nested(run: Run, parent: Scope, given: Any) -> Flow[Result]:
 def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
     outer, journal = parent.attempt.run, parent.attempt.journal
     journal.check_open(journal.is_over)
+    parent.journal.note_call()
     with in_flight(journal, is_async=run.crew.is_async), ExitStack() as cleanup:
         run.attach(outer.session)
         cleanup.callback(run.crew.close)
@@ -212,8 +213,14 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
         child = journal.task.children.get(call)
         if child is not None and child.values is not None:
             return finished_call(run, child)
+        if (caught := journal.caught_error(call)) is not None:
+            raise journal.note_error(call, caught)
         _open_child(run, parent, call, tree, output, takes_over)
-        return (yield from _finish(run))
+        try:
+            return (yield from _finish(run))
+        except Exception as error:
+            journal.note_error(call, error)
+            raise
 
 
 def finished_call(run: Run, child: Child) -> Result:

@@ -16,12 +16,14 @@ from eventpregel.core.errors import (
     did_you_mean,
 )
 from eventpregel.core.events import InterruptAnswered, RunStarted, VersionsBumped
+from eventpregel.core.fold import writes_by_key
 from eventpregel.core.packing import Packer, slot
 from eventpregel.core.projection import Frame
 from eventpregel.core.trees import Tree
 from eventpregel.log import checkpoints
 from eventpregel.log.event import resolve
 from eventpregel.log.metadata import encode_metadata
+from eventpregel.log.plain import brief
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.interrupts import addressed, match_answers
 from eventpregel.runtime.outputs import Output, complain, encode
@@ -78,11 +80,17 @@ def _go_back(run: Run, place: checkpoints.Place, resume: Any) -> None:
     assert isinstance(writer, LogWriter)
     if resume is not MISSING:
         # Another answer goes to the moment of the question, with all that was done until then.
-        ids, moment, asked = set(addressed(resume)), None, set[str]()
+        ids, moment, asked = set(addressed(resume)), None, dict[str, Tree]()
         for paused in checkpoints.pauses(writer.ledger, run.options.ns, place):
-            waiting = {entry.question.id for entry in paused.waiting(paused.root)}
-            if ids <= waiting:
-                moment, asked = paused.offset, waiting
+            waiting = {q.id: q.value for _, _, q in paused.waiting(paused.root)}
+            if ids <= waiting.keys():
+                moment, asked = paused.offset, asked | waiting
+        if len(asked) > 1 and not ids:
+            listed = ", ".join(f"{key!r} for {brief(value)}" for key, value in asked.items())
+            raise RuntimeError(
+                f"That step asked {len(asked)} questions. Say which you answer, with"
+                f" Command(resume={{id: answer}}): {listed}."
+            )
         if moment is not None:
             answers = resume if ids else dict.fromkeys(asked, resume)
             _refuse_repeat(
@@ -260,7 +268,7 @@ def settle(run: Run, untracked: list[str] | None = None, *, inherited: bool = Fa
 
 
 def check_graph(run: Run, frame: Frame) -> None:
-    """Refuse to go on if work is pending for a node that no longer exists."""
+    """Refuse to go on if work is pending for a node or a channel that no longer exists."""
     needed = [due.node for due in frame.agenda]
     for task in frame.tasks.values():
         if task.writes is None:
@@ -274,3 +282,21 @@ def check_graph(run: Run, frame: Frame) -> None:
                 f" graph no longer has. {did_you_mean(name, set(run.program.nodes) - {START})}"
                 " Put the node back, or move the thread on with update_state(..., as_node=...)."
             )
+    if frame.graph != run.declaration.graph and (lost := _lost_channel(run, frame)):
+        what = f"a finished task's write to {lost!r}"
+        if lost.startswith("join:"):
+            _, sources, target = lost.split(":")
+            what = f"an arrival at the join of {sources.split('|')} into {target!r}"
+        config = "the subgraph's config" if frame.ns else "config"
+        raise GraphChangedError(
+            f"Thread {run.writer.thread.thread!r} holds {what}, which the graph no longer has. Put"
+            f" it back, or drop that with update_state({config}, {{}}) and go on."
+        )
+
+
+def _lost_channel(run: Run, frame: Frame) -> str | None:
+    """A channel that has gone, and that work under way has written to."""
+    outline = run.writer.thread.graphs[frame.graph].outline
+    joins = [key for key, arrived in frame.saved.items() if key.startswith("join:") and arrived]
+    gone = outline["channels"].keys() - run.program.topology.channels.keys()
+    return next((key for key in (*writes_by_key(frame.finished()), *joins) if key in gone), None)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from eventpregel.core.ids import long_id
@@ -19,7 +18,8 @@ class Identity(NamedTuple):
 def place_of(function: Any) -> str:
     """Where a function was written."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    line = f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    # The table has columns too, which tell apart the lambdas of one line.
+    line = f"{code.co_filename}:{code.co_firstlineno}:{code.co_linetable.hex()}" if code else ""
     return f"{getattr(function, '__module__', '')}:{line}"
 
 
@@ -30,8 +30,10 @@ def identity_of(function: Any) -> Identity:
     elif inspect.isfunction(function):
         carried = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for cell in function.__closure__ or ():
-            with suppress(ValueError):  # It is not set yet.
+            try:
                 carried.append(cell.cell_contents)
+            except ValueError:  # It is not set yet, and may come to hold anything.
+                carried.append(cell)
     parts = [each if type(each) in SCALARS else [id(each)] for each in carried]
     holds = [each for each in carried if type(each) not in SCALARS]
     return Identity(long_id(f"{place_of(function)}:{parts}"), holds)

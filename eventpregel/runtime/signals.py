@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from eventpregel.core.commands import Command, Interrupt
+from eventpregel.core.errors import GraphChangedError, LiveCallError, LogError, QuestionChangedError
+
+NOT_THE_NODES_FAULT = (LogError, GraphChangedError, LiveCallError, QuestionChangedError)
+"""No retry, error handler or model gets these: they are for the caller."""
 
 
 class GraphBubbleUp(Exception):

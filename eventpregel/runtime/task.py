@@ -4,7 +4,7 @@ import time
 from typing import TYPE_CHECKING, Literal
 
 from eventpregel.core.barrier import Rejected
-from eventpregel.core.errors import GraphChangedError, LiveCallError, LogError, QuestionChangedError
+from eventpregel.core.errors import LogError
 from eventpregel.core.events import TaskFailed, TaskWrote
 from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Task
@@ -12,15 +12,12 @@ from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Cancelled, Flow, Join, Sleep
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import retry_delay
-from eventpregel.runtime.signals import GraphInterrupt
+from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, GraphInterrupt
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
 
 Then = Literal["retry", "handler", "raise"]
-
-NOT_THE_NODES_FAULT = (LogError, GraphChangedError, LiveCallError, QuestionChangedError)
-"""No retry or error handler applies to these: they are for the caller."""
 
 
 def run_task(run: "Run", task: Task) -> Flow[BaseException | None]:

@@ -19,11 +19,13 @@ from eventpregel import (
     InjectedStore,
     InMemoryStore,
     MessagesState,
+    QuestionChangedError,
     Send,
     StateGraph,
     ToolNode,
     ToolRuntime,
     add_messages,
+    idempotency_key,
     interrupt,
     tools_condition,
 )
@@ -439,3 +441,35 @@ def test_what_a_tool_changes_in_place_does_not_reach_its_sibling():
     app = line(Account, tools=ToolNode([meddle, look])).compile()
     state = app.invoke(calling(("meddle", {}), ("look", {})) | {"account": {"due": 100}})
     assert answers(state) == ["done", "100"]
+
+
+def test_a_tool_node_that_is_retried_repeats_only_the_tool_that_failed(log, is_async):
+    made = []
+
+    def work(name: str) -> str:
+        """Fail once for b."""
+        made.append((name, idempotency_key()))
+        if name == "b" and len([each for each, _ in made if each == "b"]) == 1:
+            raise ConnectionError
+        return name
+
+    node = ToolNode([work]).with_retry(wait_exponential_jitter=False)
+    app = line(tools=node).compile(log)
+    given = calling(("work", {"name": "a"}), ("work", {"name": "b"}), ids=["same", "same"])
+    assert answers(invoke(is_async, app, given, T)) == ["a", "b"]
+    assert (sorted(name for name, _ in made), len(set(made))) == (["a", "b", "b"], 2)
+
+
+def test_a_changed_question_in_a_tools_subgraph_is_not_for_the_model(log):
+    prices = iter([10, 9000])
+    inner = line(ask=lambda state: interrupt(next(prices)) and {}).compile()
+
+    def pay() -> str:
+        """Ask in a subgraph."""
+        return str(inner.invoke({"messages": []}))
+
+    app = line(tools=ToolNode([pay], handle_tool_errors=True)).compile(log)
+    app.invoke(calling(("pay", {})), T)
+    with pytest.raises(QuestionChangedError):
+        app.invoke(Command(resume=True), T)
+    assert [question.value for question in app.get_state(T).interrupts] == [9000]

@@ -176,8 +176,9 @@ class Thread:
         task.to_parent = event.get("to_parent", False)
 
     def task_failed(self, frame, event):
-        for call in event.get("forget", []):
-            frame.tasks[event["task"]].calls[call][1:] = "forgotten", None
+        calls = frame.tasks[event["task"]].calls
+        for call in calls.keys() & event.get("forget", []):  # The rest are calls of subgraphs.
+            calls[call][1:] = "forgotten", None
 
     def effect_started(self, frame, event):
         args = self.unpack(event["args"], event.get("lane"), "args", event["node"], event["name"])

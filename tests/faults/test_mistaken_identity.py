@@ -187,3 +187,49 @@ def test_a_cached_node_may_count_its_own_calls():
 def test_a_cached_method_needs_a_key():
     with pytest.raises(ValueError, match="key_func"):
         ep.task(cache_policy=ep.CachePolicy())(lambda self: self.iban)
+
+
+def test_an_approval_sent_twice_with_the_checkpoint_of_an_edit_pays_once(log, bank):
+    pay = ep.effect(bank.pay)
+    app = chain(lambda state: {"out": ep.interrupt("pay?") and pay(10)}).compile(log)
+    approval = ep.Command(resume={app.invoke({}, T)["__interrupt__"][0].id: True})
+    edited = app.update_state(T, {"value": "checked"})
+    app.invoke(approval, edited)
+    with pytest.raises(ep.UnknownInterruptError, match="already had this very answer"):
+        app.invoke(approval, edited)
+    assert app.invoke(ep.Command(resume=False), edited)["out"] is False
+    assert bank.calls == [10]
+
+
+def test_a_late_answer_to_a_step_of_two_questions_must_say_which(log, bank):
+    pay = ep.effect(bank.pay)
+    app = chain(lambda _: {"out": [ep.interrupt(n) and pay(n) for n in (10, 9000)]}).compile(log)
+    app.invoke({}, T)
+    shown = app.get_state(T).config
+    second = app.invoke(ep.Command(resume=True), shown)["__interrupt__"][0].id
+    app.invoke(ep.Command(resume=False), T)
+    before = hashes(log)
+    with pytest.raises(RuntimeError, match=f"'{second}' for 9000"):
+        app.invoke(ep.Command(resume=True), shown)
+    assert (hashes(log), bank.calls) == (before, [10])
+    app.invoke(ep.Command(resume={second: True}), shown)
+    assert bank.calls == [10, 9000]
+
+
+def test_a_cache_tells_apart_the_lambdas_of_one_line():
+    cache, nodes = ep.InMemoryCache(), (lambda _: {"out": 1}, lambda _: {"out": 2})
+    assert [cached(node, cache).invoke({})["out"] for node in nodes] == [1, 2]
+
+
+def test_a_cache_tells_apart_tasks_whose_helper_is_defined_after_them():
+    cache = ep.InMemoryCache()
+
+    def priced(rate):
+        price = ep.task(cache_policy=ep.CachePolicy())(lambda amount: convert(amount))
+
+        def convert(amount):
+            return amount * rate
+
+        return chain(lambda _: {"out": price(3).result()}).compile(cache=cache)
+
+    assert [priced(rate).invoke({})["out"] for rate in (1, 100)] == [3, 300]

@@ -12,6 +12,7 @@ from eventpregel import (
     StateGraph,
     effect,
     interrupt,
+    task,
 )
 from tests.faults.support import AT_ONCE, State, T, chain, failing, prefixes, soon
 
@@ -170,3 +171,84 @@ def test_two_graphs_that_the_log_cannot_tell_apart_need_names(log):
     asyncio.run(side_by_side(named, ["charge", "refund"]).compile(log).ainvoke({}, T))
     app = side_by_side(named, ["refund", "charge"]).compile(log)
     assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ["charge", "refund"]
+
+
+@pytest.mark.parametrize("then", ["falls back", "tries again"])
+def test_a_subgraphs_error_that_the_node_caught_is_raised_again(log, bank, then):
+    inner = paying(bank)
+    bank.fail_with(ConnectionError("declined"))
+
+    def node(state):
+        try:
+            paid = inner.invoke({"value": "card"})
+        except ConnectionError:
+            paid = inner.invoke({"value": "wire" if then == "falls back" else "card"})
+        return {"out": paid["out"][1], "items": [interrupt("ship?")]}
+
+    app = chain(node).compile(log)
+    app.invoke({}, T)
+    assert app.invoke(Command(resume=True), T)["out"] == "receipt 2"
+    assert app.replay(log, "t").ok
+    for cut in prefixes(log):
+        if any(event.kind == "interrupt_answered" for event in cut.events("t")):
+            assert chain(node).compile(cut).invoke(None, T)["out"] == "receipt 2"
+    assert len(bank.calls) == 2
+
+
+def test_a_failure_while_handling_a_subgraphs_error_does_not_undo_the_fallback(maybe_log, bank):
+    inner, fail = paying(bank), failing(OSError())
+    bank.fail_with(ConnectionError("declined"))
+
+    def node(state):
+        try:
+            inner.invoke({"value": "card"})
+        except ConnectionError:
+            inner.invoke({"value": "wire"})
+            fail()
+
+    chain(node, retry_policy=AT_ONCE).compile(maybe_log).invoke({}, T)
+    assert bank.calls == ["card", "wire"]
+
+
+@pytest.mark.parametrize("retried", ["node", "task"])
+def test_a_subgraph_whose_error_failed_its_caller_goes_on(maybe_log, bank, retried):
+    inner = paying(bank)
+    bank.fail_with(ConnectionError())
+
+    def call(state):
+        return {"out": inner.invoke({"value": "card"})["out"][1]}
+
+    if retried == "node":
+        builder = chain(call, retry_policy=AT_ONCE)
+    else:
+        builder = chain(lambda state: task(retry_policy=AT_ONCE)(call)(state).result())
+    assert builder.compile(maybe_log).invoke({}, T)["out"] == "receipt 2"
+    assert len(set(bank.keys)) == 1
+
+
+def test_a_call_that_overtakes_a_paused_one_does_not_take_it_over(log, bank):
+    inner, order = paying(bank, asks=True), ["ann"]
+
+    async def node(state):
+        begun = []
+
+        async def one(payee):
+            await soon(lambda: len(begun) == order.index(payee))
+            try:
+                return (await inner.ainvoke({"value": payee}))["out"][0]
+            finally:
+                begun.append(payee)
+
+        outcomes = await asyncio.gather(*map(one, sorted(order)), return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return {"out": outcomes}
+
+    app = chain(node).compile(log)
+    asyncio.run(app.ainvoke({}, T))
+    order.insert(0, "bob")
+    paused = asyncio.run(app.ainvoke(Command(resume=True), T))
+    assert [question.value for question in paused["__interrupt__"]] == ["bob"]
+    assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ["ann", "bob"]
+    assert bank.calls == ["ann", "bob"]

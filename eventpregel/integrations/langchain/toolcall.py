@@ -13,14 +13,13 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 
 from eventpregel.core.commands import Command
-from eventpregel.core.errors import GraphChangedError, LiveCallError, LogError
 from eventpregel.graph.actions import state_hint
 from eventpregel.graph.messages import REMOVE_ALL_MESSAGES
 from eventpregel.integrations.langchain.injection import Injections, ToolRuntime
 from eventpregel.runtime.flow import Call, Flow
-from eventpregel.runtime.signals import GraphBubbleUp, ParentCommand
+from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, GraphBubbleUp, ParentCommand
 
-_NEVER_FOR_THE_MODEL: Final = (GraphBubbleUp, LogError, GraphChangedError, LiveCallError)
+_NEVER_FOR_THE_MODEL: Final = (GraphBubbleUp, *NOT_THE_NODES_FAULT)
 
 
 class ToolArgumentsError(ValueError):

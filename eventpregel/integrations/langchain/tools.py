@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, Literal
 
 import attrs
@@ -135,8 +136,11 @@ class ToolNode(Runnable[Any, Any]):
         calls, state = self._calls(given)
         states = [self._own_copy(call, state) if len(calls) > 1 else state for call in calls]
         answer = partial(self._answer, config=config, is_async=is_async)
-        flows = list(map(answer, calls, states))
-        outcomes = yield _Together(flows, config)
+        scope = recording_scope()
+        keys = [_key_of(scope, call) if scope else None for call in calls]
+        outcomes = yield _Together(list(map(answer, calls, states, keys)), config)
+        if scope is not None and any(isinstance(outcome, Exception) for outcome in outcomes):
+            scope.journal.tools_to_retry += zip(repeat(scope.path), calls, keys, strict=False)
         _raise_any(outcomes)
         results = [r for each in outcomes for r in (each if type(each) is list else [each])]
         is_bare = isinstance(given, list) and state is given
@@ -174,7 +178,7 @@ class ToolNode(Runnable[Any, Any]):
         return copy
 
     def _answer(
-        self, call: ToolCall, state: Any, config: RunnableConfig, *, is_async: bool
+        self, call: ToolCall, state: Any, key: str | None, config: RunnableConfig, *, is_async: bool
     ) -> Flow[Any]:
         """Not itself a generator: calls get their identities now, in the model's order."""
         name = call["name"]
@@ -186,11 +190,7 @@ class ToolNode(Runnable[Any, Any]):
         run = partial(invocation.run, self._policy, self._key)
         if (scope := recording_scope()) is None:
             return run(is_async=is_async)
-        # Some providers leave ids out, or use one twice.
-        repeat = scope.journal.count(scope.path, f"tool call/{name}/{call['id']}")
-        key = f"{call['id']}/{repeat}" if repeat else call["id"]
-        effect = Effect(name, key=key if call["id"] else None)
-        identified = effect.call(scope, (), injections.shown(call["args"]))
+        identified = Effect(name, key=key).call(scope, (), injections.shown(call["args"]))
         if is_async and not _blocks(invocation.tool):
             return record(scope, identified, lambda: adrive(run(is_async=True)), is_async=True)
         flow = record(scope, identified, lambda: drive(run(is_async=False)), is_async=False)
@@ -203,6 +203,18 @@ class ToolNode(Runnable[Any, Any]):
         tools = list(self.tools_by_name.values())
         about = node.stream_writer, call["id"], node.store, tools, node.execution_info
         return ToolRuntime(state, node.context, config, *about)
+
+
+def _key_of(scope: Scope, call: ToolCall) -> str | None:
+    """Some providers leave ids out, or use one twice. But a retry is the same call again."""
+    if not call["id"]:
+        return None
+    failed = scope.journal.tools_to_retry
+    for index, (path, earlier, _) in enumerate(failed):
+        if path == scope.path and earlier == call:
+            return failed.pop(index)[2]
+    before = scope.journal.count(scope.path, f"tool call/{call['name']}/{call['id']}")
+    return f"{call['id']}/{before}" if before else call["id"]
 
 
 def _blocks(tool: BaseTool) -> bool:

@@ -45,7 +45,7 @@ class RemoteJournal(Journal):
     def identify(self, call: EffectCall) -> EffectCall:
         if not self.writer.durable:
             call = attrs.evolve(call, digest=digest(_by_content(call.args)))
-        self._calls += 1
+        self.note_call()
         return attrs.evolve(call, id=self._line.call("identify", attrs.evolve(call, args=None)))
 
     def open(self, call: EffectCall) -> Flow[Served | Live]:
@@ -172,6 +172,7 @@ def call_subgraph(line: Line, run: Run, parent: Scope, given: Any) -> Flow[Resul
             f"Node {parent.attempt.node.name!r} runs on Ray, and calls a subgraph that has a store"
             " or a cache of its own, which would be a copy. Give that to the outermost graph."
         )
+    parent.journal.note_call()
     inherits_context = run.context is outer.context
     checkpointer = run.options.checkpointer
     options = attrs.evolve(
