@@ -105,16 +105,17 @@ class Playback(Journal):
     def _find(self, call: EffectCall) -> str:
         """The recorded call that this one repeats."""
         ignore, record = self.verdict.ignore, self.task.effects.get(call.id)
-        args = without(call.args, ignore)
+        args = self.verdict.compared(call, call.args)
         missed = None
         if record is not None and record.status != "forgotten":
             moment = self.check.effects.get(call.id)
-            if moment is None or alike(without(record.args, ignore), args):
+            if moment is None or alike(self.verdict.compared(call, record.args), args):
                 return call.id
             missed = [(call.id, record, moment)]
-        for other, earlier in self.task.effects.items() if ignore else ():
+        for other, earlier in self.task.effects.items() if ignore or call.incidental else ():
             is_free = other not in self.met and earlier.status != "forgotten"
-            if is_free and earlier.name == call.name and alike(without(earlier.args, ignore), args):
+            is_akin = is_free and earlier.name == call.name and not self._is_nested(earlier.scope)
+            if is_akin and alike(self.verdict.compared(call, earlier.args), args):
                 return other
         missed = missed or [e for e in self.missed_effects() if e[1].name == call.name]
         if missed:

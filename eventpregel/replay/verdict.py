@@ -63,6 +63,12 @@ class Verdict:
             self.differ(what, summary, expected, actual, moment)
         return agree
 
+    def compared(self, call: EffectCall, args: Tree) -> Tree:
+        """The part of the arguments that counts, for `call` or one that it may repeat."""
+        if call.incidental:
+            args = {name: tree for name, tree in args.items() if name not in call.incidental}
+        return without(args, self.ignore)
+
     def changed_call(
         self, call: EffectCall, missed: Sequence[tuple[str, EffectRecord, Moment]]
     ) -> None:
@@ -71,7 +77,8 @@ class Verdict:
             missed[:50], key=lambda entry: len(describe_changes(entry[1].args, call.args))
         )
         summary = f"the arguments of {call.name}() changed"
-        if self.compare("effect", summary, record.args, call.args, moment):
+        was, now = self.compared(call, record.args), self.compared(call, call.args)
+        if self.compare("effect", summary, was, now, moment):
             self.differ("effect", f"the key of a call of {call.name}() changed", moment=moment)
 
     def output(self, writes: Sequence[ev.Write], routes: Sequence[ev.Route], now: Output) -> None:

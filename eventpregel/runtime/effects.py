@@ -37,6 +37,15 @@ def _is_injected(value: Any) -> bool:
     return isinstance(value, Runtime | Injected)
 
 
+def _or_error(value: Any, copy: Any) -> Any:
+    return value if isinstance(value, BaseException) else copy  # A copy would have no traceback.
+
+
+def _beside(named: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A keyword may have the name of `*args`, or of a parameter that goes only by position."""
+    return {f"**{name}" if name in named else name: value for name, value in keywords.items()}
+
+
 def _names(given: Collection[str]) -> Collection[str]:
     return (given,) if isinstance(given, str) else tuple(given)
 
@@ -52,6 +61,7 @@ class Effect:
     fresh_on_retry: bool = False
     at_most_once: bool = False
     origin: str | None = None  # which function it is, if the name is only its default
+    incidental: Collection[str] = ()
 
     def call(self, scope: Scope, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> EffectCall:
         key = self.key(*args, **kwargs) if callable(self.key) else self.key
@@ -59,11 +69,12 @@ class Effect:
         try:
             tree = encode(scope.journal.codec, named, f"{self.name}()", scope.attempt.node.name)
         except UnstorableValueError as error:
-            error.reason += f" Or leave it out of the log: ignore={list(error.path[:1])}."
+            if self.signature is not None:  # Else it is not the user's effect.
+                error.reason += f" Or leave it out of the log: ignore={list(error.path[:1])}."
             raise
         if (text := self._key_text(scope, key)) is not None and self.origin is not None:
             self._check_namesakes(scope, text)
-        flags = text, self.fresh_on_retry, self.at_most_once
+        flags = text, self.fresh_on_retry, self.at_most_once, "", self.incidental
         return scope.journal.identify(EffectCall(self.name, scope.path, tree, digest(tree), *flags))
 
     def copies(
@@ -73,24 +84,25 @@ class Effect:
 
         A call that is served changes none of them, so one that is made must not either.
         """
-        named, fresh = self._logged(args, kwargs), codec.decode(call.args)
-        copies = {id(named[name]): copy for name, copy in fresh.items() if name in named}
-        for value in named.values():
-            if isinstance(value, BaseException):  # A copy would have no traceback.
-                copies[id(value)] = value
-        if args and (rest := self._rest()) in named:
-            copies.update(zip(map(id, named[rest]), fresh[rest], strict=False))
-        return (
-            [copies.get(id(value), value) for value in args],
-            {name: copies.get(id(value), value) for name, value in kwargs.items()},
-        )
+        fresh, (names, rest) = codec.decode(call.args), self._positional
+        more = iter(fresh.get(rest, ()) if len(args) > len(names) else ())
+        given = [
+            _or_error(value, fresh.get(n, value)) for n, value in zip(names, args, strict=False)
+        ]
+        given += [v if _is_injected(v) else _or_error(v, next(more, v)) for v in args[len(names) :]]
+        return given, {
+            name: _or_error(value, fresh.get(f"**{name}", fresh.get(name, value)))
+            for name, value in kwargs.items()
+        }
 
-    def _rest(self) -> str:
-        """The name under which `*args` are logged, as one list."""
+    @functools.cached_property
+    def _positional(self) -> tuple[list[str], str]:
+        """The parameters that go by position, and the name under which the rest are logged."""
         if self.signature is None:
-            return "args"
+            return [], "args"
         parameters = self.signature.parameters.values()
-        return next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+        return [p.name for p in parameters if p.kind < p.VAR_POSITIONAL], rest
 
     def _check_namesakes(self, scope: Scope, key: str) -> None:
         journal, call = scope.journal, keyed(scope.path, self.name, key)
@@ -104,7 +116,7 @@ class Effect:
         return {
             name: value
             for name, value in self._bind(args, kwargs).items()
-            if name not in self.ignore and not _is_injected(value)
+            if name.removeprefix("**") not in self.ignore and not _is_injected(value)
         }
 
     def _key_text(self, scope: Scope, key: object) -> str | None:
@@ -115,15 +127,16 @@ class Effect:
         return digest(encode(scope.journal.codec, key, *where))
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if self.signature is None:
-            return {"args": list(args), **kwargs} if args else dict(kwargs)
         named: dict[str, Any] = {}
+        if self.signature is None:
+            named = {"args": [item for item in args if not _is_injected(item)]} if args else {}
+            return named | _beside(named, kwargs)
         for position, (name, value) in enumerate(
             self.signature.bind(*args, **kwargs).arguments.items()
         ):
             kind = self.signature.parameters[name].kind
             if kind is inspect.Parameter.VAR_KEYWORD:
-                named |= value
+                named |= _beside(named, value)
             elif kind is inspect.Parameter.VAR_POSITIONAL:
                 named[name] = [item for item in value if not _is_injected(item)]
             elif position or name not in SELF:

@@ -20,6 +20,7 @@ from eventpregel.log.ledger import Ledger, Segment
 from eventpregel.runtime.children import Children
 from eventpregel.runtime.claims import NAMES
 from eventpregel.runtime.flow import Commit, Flow, Join
+from eventpregel.runtime.items import Items
 from eventpregel.runtime.questions import Questions
 from eventpregel.runtime.scope import HANDLER
 from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, Paused
@@ -40,6 +41,7 @@ class EffectCall:
     fresh_on_retry: bool = False
     at_most_once: bool = False
     id: str = ""
+    incidental: Collection[str] = ()  # arguments that a replay does not compare
 
 
 class Served(NamedTuple):
@@ -88,6 +90,8 @@ class Journal(Questions, Children):
         """What runs beside the node, each with its asyncio task, or None if it blocks."""
         self.setbacks: dict[str, EffectCall] = {}
         """By id: calls whose result reports a failure, such as an HTTP 500."""
+        self.unanswered: dict[str, EffectCall] = {}
+        """The same for requests that got no reply, until the node goes on to another call."""
         self.loose_ends: list[Callable[[], Flow[None]]] = []
         """To run when the attempt ends, unless it is cancelled: they log streams left open."""
         self.abandoned: dict[tuple[str, str, str], str] = {}
@@ -95,6 +99,7 @@ class Journal(Questions, Children):
         self.tools_to_retry: list[tuple[str, Any, str | None]] = []
         """The scope, call and key of each tool call whose `ToolNode` has raised."""
         self._inherited = list(task.effects.values())
+        self._items = Items(self._inherited, has_failed=task.error is not None)
         self._held: dict[str, Future[None]] = {}
         self._doubts: dict[str, Paused] = {}
         self._calls = 0
@@ -106,6 +111,13 @@ class Journal(Questions, Children):
         """An attempt that timed out may have left calls running."""
         self.in_flight, self._held = earlier.in_flight, earlier._held
         self._counts[NAMES] = earlier._counts.get(NAMES, Counter())
+
+    def enter(self, scope: str) -> None:
+        if scope in self._claimed:  # A retry within the attempt: its first try is the past.
+            written = self._items.written.copy().items()
+            self._items = Items(list(self.task.effects.values()), has_failed=True)
+            self._items.written = {a: by for a, by in written if not self.is_inside(by, [scope])}
+        super().enter(scope)
 
     @property
     def uses_cache(self) -> bool:
@@ -130,7 +142,7 @@ class Journal(Questions, Children):
                 call.scope == HANDLER and self._was_retried_by_node(found)
             ):
                 found = short_id(found)
-        self.note_call()
+        self.note_call(call.digest)
         self._claims(call.scope).add(found)
         return attrs.evolve(call, id=found)
 
@@ -152,8 +164,11 @@ class Journal(Questions, Children):
                 formers.setdefault(today, []).append(logged)
         return formers
 
-    def note_call(self) -> None:
+    def note_call(self, digest: str = "") -> None:
         self._calls += 1
+        for call in list(self.unanswered.values()):
+            if call.digest != digest:
+                self.unanswered.pop(call.id, None)
 
     def _was_retried_by_node(self, call: str) -> bool:
         again = self.task.effects.get(short_id(call))
@@ -169,7 +184,11 @@ class Journal(Questions, Children):
     def open(self, call: EffectCall) -> Flow[Served | Live]:
         """Serve the call from the log, or log that it starts."""
         record = self.task.effects.get(call.id)
-        if record and record.settled and call.id not in self._afresh:
+        if (
+            record
+            and record.settled
+            and not (call.id in self._afresh or self._items.is_stale(record))
+        ):
             self._served.add(call.id)
             return Served(record.settled, record.value)
         self._afresh.discard(call.id)
@@ -184,6 +203,7 @@ class Journal(Questions, Children):
         if served is not None:
             yield from self.close(live, *served, origin)
             return served
+        self._items.note_made(call.name, call.args, call.scope)
         yield Commit(self.writer)
         return live
 
@@ -335,7 +355,7 @@ class Journal(Questions, Children):
             if id(raised) in (contexts if before == self._calls else causes)
         ]
         effects, children = dict(self.task.effects), self.task.children
-        doubted = [(call.id, call.scope) for call in list(self.setbacks.values())]
+        doubted = [(call.id, call.scope) for call in (self.setbacks | self.unanswered).values()]
         doubted += [
             (call, record.scope)
             for call, record in effects.items()

@@ -16,9 +16,12 @@ from eventpregel import (
     LogError,
     LogStore,
     UnstorableValueError,
+    effect,
     interrupt,
+    task,
 )
-from tests.agents.support import T, assert_replays, events, invoke, line
+from tests.agents.support import T, assert_replays, events, invoke, line, stored
+from tests.faults.support import AT_ONCE, failing
 from tests.storage.postgres_server import postgres_server, postgres_url  # noqa: F401
 
 A = ("a",)
@@ -145,6 +148,9 @@ def test_bad_input_is_explained_and_stores_nothing(store):
         (lambda: store.put(A, "k", {}, ttl=5), "'ttl'.*LangGraph's stores"),
         (lambda: store.search(A, query="tea"), "'query'.*LangGraph's stores"),
         (lambda: store.search(A, filter={"n": {"$in": []}}), "no operator"),
+        (lambda: store.search(A, filter="a"), "filter is a dict"),
+        (lambda: store.list_namespaces(max_depth=-1), "max_depth"),
+        (lambda: store.put(A, None, {}), "key is None"),
         (lambda: store.search(A, limit=-1), "whole numbers"),
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
@@ -240,3 +246,82 @@ def test_langgraphs_search_by_meaning_and_batches_are_recorded(log):
 def test_what_is_not_a_store_is_refused():
     with pytest.raises(TypeError, match="The store must be"):
         line(Box, node=lambda s: None).compile(store={}).invoke({})
+
+
+def test_a_task_reads_what_it_has_newly_written(log, make_store):
+    def node(state, store):
+        store.put(A, "plan", {"v": state["value"]})
+        seen = [store.get(A, "plan").value["v"], store.search(A)[0].value["v"]]
+        interrupt("?")
+        return {"value": seen}
+
+    store = make_store()
+    app = line(Box, node=node).compile(log, store=store)
+    app.invoke({"value": "old"}, T)
+    app.invoke(Command(update={"value": "new"}), T)
+    assert app.invoke(Command(resume=1, update={"value": "old"}), T)["value"] == ["old", "old"]
+    assert store.get(A, "plan").value == {"v": "old"}
+    app.invoke({"value": "old"}, T)
+    assert app.invoke(Command(resume=1, update={"value": "new"}), T)["value"] == ["new", "new"]
+    assert_replays(app, log)
+
+
+def test_the_last_attempts_write_stands(log, make_store):
+    answers, fail = iter("ABA"), failing(OSError(), OSError())
+    model = effect(lambda: next(answers), fresh_on_retry=True)
+
+    def node(state, store):
+        store.put(A, "label", {"v": model()})
+        fail()
+
+    store = make_store()
+    line(Box, node=(node, {"retry_policy": AT_ONCE})).compile(log, store=store).invoke({}, T)
+    assert store.get(A, "label").value == {"v": "A"}
+
+
+@pytest.mark.parametrize("retried", ["node", "task"])
+def test_a_retry_redoes_a_write_that_it_undid_and_no_other(log, make_store, retried):
+    store, fail = make_store(), effect(failing(OSError()))
+    store.put(A, "visits", {"n": 0})
+
+    def book(store):
+        store.put(A, "visits", {"n": store.get(A, "visits").value["n"] + 1})
+        store.put(A, "seat", {})
+        try:
+            fail()
+        except OSError:
+            store.delete(A, "seat")
+            raise
+
+    if retried == "node":
+        node = (lambda state, store: book(store), {"retry_policy": AT_ONCE})
+    else:
+        node = (lambda state, store: task(retry_policy=AT_ONCE)(book)(store).result(), {})
+    app = line(Box, node=node).compile(log, store=store)
+    app.invoke({}, T)
+    assert (store.get(A, "visits").value, keys(store.search(A))) == ({"n": 1}, ["visits", "seat"])
+    assert [event.name for event in events(log, "effect_started")].count("store.put") == 3
+    assert_replays(app, log)
+
+
+def test_a_resume_that_does_the_same_leaves_a_later_write_alone(log, make_store):
+    def node(state, store):
+        for stage in "begun", "ready":
+            store.put(A, "job", {"stage": stage})
+        interrupt("?")
+
+    store = make_store()
+    app = line(Box, node=node).compile(log, store=store)
+    app.invoke({}, T)
+    store.put(A, "job", {"stage": "taken by another"})
+    app.invoke(Command(resume=1, update={"value": 1}), T)
+    assert store.get(A, "job").value == {"stage": "taken by another"}
+
+
+def test_an_item_can_be_in_a_set_and_in_the_state(log, make_store, tmp_path):
+    store = make_store()
+    store.put(A, "k", {"n": [1]})
+    app = line(Box, node=lambda state, store: {"value": {*store.search(A), store.get(A, "k")}})
+    [item] = app.compile(log, store=store).invoke({}, T)["value"]
+    assert log.state("t")["value"] == {item}
+    assert '"eventpregel:Item"' in stored(log, tmp_path)

@@ -233,3 +233,26 @@ def test_a_cache_tells_apart_tasks_whose_helper_is_defined_after_them():
         return chain(lambda _: {"out": price(3).result()}).compile(cache=cache)
 
     assert [priced(rate).invoke({})["out"] for rate in (1, 100)] == [3, 300]
+
+
+def test_an_ignored_argument_is_not_copied_even_if_a_logged_one_is_the_same_object(log):
+    shared, seen = [], []
+
+    @ep.effect(ignore=["sink"])
+    def note(rows, sink):
+        seen.extend([rows is shared, sink is shared])
+
+    def node(state):
+        note(shared, shared)
+        note(sink=shared, rows=shared)
+
+    chain(node).compile(log).invoke({}, T)
+    assert seen == [False, True] * 2
+
+
+def test_a_keyword_does_not_hide_an_argument_of_its_name(log):
+    echo = ep.effect(lambda a, /, *args, **kwargs: [a, args, kwargs])
+    app = chain(lambda state: {"out": echo(1, 2, a=3, args=4)}).compile(log)
+    assert app.invoke({}, T)["out"] == [1, (2,), {"a": 3, "args": 4}]
+    [started] = [event for event in log.events("t") if event.kind == "effect_started"]
+    assert started.args == {"a": 1, "args": [2], "**a": 3, "**args": 4}

@@ -6,7 +6,15 @@ import threading
 
 import pytest
 
-from eventpregel import Command, LiveCallError, RetryPolicy, WhatIf, interrupt, record_client
+from eventpregel import (
+    Command,
+    GraphWarning,
+    LiveCallError,
+    RetryPolicy,
+    WhatIf,
+    interrupt,
+    record_client,
+)
 from tests.migrating.conftest import CONFIG
 from tests.migrating.server import HANG_UP, Anthropic, OpenAI, Reply, Server, event, refusal
 
@@ -228,7 +236,7 @@ def test_a_key_that_the_server_echoes_is_not_stored(api, server, rig):
     client = connect(api, server)
     with pytest.raises(API_ERRORS, match=r"Wrong key: \[hidden\]"):
         rig.run(asking(api, client))
-    with pytest.raises(API_ERRORS, match=r"bad \[hidden\]"):
+    with pytest.warns(GraphWarning), pytest.raises(API_ERRORS, match=r"bad \[hidden\]"):
         rig.run(streaming(api, client))
     assert rig.run(asking(api, client)) == "Hi"
     assert KEY in str(server.requests[0][1])

@@ -3,13 +3,15 @@
 import asyncio
 import contextvars
 import gzip
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from eventpregel import Command, effect, interrupt, record_client
-from tests.migrating.server import HANG_UP, Reply, as_json, refusal
+from eventpregel import Command, GraphWarning, effect, interrupt, record_client
+from tests.faults.support import AT_ONCE, failing
+from tests.migrating.server import HANG_UP, Reply, Server, as_json, refusal
 
 SECRET = "hunter2-hunter2-hunter2"
 
@@ -88,6 +90,13 @@ REQUESTS = {
     "json": lambda client: client.post("/", json={"tools": [{"authorization_token": SECRET}]}),
     "form": lambda client: client.post("/", data={"password": SECRET}),
     "multipart": lambda client: client.post("/", data={"token": SECRET}, files={"f": b"x"}),
+    "graphql": lambda client: client.post("/", json={"variables": {"input": {"password": SECRET}}}),
+    "no prompt": lambda client: client.post("/", json={"input": {"api_key": SECRET}}),
+    "within": lambda client: client.post("/", json={"secret": {"values": [SECRET]}}),
+    "bare form": lambda client: client.post("/", content=f"user=me&password={SECRET}"),
+    "page token": lambda client: client.get("/", params={"page_access_token": SECRET}),
+    "one word": lambda client: client.get("/", params={"accesstoken": SECRET}),
+    "basic": lambda client: client.get("/", auth=(SECRET, "")),
 }
 
 
@@ -107,10 +116,11 @@ def test_a_short_placeholder_key_does_not_censor_a_reply(client, server, rig):
     assert rig.run(lambda: client.get("/", headers=headers).json()["says"]) == "lm-studio is an app"
 
 
-def test_a_token_exchange_is_not_recorded(client, server, rig):
+@pytest.mark.parametrize("way", ["data", "params", "json", "files"])
+def test_a_token_exchange_is_not_recorded(way, client, server, rig):
     server.will(as_json({"access_token": SECRET}))
-    form = {"grant_type": "client_credentials"}
-    assert rig.run(lambda: client.post("/", data=form).json()["access_token"] == SECRET)
+    form = {"grant_type": (None, "client_credentials") if way == "files" else "client_credentials"}
+    assert rig.run(lambda: client.post("/", **{way: form}).json()["access_token"] == SECRET)
     assert rig.results() == []
 
 
@@ -196,3 +206,138 @@ def test_what_is_not_a_client_is_refused(httpx):
         record_client(httpx.Client)
     with pytest.raises(TypeError, match="not str"):
         record_client("client")
+
+
+@pytest.fixture
+def other(server):
+    other = Server()
+    yield other
+    other.stop()
+
+
+def test_one_servers_success_does_not_stand_for_anothers(client, server, other, rig):
+    server.will(refusal(503), as_json({}))
+    other.will(as_json({}))
+
+    def node():
+        replies = [client.post(f"{each.url}/hook", json={"paid": 5}) for each in (server, other)]
+        return [reply.raise_for_status().status_code for reply in replies]
+
+    assert rig.run(node, retry_policy=AT_ONCE) == [200, 200]
+    assert (len(server.requests), len(other.requests)) == (2, 1)
+    rig.replays_without(server)
+
+
+def test_a_resume_that_turns_to_another_server_calls_it(client, server, other, rig):
+    server.will(as_json({"on": "staging"}))
+    other.will(as_json({"on": "prod"}))
+    rig.run(lambda: [client.post("/deploy").json(), interrupt("ok?")])
+    rig.build(lambda: [client.post(f"{other.url}/deploy").json(), interrupt("ok?")])
+    assert rig.invoke(Command(resume=1)) == [{"on": "prod"}, 1]
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_an_unanswered_request_is_repeated_only_if_it_may_have_failed_the_node(
+    goes_on, httpx, client, server, rig
+):
+    server.will(HANG_UP, as_json({}))
+    fail = failing(RuntimeError("gave up"))
+
+    def node():
+        try:
+            client.post("/charge")
+        except httpx.TransportError:
+            if goes_on:
+                client.post("/flag")
+        fail()
+
+    rig.run(node, retry_policy=AT_ONCE)
+    assert [path for path, _, _ in server.requests] == [
+        "/charge",
+        "/flag" if goes_on else "/charge",
+    ]
+
+
+def test_a_fresh_effect_gets_a_fresh_response(client, server, rig):
+    server.will(as_json({"n": "one"}), as_json({"n": "1"}))
+    ask = effect(lambda: client.post("/generate").json()["n"], fresh_on_retry=True)
+    assert rig.run(lambda: int(ask()), retry_policy=AT_ONCE) == 1
+
+
+@pytest.mark.parametrize("tail", ["/a%2Bb%3D", "%2bb%3d"])
+def test_a_signature_is_hidden_however_it_was_escaped(tail, httpx, client, server, rig):
+    server.will(refusal(403))
+    with pytest.raises(httpx.HTTPError):
+        rig.run(lambda: client.get(f"/?sig={SECRET}{tail}").raise_for_status())
+    assert SECRET.encode() not in rig.stored()
+
+
+def test_a_cookies_name_and_a_schemas_fields_are_no_secrets(client, server, rig):
+    server.will(refusal(401, "session_expired"))
+    body, headers = {"properties": {"password": {"type": "string"}}}, {"cookie": "session=abc"}
+    assert "session_expired" in rig.run(lambda: client.post("/", json=body, headers=headers).text)
+    assert rig.events("effect_started")[0].args["json"] == body
+
+
+def test_a_name_can_be_declared_secret_or_not(client, server, rig):
+    name = "reports/2026/q1.pdf"
+    server.will(as_json({"name": name}), as_json({"name": name}))
+
+    def node():
+        return client.get("/", params={"key": name, "tenant": "acme"}).json()["name"]
+
+    with pytest.warns(GraphWarning, match=r"show=\['key'\]"):
+        assert rig.run(node) == "[hidden]"
+    record_client(client, show=["Key"], hide="tenant")
+    assert rig.run(node) == name
+    assert rig.events("effect_started")[1].args["query"].endswith("q1.pdf&tenant=[hidden]")
+
+
+@pytest.mark.parametrize("header", ["location", "operation-location", "x-csrf-token"])
+def test_a_withheld_secret_replays_and_is_never_sent_as_its_placeholder(
+    header, client, server, rig
+):
+    value = SECRET if "token" in header else f"{server.url}/blob?sig={SECRET}"
+    server.will(as_json({}, status=201, headers={header: value}))
+
+    def node():
+        given = client.post("/uploads").headers[header]
+        interrupt("go on?")
+        client.post(*["/"] if "token" in header else [given], headers={header: given})
+
+    rig.run(node)
+    with pytest.raises(ValueError, match="which the log did not keep"):
+        rig.invoke(Command(resume=1))
+    assert len(server.requests) == 1
+    assert SECRET.encode() not in rig.stored()
+    rig.replays_without(server)
+
+
+def test_a_malformed_location_does_not_undo_a_request(httpx, server, rig):
+    server.will(as_json({}, status=201, headers={"location": "http://[bad/x"}))
+    client = record_client(httpx.Client(base_url=server.url))
+    assert rig.run(lambda: client.post("/").status_code) == 201
+
+
+@pytest.mark.parametrize("odd", ["\ud83d", 2**70, float("inf")], ids=["half", "huge", "infinite"])
+def test_a_models_events_come_back_whatever_json_they_hold(odd, client, server, rig):
+    lines = (json.dumps({"pad": "p" * 99, "c": c}, separators=(",", ":")) for c in ([None], [odd]))
+    parts = [f"data: {line}\n\n".encode() for line in lines]
+    server.will(Reply(parts, "text/event-stream"))
+    rig.run(lambda: [client.post("/", json={"model": "m", "messages": []}).content, interrupt(1)])
+    assert rig.invoke(Command(resume=1))[0] == b"".join(parts)
+
+
+def test_the_response_of_an_effects_error_still_gives_its_json(httpx, client, server, rig):
+    server.will(as_json({"code": "exists"}, status=409))
+    create = effect(lambda: client.post("/").raise_for_status().json())
+
+    def node():
+        try:
+            create()
+        except httpx.HTTPStatusError as error:
+            return [error.response.json()["code"], interrupt("go on?")]
+
+    rig.run(node)
+    assert rig.invoke(Command(resume=1)) == ["exists", 1]
+    assert b"eventpregel." not in rig.stored()

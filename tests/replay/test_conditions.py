@@ -4,7 +4,9 @@ import asyncio
 import itertools
 import sys
 import threading
+from collections import Counter, OrderedDict, defaultdict
 from contextlib import suppress
+from functools import partial
 from operator import add
 from typing import Annotated, TypedDict
 
@@ -262,3 +264,16 @@ def test_a_node_that_exits_the_process_diverges():
     log = record(line(State, ep.EventLog(), a=lambda s: None))
     found = line(State, a=lambda s: sys.exit(0)).replay(log).divergence
     assert found.summary.startswith("it now raises SystemExit at test_conditions.py:")
+
+
+@pytest.mark.parametrize(
+    "make", [OrderedDict, Counter, partial(defaultdict, int), partial(dict, {1: 2})]
+)
+def test_ignore_reaches_into_every_kind_of_mapping(make):
+    class Box(TypedDict):
+        value: object
+
+    ticks, log = iter(range(9)), ep.EventLog()
+    app = line(Box, log, tick=lambda state: {"value": make(at=next(ticks), n=1)})
+    app.invoke({}, THREAD)
+    assert [app.replay(log, ignore=[key]).ok for key in ("at", "n")] == [True, False]

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 TEST = """
 from typing import TypedDict
 from eventpregel import START, StateGraph, effect
@@ -21,7 +23,20 @@ def test_greeting(replay):
 """
 
 
-def test_record_then_replay_then_diverge(tmp_path):
+ON_A_LOOP = (
+    TEST.partition("def test_")[0]
+    + """
+def test_greeting(replay):
+    async def main():
+        replay(builder, lambda app, config: app.ainvoke({}, config))
+
+    __import__("asyncio").run(main())
+"""
+)
+
+
+@pytest.mark.parametrize("test", [TEST, ON_A_LOOP], ids=["plain", "on an event loop"])
+def test_record_then_replay_then_diverge(tmp_path, test):
     def run(*options):
         command = [sys.executable, "-m", "pytest", "-p", "eventpregel.integrations.pytest_plugin"]
         command += ["--disable-plugin-autoload", "--assert=plain", *options]
@@ -29,7 +44,7 @@ def test_record_then_replay_then_diverge(tmp_path):
         return done.returncode, done.stdout
 
     file = tmp_path / "test_agent.py"
-    file.write_text(TEST)
+    file.write_text(test)
     code, output = run()
     assert code == 1
     assert "Run pytest --eventpregel-record" in output
@@ -38,7 +53,7 @@ def test_record_then_replay_then_diverge(tmp_path):
     assert (tmp_path / "recordings/test_agent/test_greeting.jsonl").exists()
     assert run()[0] == 0
 
-    file.write_text(TEST.replace("Greet.", "Greet warmly."))
+    file.write_text(test.replace("Greet.", "Greet warmly."))
     code, output = run()
     assert code == 1
     assert '+ "Greet warmly."' in output

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Final
 
@@ -112,5 +113,13 @@ def _spell_event(event: dict[str, Any]) -> bytes:
 
 def _shorten(events: list[dict[str, Any]]) -> list[Any]:
     """An event mostly repeats the one before it, so where that is shorter it is a delta."""
-    changes = ([diff(old, new), new] for old, new in pairwise(events))
-    return events[:1] + [min(forms, key=lambda form: len(_spell(form))) for forms in changes]
+    return events[:1] + [_after(old, new) for old, new in pairwise(events)]
+
+
+def _after(old: dict[str, Any], new: dict[str, Any]) -> Any:
+    whole = _spell(new)
+    with suppress(TypeError):  # These are not trees: they may hold a huge int or half a character.
+        delta = diff(old, new)
+        if len(_spell(delta)) <= len(whole) and _spell(apply(old, delta)) == whole:
+            return delta
+    return new

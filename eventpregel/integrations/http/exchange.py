@@ -1,13 +1,14 @@
 """One request and its response as an effect: made and logged, or served from the log."""
 
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
-from eventpregel.core.errors import LiveCallError, LogError
+from eventpregel.core.errors import GraphWarning, LiveCallError, LogError
 from eventpregel.integrations.http import bodies, requests
-from eventpregel.integrations.http.secrets import Secrets, is_secret
+from eventpregel.integrations.http.secrets import HIDDEN, Secrets
 from eventpregel.integrations.http.wire import Body, Wire
 from eventpregel.runtime.effects import Effect, in_flight, recording_scope, unwrap
 from eventpregel.runtime.flow import Flow
@@ -19,7 +20,12 @@ _FRAMING: Final = ("content-encoding", "content-length", "transfer-encoding")
 """These describe bytes on the wire, and the body that the client gets is already decoded."""
 
 
-def send(wire: Wire, request: Any, fresh_on_retry: bool) -> Flow[Any]:
+class Settings(NamedTuple):
+    fresh_on_retry: bool
+    secret_names: Mapping[str, bool]
+
+
+def send(wire: Wire, request: Any, settings: Settings) -> Flow[Any]:
     """The response to `request`."""
     scope = recording_scope()
     if scope is None or "upgrade" in request.headers:
@@ -27,13 +33,14 @@ def send(wire: Wire, request: Any, fresh_on_retry: bool) -> Flow[Any]:
     content = yield wire.read(request)
     if "content-encoding" in request.headers:
         content = wire.decompress(request.headers, content)
-    secrets = Secrets()
+    secrets = Secrets(settings.secret_names)
     shown = requests.describe(request, content, secrets)
     if requests.asks_token(shown):
         return (yield wire.send(request))
     with in_flight(scope.journal, is_async=wire.is_async):
         try:
-            return (yield from Exchange(scope, wire, secrets, shown, fresh_on_retry).make(request))
+            exchange = Exchange(scope, wire, secrets, shown, settings.fresh_on_retry)
+            return (yield from exchange.make(request))
         except (LiveCallError, LogError) as error:
             # A client may disguise any error as a lost connection, which a node would retry.
             scope.attempt.journal.loose_ends.insert(0, partial(_fail_with, error))
@@ -45,37 +52,58 @@ def _fail_with(error: Exception) -> Flow[None]:
     raise error
 
 
+def _refuse_placeholder(request: Any) -> None:
+    for name, value in (*request.url.params.multi_items(), *request.headers.multi_items()):
+        if HIDDEN in value:
+            raise ValueError(
+                f"The request's {name!r} holds {HIDDEN}: a secret from an earlier response, which"
+                " the log did not keep. Get it with a client that is not recorded, or let it be"
+                " logged with record_client(client, show=[its name])."
+            )
+
+
 class Exchange:
     def __init__(
         self, scope: Scope, wire: Wire, secrets: Secrets, shown: dict[str, Any], fresh: bool
     ) -> None:
         self.scope, self.journal, self.wire, self.secrets = scope, scope.journal, wire, secrets
-        self.method, self.from_model = shown["method"], requests.asks_model(shown)
+        self.method = shown["method"]
+        self.from_model = requests.asks_model(shown.get("json"), shown["path"])
         # Deltas are kept by name, so a conversation has its own, and other paths share one.
         name = f"{self.method} {shown['path']}" if self.from_model else f"HTTP {self.method}"
-        self.call = Effect(name, fresh_on_retry=fresh and self.from_model).call(scope, (), shown)
+        # An effect that wants a new answer would get the old one from its own request.
+        caller = self.journal.task.effects.get(scope.path)
+        fresh = (fresh and self.from_model) or (caller is not None and caller.fresh_on_retry)
+        self.call = Effect(name, fresh_on_retry=fresh, incidental=["server"]).call(scope, (), shown)
 
     def make(self, request: Any) -> Flow[Any]:
         opened = yield from self.journal.open(self.call)
         if isinstance(opened, Live):
             return (yield from self._live(opened, request))
-        self.set_back()  # stands if what is served is an error
+        if opened.outcome == "raised":
+            self.journal.unanswered[self.call.id] = self.call
         stored = unwrap(self.journal, self.call, opened)
         self.take_note(stored)
         return self._response(stored["status"], stored["headers"], Recorded(self, stored))
 
     def _live(self, live: Live, request: Any) -> Flow[Any]:
         try:
+            _refuse_placeholder(request)
             response = yield self.wire.send(request)
         except Exception as error:
             self.secrets.clean(error)
-            self.set_back()
+            self.journal.unanswered[self.call.id] = self.call
+            self.journal.note_error(self.call.id, error)
             yield from self.journal.close(live, "raised", self.journal.codec.encode_error(error))
             raise
         framing = () if self.method == "HEAD" else _FRAMING
         headers = [pair for pair in response.headers.multi_items() if pair[0] not in framing]
-        head = {"status": response.status_code, "server": request.url.netloc.decode()}
-        recording = Recording(self, live, response, head | {"headers": self._to_keep(headers)})
+        kept = [
+            [name, self._to_keep(name, value)] for name, value in headers if name != "set-cookie"
+        ]
+        recording = Recording(
+            self, live, response, {"status": response.status_code, "headers": kept}
+        )
         body: Body = recording
         if response.status_code >= 300 or recording.kind == "application/json":
             # Nobody reads these as they come, and a client that retries does not read them at all.
@@ -84,12 +112,11 @@ class Exchange:
             self.scope.attempt.journal.loose_ends.append(recording.abandon)
         return self._response(response.status_code, headers, body, extensions=response.extensions)
 
-    def _to_keep(self, headers: list[tuple[str, str]]) -> list[list[str]]:
-        return [
-            [name, self.secrets.hide(self.secrets.url(value) if name == "location" else value)]
-            for name, value in headers
-            if not is_secret(name)
-        ]
+    def _to_keep(self, header: str, value: str) -> str:
+        if self.secrets.covers(header):
+            return HIDDEN
+        is_url = header.endswith("location") or value.startswith(("http://", "https://"))
+        return self.secrets.hide(self.secrets.url(value) if is_url else value)
 
     def _response(self, status: int, headers: Any, body: Body, **more: Any) -> Any:
         pairs = [(name.encode(), value.encode()) for name, value in headers]
@@ -100,15 +127,16 @@ class Exchange:
         self.journal.setbacks[self.call.id] = self.call
 
     def take_note(self, stored: dict[str, Any]) -> None:
-        status, setbacks = stored["status"], self.journal.setbacks
+        status = stored["status"]
         # The signature in a redirect is not kept, so only asking again can renew it.
         if status >= 400 or "error" in stored or (status >= 300 and self.method == "GET"):
             self.set_back()
             return
         # A retry has got through. To repeat the tries before it would do the same thing twice.
-        for call in list(setbacks.values()):
-            if (call.scope, call.digest) == (self.call.scope, self.call.digest):
-                setbacks.pop(call.id, None)
+        for failed in self.journal.setbacks, self.journal.unanswered:
+            for call in list(failed.values()):
+                if (call.scope, call.digest) == (self.call.scope, self.call.digest):
+                    failed.pop(call.id, None)
 
 
 class Recorded:
@@ -214,3 +242,7 @@ class Recording:
         exchange.take_note(stored)
         yield from exchange.journal.close(live, "returned", tree)
         self._stored = stored
+        if stored["status"] < 400 and (names := exchange.secrets.repeated_in(bytes(self._content))):
+            message = f"The response to {live.call.name} repeats the request's {names}, so it now"
+            cure = f"If that is no secret, use record_client(client, show={names})."
+            warnings.warn(f"{message} reads {HIDDEN} there. {cure}", GraphWarning, stacklevel=2)

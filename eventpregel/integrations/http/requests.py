@@ -1,56 +1,63 @@
 """A request as the log shows it, which is also all that tells it from another."""
 
+import re
 from email.message import Message
 from email.parser import BytesHeaderParser
 from hashlib import sha256
-from typing import Any
+from typing import Any, Final
 from urllib.parse import parse_qsl, urlsplit
 
 from eventpregel.integrations.http.bodies import as_json, as_text, media_type
-from eventpregel.integrations.http.secrets import PROMPT_FIELDS, Secrets
+from eventpregel.integrations.http.secrets import Secrets
+
+PROMPT_FIELDS: Final = ("messages", "input", "prompt")
+_FORM: Final = re.compile(r"[\w.-]+=[^\s&]*(&[\w.-]+=[^\s&]*)*")
 
 
 def describe(request: Any, content: bytes, secrets: Secrets) -> dict[str, Any]:
-    """Neither the server nor the headers are part of it: they vary, and the call is the same."""
+    """The headers are no part of it: they vary, and the call is the same."""
     secrets.pairs(request.headers.multi_items())
     url = urlsplit(secrets.url(str(request.url)))
-    shown: dict[str, Any] = {"method": request.method, "path": secrets.hide(url.path)}
+    shown: dict[str, Any] = {"method": request.method, "server": url.netloc}
+    shown["path"] = secrets.hide(url.path)
     if url.query:
         shown["query"] = secrets.hide(url.query)
     if "range" in request.headers:
         shown["range"] = request.headers["range"]
     if content:
-        shown |= _body(request.headers.get("content-type", ""), content, secrets)
+        shown |= _body(request.headers.get("content-type", ""), content, shown["path"], secrets)
     return shown
 
 
-def asks_model(shown: dict[str, Any]) -> bool:
+def asks_model(body: Any, path: str) -> bool:
     """Azure and Bedrock name the model in the path, so `messages` alone counts too."""
-    body = shown.get("json")
     if not isinstance(body, dict):
         return False
     if "model" in body:
         return any(name in body for name in PROMPT_FIELDS)
-    return "messages" in body and ("anthropic_version" in body or "/deployments/" in shown["path"])
+    return "messages" in body and ("anthropic_version" in body or "/deployments/" in path)
 
 
 def asks_token(shown: dict[str, Any]) -> bool:
     """An OAuth exchange. Its answer is a credential, which can be neither logged nor served."""
     body = shown.get("json")
-    return "grant_type" in (body if isinstance(body, dict) else dict(shown.get("form", ())))
+    names = [name for name, _ in (*parse_qsl(shown.get("query", "")), *shown.get("form", ()))]
+    names += [part["name"] for part in shown.get("parts", ())]
+    return "grant_type" in names or (isinstance(body, dict) and "grant_type" in body)
 
 
-def _body(content_type: str, content: bytes, secrets: Secrets) -> dict[str, Any]:
+def _body(content_type: str, content: bytes, path: str, secrets: Secrets) -> dict[str, Any]:
     kind = media_type(content_type)
     if kind.startswith("multipart/") and (parts := _parts(content_type, content, secrets)):
         return {"parts": parts}
     text = as_text(content)
     if text is None:
         return _fingerprint(content)
-    if kind == "application/x-www-form-urlencoded":
-        return {"form": secrets.pairs(parse_qsl(secrets.hide(text), keep_blank_values=True))}
-    parsed = as_json(text)
-    return {"text": secrets.hide(text)} if parsed is None else {"json": secrets.json(parsed)}
+    if kind == "application/x-www-form-urlencoded" or (not kind and _FORM.fullmatch(text)):
+        return {"form": secrets.form(secrets.hide(text))}
+    if (parsed := as_json(text)) is None:
+        return {"text": secrets.hide(text)}
+    return {"json": secrets.json(parsed, PROMPT_FIELDS if asks_model(parsed, path) else ())}
 
 
 def _fingerprint(content: bytes) -> dict[str, Any]:

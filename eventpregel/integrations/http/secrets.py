@@ -1,12 +1,13 @@
 """Keeping credentials out of the log: by the name they travel under, and by their text."""
 
 import re
-from collections.abc import Iterable
+from base64 import b64decode
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, AnyStr, Final
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit, urlunsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit, urlunsplit
 
 HIDDEN: Final = "[hidden]"
-PROMPT_FIELDS: Final = ("messages", "input", "prompt")
 
 _WORD: Final = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+")
 _SECRET_WORDS: Final = frozenset(
@@ -20,6 +21,7 @@ _SECRET_FIELD: Final = re.compile(
     r"(api|access|private|secret)key$|(access|api|auth|authorization|bearer|refresh)token$"
     r"|(authorization|cookie|password|secret)$"
 )
+_COOKIE_NAME: Final = re.compile(r"(^|;)\s*[\w.-]+=(?=[^=;])")
 _PLACEHOLDER_LENGTH: Final = 16
 """A shorter key, such as "lm-studio", may be an ordinary word in a prompt or a reply."""
 _WORD_LENGTH: Final = 7  # longer than "Bearer"
@@ -28,7 +30,7 @@ _WORD_LENGTH: Final = 7  # longer than "Bearer"
 def is_secret(name: str) -> bool:
     """Whether a header, a query parameter or a setting of this name holds a credential."""
     words = {word.lower() for word in _WORD.findall(name)}
-    return bool(words & _SECRET_WORDS) and not words & _HARMLESS_WORDS
+    return _is_secret_field(name) or (bool(words & _SECRET_WORDS) and not words & _HARMLESS_WORDS)
 
 
 def _is_secret_field(name: str) -> bool:
@@ -38,48 +40,81 @@ def _is_secret_field(name: str) -> bool:
 class Secrets:
     """The credentials that one request carries."""
 
-    def __init__(self) -> None:
-        self._known: list[str] = []
+    def __init__(self, chosen: Mapping[str, bool]) -> None:
+        """`chosen` has the names, in lower case, that the user has said are secret or are not."""
+        self._chosen = chosen
+        self._known: dict[str, str] = {}  # longest first, each with the name that it came under
 
-    def learn(self, value: str) -> None:
+    def covers(self, name: str, guess: Callable[[str], bool] = is_secret) -> bool:
+        return self._chosen.get(name.lower(), guess(name))
+
+    def learn(self, name: str, value: str) -> None:
         """Note a value, and its parts: `Bearer x` and `a=x; b=y` are echoed as `x`."""
-        parts = {value.strip(), *re.split(r"[\s;,=]+", value)}
+        parts = {value.strip(), *re.split(r"[\s;,=]+", _COOKIE_NAME.sub(" ", value))}
+        if value.startswith("Basic "):
+            with suppress(ValueError):
+                user, _, password = b64decode(value.removeprefix("Basic ")).decode().partition(":")
+                parts.add(password or user)
         parts |= {quote(part, safe="", errors="replace") for part in parts}
-        self._known = sorted({*self._known, *parts}, key=len, reverse=True)
+        known = dict.fromkeys(parts, name) | self._known
+        self._known = {text: known[text] for text in sorted(known, key=len, reverse=True)}
 
     def pairs(self, pairs: Iterable[tuple[str, str]]) -> list[list[str]]:
-        """Headers, a query or a form, with the secret values noted and hidden."""
+        """Headers or a form, with the secret values noted and hidden."""
         shown = []
         for name, value in pairs:
-            if is_secret(name):
-                self.learn(value)
-            shown.append([name, HIDDEN if is_secret(name) else value])
+            if hides := self.covers(name):
+                self.learn(name, value)
+            shown.append([name, HIDDEN if hides else value])
         return shown
+
+    def form(self, text: str) -> list[list[str]]:
+        """`pairs` of a form or a query. An error may quote a value as it was escaped."""
+        self.pairs((unquote(n), v) for n, _, v in (pair.partition("=") for pair in text.split("&")))
+        return self.pairs(parse_qsl(text, keep_blank_values=True))
 
     def url(self, url: str) -> str:
         """The URL without its user and password, and with secret parameters hidden."""
-        parts = urlsplit(url)
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            return url.partition("?")[0]
         for part in (parts.username, parts.password):
-            self.learn(part or "")
-        given = parse_qsl(parts.query, keep_blank_values=True)
-        query = parts.query
-        if any(is_secret(name) for name, _ in given):
-            query = urlencode([(name, value) for name, value in self.pairs(given)], safe="[]")
+            self.learn("userinfo", part or "")
+        query, shown = parts.query, self.form(parts.query)
+        if any(self.covers(name) for name, _ in shown):
+            query = urlencode([(name, value) for name, value in shown], safe="[]")
         return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2], query=query))
 
-    def json(self, value: Any, name: str = "", *, is_prompt: bool = False) -> Any:
-        """A request's JSON. A tool's settings may hold a key, but a conversation is only data."""
-        is_prompt = is_prompt or name in PROMPT_FIELDS
-        if isinstance(value, dict):
-            return {key: self.json(item, key, is_prompt=is_prompt) for key, item in value.items()}
+    def json(self, body: Any, prompt: Collection[str]) -> Any:
+        """A request's JSON. A tool's settings may hold a key, but a `prompt` field is only data."""
+        if not isinstance(body, dict):
+            return self._settings(body, "")
+        return {
+            name: _each_text(item, self.hide) if name in prompt else self._settings(item, name)
+            for name, item in body.items()
+        }
+
+    def _settings(self, value: Any, name: str) -> Any:
+        if self.covers(name, _is_secret_field):
+            return _each_text(value, lambda text: self._withhold(name, text))
         if isinstance(value, list):
-            return [self.json(item, is_prompt=is_prompt) for item in value]
-        if not isinstance(value, str):
-            return value
-        if not is_prompt and _is_secret_field(name):
-            self.learn(value)
-            return HIDDEN
-        return self.hide(value)
+            return [self._settings(item, "") for item in value]
+        if not isinstance(value, dict):
+            return _each_text(value, self.hide)
+        return {  # A JSON Schema describes a password, and holds none.
+            key: self._settings(item, "" if name == "properties" and type(item) is dict else key)
+            for key, item in value.items()
+        }
+
+    def _withhold(self, name: str, text: str) -> str:
+        self.learn(name, text)
+        return HIDDEN
+
+    def repeated_in(self, content: bytes) -> list[str]:
+        """The names whose values `hide` would take out of a reply."""
+        long = (text for text in self._known if len(text) >= _PLACEHOLDER_LENGTH)
+        return sorted({self._known[t] for t in long if t.encode(errors="replace") in content})
 
     def hide(self, text: AnyStr, *, is_error: bool = False) -> AnyStr:
         shortest = _WORD_LENGTH if is_error else _PLACEHOLDER_LENGTH
@@ -105,3 +140,11 @@ class Secrets:
                 )
                 linked = (*error.args, error.__cause__, *getattr(error, "exceptions", ()))
                 pending += [other for other in linked if isinstance(other, BaseException)]
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,9 +1,10 @@
 """`record_client`: wrap the transports of a client, and leave all else in it as it is."""
 
 import sys
+from collections.abc import Collection
 from typing import Any, Final, Self, TypeVar
 
-from eventpregel.integrations.http.exchange import send
+from eventpregel.integrations.http.exchange import Settings, send
 from eventpregel.integrations.http.wire import Wire
 from eventpregel.runtime.flow import adrive, drive
 
@@ -13,14 +14,14 @@ _LIBRARIES: Final = ("httpx2", "httpx")
 
 
 class RecordingTransport:
-    def __init__(self, wire: Wire, fresh_on_retry: bool) -> None:
-        self.wire, self._fresh_on_retry = wire, fresh_on_retry
+    def __init__(self, wire: Wire, settings: Settings) -> None:
+        self.wire, self._settings = wire, settings
 
     def handle_request(self, request: Any) -> Any:
-        return drive(send(self.wire, request, self._fresh_on_retry))
+        return drive(send(self.wire, request, self._settings))
 
     async def handle_async_request(self, request: Any) -> Any:
-        return await adrive(send(self.wire, request, self._fresh_on_retry))
+        return await adrive(send(self.wire, request, self._settings))
 
     def close(self) -> None:
         self.wire.transport.close()
@@ -43,7 +44,13 @@ class RecordingTransport:
         await self.wire.transport.__aexit__(*exc_info)
 
 
-def record_client(client: C, *, fresh_on_retry: bool = True) -> C:
+def record_client(
+    client: C,
+    *,
+    fresh_on_retry: bool = True,
+    hide: Collection[str] = (),
+    show: Collection[str] = (),
+) -> C:
     """Make each request of this client an effect, and return the client.
 
     Outside a run, its requests stay plain calls.
@@ -51,20 +58,26 @@ def record_client(client: C, *, fresh_on_retry: bool = True) -> C:
     Args:
         client: An `openai` or `anthropic` client, or one of `httpx` or `httpx2`; sync or async.
         fresh_on_retry: Ask a model again after a failed attempt, as its answer may be the cause.
-            Other requests that succeeded are never repeated.
+        hide: Headers, parameters and fields that hold a secret, although their names do not say so.
+        show: Those that hold none, although their names suggest it.
     """
     http, library = _find_http_client(client)
+    settings = Settings(fresh_on_retry, _marked(show, False) | _marked(hide, True))
 
     def recorded(transport: Any) -> Any:
         if isinstance(transport, RecordingTransport):
             transport = transport.wire.transport
         wire = Wire(library, transport, isinstance(http, library.AsyncClient))
-        return None if transport is None else RecordingTransport(wire, fresh_on_retry)
+        return None if transport is None else RecordingTransport(wire, settings)
 
     # The transports hold the proxies, TLS settings and pools, and no public name reaches them.
     http._transport = recorded(http._transport)
     http._mounts = {pattern: recorded(mounted) for pattern, mounted in http._mounts.items()}
     return client
+
+
+def _marked(names: Collection[str], is_secret: bool) -> dict[str, bool]:
+    return dict.fromkeys(map(str.lower, [names] if isinstance(names, str) else names), is_secret)
 
 
 def _find_http_client(client: Any) -> tuple[Any, Any]:

@@ -87,7 +87,8 @@ def _classes(library: ModuleType, is_async: bool) -> tuple[Any, Any]:
             self._clean(error)  # Its text quotes the whole URL.
             raise
 
-    response = type("Response", (library.Response,), {"raise_for_status": raise_for_status})
+    namespace = {"raise_for_status": raise_for_status, "__module__": library.__name__}
+    response = type("Response", (library.Response,), namespace)  # A stored error names it.
     if is_async:
         return response, type("RecordedStream", (_AsyncPieces, library.AsyncByteStream), {})
     return response, type("RecordedStream", (_BlockingPieces, library.SyncByteStream), {})

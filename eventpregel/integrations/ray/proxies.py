@@ -45,7 +45,7 @@ class RemoteJournal(Journal):
     def identify(self, call: EffectCall) -> EffectCall:
         if not self.writer.durable:
             call = attrs.evolve(call, digest=digest(_by_content(call.args)))
-        self.note_call()
+        self.note_call(call.digest)
         return attrs.evolve(call, id=self._line.call("identify", attrs.evolve(call, args=None)))
 
     def open(self, call: EffectCall) -> Flow[Served | Live]:

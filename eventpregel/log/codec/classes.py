@@ -89,7 +89,7 @@ class ClassFinder:
             return None
         if name not in self._scanned or (self._needed and self._scanned[name] is None):
             self._scanned[name] = None
-            for cls in _descendants(BaseException if module == "eventpregel" else object):
+            for cls in _descendants(object):
                 named = cls.__qualname__ == qualname and default_name(cls) == name
                 if named and REBUILT not in vars(cls):
                     self._scanned[name] = cls

@@ -69,8 +69,8 @@ def default_name(cls: type) -> str:
     module = str(getattr(cls, "__module__", ""))
     if module == "__mp_main__":  # What multiprocessing calls the script in a child.
         module = "__main__"
-    elif module.startswith("eventpregel.") and issubclass(cls, BaseException):
-        module = module if module.startswith("eventpregel.examples") else "eventpregel"
+    elif module.startswith("eventpregel.") and not module.startswith("eventpregel.examples"):
+        module = "eventpregel"  # The subpackages are private, and a log must outlast them.
     return f"{module}:{cls.__qualname__}"
 
 

@@ -1,5 +1,7 @@
 """What a reader gets in place of a value whose class it does not have."""
 
+import json
+from functools import partial
 from typing import Any
 
 from eventpregel.core.errors import EventPregelError
@@ -21,6 +23,8 @@ class StoredObject:
             raise AttributeError(name)
         if name in self.fields:
             return self.fields[name]
+        if name == "json" and self.type_name.endswith(":Response") and "text" in self.fields:
+            return partial(json.loads, self.fields["text"])  # as an error handler asks of it
         raise AttributeError(
             f"This stand-in for a stored {self.type_name} has no field {name!r}."
             f" It has: {', '.join(self.fields) or 'none'}."

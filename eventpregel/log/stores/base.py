@@ -34,6 +34,9 @@ class Item:
     updated_at: datetime
     score: float | None = None
 
+    def __hash__(self) -> int:
+        return hash((self.namespace, self.key))
+
     def dict(self) -> dict[str, Any]:
         """The item with its namespace as a list and its times as text."""
         times = {name: getattr(self, name).isoformat() for name in ("created_at", "updated_at")}
@@ -104,6 +107,8 @@ class BaseStore(ABC):
     ) -> list[Item]:
         """The items at or below a namespace whose values match, by namespace and oldest first."""
         self._refuse(unsupported)
+        if not isinstance(filter, Mapping | None):
+            raise TypeError(f"A filter is a dict, such as {{'stars': 5}}, not {filter!r:.80}.")
         matches = matcher(filter or {})
         items = self._scan(_labels(namespace_prefix))
         return _page((item for item in items if matches(item.value)), limit, offset)
@@ -118,6 +123,8 @@ class BaseStore(ABC):
         offset: int = 0,
     ) -> list[Namespace]:
         """The namespaces in use, sorted and cut to `max_depth`. `"*"` matches any one label."""
+        if max_depth is not None and not (isinstance(max_depth, int) and max_depth >= 0):
+            raise ValueError(f"max_depth is None or a whole number from 0 up, not {max_depth!r}.")
         start, end = _labels(prefix or ()), _labels(suffix or ())
         found = {
             namespace[:max_depth]
@@ -170,6 +177,8 @@ def _labels(given: Sequence[str]) -> Namespace:
 def _address(namespace: Sequence[str], key: str) -> tuple[Namespace, str]:
     if not (labels := _labels(namespace)):
         raise InvalidNamespaceError("An item's namespace needs a label, such as ('users',).")
+    if key is None:
+        raise TypeError("An item's key is None. Give it text.")
     if _UNSTORABLE.search(str(key)):
         raise ValueError(f"The key {key!r} holds a NUL or a lone surrogate. Use plain text.")
     return labels, str(key)
