@@ -10,8 +10,9 @@ from eventpregel.log.writer import Writer
 from eventpregel.replay.diffing import alike, without
 from eventpregel.replay.script import Moment
 from eventpregel.runtime.caching import LOOK_UP
+from eventpregel.runtime.calls import EffectCall, Live, Served
 from eventpregel.runtime.flow import Flow, Sleep, current_task
-from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
+from eventpregel.runtime.journal import Journal
 from eventpregel.runtime.signals import Paused
 
 if TYPE_CHECKING:

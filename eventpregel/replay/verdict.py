@@ -17,7 +17,7 @@ from eventpregel.replay.diffing import alike, describe_changes, without
 from eventpregel.replay.report import Divergence, What
 from eventpregel.replay.script import Check, Moment
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.journal import EffectCall
+from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.outputs import PACKAGE_FOLDER, Output
 from eventpregel.runtime.signals import GraphInterrupt
 from eventpregel.runtime.task import what_next

@@ -11,7 +11,7 @@ from eventpregel.core.events import EffectFinished, TaskFailed
 from eventpregel.core.projection import Task
 from eventpregel.log.ledger import Ledger, Segment
 from eventpregel.log.plain import brief
-from eventpregel.runtime.journal import EffectCall, Served
+from eventpregel.runtime.calls import EffectCall, Served
 
 _FREE: Final = frozenset({"now", "random", "uuid4", "cache.get"})
 """Effects that reach nothing outside the process, and so are never refused."""

@@ -9,9 +9,9 @@ from cachetools import TLRUCache
 
 from eventpregel.core.digest import digest
 from eventpregel.log.codec import ValueCodec
+from eventpregel.runtime.calls import Live, Served
 from eventpregel.runtime.effects import Effect
 from eventpregel.runtime.flow import Flow
-from eventpregel.runtime.journal import Live, Served
 from eventpregel.runtime.origins import Identity
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.policies import CachePolicy

@@ -16,10 +16,11 @@ from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Commit, Flow
 from eventpregel.runtime.launch import holding, new_crew, take_thread, when_free
-from eventpregel.runtime.opening import caller_metadata, older_checkpoint, settle
+from eventpregel.runtime.opening import caller_metadata, settle
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.program import Program
+from eventpregel.runtime.rewinding import older_checkpoint
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import CURRENT
 from eventpregel.runtime.task import run_task

@@ -12,9 +12,10 @@ import attrs
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import LiveCallError, LogError, UnstorableValueError
 from eventpregel.core.trees import Codec, Tree
+from eventpregel.runtime.calls import EffectCall, Live, Served
 from eventpregel.runtime.claims import NAMES
 from eventpregel.runtime.flow import Call, Flow, Request, adrive, current_task, drive
-from eventpregel.runtime.journal import EffectCall, Journal, Live, Served, keyed
+from eventpregel.runtime.journal import Journal, keyed
 from eventpregel.runtime.origins import place_of
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import CURRENT, SCOPE_KEY, Runtime, Scope, require_scope

@@ -12,6 +12,7 @@ import attrs
 from eventpregel.core.ids import new_seed
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.caching import cached
+from eventpregel.runtime.calls import EffectCall, Live, Served
 from eventpregel.runtime.effects import (
     SELF,
     Effect,
@@ -30,7 +31,6 @@ from eventpregel.runtime.flow import (
     current_task,
     drive,
 )
-from eventpregel.runtime.journal import EffectCall, Live, Served
 from eventpregel.runtime.origins import Identity, identity_of
 from eventpregel.runtime.policies import (
     CachePolicy,

@@ -2,11 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property
-from itertools import filterfalse
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
@@ -16,60 +15,17 @@ from eventpregel.core.ids import short_id, uuid_text
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
-from eventpregel.log.ledger import Ledger, Segment
+from eventpregel.runtime.calls import EffectCall, Live, Served, Tap
 from eventpregel.runtime.children import Children
 from eventpregel.runtime.claims import NAMES
+from eventpregel.runtime.doubts import Doubts
 from eventpregel.runtime.flow import Commit, Flow, Join
 from eventpregel.runtime.items import Items
-from eventpregel.runtime.questions import Questions
 from eventpregel.runtime.scope import HANDLER
-from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, Paused
+from eventpregel.runtime.signals import NOT_THE_NODES_FAULT
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
-
-
-@attrs.frozen
-class EffectCall:
-    """One call of an effect, as the log knows it."""
-
-    name: str
-    scope: str
-    args: Tree
-    digest: str
-    key: str | None = None
-    fresh_on_retry: bool = False
-    at_most_once: bool = False
-    id: str = ""
-    incidental: Collection[str] = ()  # arguments that a replay does not compare
-
-
-class Served(NamedTuple):
-    """An outcome that needs no call."""
-
-    outcome: Outcome
-    value: Tree
-
-
-class Live(NamedTuple):
-    """A call that is logged as started, and is now to be made."""
-
-    call: EffectCall
-    idempotency_key: str
-    began: float
-
-
-class Tap(Protocol):
-    """Sits between a run and the outside world."""
-
-    def prepare(self, ledger: Ledger, lineage: list[Segment]) -> None:
-        """The run has opened, on the branch that is first in `lineage`."""
-
-    def serve(self, call: EffectCall, task: Task) -> Served | None:
-        """An outcome to use in place of making the call, if there is one."""
-
-    def admit(self, call: EffectCall) -> None:
-        """The call is about to be made. Raise to prevent that."""
 
 
 class _Raised(NamedTuple):
@@ -78,7 +34,7 @@ class _Raised(NamedTuple):
     calls_before: int
 
 
-class Journal(Questions, Children):
+class Journal(Doubts, Children):
     is_replay = False
     is_over = False
     is_stopping = False
@@ -101,9 +57,7 @@ class Journal(Questions, Children):
         self._inherited = list(task.effects.values())
         self._items = Items(self._inherited, has_failed=task.error is not None)
         self._held: dict[str, Future[None]] = {}
-        self._doubts: dict[str, Paused] = {}
         self._calls = 0
-        self._served: set[str] = set()
         self._raised: list[_Raised] = []
         self._afresh: set[str] = set()
 
@@ -122,12 +76,6 @@ class Journal(Questions, Children):
     @property
     def uses_cache(self) -> bool:
         return self.run.cache is not None
-
-    def is_inside(self, scope: str, calls: Collection[str]) -> bool:
-        """Whether `scope` lies within one of these effects."""
-        while scope not in calls and ("/" in scope or scope in self.task.effects):
-            scope = scope.partition("/")[0] if "/" in scope else self.task.effects[scope].scope
-        return scope in calls
 
     def identify(self, call: EffectCall) -> EffectCall:
         """The call with its id, which is the same in every attempt."""
@@ -273,73 +221,8 @@ class Journal(Questions, Children):
                 " Wait for the threads and coroutines that a node starts before it returns."
             )
 
-    def _confirm(self, call: EffectCall, record: EffectRecord | None) -> Served | None:
-        """Ask before an at-most-once call that may already have been made."""
-        if record is None and call.name in self._doubts:
-            # The node caught it and tries again, as a retry loop of its own would.
-            raise self._doubts[call.name]
-        reason, earlier = "its outcome is unknown", record
-        if record is None:
-            reason, earlier = "it was made with other arguments", self._rival(call)
-        elif record.status == "suspended":
-            earlier = None
-        elif record.status != "started":
-            reason = "it raised an error, and may have taken effect all the same"
-        if earlier is None:
-            return None
-        question = {
-            "effect": call.name,
-            "args": call.args,
-            "reason": reason,
-            "earlier_args": earlier.args,
-            "idempotency_key": earlier.idempotency_key,
-            "answer_with": "'call' to make the call, or {'result': value} to go on without it",
-        }
-        while True:
-            try:
-                answer = self.ask(f"{call.id}:{self.tries(call)}", question, bind=True)
-            except Paused as doubt:
-                if not self._is_aside():
-                    self._doubts[call.name] = doubt
-                raise
-            if answer == "call":
-                return None
-            if type(answer) is dict and list(answer) == ["result"]:
-                return Served("returned", answer["result"])
-
-    def _rival(self, call: EffectCall) -> EffectRecord | None:
-        """An earlier attempt's call of the same effect that this attempt has not come to."""
-        effects = self.task.effects
-        # Most are this attempt's own, and a task may make thousands.
-        for other in filterfalse(self._claims(call.scope).__contains__, list(effects)):
-            record = effects[other]
-            if (
-                record.name == call.name
-                and record.status in ("started", "returned", "forgotten")
-                and record.edits == self.writer.thread.edits
-                and other not in self._claims(record.scope)
-                and not self.is_inside(record.scope, self._served)
-            ):
-                return record
-        return self._rival_in_subgraph(call)
-
-    def _rival_in_subgraph(self, call: EffectCall) -> EffectRecord | None:
-        """The same, in a subgraph that an earlier attempt of this task or of its callers ran."""
-        for other, child in list(self.task.children.items()):
-            if child.once and call.name in child.once and other not in self._claims(child.scope):
-                record = EffectRecord(*child.once[call.name])
-                is_served = self.is_inside(child.scope, self._served)
-                if record.edits == self.writer.thread.edits and not is_served:
-                    return record
-        return self.run.parent.journal._rival_in_subgraph(call) if self.run.parent else None
-
     def call_unlogged(self) -> None:
         """A router of an edit is about to make a call, which no event records."""
-
-    def tries(self, call: EffectCall) -> int:
-        """How often the call has been started, in all attempts."""
-        record = self.task.effects.get(call.id)
-        return record.starts if record else 0
 
     def note_error(self, call: str, error: BaseException) -> BaseException:
         self._raised.append(_Raised(call, error, self._calls))

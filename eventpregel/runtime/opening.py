@@ -1,32 +1,24 @@
 """How a run begins: take the thread, go back if asked, and log the input, command or answers."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from eventpregel.core.barrier import Rejected, step_after
 from eventpregel.core.commands import MISSING, START, Command
-from eventpregel.core.digest import digest
 from eventpregel.core.errors import (
     EmptyInputError,
-    GraphChangedError,
     GraphWarning,
     ThreadBusyError,
-    UnknownInterruptError,
-    did_you_mean,
 )
 from eventpregel.core.events import InterruptAnswered, RunStarted, VersionsBumped
-from eventpregel.core.fold import writes_by_key
 from eventpregel.core.packing import Packer, slot
-from eventpregel.core.projection import Frame
 from eventpregel.core.trees import Tree
-from eventpregel.log import checkpoints
-from eventpregel.log.event import resolve
 from eventpregel.log.metadata import encode_metadata
-from eventpregel.log.plain import brief
 from eventpregel.log.writer import LogWriter
-from eventpregel.runtime.interrupts import addressed, match_answers
+from eventpregel.runtime.changes import check_graph
+from eventpregel.runtime.interrupts import match_answers
 from eventpregel.runtime.outputs import Output, complain, encode
+from eventpregel.runtime.rewinding import go_back, older_checkpoint
 from eventpregel.runtime.run import Run
 
 
@@ -34,22 +26,6 @@ def caller_metadata(run: Run) -> dict[str, Tree]:
     if not run.writer.durable or run.parent is not None:
         return {}
     return encode_metadata(run.config.get("metadata"), run.codec)
-
-
-def older_checkpoint(run: Run) -> checkpoints.Place | None:
-    """The checkpoint that the config names, unless it is the newest of its namespace."""
-    writer, ns, wanted = run.writer, run.options.ns, run.options.checkpoint_id
-    if not isinstance(writer, LogWriter):
-        return None
-    name, frame = writer.thread.thread, writer.thread.frames.get(ns)
-    if wanted is None:
-        if frame is not None:
-            return None
-        place = checkpoints.newest(writer.ledger, name, ns)
-    else:
-        place = checkpoints.find(writer.ledger, name, ns, wanted)
-    is_newest = frame is not None and frame.checkpoint and frame.checkpoint[:2] == place[:2]
-    return None if is_newest else place
 
 
 def open_root(run: Run, given: Any) -> None:
@@ -64,7 +40,7 @@ def open_root(run: Run, given: Any) -> None:
         raise ThreadBusyError(f"Another process has moved thread {writer.thread.thread!r} on.")
     head, place = writer.thread.offset, older_checkpoint(run)
     if place is not None:
-        _go_back(run, place, resume)
+        go_back(run, place, resume, caller_metadata(run))
     if (tap := run.options.tap) is not None and isinstance(writer, LogWriter):
         tap.prepare(writer.ledger, writer.lineage(head))
     run.frame = writer.thread.root
@@ -73,46 +49,6 @@ def open_root(run: Run, given: Any) -> None:
         _go_on(run, given, redo=place is not None and given is None, head=head)
     else:
         start(run, *prepare_input(run, given))
-
-
-def _go_back(run: Run, place: checkpoints.Place, resume: Any) -> None:
-    writer = run.writer
-    assert isinstance(writer, LogWriter)
-    if resume is not MISSING:
-        # Another answer goes to the moment of the question, with all that was done until then.
-        ids, moment, asked = set(addressed(resume)), None, dict[str, Tree]()
-        for paused in checkpoints.pauses(writer.ledger, run.options.ns, place):
-            waiting = {q.id: q.value for _, _, q in paused.waiting(paused.root)}
-            if ids <= waiting.keys():
-                moment, asked = paused.offset, asked | waiting
-        if len(asked) > 1 and not ids:
-            listed = ", ".join(f"{key!r} for {brief(value)}" for key, value in asked.items())
-            raise RuntimeError(
-                f"That step asked {len(asked)} questions. Say which you answer, with"
-                f" Command(resume={{id: answer}}): {listed}."
-            )
-        if moment is not None:
-            answers = resume if ids else dict.fromkeys(asked, resume)
-            _refuse_repeat(
-                run, writer, moment if place.thread == writer.thread.thread else 0, answers
-            )
-            writer.branch(place.thread, moment, "cut", caller_metadata(run))
-            return
-    writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
-
-
-def _refuse_repeat(run: Run, writer: LogWriter, since: int, answers: Mapping[str, Any]) -> None:
-    """An approval that is sent twice with its checkpoint must not make its payment twice."""
-    ledger, name, given = writer.ledger, writer.thread.thread, set()
-    for row in ledger.database.read(name, since, kind=InterruptAnswered.kind):
-        if isinstance(body := ledger.body(row), InterruptAnswered) and body.id in answers:
-            given.add((body.id, digest(resolve(body, ledger.project(name, row[1]))["answer"])))
-    again = {(key, digest(encode(run.codec, a, "resume", None))) for key, a in answers.items()}
-    if again <= given and run.options.tap is None:
-        raise UnknownInterruptError(
-            f"Thread {name!r} has already had this very answer to question {min(answers)!r}. To run"
-            " on from it again, fork the thread at the question, and answer the fork."
-        )
 
 
 def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> None:
@@ -265,38 +201,3 @@ def settle(run: Run, untracked: list[str] | None = None, *, inherited: bool = Fa
     run.bump(event)
     if run.streams.listeners and not inherited and event.source != "command":
         run.streams.barrier(())
-
-
-def check_graph(run: Run, frame: Frame) -> None:
-    """Refuse to go on if work is pending for a node or a channel that no longer exists."""
-    needed = [due.node for due in frame.agenda]
-    for task in frame.tasks.values():
-        if task.writes is None:
-            needed.append(task.node)
-        elif not task.to_parent:
-            needed += [route[1] for route in task.routes]
-    for name in needed:
-        if name not in run.program.nodes:
-            raise GraphChangedError(
-                f"Thread {run.writer.thread.thread!r} is waiting to run node {name!r}, which the"
-                f" graph no longer has. {did_you_mean(name, set(run.program.nodes) - {START})}"
-                " Put the node back, or move the thread on with update_state(..., as_node=...)."
-            )
-    if frame.graph != run.declaration.graph and (lost := _lost_channel(run, frame)):
-        what = f"a finished task's write to {lost!r}"
-        if lost.startswith("join:"):
-            _, sources, target = lost.split(":")
-            what = f"an arrival at the join of {sources.split('|')} into {target!r}"
-        config = "the subgraph's config" if frame.ns else "config"
-        raise GraphChangedError(
-            f"Thread {run.writer.thread.thread!r} holds {what}, which the graph no longer has. Put"
-            f" it back, or drop that with update_state({config}, {{}}) and go on."
-        )
-
-
-def _lost_channel(run: Run, frame: Frame) -> str | None:
-    """A channel that has gone, and that work under way has written to."""
-    outline = run.writer.thread.graphs[frame.graph].outline
-    joins = [key for key, arrived in frame.saved.items() if key.startswith("join:") and arrived]
-    gone = outline["channels"].keys() - run.program.topology.channels.keys()
-    return next((key for key in (*writes_by_key(frame.finished()), *joins) if key in gone), None)

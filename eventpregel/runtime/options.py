@@ -8,7 +8,7 @@ import attrs
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.records import thread_name
 from eventpregel.runtime import bridge
-from eventpregel.runtime.journal import Tap
+from eventpregel.runtime.calls import Tap
 from eventpregel.runtime.program import Executor, Reads
 from eventpregel.runtime.scope import Config, Scope
 

@@ -17,9 +17,10 @@ from eventpregel.core.projection import Frame, Task
 from eventpregel.core.trees import Codec
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
+from eventpregel.runtime.calls import Tap
 from eventpregel.runtime.crew import Crew, Slots
 from eventpregel.runtime.flow import Commit, Flow, current_task
-from eventpregel.runtime.journal import Journal, Tap
+from eventpregel.runtime.journal import Journal
 from eventpregel.runtime.options import Durability, Options
 from eventpregel.runtime.overlay import Overlay
 from eventpregel.runtime.program import Executor, Program

@@ -99,7 +99,7 @@ MUTANTS = [
     Mutant(
         "two identical calls of an effect count as one",
         "runtime/journal.py",
-        "{self.count(call.scope, what)}",
+        "self.count(call.scope, what)",
         "0",
         "supersteps",
     ),
@@ -161,8 +161,8 @@ MUTANTS = [
     ),
     Mutant(
         "a rewind goes on from the head",
-        "runtime/opening.py",
-        'writer.branch(place.thread, place.offset, "redo", caller_metadata(run))',
+        "runtime/rewinding.py",
+        'writer.branch(place.thread, place.offset, "redo", metadata)',
         "pass",
         "histories",
     ),

@@ -10,9 +10,9 @@ from eventpregel.core.errors import GraphWarning, LiveCallError, LogError
 from eventpregel.integrations.http import bodies, requests
 from eventpregel.integrations.http.secrets import HIDDEN, Secrets
 from eventpregel.integrations.http.wire import Body, Wire
+from eventpregel.runtime.calls import Live
 from eventpregel.runtime.effects import Effect, in_flight, recording_scope, unwrap
 from eventpregel.runtime.flow import Flow
-from eventpregel.runtime.journal import Live
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import Scope
 

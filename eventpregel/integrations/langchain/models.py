@@ -15,9 +15,9 @@ from langchain_core.runnables import Runnable, RunnableBinding
 
 from eventpregel.integrations.langchain.prompts import describe_call
 from eventpregel.integrations.langchain.replies import IN_MODEL, streamed, whole
+from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.effects import Effect, recording_scope
 from eventpregel.runtime.flow import Call, Flow, adrive, aiterate, drive, iterate
-from eventpregel.runtime.journal import EffectCall
 from eventpregel.runtime.scope import Scope
 
 M = TypeVar("M", bound=Runnable[Any, Any])

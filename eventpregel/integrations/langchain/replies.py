@@ -14,9 +14,9 @@ from eventpregel.core.errors import LogError
 from eventpregel.core.ids import uuid_text
 from eventpregel.core.trees import Tree
 from eventpregel.graph.messages import has_made_up_id
+from eventpregel.runtime.calls import EffectCall, Live
 from eventpregel.runtime.effects import record, unwrap
 from eventpregel.runtime.flow import Call, Cancelled, Deliver, Flow, adrive, drive
-from eventpregel.runtime.journal import EffectCall, Live
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import CURRENT, Scope
 

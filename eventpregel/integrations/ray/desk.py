@@ -12,8 +12,9 @@ from eventpregel.core.projection import EffectRecord
 from eventpregel.core.trees import Tree
 from eventpregel.integrations.ray.wire import Failure, dumps, loads
 from eventpregel.runtime.attempt import Attempt
+from eventpregel.runtime.calls import EffectCall, Live, Served
 from eventpregel.runtime.flow import Flow, adrive, aiterate
-from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
+from eventpregel.runtime.journal import Journal
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.messages import show
 from eventpregel.runtime.options import Options

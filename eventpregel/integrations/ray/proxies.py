@@ -18,8 +18,9 @@ from eventpregel.integrations.ray.line import Line
 from eventpregel.integrations.ray.shipping import portable
 from eventpregel.integrations.ray.wire import Failure, try_dumps
 from eventpregel.log.codec import ValueCodec
+from eventpregel.runtime.calls import EffectCall, Live, Served
 from eventpregel.runtime.flow import Deliver, Flow, adrive
-from eventpregel.runtime.journal import EffectCall, Journal, Live, Served
+from eventpregel.runtime.journal import Journal
 from eventpregel.runtime.launch import Result
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import Scope

@@ -13,7 +13,7 @@ from ray.cloudpickle.cloudpickle import Pickler
 
 from eventpregel.core.trees import Tree
 from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.journal import EffectCall
+from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.program import Program
 
 _CURE = "Make it picklable, or keep the node on the driver: add_node(..., metadata={'ray': False})."

@@ -1,0 +1,45 @@
+"""Whether a thread can go on under a graph that has changed since it stopped."""
+
+from eventpregel.core.commands import START
+from eventpregel.core.errors import (
+    GraphChangedError,
+    did_you_mean,
+)
+from eventpregel.core.fold import writes_by_key
+from eventpregel.core.projection import Frame
+from eventpregel.runtime.run import Run
+
+
+def check_graph(run: Run, frame: Frame) -> None:
+    """Refuse to go on if work is pending for a node or a channel that no longer exists."""
+    needed = [due.node for due in frame.agenda]
+    for task in frame.tasks.values():
+        if task.writes is None:
+            needed.append(task.node)
+        elif not task.to_parent:
+            needed += [route[1] for route in task.routes]
+    for name in needed:
+        if name not in run.program.nodes:
+            raise GraphChangedError(
+                f"Thread {run.writer.thread.thread!r} is waiting to run node {name!r}, which the"
+                f" graph no longer has. {did_you_mean(name, set(run.program.nodes) - {START})}"
+                " Put the node back, or move the thread on with update_state(..., as_node=...)."
+            )
+    if frame.graph != run.declaration.graph and (lost := _lost_channel(run, frame)):
+        what = f"a finished task's write to {lost!r}"
+        if lost.startswith("join:"):
+            _, sources, target = lost.split(":")
+            what = f"an arrival at the join of {sources.split('|')} into {target!r}"
+        config = "the subgraph's config" if frame.ns else "config"
+        raise GraphChangedError(
+            f"Thread {run.writer.thread.thread!r} holds {what}, which the graph no longer has. Put"
+            f" it back, or drop that with update_state({config}, {{}}) and go on."
+        )
+
+
+def _lost_channel(run: Run, frame: Frame) -> str | None:
+    """A channel that has gone, and that work under way has written to."""
+    outline = run.writer.thread.graphs[frame.graph].outline
+    joins = [key for key, arrived in frame.saved.items() if key.startswith("join:") and arrived]
+    gone = outline["channels"].keys() - run.program.topology.channels.keys()
+    return next((key for key in (*writes_by_key(frame.finished()), *joins) if key in gone), None)

@@ -1,0 +1,75 @@
+"""Going back to an older checkpoint, to run its step again or to give it another answer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eventpregel.core.commands import MISSING
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import (
+    UnknownInterruptError,
+)
+from eventpregel.core.events import InterruptAnswered
+from eventpregel.core.trees import Tree
+from eventpregel.log import checkpoints
+from eventpregel.log.event import resolve
+from eventpregel.log.plain import brief
+from eventpregel.log.writer import LogWriter
+from eventpregel.runtime.interrupts import addressed
+from eventpregel.runtime.outputs import encode
+from eventpregel.runtime.run import Run
+
+
+def older_checkpoint(run: Run) -> checkpoints.Place | None:
+    """The checkpoint that the config names, unless it is the newest of its namespace."""
+    writer, ns, wanted = run.writer, run.options.ns, run.options.checkpoint_id
+    if not isinstance(writer, LogWriter):
+        return None
+    name, frame = writer.thread.thread, writer.thread.frames.get(ns)
+    if wanted is None:
+        if frame is not None:
+            return None
+        place = checkpoints.newest(writer.ledger, name, ns)
+    else:
+        place = checkpoints.find(writer.ledger, name, ns, wanted)
+    is_newest = frame is not None and frame.checkpoint and frame.checkpoint[:2] == place[:2]
+    return None if is_newest else place
+
+
+def go_back(run: Run, place: checkpoints.Place, resume: Any, metadata: Mapping[str, Tree]) -> None:
+    writer = run.writer
+    assert isinstance(writer, LogWriter)
+    if resume is not MISSING:
+        # Another answer goes to the moment of the question, with all that was done until then.
+        ids, moment, asked = set(addressed(resume)), None, dict[str, Tree]()
+        for paused in checkpoints.pauses(writer.ledger, run.options.ns, place):
+            waiting = {q.id: q.value for _, _, q in paused.waiting(paused.root)}
+            if ids <= waiting.keys():
+                moment, asked = paused.offset, asked | waiting
+        if len(asked) > 1 and not ids:
+            listed = ", ".join(f"{key!r} for {brief(value)}" for key, value in asked.items())
+            raise RuntimeError(
+                f"That step asked {len(asked)} questions. Say which you answer, with"
+                f" Command(resume={{id: answer}}): {listed}."
+            )
+        if moment is not None:
+            answers = resume if ids else dict.fromkeys(asked, resume)
+            _refuse_repeat(
+                run, writer, moment if place.thread == writer.thread.thread else 0, answers
+            )
+            writer.branch(place.thread, moment, "cut", metadata)
+            return
+    writer.branch(place.thread, place.offset, "redo", metadata)
+
+
+def _refuse_repeat(run: Run, writer: LogWriter, since: int, answers: Mapping[str, Any]) -> None:
+    """An approval that is sent twice with its checkpoint must not make its payment twice."""
+    ledger, name, given = writer.ledger, writer.thread.thread, set()
+    for row in ledger.database.read(name, since, kind=InterruptAnswered.kind):
+        if isinstance(body := ledger.body(row), InterruptAnswered) and body.id in answers:
+            given.add((body.id, digest(resolve(body, ledger.project(name, row[1]))["answer"])))
+    again = {(key, digest(encode(run.codec, a, "resume", None))) for key, a in answers.items()}
+    if again <= given and run.options.tap is None:
+        raise UnknownInterruptError(
+            f"Thread {name!r} has already had this very answer to question {min(answers)!r}. To run"
+            " on from it again, fork the thread at the question, and answer the fork."
+        )
