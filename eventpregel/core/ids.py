@@ -16,7 +16,7 @@ def new_seed() -> str:
 def short_id(text: str) -> str:
     """An id that need only be unique within its thread."""
     digest = _SHORT.copy()  # twice as fast as a new one
-    digest.update(text.encode("utf-8", "surrogatepass"))
+    digest.update(text.encode() if text.isascii() else text.encode("utf-8", "surrogatepass"))
     return digest.hexdigest()
 
 

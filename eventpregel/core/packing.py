@@ -38,7 +38,9 @@ class Packer:
 
     def value(self, tree: Tree, name: str) -> tuple[Tree, int]:
         """The packed value, and its lane in the slot."""
-        text = spelled(tree)
+        return self._in_lane(tree, spelled(tree), name)
+
+    def _in_lane(self, tree: Tree, text: bytes, name: str) -> tuple[Tree, int]:
         lane, is_akin = choose(text, self._recent, name) if len(text) > WORTH_A_LANE else (0, True)
         name, packed = lane_of(name, lane), tree
         if is_akin and name in self._recent:
@@ -58,7 +60,9 @@ class Packer:
         return packed
 
     def _write(self, key: str, tree: Tree, frame: Frame, arg: Tree) -> Write:
-        size, packed = weight(tree), tree
+        text, packed = spelled(tree), tree
+        if (size := len(text)) <= WORTH_A_DELTA:
+            return key, tree
         bases: list[tuple[Tree, Tree]] = [(_given(arg, key), {"of": "input"})]
         if version := frame.versions.get(key):  # An initial value changes with the graph.
             bases.append((frame.values.get(key), {"of": "channel", "version": version}))
@@ -67,7 +71,7 @@ class Packer:
             if packed is tree and type(base) is type(tree) and len(base) <= 4 * len(tree):
                 packed = _refer(tree, size, base, which)
         if size > WORTH_A_LANE and (packed is tree or 2 * weight(packed) > size):
-            return key, *self.value(tree, slot("write", key))
+            return key, *self._in_lane(tree, text, slot("write", key))
         return key, packed
 
     def routes(self, routes: Sequence[Route]) -> list[Route]:

@@ -54,7 +54,7 @@ class Attempt:
         self._config: dict[str, Any] | None = None
         self.node: Node = run.program.nodes[task.node]
         self.step = run.frame.step + 1
-        self.first_began, self.began = time.time(), time.perf_counter_ns()
+        self.began = time.perf_counter_ns()
         self.on_loop = run.crew.is_async and current_task() is not None
         self.path = "" if failure is None else HANDLER
         if (host := run.session.host) is not None:
@@ -89,6 +89,11 @@ class Attempt:
     def discard(self) -> None:
         """The task has ended. This breaks the cycle through the config's scope."""
         self._config = None
+
+    @cached_property
+    def first_began(self) -> float:
+        """When the task's first attempt in this run began, by the wall clock."""
+        return time.time() - (time.perf_counter_ns() - self.began) / 1e9
 
     @cached_property
     def runtime(self) -> Runtime[Any]:

@@ -99,28 +99,23 @@ def _milliseconds(attempt: Attempt) -> float:
 
 
 def log_writes(attempt: Attempt, output: Output) -> None:
-    run, task = attempt.run, attempt.task
-    writer, writes, routes = run.writer, output.writes, output.routes
-    with writer.lock:
-        if writer.durable:
+    run, task, writer = attempt.run, attempt.task, attempt.run.writer
+    ns, step, ms = run.ns, attempt.step, _milliseconds(attempt)
+    number, to_parent = attempt.number, output.to_parent
+    writes, routes = output.writes, output.routes
+    if writer.durable:
+        with writer.lock:  # Packed values refer to what the last event left.
             packer = Packer(writer.thread.recent)
             writes, routes = packer.writes(writes, run.frame, task.arg), packer.routes(routes)
-        ms, number = _milliseconds(attempt), attempt.number
-        writer.append(
-            TaskWrote(
-                run.ns,
-                attempt.step,
-                task.id,
-                task.node,
-                ms,
-                writes,
-                routes,
-                number,
-                output.to_parent,
+            writer.append(
+                TaskWrote(ns, step, task.id, task.node, ms, writes, routes, number, to_parent)
             )
+    else:
+        writer.append(
+            TaskWrote(ns, step, task.id, task.node, ms, writes, routes, number, to_parent)
         )
-        if output.untracked or output.sent_untracked:
-            run.overlay.add(task, output)
+    if output.untracked or output.sent_untracked:
+        run.overlay.add(task, output)
 
 
 def _suspend(attempt: Attempt) -> Exception | None:
