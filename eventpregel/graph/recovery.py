@@ -2,19 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 import attrs
-import orjson
 
 from eventpregel.core.errors import EventPregelError, GraphChangedError, ThreadBusyError
 from eventpregel.core.events import RunEnded, RunStarted
 from eventpregel.core.projection import Projection
-from eventpregel.log.database import DELETIONS
+from eventpregel.log.deletions import fork_points
 from eventpregel.log.ledger import Ledger
-from eventpregel.log.sql import forks
 from eventpregel.runtime.crew import DEFAULT_THREADS
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.options import Options, merge_configs
@@ -33,7 +30,7 @@ class Recovery:
 def recover(
     program: Program, options: Options, ledger: Ledger, drive: Callable[[Any], Result]
 ) -> list[Recovery]:
-    forked = fork_points(ledger)
+    forked = fork_points(ledger.database)
 
     def finish(name: str) -> Recovery | None:
         thread = ledger.latest(name).thread
@@ -70,16 +67,6 @@ def unended(ledger: Ledger) -> Iterator[str]:
             continue
         if not database.is_locked(name):
             yield name
-
-
-def fork_points(ledger: Ledger) -> dict[str, str]:
-    """The hash of each event from which a fork went on, with that fork's name. Deleted ones too."""
-    points = {source.hash: fork for fork, source in forks(ledger.database.query)}
-    for row in ledger.database.read(DELETIONS):
-        with suppress(ValueError, KeyError, TypeError):  # It was no fork, or `verify` will say.
-            record = orjson.loads(row[4])
-            points.setdefault(record["source_hash"], record["name"])
-    return points
 
 
 def last_start(ledger: Ledger, thread: Projection) -> RunStarted:

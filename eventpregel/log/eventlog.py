@@ -1,6 +1,5 @@
 """`EventLog`: the checkpointer, and everything that can be done with a log and no graph."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -17,6 +16,7 @@ from eventpregel.log.codec import ValueCodec
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Batch
 from eventpregel.log.event import Event, view
+from eventpregel.log.files import Path
 from eventpregel.log.ledger import Ledger, snapshot_faults
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.records import serialise, thread_name
@@ -24,8 +24,6 @@ from eventpregel.log.writer import LogWriter
 
 if TYPE_CHECKING:
     from eventpregel.log.verify import Verification
-
-Path = str | os.PathLike[str]
 
 
 class EventLog:
@@ -69,6 +67,8 @@ class EventLog:
 
     def events(self, thread: object, *, start: int = 0, stop: int | None = None) -> Iterator[Event]:
         """The events from offset `start` to `stop`, both included; none for an unknown thread."""
+        if type(start) is not int:
+            raise UnknownOffsetError(f"`start` is an offset from 0 up, not {start!r}.")
         if stop is not None and (type(stop) is not int or stop < 0):
             raise UnknownOffsetError(f"`stop` is an offset from 0 up, or None, not {stop!r}.")
         return self._events(thread_name(thread), start, stop)
@@ -151,7 +151,7 @@ class EventLog:
         """Check the hash chain and snapshots of every thread, or of one; and a seal, if given."""
         from eventpregel.log.verify import verify
 
-        name = None if thread is None else self._ledger.locate(thread_name(thread))[0]
+        name = None if thread is None else thread_name(thread)
         faults = partial(snapshot_faults, self._ledger)
         return verify(self._ledger.database, name, seal=seal, check_snapshots=faults)
 

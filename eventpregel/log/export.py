@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from eventpregel.core.errors import LogError
-from eventpregel.log import jsonlines, sql
+from eventpregel.log import files, jsonlines, sql
 from eventpregel.log.chain import GENESIS, Source, check, damaged, link, source_of
 from eventpregel.log.database import Database, Execute, Progress, Row
 from eventpregel.log.jsonlines import File, Reader
@@ -22,6 +22,7 @@ def export(
     database: Database, thread: str, target: File, *, progress: Progress | None = None
 ) -> int:
     """Write a thread, after as much of its ancestors as it rests on. Returns the event count."""
+    files.require(target, "write")
     head = database.head(thread)
     if head is None:
         raise sql.unknown_thread(database, thread)
@@ -88,6 +89,7 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 def load(database: Database, source: File, *, progress: Progress | None = None) -> list[str]:
     """Verify an export and take all of it or nothing. Returns its threads, ancestors first."""
+    files.require(source, "read")
     with closing(Reader(database, source, "export")) as reader, ExitStack() as leases:
         parser = _Parser(reader)
         held: set[str] = set()

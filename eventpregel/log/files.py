@@ -5,13 +5,24 @@ Another process would then take itself for the last user, and delete the WAL wit
 path that a user gives is put to `is_database` before it is opened as a file.
 """
 
+import io
 import json
 import os
 import re
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 Path: TypeAlias = str | os.PathLike[str]
+
+
+def require(file: object, use: Literal["read", "write"]) -> None:
+    """Refuse what is neither a path nor an open text file."""
+    is_binary = isinstance(file, io.RawIOBase | io.BufferedIOBase)
+    if is_binary or not (isinstance(file, str | os.PathLike) or hasattr(file, use)):
+        raise TypeError(
+            f"Expected a file to {use}, not {type(file).__name__}. Give its path, as a str or a"
+            " Path, or a file that is open in text mode."
+        )
 
 
 def may_be_open(path: Path) -> bool:

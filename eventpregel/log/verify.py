@@ -11,8 +11,9 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.log import sql
 from eventpregel.log.chain import GENESIS, Source, link, source_of
 from eventpregel.log.database import DELETIONS, Database, Progress, Row
+from eventpregel.log.deletions import Deletions
 from eventpregel.log.jsonlines import File
-from eventpregel.log.seal import Deletions, seal, sealed_heads
+from eventpregel.log.seal import seal, sealed_heads
 
 __all__ = ["Problem", "Verification", "seal", "verify"]
 
