@@ -1,22 +1,26 @@
 """The questions of one attempt: which have answers, and which are now to be logged."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from contextlib import suppress
+from typing import TYPE_CHECKING, Final, NamedTuple, NoReturn
 
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.digest import digest
-from eventpregel.core.errors import QuestionChangedError
-from eventpregel.core.events import InterruptRaised
+from eventpregel.core.errors import QuestionChangedError, StoredTypeError, UnstorableValueError
+from eventpregel.core.events import InterruptAnswered, InterruptRaised
 from eventpregel.core.ids import long_id
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import IMPORTED, Question, Task
-from eventpregel.core.trees import Codec, Tree
+from eventpregel.core.trees import TAG, Codec, Tree
 from eventpregel.runtime.claims import Claims
 from eventpregel.runtime.flow import current_task
+from eventpregel.runtime.scope import HANDLER
 from eventpregel.runtime.signals import Paused
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
+
+_IMPORTS_INTO: Final = (IMPORTED, HANDLER)
 
 
 class Asked(NamedTuple):
@@ -40,11 +44,11 @@ class Questions(Claims):
             claims, edits = self._claims(scope), self.writer.thread.edits
             known, free = self._questions(scope), self._unclaimed(scope)
             # An imported answer may have lost its question. It then has no digest, and fits any.
-            found = next((q for q in free if q.digest in (fingerprint, "")), None)
-            if found is None and scope:
-                found = self._claim_imported(fingerprint)
-            if found is None and free:
-                first = free[0]
+            found = next((q for q in free if not q.digest or self._is(q, value, fingerprint)), None)
+            if found is None and _is_inner(scope):
+                found = self._claim_imported(scope, value, fingerprint)
+            if found is None and (earlier := self._displaced(scope)):
+                first = earlier[0]
                 loose = first.status == "answered" and first.alone and first.edits < edits
                 found = first if loose or not bind else None
             if found is None:
@@ -74,13 +78,44 @@ class Questions(Claims):
         scopes = (scope,) if scope else (scope, IMPORTED)
         return [q for q in self.task.questions.values() if q.scope in scopes]
 
-    def _claim_imported(self, fingerprint: str) -> Question | None:
+    def _is(self, question: Question, value: Tree, fingerprint: str) -> bool:
+        """An import stores instances in a shape of its own, so those are compared as values."""
+        if question.digest == fingerprint:
+            return True
+        if question.digest and question.scope in _IMPORTS_INTO:
+            with suppress(StoredTypeError, UnstorableValueError):
+                today = self.codec.encode(self.codec.decode(question.value))
+                return digest(_without_given(today)) == digest(_without_given(value))
+        return False
+
+    def _claim_imported(self, scope: str, value: Tree, fingerprint: str) -> Question | None:
         """An import cannot tell which tool asked, so a tool may claim the very same question."""
-        for question in self._unclaimed(""):
-            if question.scope == IMPORTED and question.digest == fingerprint:
-                self._claims("").add(question.id)
-                return question
-        return None
+        free = (q for q in self._unclaimed("") if q.scope == IMPORTED)
+        found = next((q for q in free if self._is(q, value, fingerprint)), None)
+        if found is None:
+            return None
+        # Logged as the tool's, or it would be free again once the tool is served from the log.
+        own = found._replace(scope=scope, value=value, digest=fingerprint)
+        if found.status == "answered":
+            # Under an id of its own, so that the first answer stays on record with its actor.
+            own = own._replace(id=long_id(f"{found.id}/{scope}"))
+            self._log(own, found.alone, [found])
+            answer, lane = self.writer.pack(found.answer, slot("answer", self.task.node))
+            self.writer.append(InterruptAnswered(*self.place, own.id, answer, lane=lane))
+        else:
+            self._log(own, found.alone, [])
+        return self.task.questions[own.id]
+
+    def _displaced(self, scope: str) -> list[Question]:
+        """The questions in whose place a new one is asked."""
+        free = self._unclaimed(scope)
+        if any(not q.digest and q.status == "replaced" for q in self._questions(scope)):
+            return [q for q in free if q.scope != IMPORTED]  # A lost one may be coming up again.
+        return free
+
+    def _lost(self) -> list[Question]:
+        """The imported answers without a question that this attempt has not come to."""
+        return [q for scope in ("", HANDLER) for q in self._unclaimed(scope) if not q.digest]
 
     def _is_aside(self) -> bool:
         return self.lane is not None and current_task() not in (None, self.lane)
@@ -94,26 +129,45 @@ class Questions(Claims):
                 if question.edits == self.writer.thread.edits:
                     continue  # logged before, and still listed
                 is_new = question.id not in self.task.questions
-                stale = self._unclaimed(question.scope) if is_new and not aside else []
+                stale = self._displaced(question.scope) if is_new and not aside else []
                 if answered := next((q for q in stale if q.status == "answered"), None):
-                    values = map(self.codec.decode, (answered.value, question.value))
+                    decode = self.run.program.reading_codec.decode
+                    values = map(decode, (answered.value, question.value))
                     if answered.edits == self.writer.thread.edits:
                         changed = changed or QuestionChangedError(self.task.node, *values)
-                value, lane = self.writer.pack(question.value, slot("question", self.task.node))
-                alone = per_scope[question.scope] == 1 and not aside
-                about = question.digest, question.scope, self.attempt, alone, [q.id for q in stale]
-                ns, step, task, node = self.place
-                schema = question.response_schema
-                self.writer.append(
-                    InterruptRaised(
-                        ns, step, task, node, question.id, value, *about, schema, lane=lane
-                    )
-                )
+                self._log(question, per_scope[question.scope] == 1 and not aside, stale)
         return changed
+
+    def _log(self, question: Question, alone: bool, stale: list[Question]) -> None:
+        if _is_inner(question.scope):
+            # Lost answers go by their order alone. Any of those left may have been this tool's.
+            stale = [*stale, *self._lost()]
+        value, lane = self.writer.pack(question.value, slot("question", self.task.node))
+        about = question.digest, question.scope, self.attempt, alone, [q.id for q in stale]
+        ns, step, task, node = self.place
+        schema = question.response_schema
+        self.writer.append(
+            InterruptRaised(ns, step, task, node, question.id, value, *about, schema, lane=lane)
+        )
 
     def _unclaimed(self, scope: str) -> list[Question]:
         claims = self._claims(scope)
         return [q for q in self._questions(scope) if q.status != "replaced" and q.id not in claims]
+
+
+def _is_inner(scope: str) -> bool:
+    """Whether this is the scope of a tool, a `@task` or another effect."""
+    return scope not in ("", *_IMPORTS_INTO)
+
+
+def _without_given(tree: Tree) -> Tree:
+    """A dump of a model does not say which fields were given, and which are defaults."""
+    if type(tree) is list:
+        return [_without_given(item) for item in tree]
+    if type(tree) is not dict:
+        return tree
+    inner = {key: _without_given(item) for key, item in tree.items()}
+    return inner | {"given": []} if TAG in tree and "given" in tree else inner
 
 
 def shown(question: Question, codec: Codec) -> Interrupt:

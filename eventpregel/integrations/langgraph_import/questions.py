@@ -7,9 +7,10 @@ from eventpregel.core.events import InterruptAnswered, InterruptRaised
 from eventpregel.core.ids import long_id
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import IMPORTED
-from eventpregel.core.trees import TAG, Codec, Tree
+from eventpregel.core.trees import Codec, Tree
 from eventpregel.integrations.langgraph_import.steps import Work
 from eventpregel.log.writer import LogWriter
+from eventpregel.runtime.scope import HANDLER
 
 Place = tuple[str, int, str, str]
 
@@ -17,7 +18,7 @@ Place = tuple[str, int, str, str]
 def write_questions(
     writer: LogWriter, codec: Codec, place: Place, work: Work, *, is_finished: bool
 ) -> None:
-    scope = IMPORTED if work.id == place[2] else "handler"
+    scope = IMPORTED if work.id == place[2] else HANDLER
     alone = len(work.questions) <= 1
 
     def ask(question_id: str, value: Tree, fingerprint: str) -> None:
@@ -35,13 +36,6 @@ def write_questions(
         answer(question_id, given)
     for question in work.questions:
         tree = codec.encode(question.value)
-        ask(question.id, tree, "" if _holds_object(tree) else digest(tree))
+        ask(question.id, tree, digest(tree))
         if last_is_known:
             answer(question.id, work.answers[-1])
-
-
-def _holds_object(tree: Tree) -> bool:
-    """Too little is saved of an instance to tell what its digest will be when it is asked again."""
-    if isinstance(tree, dict):
-        return tree.get(TAG) in ("object", "enum") or any(map(_holds_object, tree.values()))
-    return isinstance(tree, list) and any(map(_holds_object, tree))
