@@ -31,6 +31,8 @@ def plain(tree: Tree) -> Any:
         return {"$type": class_name(tree), **{key: plain(item) for key, item in content.items()}}
     if tag in ("overwrite", "numpy", "bytes", "bytearray", "timedelta"):
         return {"$type": tag, "value": plain(content)}
+    if tag == "enum" and "name" not in content:  # An import knows only its value.
+        return f"{class_name(tree)}({json.dumps(plain(content['value']), ensure_ascii=False)})"
     if tag == "enum":
         return f"{class_name(tree)}.{content['name']}"
     if tag == "int":

@@ -120,7 +120,8 @@ def _instance(code: int, name: str, given: Any) -> Any:
             return build(**given)
         return build(*given) if code == _ARGUMENTS else build(given)
     if code == _PYDANTIC:
-        fields = given if isinstance(given, dict) else {"root": given}
+        has_fields = isinstance(given, dict) and all(type(key) is str for key in given)
+        fields = given if has_fields else {"root": given}
         is_flat = name.startswith("langchain_core.messages.") and fields.keys() <= _MESSAGE_FIELDS
         return _stand_in("object", name, fields, dumped=not is_flat)
     if code == _KEYWORDS:

@@ -20,6 +20,7 @@ from eventpregel.log.codec.decoder import (
     copy_each,
     refilled,
 )
+from eventpregel.log.codec.dumped import without_computed
 from eventpregel.log.codec.encoder import Encoder, is_text
 from eventpregel.log.codec.faults import Misfit, expect
 from eventpregel.log.codec.layouts import (
@@ -136,13 +137,17 @@ class ModelLayout(Layout):
 
     def _validate(self, dumped: State) -> Any:
         """An imported model: only validation can turn the dicts in it back into models."""
+        dumped = without_computed(self.cls, dumped)
         try:
             return self.cls(**dumped)
-        except Exception:  # such as a field with an alias, which was dumped by its name
+        except Exception:  # such as an alias, dumped by name, or a strict tuple, saved as a list
             try:
-                return self.cls.model_validate(dumped, by_name=True)
+                return self.cls.model_validate(dumped, strict=False, by_name=True)
             except Exception as error:
-                raise Misfit(f"its imported fields do not fit the class: {error}") from error
+                raise Misfit(
+                    "its imported fields do not fit the class. Make the class accept them, and give"
+                    f" a default to any field that its dumps exclude: {error}"
+                ) from error
 
     def _read_extra(self, decoder: Decoder, tree: Tree, state: State) -> State | None:
         if tree["extra"] is None:
