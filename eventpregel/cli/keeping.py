@@ -26,6 +26,7 @@ from eventpregel.cli.terminal import (
     tell_lines,
 )
 from eventpregel.core.errors import CorruptLogError
+from eventpregel.log.deletions import fork_points
 from eventpregel.log.eventlog import ledger_of
 from eventpregel.log.files import is_export
 from eventpregel.log.ledger import snapshot_faults
@@ -152,10 +153,17 @@ def import_(db: str, file: str, as_json: bool) -> None:
     with logs.writing(db, create=True) as log:
         threads, name = logs.load(log, file), ledger_of(log).database.name
         is_unfinished = status(log, threads[-1]).status == "crashed"
+        forked = fork_points(ledger_of(log).database)
+        stretches = [each for each in threads[:-1] if ledger_of(log).locate(each)[5] in forked]
     if as_json:
         say_json({"threads": threads})
     else:
         tell(f"Imported {', '.join(threads)} into {name}.")
+    for ancestor in stretches:
+        note(
+            f"Warning: {ancestor!r} is here only as far as its fork {threads[-1]!r} needs it. It"
+            " may have gone on where it came from, so do not answer or resume it here."
+        )
     if is_unfinished:
         note(
             f"Warning: the export holds {threads[-1]!r} only up to the middle of a run. Here it"
@@ -211,5 +219,5 @@ def import_langgraph(old: str, new: str, graph: str | None, as_json: bool) -> No
     say_json({"threads": report.threads, "skipped": skipped}) if as_json else tell_lines(
         str(report)
     )
-    if {thread for thread, _ in report.skipped if thread} - set(report.threads):
+    if report.left_whole:
         raise click.exceptions.Exit(Exit.FAILED)

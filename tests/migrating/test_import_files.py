@@ -8,6 +8,7 @@ import pytest
 
 import eventpregel
 from eventpregel import Command, EventLog, LogError, import_langgraph
+from tests.cli.support import cli
 from tests.migrating import scenarios
 from tests.migrating.engines import LANGGRAPH, saver, thread
 
@@ -104,6 +105,17 @@ def test_what_is_not_a_savers_file_is_refused(old, tmp_path):
         import_langgraph(tmp_path / "absent", EventLog())
     with pytest.raises(TypeError, match="compiled with eventpregel"):
         import_langgraph(old, EventLog(), graph=scenarios.line(LANGGRAPH, [], None))
+
+
+def test_a_thread_with_an_empty_id_is_told_from_the_file(old):
+    for table in ("checkpoints", "writes"):
+        change(old, f"UPDATE {table} SET thread_id = '' WHERE thread_id = 'a'")
+    change(old, "CREATE TABLE store AS SELECT 1")
+    report = import_langgraph(old, EventLog())
+    assert ([name for name, _ in report.skipped], report.left_whole) == (["", None], [""])
+    assert '"": the whole thread' in str(report)
+    assert "(the file): its store" in str(report)
+    cli("import-langgraph", old, old.parent / "new.db", code=1)
 
 
 def test_a_key_in_the_metadata_is_left_behind(tmp_path):

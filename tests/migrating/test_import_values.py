@@ -18,6 +18,7 @@ import pytest
 
 import eventpregel
 from eventpregel import Command, EventLog, QuestionChangedError, import_langgraph
+from tests.cli.support import data, out
 from tests.migrating.engines import LANGGRAPH, saver, thread
 
 pydantic = pytest.importorskip("pydantic")
@@ -134,6 +135,100 @@ assert not {{"langgraph", "langchain_core", "pydantic", {__name__!r}}} & sys.mod
         assert holder(eventpregel, log).get_state(thread()).values["value"] == value
 
 
+class Shape(enum.Enum):
+    LINE = (1, 2)
+
+
+class Scores(pydantic.RootModel[dict[int, str]]):
+    pass
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Colour.RED,
+        Shape.LINE,
+        {Colour.RED: Box(Point(3, 4))},
+        Scores({1: "a"}),
+        Order(customers=[Customer(fullName="Ada")], due=dt.date.min),
+        messages.AIMessage("", tool_calls=[CALL]),
+    ],
+    ids=["enum", "tuple enum", "enum key", "root model", "model", "message"],
+)
+def test_every_command_reads_the_shapes_that_only_an_import_writes(value, tmp_path):
+    with saver(tmp_path / "old.db") as old:
+        holder(LANGGRAPH, old, asking(lambda: value)(LANGGRAPH)).invoke({"value": value}, thread())
+    db = tmp_path / "new.db"
+    out("import-langgraph", tmp_path / "old.db", db)
+    for words in "threads", "state t", "log t --full", "diff t 0", "why t value", "fork t":
+        name, *rest = words.split()
+        assert out(name, db, *rest)
+        assert out(name, db, *rest, "--json")
+    assert out("view", db, "t", "-o", "-")
+    if isinstance(value, Scores):
+        with EventLog(db) as log:
+            assert log.state("t") == {"value": value}
+    if value is Colour.RED:
+        assert data("state", db, "t") == {"value": 'Colour("r")'}
+
+
+class Doubled(pydantic.BaseModel, extra="forbid"):
+    x: int
+
+    @pydantic.computed_field
+    def y(self) -> int:
+        return self.x * 2
+
+
+class Open(Doubled, extra="allow"):
+    pass
+
+
+class Nest(pydantic.BaseModel):
+    inner: dict[str, list[Doubled | None]]
+    other: dict[str, int]
+
+
+class Strict(pydantic.BaseModel, strict=True):
+    pair: tuple[int, int]
+
+
+class Hidden(pydantic.BaseModel):
+    token: str = pydantic.Field(exclude=True)
+
+
+def paused_on(tmp_path, value):
+    def build(lib, checkpointer):
+        return holder(lib, checkpointer, lambda state: lib.interrupt("ok?") and state)
+
+    with saver(tmp_path / "old.db") as old:
+        build(LANGGRAPH, old).invoke({"value": value}, thread())
+    app = build(eventpregel, EventLog())
+    return import_langgraph(tmp_path / "old.db", app.checkpointer, graph=app), app
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Doubled(x=1),
+        Open(x=1, more=2),
+        Nest(inner={"a": [Doubled(x=1), None]}, other={"x": 1, "y": 2}),
+        Strict(pair=(1, 2)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_model_that_would_refuse_its_own_dump_resumes(value, tmp_path):
+    report, app = paused_on(tmp_path, value)
+    assert report.skipped == []
+    assert app.invoke(Command(resume=True), thread()) == {"value": value}
+
+
+def test_a_model_that_lost_a_required_field_is_listed(tmp_path):
+    report, app = paused_on(tmp_path, [Hidden(token="k")])
+    assert (report.left_whole, app.checkpointer.threads()) == (["t"], [])
+    assert "give a default to any field that its dumps exclude" in str(report)
+
+
 def asking(question):
     return lambda lib: lambda state: {"value": lib.interrupt(question())}
 
@@ -203,6 +298,40 @@ def test_a_delta_channel_is_rebuilt_with_the_graphs_reducer(every, durability, t
     assert import_langgraph(tmp_path / "old.db", log, graph=ours).skipped == []
     assert [(past.values, past.next) for past in ours.get_state_history(thread())] == expected
     assert ours.invoke({"value": []}, thread())["value"] == ["a", 1, "edit", "b", 4, 5]
+
+
+def batch(old, writes):
+    return old + [item for write in writes for item in write]
+
+
+def broken(old, write):
+    raise RuntimeError("no")
+
+
+@pytest.mark.parametrize(
+    ("hint", "every", "reason"),
+    [
+        (list, 1000, "has no reducer for the DeltaChannel 'value'"),
+        (Annotated[list, batch], 1000, "takes a list of writes"),
+        (Annotated[list, broken], 1000, "raised RuntimeError('no')"),
+        (Annotated[list, lambda old, write: write], 2, "does not arrive at the value"),
+    ],
+    ids=["none", "batch", "raises", "another rule"],
+)
+def test_a_delta_channel_with_the_wrong_reducer_is_listed(hint, every, reason, tmp_path):
+    def build(lib, checkpointer, hint):
+        schema = TypedDict("Deltas", {"value": hint})  # noqa: UP013
+        return holder(lib, checkpointer, lambda state: {"value": ["reply"]}, schema)
+
+    with saver(tmp_path / "old.db") as old:
+        channel = LANGGRAPH.DeltaChannel(batch, snapshot_frequency=every)
+        build(LANGGRAPH, old, Annotated[list, channel]).invoke({"value": ["hi"]}, thread())
+        build(LANGGRAPH, old, list).invoke({"value": []}, thread("without"))
+    app = build(eventpregel, EventLog(), hint)
+    report = import_langgraph(tmp_path / "old.db", app.checkpointer, graph=app)
+    assert (report.threads, report.left_whole) == (["without"], ["t"])
+    assert reason in str(report)
+    assert "(state, write)" in str(report)
 
 
 def test_a_channel_of_your_own_shows_what_its_class_makes_of_the_saved_value(tmp_path):

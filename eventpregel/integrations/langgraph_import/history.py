@@ -1,6 +1,7 @@
 """One thread of the source: its namespaces, and their checkpoints as steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any, Final
 
 import attrs
@@ -11,7 +12,8 @@ from eventpregel.core.projection import Frame
 from eventpregel.core.trees import Tree
 from eventpregel.integrations.http.secrets import is_secret
 from eventpregel.integrations.langgraph_import.layout import DELTA_COUNTERS, Layout, target
-from eventpregel.integrations.langgraph_import.source import Entry, Source, Uncarried
+from eventpregel.integrations.langgraph_import.reducers import Reducer
+from eventpregel.integrations.langgraph_import.source import Entry, SavedWrite, Source, Uncarried
 from eventpregel.integrations.langgraph_import.steps import (
     INTERRUPT,
     Step,
@@ -78,6 +80,15 @@ class History:
             calls.append(Call(_last_branch(own), persistent=True))
         return calls
 
+    def memories(self) -> Iterator[Call]:
+        """What subgraphs with checkpointer=True remember of calls whose steps were not saved."""
+        for ns in sorted(ns for ns in self._by_ns if ns and ":" not in ns):
+            if unread := list(takewhile(self._is_unread, _last_branch(self._by_ns[ns])[::-1])):
+                yield Call(unread[::-1], persistent=True)
+
+    def _is_unread(self, entry: Entry) -> bool:
+        return (entry.ns, entry.id) in self._unread
+
     def layout(self, ns: str, locate: Callable[[], Program | None]) -> Layout:
         if ns not in self._layouts:
             layout = self._layouts[ns] = Layout(locate())
@@ -126,8 +137,14 @@ class History:
             key: self._channel(key, value.value if isinstance(value, Snapshot) else value, layout)
             for key, value in step.values.items()
         }
-        for key in sorted(layout.deltas - state.keys()):
-            state[key] = self._delta(key, None if step.source == "fork" else parent, frame, layout)
+        follows_on = parent and step.source == "loop" and parent.number + 1 == step.number
+        for key in sorted(layout.deltas):
+            reducer = Reducer(layout.program, key)
+            if key not in state:
+                writes = self._delta_writes(key, step, parent)
+                state[key] = reducer.apply(frame.values.get(key, MISSING), writes)
+            elif follows_on and (writes := self._delta_writes(key, step, parent)):
+                reducer.check(reducer.apply(frame.values.get(key, MISSING), writes), state[key])
         for key, (arrived, is_full) in step.joins.items():
             state[key] = Merged(None if is_full else MISSING, arrived)
         return state
@@ -138,22 +155,31 @@ class History:
         channel = program and program.topology.channels.get(key)
         if not program or not channel or type(channel).__module__.startswith("eventpregel."):
             return Merged(tree)
-        return state_of(channel.from_checkpoint(program.codec.decode(tree)), key, program.codec)
+        saved = program.codec.decode(tree)
+        try:
+            return state_of(channel.from_checkpoint(saved), key, program.codec)
+        except Exception as error:
+            raise Uncarried(
+                f"the channel of {key!r} raised {error!r}. Make it accept what it once saved"
+            ) from error
 
-    def _delta(self, key: str, parent: Step | None, frame: Frame, layout: Layout) -> Merged:
-        program = layout.program
-        if program is None or key not in program.topology.channels:
-            raise Uncarried(f"the graph has no key {key!r}, whose reducer its values need")
-        saved = sorted(parent.saved if parent else (), key=lambda w: (w.path, w.task, w.position))
-        values = [self._unpacker.load(write.blob) for write in saved if write.channel == key]
-        old, codec = frame.values.get(key, MISSING), program.codec
-        if not values:
-            return Merged(old)
-        channel = program.topology.channels[key].from_checkpoint(
-            old if old is MISSING else codec.decode(old)
-        )
-        channel.update([codec.decode(encode_write(self.codec, value)) for value in values])
-        return state_of(channel, key, codec)
+    def _delta_writes(self, key: str, step: Step, parent: Step | None) -> list[Tree]:
+        """The writes to a `DeltaChannel` that lead to this checkpoint, in their order."""
+        if step.source == "fork":
+            return []
+        saved = parent.saved if parent else self._saved_by_last_call(key, step.entry)
+        ordered = sorted(saved, key=lambda w: (w.path, w.task, w.position))
+        values = (self._unpacker.load(write.blob) for write in ordered if write.channel == key)
+        return [encode_write(self.codec, value) for value in values]
+
+    def _saved_by_last_call(self, key: str, entry: Entry) -> Sequence[SavedWrite]:
+        before = next((e for e in self._by_ns[entry.ns] if e.id == entry.parent), None)
+        if before and self._is_unread(before):
+            raise Uncarried(
+                f"the DeltaChannel {key!r} in {entry.ns!r} rests on calls that no saved step leads"
+                " to. Let LangGraph finish that step"
+            )
+        return self._source.writes(self._thread, before) if before else ()
 
 
 def _last_branch(entries: Sequence[Entry]) -> list[Entry]:

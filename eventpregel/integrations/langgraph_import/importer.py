@@ -13,6 +13,7 @@ from eventpregel.core.errors import StoredTypeError, ThreadBusyError, Unstorable
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.projection import IMPORTED
 from eventpregel.graph.subgraphs import program_of
+from eventpregel.integrations.langgraph_import.fitting import check_fit
 from eventpregel.integrations.langgraph_import.source import Source, Uncarried, open_source
 from eventpregel.log import snapshots
 from eventpregel.log.database import Batch, Progress
@@ -30,16 +31,26 @@ _DAMAGE: Final = (sqlite3.DatabaseError, AttributeError, LookupError, TypeError,
 class ImportReport:
     threads: list[str] = attrs.Factory(list)
     """The source's threads that the log now has, from this import or an earlier one."""
-    skipped: list[tuple[str, str]] = attrs.Factory(list)
-    """What was left behind, by thread. One that is not among `threads` was left whole."""
+    skipped: list[tuple[str | None, str]] = attrs.Factory(list)
+    """What was left behind, by thread; None stands for the file itself."""
+
+    @property
+    def left_whole(self) -> list[str]:
+        """The source's threads that the log does not have."""
+        named = {thread for thread, _ in self.skipped if thread is not None}
+        return sorted(named - set(self.threads), key=str)
 
     def __str__(self) -> str:
         count = len(self.threads)
         lines = [f"Imported {count} thread{'' if count == 1 else 's'}."]
         if self.skipped:
             lines.append("Not carried over:")
-            lines += [f"  {thread or '(the file)'}: {what}." for thread, what in self.skipped]
+            lines += [f"  {_label(thread)}: {what}." for thread, what in self.skipped]
         return "\n".join(lines)
+
+
+def _label(thread: str | None) -> str:
+    return "(the file)" if thread is None else thread or '""'
 
 
 def import_langgraph(
@@ -55,7 +66,8 @@ def import_langgraph(
 
     Args:
         graph: The graph, compiled with eventpregel. Only threads with a `DeltaChannel`, a channel
-            class of your own or a bare `Pregel` need it.
+            class of your own or a bare `Pregel` need it. With it, a thread whose values do not fit
+            their classes is listed now, and does not fail later.
         progress: Called after each new thread, with the number of its events.
     """
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
@@ -79,7 +91,7 @@ def import_langgraph(
                 report.threads.append(thread)
             report.skipped.extend((thread, note) for note in notes)
         if items := source.stored_items():
-            report.skipped.append(("", f"its store, which you can go on using. Items: {items}"))
+            report.skipped.append((None, f"its store, which you can go on using. Items: {items}"))
     return report
 
 
@@ -127,12 +139,14 @@ def _transcribe(
     source: Source, thread: str, writer: LogWriter, program: Program | None
 ) -> list[str]:
     from eventpregel.integrations.langgraph_import.history import History
-    from eventpregel.integrations.langgraph_import.scribe import Job, Scribe
+    from eventpregel.integrations.langgraph_import.scribe import Job, write_thread
 
     try:
         history = History(source, thread)
         job = Job(writer, history, program, source.fingerprint(thread))
-        Scribe(job, history.root()).write()
+        write_thread(job)
+        if program is not None:
+            check_fit(writer.thread, program)
     except (UnstorableValueError, StoredTypeError) as error:
         raise Uncarried(f"of a value in it. {error}") from error
     except _DAMAGE as error:

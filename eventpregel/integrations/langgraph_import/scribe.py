@@ -45,6 +45,18 @@ class Job:
     fingerprint: str
 
 
+def write_thread(job: Job) -> None:
+    Scribe(job, job.history.root()).write()
+    for call in job.history.memories():
+        ns = call.entries[0].ns
+        if (frame := job.writer.thread.frames.get(ns)) and frame.caller:
+            raise Uncarried(
+                f"the subgraph in {ns!r} has a newer state than the call that is open. Let"
+                " LangGraph finish that step"
+            )
+        Scribe(job, call, ns).write(is_over=True)
+
+
 class Scribe:
     """Writes the root graph's checkpoints, or those of one call of a subgraph."""
 
