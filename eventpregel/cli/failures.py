@@ -61,7 +61,7 @@ def fit_to_show(message: str) -> str:
     return "\n".join(map(printable, without_passwords(message).split("\n")))
 
 
-def failure_of(error: Exception, code: Exit = Exit.MISTAKE) -> Failure:
+def failure_of(error: Exception | SystemExit, code: Exit = Exit.MISTAKE) -> Failure:
     if isinstance(error, ThreadBusyError | LogBusyError):
         code = Exit.BUSY
     elif isinstance(error, CorruptLogError):
@@ -80,4 +80,8 @@ def describe(error: BaseException) -> str:
     if not own and type(error) in (ValueError, TypeError, RuntimeError):
         return str(error)  # The engine's own words about a bad argument.
     where = "".join(f"\n  at {at.filename}:{at.lineno}, in {at.name}" for at in own[-1:])
+    if isinstance(error, SystemExit):
+        return (
+            f"The graph's code called sys.exit({error.code!r}). Return, or raise an error.{where}"
+        )
     return f"{type(error).__name__}: {error}{where}"

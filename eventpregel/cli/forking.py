@@ -66,6 +66,9 @@ def fork(
         raise click.UsageError("An edit runs the graph's reducers: add --graph MODULE:GRAPH.")
     if len(results) > 1 or (effect and not results):
         raise click.UsageError("To replace an effect's result, give --result once.")
+    keys = [key for key, _ in edits]
+    if twice := next((key for key in keys if keys.count(key) > 1), None):
+        raise click.UsageError(f"--set gives {twice!r} two values. An edit takes one for each key.")
     compiled = load_graph(graph) if graph else None
     metadata = {} if actor is None else {"actor": actor}
     with logs.writing(db) as log:
@@ -118,7 +121,7 @@ def _edit(
             asyncio.run(graph.aupdate_state(config, values or None, as_node))
         else:
             graph.update_state(config, values or None, as_node)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         problem = describe(error).replace("as_node", "--as-node")
         raise Failure(
             f"{problem}\nThe fork {thread!r} was made, without the edit. Delete it, or fork again"

@@ -4,13 +4,14 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from eventpregel.cli.failures import Failure, describe
+from eventpregel.cli.terminal import output_aside
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph
@@ -24,7 +25,7 @@ def load_graph(reference: str) -> CompiledGraph:
     where, colon, name = reference.rpartition(":")
     if not colon:
         where, name = reference, ""
-    with redirect_stdout(sys.stderr), _blaming(f"Cannot load {reference}"):
+    with output_aside(), _blaming(f"Cannot load {reference}"):
         found = _attribute(_module(where), where, name)
         if callable(found) and not isinstance(found, CompiledGraph | type):
             found = _call_factory(found, reference)
@@ -53,7 +54,7 @@ def needs_loop(graph: CompiledGraph) -> bool:
 
 def prints_aside(as_json: bool) -> AbstractContextManager[object]:
     """What nodes print must not end up in the middle of JSON."""
-    return redirect_stdout(sys.stderr) if as_json else nullcontext()
+    return output_aside() if as_json else nullcontext()
 
 
 @contextmanager

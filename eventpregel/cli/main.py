@@ -1,6 +1,5 @@
 """The `eventpregel` command."""
 
-import io
 import sys
 import traceback
 import warnings
@@ -10,7 +9,7 @@ import click
 
 from eventpregel.cli import demo, forking, keeping, looking, reading, replaying, running
 from eventpregel.cli.failures import Exit, Failure, failure_of, fit_to_show
-from eventpregel.cli.terminal import note, stop_printing
+from eventpregel.cli.terminal import note, prepare_streams, stop_printing
 from eventpregel.core.errors import EventPregelError
 
 SECTIONS: Final = {
@@ -53,8 +52,7 @@ class Commands(click.Group):
                 formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
+        prepare_streams()
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
@@ -77,6 +75,8 @@ class Commands(click.Group):
             ctx.exit(Exit.PIPE_CLOSED)
         except KeyboardInterrupt:
             ctx.exit(Exit.INTERRUPTED)
+        except SystemExit as error:  # It is the user's, and its code is no verdict of ours.
+            raise failure_of(error, Exit.FAILED) from error
         except EventPregelError as error:
             raise failure_of(error) from error
         except OSError as error:

@@ -4,8 +4,9 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import Final, get_args
+from typing import Any, Final, NamedTuple, get_args
 
+import attrs
 import click
 
 from eventpregel import audit
@@ -22,6 +23,7 @@ from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.database import DELETIONS
+from eventpregel.log.deletions import fork_points
 from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
 from eventpregel.log.files import is_export
 from eventpregel.log.ledger import Ledger
@@ -31,6 +33,25 @@ POLL_SECONDS: Final = 0.2
 _WIDEST_NAME: Final = 40
 
 full = click.option("--full", is_flag=True, help="Show long values whole.")
+
+
+class _Listed(NamedTuple):
+    found: audit.ThreadStatus
+    continued_in: str | None  # a fork from its last event, as with the ancestry of an imported one
+
+    def to_json(self) -> dict[str, Any]:
+        more = {"continued_in": self.continued_in} if self.continued_in else {}
+        return attrs.asdict(self.found) | more
+
+    def remarks(self) -> Iterable[str]:
+        if self.continued_in is None:
+            return remarks(self.found)
+        caution = (
+            f"fork {self.continued_in} goes on from here",
+            "if this thread was imported with that fork, it is only its history: do not resume it",
+        )
+        error = remarks(attrs.evolve(self.found, waiting=[], next=[]))
+        return [*error, *(paint(line, "faint") for line in caution)]
 
 
 @command("threads", "agent.db", "agent.db --status paused")
@@ -50,10 +71,11 @@ def threads(db: str, wanted: Sequence[str], as_json: bool) -> None:
     """
     damaged: list[str] = []
     with logs.reading(db) as log:
-        names = ledger_of(log).database.threads
+        database = ledger_of(log).database
+        names, forked = database.threads, fork_points(database)
         with progress("Reading", lambda: sum(1 for _ in names())) as advance:
 
-            def statuses() -> Iterator[audit.ThreadStatus]:
+            def statuses() -> Iterator[_Listed]:
                 for name in names():
                     advance(1)
                     try:
@@ -64,19 +86,22 @@ def threads(db: str, wanted: Sequence[str], as_json: bool) -> None:
                         damaged.append(str(error))
                         continue
                     if not wanted or found.status in wanted:
-                        yield found
+                        head = database.head(name) if forked else None
+                        is_idle = found.status not in ("done", "running")
+                        yield _Listed(found, forked.get(head[5]) if head and is_idle else None)
 
             if as_json:
-                terminal.say_json_array(statuses())
+                terminal.say_json_array(map(_Listed.to_json, statuses()))
             else:
                 _print_threads(statuses(), min(max(map(len, names()), default=0), _WIDEST_NAME))
     if damaged:
         raise Failure("\n".join(damaged), Exit.FAILED)
 
 
-def _print_threads(statuses: Iterable[audit.ThreadStatus], width: int) -> None:
+def _print_threads(statuses: Iterable[_Listed], width: int) -> None:
     width, is_empty = max(width, len("THREAD")), True
-    for found in statuses:
+    for listed in statuses:
+        found = listed.found
         if is_empty:
             say(paint(f"{'THREAD':<{width}}  STATUS     EVENTS  LAST EVENT (UTC)", "faint"))
         is_empty = False
@@ -86,7 +111,7 @@ def _print_threads(statuses: Iterable[audit.ThreadStatus], width: int) -> None:
             + paint(f"{found.status:<9}", STANDINGS[found.status])
             + printable(f"{found.offset + 1:>8,}  {moment(found.at)}")
             + (fork and paint(fork, "faint")),
-            *(f"  {line}" for line in remarks(found)),
+            *(f"  {line}" for line in listed.remarks()),
         )
     if is_empty:
         note("No threads.")

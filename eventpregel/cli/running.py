@@ -214,7 +214,7 @@ def _execute(request: Request, graph: CompiledGraph, log: EventLog, given: Any) 
     try:
         with prints_aside(request.as_json):
             drive(on_log(graph, log), given, request.run_config(), each, **more)
-    except Exception as raised:
+    except (Exception, SystemExit) as raised:
         error = failure_of(raised, Exit.FAILED)
         if error.exit_code == Exit.BUSY or logs.count_events(log, thread) == before:
             raise failure_of(raised) from raised

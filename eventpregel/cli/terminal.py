@@ -1,5 +1,6 @@
 """Everything that a command prints goes through here."""
 
+import io
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
 from itertools import count
 from typing import IO, Any, Final, cast
@@ -17,7 +18,7 @@ import attrs
 import click
 
 from eventpregel.audit.text import Role
-from eventpregel.cli.failures import fit_to_show, without_passwords
+from eventpregel.cli.failures import Failure, fit_to_show, without_passwords
 from eventpregel.log.plain import printable
 
 PATIENCE: Final = 0.5
@@ -34,6 +35,32 @@ _STYLES: Final[dict[Role, dict[str, Any]]] = {
 }
 
 _bars_in_the_way: Final[list[Callable[[], None]]] = []
+
+
+def prepare_streams() -> None:
+    """Python gives None for a standard stream that was closed when it started."""
+    if sys.stdout is None:
+        raise Failure(f"Standard output is closed. To discard it, send it to {os.devnull}.")
+    for name, mode in ("stdin", "r"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextmanager
+def output_aside() -> Iterator[None]:
+    """Send standard output to standard error. Its descriptor too, which subprocesses inherit."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 @lru_cache(maxsize=1)

@@ -6,7 +6,7 @@ import pytest
 
 from eventpregel import EventLog
 from tests.audit.support import State, config, record_refund
-from tests.cli.support import GRAPH, cli, data, error, events, module, on_a_terminal, out
+from tests.cli.support import GRAPH, cli, data, error, events, module, offset_of, on_a_terminal, out
 
 
 def tamper(db, statement):
@@ -149,3 +149,17 @@ def test_a_paused_langgraph_thread_is_imported_and_resumed(folder):
     assert "Will not write over" in error("import-langgraph", "old.db", "old.db")
     assert "new.db" in error("import-langgraph", "new.db", "newer.db")
     assert not (folder / "newer.db").exists()
+
+
+def test_the_ancestor_of_an_imported_fork_invites_no_second_approval(db):
+    at = offset_of(db, "paid", "run_ended", status="paused")
+    cli("fork", db, "paid", "--at", at, "--into", "fork")
+    cli("export", db, "fork", "a.jsonl")
+    assert "'paid' is here only as far as its fork" in cli("import", "new.db", "a.jsonl").stderr
+    fork, ancestor = out("threads", "new.db").split("\npaid ")
+    assert ("asks" in fork, "asks" in ancestor) == (True, False)
+    assert "do not resume it" in ancestor
+    assert [each.get("continued_in") for each in data("threads", "new.db")] == [None, "fork"]
+    cli("delete", "new.db", "fork")
+    assert "asks" not in out("threads", "new.db")
+    assert cli("import", db, "a.jsonl").stderr == ""  # This log has all of the ancestor.

@@ -268,3 +268,9 @@ def test_replaying_nothing_is_not_a_pass():
     EventLog("empty.db").close()
     assert "nothing to replay" in error("replay", GRAPH, "empty.db")
     assert "does not exist" in error("replay", GRAPH, "gone.jsonl")
+
+
+def test_a_key_that_is_set_twice_is_refused_before_the_fork_is_made(db):
+    edits = "--set", "amount=1", "--set", "amount=2"
+    assert "'amount' two values" in error("fork", db, "paid", "--graph", GRAPH, *edits)
+    assert len(data("threads", db)) == 2
