@@ -51,10 +51,9 @@ def merge(
 ) -> Merged | None:
     """What `writes` make of the channel, or None if it does not change."""
     template = topology.channels[key]
-    old = frame.values.get(key, MISSING)
-    if writes and (quick := _merge_trees(topology, key, old, writes)):
+    if writes and (quick := _merge_trees(topology, frame, key, writes)):
         return quick
-    stored = frame.saved.get(key, old)
+    stored = frame.saved.get(key, frame.values.get(key, MISSING))
     channel = template.from_checkpoint(stored if stored is MISSING else codec.decode(stored))
     channel.key = key
     changed = consume and channel.consume()
@@ -69,16 +68,20 @@ def merge(
     return state_of(channel, key, codec) if changed else None
 
 
-def _merge_trees(topology: Topology, key: str, old: Tree, writes: Sequence[Tree]) -> Merged | None:
+def _merge_trees(
+    topology: Topology, frame: Frame, key: str, writes: Sequence[Tree]
+) -> Merged | None:
     """The result without decoding anything, for the channels whose rule is known to be pure."""
     channel = topology.channels[key]
     if type(channel) is LastValue:
         return Merged(writes[0], MISSING, "take") if len(writes) == 1 else None
+    old = frame.values.get(key)
     if type(channel) is not BinaryOperatorAggregate or type(old) is not list:
         return None
     reducer = topology.tree_reducers.get(key)
     if set(map(type, writes)) == {list} and (
-        channel.operator in _CONCATENATE or (reducer and reducer.only_appends(old, writes))
+        channel.operator in _CONCATENATE
+        or (reducer and reducer.only_appends(old, writes, frame.memo.setdefault(key, [])))
     ):
         return Merged(extended(old, writes), MISSING, "extend")
     if reducer is None:

@@ -150,6 +150,8 @@ class Frame:
     metadata: Mapping[str, Tree] = attrs.Factory(dict)
     caller: Sequence[str] = ()  # the namespace, task and call that run this subgraph
     persistent: bool = False
+    memo: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
+    """No part of the state: what reducers have worked out, by key. Copies share it."""
 
     def finished(self) -> list[Task]:
         """The tasks whose writes await the barrier, in the order in which it applies them."""

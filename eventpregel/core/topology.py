@@ -19,8 +19,11 @@ class TreeReducer(Protocol):
     def prepare(self, write: Any, mint: Callable[[], str]) -> Any:
         """The write as it is to be logged."""
 
-    def only_appends(self, old: list[Tree], writes: Sequence[list[Tree]]) -> bool:
-        """A quick yes, where the reduced tree is `old` followed by the items of the writes."""
+    def only_appends(self, old: list[Tree], writes: Sequence[list[Tree]], memo: list[Any]) -> bool:
+        """A quick yes, where the reduced tree is `old` followed by the items of the writes.
+
+        `memo` is kept from call to call, but other threads and branches use it too.
+        """
 
     def merge(self, old: Tree, write: Tree) -> Tree:
         """The reduced tree, or `MISSING` where only the reducer itself can tell."""

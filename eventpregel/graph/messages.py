@@ -80,6 +80,22 @@ def _ids(trees: list[Tree]) -> Iterator[Any]:
     return map(_ID, map(_CONTENT, trees) if trees and TAG in trees[0] else trees)
 
 
+def _lacks(old: list[Tree], wanted: set[Any], memo: list[Any]) -> bool:
+    """Whether no message has one of these ids. Only those added since the last call are read."""
+    try:
+        seen, ids = memo.pop()  # and so this thread's alone
+    except IndexError:
+        seen, ids = [], set()
+    added = old[len(seen) :]
+    seen += added
+    if seen != old:  # quick, since the items are the same objects
+        seen, ids, added = old.copy(), set(), old
+    ids.update(_ids(added))
+    answer: bool = ids.isdisjoint(wanted)
+    memo[:] = [(seen, ids)]
+    return answer
+
+
 def _merge(old: list[Any], new: Sequence[Any], view: Callable[[Any], Any]) -> list[Any]:
     """The rule itself, for messages and for their trees alike."""
     merged = list(old)
@@ -143,11 +159,11 @@ class MessageTrees:
         messages = _with_ids(write, mint, "adopt" if _is_from_caller() else "replace")
         return messages if isinstance(write, list) else messages[0]
 
-    def only_appends(self, old: list[Tree], writes: Sequence[list[Tree]]) -> bool:
+    def only_appends(self, old: list[Tree], writes: Sequence[list[Tree]], memo: list[Any]) -> bool:
         try:
             new = [_fields(tree) for write in writes for tree in write]
             ids = set(map(_ID, new))
-            are_new = len(ids) == len(new) and ids.isdisjoint(_ids(old))
+            are_new = len(ids) == len(new) and _lacks(old, ids, memo)
             have_ids = all(ids) and all(_ids(old[:1] + old[-1:]))
             return are_new and have_ids and not any(map(is_removal, new))
         except (AttributeError, KeyError, TypeError):

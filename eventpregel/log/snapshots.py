@@ -56,7 +56,9 @@ def is_due(thread: Projection, bytes_since: int, last_size: int) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    return tuple(value) if isinstance(value, tuple) else attrs.astuple(value, recurse=False)
+    if isinstance(value, tuple):
+        return tuple(value)
+    return attrs.astuple(value, recurse=False, filter=lambda field, _: field.eq is not False)
 
 
 def _checksum(offset: int, event_hash: str, body: bytes) -> str:

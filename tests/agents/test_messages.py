@@ -8,7 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, RemoveMessage
 
-from eventpregel import REMOVE_ALL_MESSAGES, Command, Overwrite, add_messages, effect, interrupt
+from eventpregel import (
+    REMOVE_ALL_MESSAGES,
+    Command,
+    EventLog,
+    Overwrite,
+    add_messages,
+    effect,
+    interrupt,
+)
 from tests.agents.support import T, assert_replays, line
 
 
@@ -112,3 +120,23 @@ def test_the_barrier_agrees_with_the_function(new):
 def test_a_format_is_refused():
     with pytest.raises(TypeError, match="does not support the argument 'format'"):
         add_messages(format="langchain-openai")
+
+
+TURNS = st.tuples(
+    st.sampled_from(["append", "overwrite", "rewind"]),
+    st.lists(st.sampled_from("abcde"), min_size=1, max_size=3, unique=True),
+)
+
+
+@given(st.lists(TURNS, max_size=8))
+def test_a_known_id_is_found_however_the_conversation_has_changed(turns):
+    with EventLog() as log:
+        app = line(idle=lambda state: {}).compile(log)
+        past = []
+        for number, (how, keys) in enumerate(turns):
+            new = [AIMessage(str(number), id=key) for key in keys]
+            config, old = past[0 if how == "rewind" else -1] if past else (T, [])
+            expected = new if how == "overwrite" else add_messages(old, new)
+            given = Overwrite(new) if how == "overwrite" else new
+            assert app.invoke({"messages": given}, config)["messages"] == expected
+            past.append((app.get_state(T).config, expected))
