@@ -50,8 +50,7 @@ class _Listed(NamedTuple):
             f"fork {self.continued_in} goes on from here",
             "if this thread was imported with that fork, it is only its history: do not resume it",
         )
-        error = remarks(attrs.evolve(self.found, waiting=[], next=[]))
-        return [*error, *(paint(line, "faint") for line in caution)]
+        return [*caution, *remarks(self.found)]
 
 
 @command("threads", "agent.db", "agent.db --status paused")

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("langchain_core")
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, RemoveMessage
 
@@ -129,6 +129,7 @@ TURNS = st.tuples(
 
 
 @given(st.lists(TURNS, max_size=8))
+@example([("append", "a"), ("append", "b"), ("overwrite", "c"), ("append", "c")])
 def test_a_known_id_is_found_however_the_conversation_has_changed(turns):
     with EventLog() as log:
         app = line(idle=lambda state: {}).compile(log)

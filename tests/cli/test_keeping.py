@@ -151,15 +151,16 @@ def test_a_paused_langgraph_thread_is_imported_and_resumed(folder):
     assert not (folder / "newer.db").exists()
 
 
-def test_the_ancestor_of_an_imported_fork_invites_no_second_approval(db):
+def test_the_ancestor_of_an_imported_fork_warns_against_a_second_approval(db):
     at = offset_of(db, "paid", "run_ended", status="paused")
     cli("fork", db, "paid", "--at", at, "--into", "fork")
     cli("export", db, "fork", "a.jsonl")
     assert "'paid' is here only as far as its fork" in cli("import", "new.db", "a.jsonl").stderr
     fork, ancestor = out("threads", "new.db").split("\npaid ")
-    assert ("asks" in fork, "asks" in ancestor) == (True, False)
-    assert "do not resume it" in ancestor
+    assert "do not resume it" not in fork
+    # The question stays listed, since a thread that was forked here looks the same, and does wait.
+    assert ancestor.index("do not resume it") < ancestor.index("asks")
     assert [each.get("continued_in") for each in data("threads", "new.db")] == [None, "fork"]
     cli("delete", "new.db", "fork")
-    assert "asks" not in out("threads", "new.db")
+    assert "do not resume it" in out("threads", "new.db")
     assert cli("import", db, "a.jsonl").stderr == ""  # This log has all of the ancestor.

@@ -74,7 +74,8 @@ function previewTagged(tree, content, room) {
         room,
       );
     case "enum":
-      return `${typeName(tree)}.${content.get("name") ?? content.get("value")}`;
+      if (content.has("name")) return `${typeName(tree)}.${content.get("name")}`;
+      return `${typeName(tree)}(${preview(content.get("value"), room)})`; // as an import knows it
     case "str": {
       const parts = content.map((part) =>
         typeof part === "string" ? part : `\\u${part.toString(16)}`,
