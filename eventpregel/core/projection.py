@@ -71,6 +71,7 @@ class Child(NamedTuple):
     escape: Sequence[Any] | None = None  # see Frame.escape
     once: Mapping[str, Sequence[Any]] | None = None  # by name: its last at-most-once EffectRecord
     taken_over: bool = False  # by a call with another input
+    is_reclaimed: bool = False  # its own caller then came too, so no other may take it over
     error: Tree = None  # what it failed with, unless that then failed its caller too
 
 

@@ -25,6 +25,7 @@ from eventpregel.runtime.scope import (
     Scope,
 )
 from eventpregel.runtime.signals import GraphBubbleUp, GraphInterrupt, ParentCommand, Paused
+from eventpregel.runtime.stores import restore_items
 
 if TYPE_CHECKING:
     from eventpregel.runtime.journal import Journal
@@ -153,6 +154,7 @@ class Attempt:
                 yield from self.wait_for_stragglers()
                 if self._journal.refusal is not None:
                     raise self._journal.refusal
+                yield from restore_items(self)
         except GeneratorExit:
             raise
         except BaseException as error:

@@ -24,6 +24,7 @@ class EffectCall:
     at_most_once: bool = False
     id: str = ""
     incidental: Collection[str] = ()  # arguments that a replay does not compare
+    after: str = ""  # the calls on which its outcome depends, as a read's does on a write
 
 
 class Served(NamedTuple):

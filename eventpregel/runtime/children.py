@@ -37,6 +37,9 @@ class Children(Claims):
     def __init__(self, run: "Run", task: Task, attempt: int) -> None:
         super().__init__(run, task, attempt)
         self._taken_over: list[str] = []
+        self._reclaimed: list[str] = []  # Each was taken over, and then its own caller came.
+        self._earlier = set(task.children) if attempt == 1 and run.writer.durable else set()
+        """The calls made by an earlier run, whose code may have been different."""
         self._passed: set[str] = set()  # A new call has come in the place of each.
         self._digests: dict[str, str] = {}
         self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
@@ -102,16 +105,26 @@ class Children(Claims):
 
     def _check_not_renamed(self, others: Sequence[str], new: ChildCall) -> None:
         """Changed code, in which a graph may be one that has run already, or may be another."""
-        if self.attempt > 1 or not new.in_order or self._has_new_answers():
+        if not new.in_order or self._has_new_answers():
             return
         children, edits = self.task.children, self.writer.thread.edits
         alike = [
             call
             for call in others
-            if (children[call].scope, children[call].edits) == (new.scope, edits)
+            if call in self._earlier
+            and (children[call].scope, children[call].edits) == (new.scope, edits)
             and self._shares_a_node(children[call], new)
         ]
-        if (call := self._with_input(alike, new.given)) is not None:
+        if (call := self._with_input(alike, new.given)) is None:
+            return
+        if self._status(call) == "failed":  # To turn to another graph is then a usual cure.
+            complain(
+                self.run.program,
+                f"Node {self.task.node!r} now gives {new.run.program.name!r} the input of a like"
+                " subgraph that failed. It counts as another graph, and runs with all its effects.",
+                GraphChangedError,
+            )
+        else:
             outline = self._outline(children[call])
             raise GraphChangedError(
                 f"Node {self.task.node!r} called the subgraph {outline['name']!r} with the nodes"
@@ -136,19 +149,16 @@ class Children(Claims):
 
     def _in_place_of(self, free: list[str], new: ChildCall) -> str | None:
         """The call that `new` goes on with, although none had its input."""
-        free, is_expected = [c for c in free if c not in self._passed], self._has_new_answers()
+        children, is_expected = self.task.children, self._has_new_answers()
+        free = [call for call in free if not (call in self._passed or children[call].is_reclaimed)]
         if is_expected:
             free = [call for call in free if self._paused(call)]  # The rest had the old answers.
         if not free or not (new.in_order or len(free) == 1):
             return None
-        first, child = free[0], self.task.children[free[0]]
+        first, child = free[0], children[free[0]]
         is_imported = IMPORTED in self._outline(child)
         if child.taken_over or ((new.by_position or is_imported) and new.in_order):
             return first
-        if not (
-            new.in_order or is_expected or is_imported or child.edits < self.writer.thread.edits
-        ):
-            return None  # Nothing explains another input, so this call has overtaken that one.
         status = self._status(first)
         goes_on = status == "paused" or (new.in_order and status in ("running", "cancelled"))
         if not (is_expected or new.by_position) and (goes_on or new.in_order):
@@ -167,11 +177,13 @@ class Children(Claims):
         )
 
     def _check_not_displaced(self, new: ChildCall) -> None:
-        if self._with_input(self._of_its_graph(self._taken_over, new), new.given) is not None:
+        own = self._with_input(self._of_its_graph(self._taken_over, new), new.given)
+        if own is not None:
+            self._reclaimed.append(own)
             raise InvalidUpdateError(
                 f"In node {self.task.node!r}, an unfinished call of the subgraph"
-                f" {new.run.program.name!r} went on in the place of a new call that now comes"
-                " before it. Edit the state so that the new call comes last, and go on."
+                f" {new.run.program.name!r} went on in the place of a new call that came before it."
+                " Invoke the thread with None, and each will be a call of its own."
             )
 
     def _check_distinct(self, new: ChildCall) -> None:

@@ -42,9 +42,9 @@ def _or_error(value: Any, copy: Any) -> Any:
     return value if isinstance(value, BaseException) else copy  # A copy would have no traceback.
 
 
-def _beside(named: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _beside(taken: Collection[str], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """A keyword may have the name of `*args`, or of a parameter that goes only by position."""
-    return {f"**{name}" if name in named else name: value for name, value in keywords.items()}
+    return {f"**{name}" if name in taken else name: value for name, value in keywords.items()}
 
 
 def _names(given: Collection[str]) -> Collection[str]:
@@ -65,6 +65,11 @@ class Effect:
     incidental: Collection[str] = ()
 
     def call(self, scope: Scope, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> EffectCall:
+        return scope.journal.identify(self.unidentified(scope, args, kwargs))
+
+    def unidentified(
+        self, scope: Scope, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> EffectCall:
         key = self.key(*args, **kwargs) if callable(self.key) else self.key
         named = self._logged(args, kwargs)
         try:
@@ -76,7 +81,7 @@ class Effect:
         if (text := self._key_text(scope, key)) is not None and self.origin is not None:
             self._check_namesakes(scope, text)
         flags = text, self.fresh_on_retry, self.at_most_once, "", self.incidental
-        return scope.journal.identify(EffectCall(self.name, scope.path, tree, digest(tree), *flags))
+        return EffectCall(self.name, scope.path, tree, digest(tree), *flags)
 
     def copies(
         self, codec: Codec, call: EffectCall, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -132,12 +137,11 @@ class Effect:
         if self.signature is None:
             named = {"args": [item for item in args if not _is_injected(item)]} if args else {}
             return named | _beside(named, kwargs)
-        for position, (name, value) in enumerate(
-            self.signature.bind(*args, **kwargs).arguments.items()
-        ):
+        bound = self.signature.bind(*args, **kwargs).arguments
+        for position, (name, value) in enumerate(bound.items()):
             kind = self.signature.parameters[name].kind
             if kind is inspect.Parameter.VAR_KEYWORD:
-                named |= _beside(named, value)
+                named |= _beside(bound.keys() - {name}, value)
             elif kind is inspect.Parameter.VAR_POSITIONAL:
                 named[name] = [item for item in value if not _is_injected(item)]
             elif position or name not in SELF:

@@ -4,8 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import attrs
 
@@ -20,12 +21,17 @@ from eventpregel.runtime.children import Children
 from eventpregel.runtime.claims import NAMES
 from eventpregel.runtime.doubts import Doubts
 from eventpregel.runtime.flow import Commit, Flow, Join
-from eventpregel.runtime.items import Items
 from eventpregel.runtime.scope import HANDLER
 from eventpregel.runtime.signals import NOT_THE_NODES_FAULT
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
+
+
+_FROM_THE_LOG: Final = (
+    "This is the logged error of an earlier attempt, from which the node had gone on. To call the"
+    " subgraph again, fork the thread before the error."
+)
 
 
 class _Raised(NamedTuple):
@@ -52,12 +58,12 @@ class Journal(Doubts, Children):
         """To run when the attempt ends, unless it is cancelled: they log streams left open."""
         self.abandoned: dict[tuple[str, str, str], str] = {}
         """The ids of at-most-once calls that were cancelled midway, by scope, name and digest."""
-        self.tools_to_retry: list[tuple[str, Any, str | None]] = []
-        """The scope, call and key of each tool call whose `ToolNode` has raised."""
         self._inherited = list(task.effects.values())
-        self._items = Items(self._inherited, has_failed=task.error is not None)
         self._held: dict[str, Future[None]] = {}
         self._calls = 0
+        self._numbers: dict[str, int] = {}  # of the calls, in the order in which they began
+        self._last_fruitful = 0  # the number of the last call of which something came
+        self._failed_children: dict[str, int] = {}  # each with the number of calls until then
         self._raised: list[_Raised] = []
         self._afresh: set[str] = set()
 
@@ -66,12 +72,9 @@ class Journal(Doubts, Children):
         self.in_flight, self._held = earlier.in_flight, earlier._held
         self._counts[NAMES] = earlier._counts.get(NAMES, Counter())
 
-    def enter(self, scope: str) -> None:
-        if scope in self._claimed:  # A retry within the attempt: its first try is the past.
-            written = self._items.written.copy().items()
-            self._items = Items(list(self.task.effects.values()), has_failed=True)
-            self._items.written = {a: by for a, by in written if not self.is_inside(by, [scope])}
-        super().enter(scope)
+    def is_current(self, call: str, record: EffectRecord) -> bool:
+        """Whether this attempt came to the call, or to a served one that had made it."""
+        return call in self._claims(record.scope) or self.is_inside(record.scope, self._served)
 
     @property
     def uses_cache(self) -> bool:
@@ -80,7 +83,7 @@ class Journal(Doubts, Children):
     def identify(self, call: EffectCall) -> EffectCall:
         """The call with its id, which is the same in every attempt."""
         if call.key is None:
-            what = f"{call.scope}/{call.name}/{call.digest}"
+            what = f"{call.scope}/{call.name}{call.after}/{call.digest}"
             again = self.abandoned.pop((call.scope, call.name, call.digest), None)
             found = again or self._unkeyed(call, self.count(call.scope, what))
         else:
@@ -90,12 +93,12 @@ class Journal(Doubts, Children):
                 call.scope == HANDLER and self._was_retried_by_node(found)
             ):
                 found = short_id(found)
-        self.note_call(call.digest)
+        self._numbers[found] = self.note_call(call.digest)
         self._claims(call.scope).add(found)
         return attrs.evolve(call, id=found)
 
     def _unkeyed(self, call: EffectCall, occurrence: int) -> str:
-        stem = f"{call.scope}/{call.name}"
+        stem = f"{call.scope}/{call.name}{call.after}"
         found = short_id(f"{stem}/{call.digest}/{occurrence}")
         if found not in self.task.effects:
             for former in self._former_digests.get(call.digest, ()):
@@ -112,11 +115,23 @@ class Journal(Doubts, Children):
                 formers.setdefault(today, []).append(logged)
         return formers
 
-    def note_call(self, digest: str = "") -> None:
-        self._calls += 1
+    def note_call(self, digest: str = "") -> int:
+        """An effect or a subgraph is being called. Returns its number."""
+        number = self._calls = self._calls + 1
         for call in list(self.unanswered.values()):
             if call.digest != digest:
                 self.unanswered.pop(call.id, None)
+        return number
+
+    def note_result(self, number: int) -> None:
+        """That call has finished, or something inside it has."""
+        self._last_fruitful = max(self._last_fruitful, number)
+        if self.run.parent is not None:
+            self.run.parent.attempt.journal.note_result(self.run.call_number)
+
+    def note_failed_child(self, call: str, error: Exception) -> None:
+        self._failed_children[call] = self._calls
+        self.note_error(call, error)
 
     def _was_retried_by_node(self, call: str) -> bool:
         again = self.task.effects.get(short_id(call))
@@ -132,12 +147,10 @@ class Journal(Doubts, Children):
     def open(self, call: EffectCall) -> Flow[Served | Live]:
         """Serve the call from the log, or log that it starts."""
         record = self.task.effects.get(call.id)
-        if (
-            record
-            and record.settled
-            and not (call.id in self._afresh or self._items.is_stale(record))
-        ):
+        if record and record.settled and call.id not in self._afresh:
             self._served.add(call.id)
+            if record.settled == "returned":
+                self.note_result(self._numbers.get(call.id, 0))
             return Served(record.settled, record.value)
         self._afresh.discard(call.id)
         tap = self.run.session.tap
@@ -151,7 +164,6 @@ class Journal(Doubts, Children):
         if served is not None:
             yield from self.close(live, *served, origin)
             return served
-        self._items.note_made(call.name, call.args, call.scope)
         yield Commit(self.writer)
         return live
 
@@ -163,7 +175,11 @@ class Journal(Doubts, Children):
         if child is None or child.error is None or is_afresh or not self.could_catch(child):
             return None
         error = self.codec.decode_error(child.error)
-        return None if isinstance(error, NOT_THE_NODES_FAULT) else error
+        if isinstance(error, NOT_THE_NODES_FAULT):
+            return None
+        with suppress(AttributeError):  # a frozen exception
+            error.add_note(_FROM_THE_LOG)
+        return error
 
     def _admit(self, tap: Tap, call: EffectCall) -> None:
         try:
@@ -206,6 +222,7 @@ class Journal(Doubts, Children):
             if outcome == "returned":
                 result, lane = self.writer.pack(value, slot("result", self.task.node, call.name))
                 error = None
+                self.note_result(self._numbers.get(call.id, 0))
             self.writer.append(
                 EffectFinished(
                     *self.place, call.id, call.name, outcome, ms, result, error, origin, lane=lane
@@ -244,8 +261,15 @@ class Journal(Doubts, Children):
             for call, record in effects.items()
             if record.fresh_on_retry and record.status == "returned"
         ]
+        doubted += [  # Nothing rests on these errors, so the subgraphs may as well go on.
+            (call, children[call].scope)
+            for call, before in self._failed_children.copy().items()
+            if before >= self._last_fruitful
+        ]
         calls += [call for call, where in doubted if not scope or self.is_inside(where, [scope])]
-        return [call for call in dict.fromkeys(calls) if call in effects or call in children]
+        failed = {call for call, child in list(children.items()) if child.error is not None}
+        calls = [call for call in calls if call in effects or call in failed]
+        return list(dict.fromkeys([*calls, *self._reclaimed]))
 
     def retry(self, error: BaseException, scope: str) -> None:
         """Part of this attempt failed and is about to run again."""

@@ -41,7 +41,7 @@ from eventpregel.runtime.program import Program
 from eventpregel.runtime.reading import Reader
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
-from eventpregel.runtime.signals import ParentCommand, Paused
+from eventpregel.runtime.signals import GraphBubbleUp, ParentCommand, Paused
 from eventpregel.runtime.streams import Listener
 
 T = TypeVar("T")
@@ -195,7 +195,7 @@ def _nested(run: Run, parent: Scope, given: Any) -> Flow[Result]:
 def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
     outer, journal = parent.attempt.run, parent.attempt.journal
     journal.check_open(journal.is_over)
-    parent.journal.note_call()
+    run.call_number = journal.note_call()
     with in_flight(journal, is_async=run.crew.is_async), ExitStack() as cleanup:
         run.attach(outer.session)
         cleanup.callback(run.crew.close)
@@ -212,15 +212,20 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
         cleanup.callback((yield from journal.hold(call)))
         child = journal.task.children.get(call)
         if child is not None and child.values is not None:
+            journal.note_result(run.call_number)
             return finished_call(run, child)
         if (caught := journal.caught_error(call)) is not None:
             raise journal.note_error(call, caught)
         _open_child(run, parent, call, tree, output, takes_over)
         try:
-            return (yield from _finish(run))
-        except Exception as error:
-            journal.note_error(call, error)
+            result = yield from _finish(run)
+        except GraphBubbleUp:
             raise
+        except Exception as error:
+            journal.note_failed_child(call, error)
+            raise
+        journal.note_result(run.call_number)
+        return result
 
 
 def finished_call(run: Run, child: Child) -> Result:

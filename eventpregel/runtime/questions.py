@@ -79,14 +79,14 @@ class Questions(Claims):
         return [q for q in self.task.questions.values() if q.scope in scopes]
 
     def _is(self, question: Question, value: Tree, fingerprint: str) -> bool:
-        """An import stores instances in a shape of its own, so those are compared as values."""
+        """Compared as values: a class may have grown, and an import has shapes of its own."""
         if question.digest == fingerprint:
             return True
         if question.digest and question.scope in _IMPORTS_INTO:
             with suppress(StoredTypeError, UnstorableValueError):
                 today = self.codec.encode(self.codec.decode(question.value))
                 return digest(_without_given(today)) == digest(_without_given(value))
-        return False
+        return bool(question.digest) and self.digest_today(question.value) == fingerprint
 
     def _claim_imported(self, scope: str, value: Tree, fingerprint: str) -> Question | None:
         """An import cannot tell which tool asked, so a tool may claim the very same question."""

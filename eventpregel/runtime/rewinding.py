@@ -9,6 +9,7 @@ from eventpregel.core.errors import (
     UnknownInterruptError,
 )
 from eventpregel.core.events import InterruptAnswered
+from eventpregel.core.projection import Projection
 from eventpregel.core.trees import Tree
 from eventpregel.log import checkpoints
 from eventpregel.log.event import resolve
@@ -41,10 +42,15 @@ def go_back(run: Run, place: checkpoints.Place, resume: Any, metadata: Mapping[s
     if resume is not MISSING:
         # Another answer goes to the moment of the question, with all that was done until then.
         ids, moment, asked = set(addressed(resume)), None, dict[str, Tree]()
+        unlisted: set[str] = set()
         for paused in checkpoints.pauses(writer.ledger, run.options.ns, place):
             waiting = {q.id: q.value for _, _, q in paused.waiting(paused.root)}
             if ids <= waiting.keys():
                 moment, asked = paused.offset, asked | waiting
+            if paused.offset == place.offset:
+                unlisted = set(waiting)  # An edit has come after them.
+            for key in unlisted & _replaced(paused):
+                asked.pop(key, None)
         if len(asked) > 1 and not ids:
             listed = ", ".join(f"{key!r} for {brief(value)}" for key, value in asked.items())
             raise RuntimeError(
@@ -59,6 +65,11 @@ def go_back(run: Run, place: checkpoints.Place, resume: Any, metadata: Mapping[s
             writer.branch(place.thread, moment, "cut", metadata)
             return
     writer.branch(place.thread, place.offset, "redo", metadata)
+
+
+def _replaced(thread: Projection) -> set[str]:
+    tasks = (task for frame in thread.frames.values() for task in frame.tasks.values())
+    return {q.id for task in tasks for q in task.questions.values() if q.status == "replaced"}
 
 
 def _refuse_repeat(run: Run, writer: LogWriter, since: int, answers: Mapping[str, Any]) -> None:

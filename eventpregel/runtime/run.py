@@ -49,6 +49,7 @@ class Run:
     writer: Writer
     barrier: Barrier
     codec: Codec
+    call_number = 0  # of a subgraph, among the calls of its caller's attempt
     is_needless = False  # its thread was done already, so it logs nothing
 
     def __init__(

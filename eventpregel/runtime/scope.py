@@ -82,7 +82,16 @@ class Observer(Protocol):
 class Scope:
     """A task, or an effect within one. Calls and questions are counted per scope."""
 
-    __slots__ = ("_journal", "attempt", "idempotency_key", "path", "spawned", "thread")
+    __slots__ = (
+        "_journal",
+        "attempt",
+        "idempotency_key",
+        "path",
+        "spawned",
+        "thread",
+        "to_retry",
+        "written",
+    )
 
     def __init__(
         self,
@@ -95,6 +104,8 @@ class Scope:
         self.idempotency_key = idempotency_key
         self.spawned = 0  # @task calls that have not ended
         self.thread = get_ident()
+        self.written: dict[Any, str] | None = None  # for each item of the store, its last write
+        self.to_retry: list[Any] | None = None  # the calls and keys of a `ToolNode` that raised
 
     def is_in_order(self) -> bool:
         """Whether the caller is this scope's own code, not a thread or coroutine beside it."""

@@ -2,10 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
+import attrs
+
+from eventpregel.runtime import items
+from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.effects import Effect, Injected, record, recording_scope
 from eventpregel.runtime.flow import Call, Flow, adrive, drive
+from eventpregel.runtime.scope import Scope
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.attempt import Attempt
 
 _ITEM_FIELDS: Final = ("namespace", "key", "value", "created_at", "updated_at")
 
@@ -51,6 +59,34 @@ def _operation(op: Any) -> Any:
     return tuple(map(_operation, op)) if type(op) is tuple else op
 
 
+def _identify(scope: Scope, call: EffectCall) -> EffectCall:
+    if not scope.is_in_order():  # It could come before or after any write.
+        return scope.journal.identify(call)
+    written = scope.written = scope.written or {}
+    after = items.writes_before(written, call.name, call.args)
+    call = scope.journal.identify(attrs.evolve(call, after=after))
+    written.update(dict.fromkeys(items.written_by(call.name, call.args), call.id))
+    return call
+
+
+def restore_items(attempt: "Attempt") -> Flow[None]:
+    """Make again the attempt's served writes that an earlier one went on to replace."""
+    journal, store = attempt.journal, attempt.run.store
+    if store is None or journal.is_replay:
+        return
+    for write, instead in list(items.replaced(dict(journal.task.effects), journal.is_current)):
+        named = {
+            name: tree for name, tree in write.args.items() if name != "op" and tree is not None
+        }
+        method = "put" if "value" in named else "delete"
+        # Logged within the write that it repeats, so that no later attempt or replay expects it.
+        scope, named = Scope(attempt, journal, write.call), journal.codec.decode(named)
+        call = Effect(f"store.{method}").unidentified(scope, (), named)
+        call = journal.identify(attrs.evolve(call, after=instead))
+        body = partial(getattr(store._store, f"a{method}" if attempt.on_loop else method), **named)
+        yield from record(scope, call, body, is_async=attempt.on_loop)
+
+
 def _methods(name: str, *positional: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """A method and its async form. They are one effect, so either serves the other's calls."""
 
@@ -69,7 +105,7 @@ def _methods(name: str, *positional: str) -> tuple[Callable[..., Any], Callable[
         scope = recording_scope()
         if scope is None:
             return (yield Call(call))
-        identified = Effect(f"store.{name}").call(scope, (), named)
+        identified = _identify(scope, Effect(f"store.{name}").unidentified(scope, (), named))
         body = partial(adrive if is_async else drive, _fetch(call))
         return _from_log((yield from record(scope, identified, body, is_async=is_async)))
 

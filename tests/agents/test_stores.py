@@ -2,10 +2,13 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import date
 from typing import TypedDict
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from eventpregel import (
     BaseStore,
@@ -21,7 +24,7 @@ from eventpregel import (
     task,
 )
 from tests.agents.support import T, assert_replays, events, invoke, line, stored
-from tests.faults.support import AT_ONCE, failing
+from tests.faults.support import AT_ONCE, Crash, failing
 from tests.storage.postgres_server import postgres_server, postgres_url  # noqa: F401
 
 A = ("a",)
@@ -259,6 +262,7 @@ def test_a_task_reads_what_it_has_newly_written(log, make_store):
     app = line(Box, node=node).compile(log, store=store)
     app.invoke({"value": "old"}, T)
     app.invoke(Command(update={"value": "new"}), T)
+    assert store.get(A, "plan").value == {"v": "new"}
     assert app.invoke(Command(resume=1, update={"value": "old"}), T)["value"] == ["old", "old"]
     assert store.get(A, "plan").value == {"v": "old"}
     app.invoke({"value": "old"}, T)
@@ -325,3 +329,64 @@ def test_an_item_can_be_in_a_set_and_in_the_state(log, make_store, tmp_path):
     [item] = app.compile(log, store=store).invoke({}, T)["value"]
     assert log.state("t")["value"] == {item}
     assert '"eventpregel:Item"' in stored(log, tmp_path)
+
+
+def test_an_edit_that_drops_a_later_write_restores_the_earlier(log, make_store, is_async):
+    def node(state, store):
+        store.put(A, "ticket", {"is": "plain"})
+        if state["value"]:
+            store.put(A, "ticket", {"is": "urgent"})
+        interrupt("?")
+
+    async def awaiting(state, store):
+        node(state, store)
+
+    store = make_store()
+    app = line(Box, node=awaiting if is_async else node).compile(log, store=store)
+    invoke(is_async, app, {"value": True}, T)
+    invoke(is_async, app, Command(resume=1, update={"value": False}), T)
+    assert store.get(A, "ticket").value == {"is": "plain"}
+    assert_replays(app, log, is_async)
+
+
+OPERATIONS = {
+    "put": lambda store, key: store.put(A, key, {"n": 0}),
+    "add": lambda store, key: store.put(
+        A, key, {"n": 1 + sum(item.value["n"] for item in store.search(A))}
+    ),
+    "delete": lambda store, key: store.delete(A, key),
+    "get": lambda store, key: (item := store.get(A, key)) and item.value,
+}
+SETBACKS = {"fail": OSError(), "crash": Crash(), "ask": None}
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([*OPERATIONS, *SETBACKS]), st.sampled_from("xy"), st.booleans()),
+        max_size=8,
+    )
+)
+def test_setbacks_change_nothing_that_a_task_reads_or_writes(steps):
+    traps = [effect(failing(SETBACKS.get(name)), name="trap") for name, _, _ in steps]
+
+    def node(state, store):
+        seen = []
+        for trap, (name, key, is_nested) in zip(traps, steps, strict=True):
+            if name in OPERATIONS:
+                operation = OPERATIONS[name]
+                seen.append((effect(operation) if is_nested else operation)(store, key))
+            else:
+                interrupt(len(seen)) if name == "ask" else trap()
+        return {"value": seen}
+
+    store, plain, given, result = InMemoryStore(), InMemoryStore(), {}, {}
+    with EventLog() as log:
+        app = line(Box, node=node).compile(log, store=store)
+        for _ in range(len(steps) + 1):
+            with suppress(OSError, Crash):
+                result = app.invoke(given, T)
+            given = Command(resume=1) if app.get_state(T).interrupts else None
+    expected = [OPERATIONS[name](plain, key) for name, key, _ in steps if name in OPERATIONS]
+    assert result["value"] == expected
+    held = [{item.key: item.value for item in each.search(A)} for each in (store, plain)]
+    assert held[0] == held[1]

@@ -27,9 +27,11 @@ from eventpregel import (
     add_messages,
     idempotency_key,
     interrupt,
+    task,
     tools_condition,
 )
 from tests.agents.support import T, assert_replays, events, invoke, line, stored
+from tests.faults.support import AT_ONCE, failing
 
 
 class Shop(MessagesState):
@@ -473,3 +475,24 @@ def test_a_changed_question_in_a_tools_subgraph_is_not_for_the_model(log):
     with pytest.raises(QuestionChangedError):
         app.invoke(Command(resume=True), T)
     assert [question.value for question in app.get_state(T).interrupts] == [9000]
+
+
+def test_a_retried_task_does_not_take_a_reused_id_for_the_call_that_failed(log):
+    fail = failing(ConnectionError())
+
+    def flaky() -> str:
+        """Fail once."""
+        return str(fail())
+
+    tools = ToolNode([echo, flaky])
+
+    @task(retry_policy=AT_ONCE)
+    def agent():
+        turns = (
+            calling(("echo", {"text": "ann"}), ("flaky", {})),
+            calling(("echo", {"text": "bob"})),
+        )
+        return [answers(tools.invoke(turn))[0] for turn in turns]
+
+    app = line(agent=lambda state: {"messages": " ".join(agent().result())}).compile(log)
+    assert app.invoke({"messages": []}, T)["messages"][0].content == "ann bob"

@@ -143,3 +143,22 @@ def test_a_join_that_is_half_filled_does_not_forget_who_has_arrived(log):
     with pytest.raises(ep.GraphChangedError, match=r"join of \['a', 'ask'\] into 'ship'"):
         deploy("a", "ask", "c").invoke(YES, T)
     assert deploy("ask", "a").invoke(YES, T)["items"] == ["a", True, "c", "ship"]
+
+
+def test_a_resume_may_turn_from_a_graph_that_failed_to_a_like_one(log, bank):
+    bank.fail_with(ConnectionError())
+    with pytest.raises(ConnectionError):
+        calling(log, billing(bank, name="primary")).invoke({}, T)
+    with pytest.warns(ep.GraphWarning, match="counts as another graph"):
+        calling(log, billing(bank, name="backup")).invoke(None, T)
+    assert bank.calls == [10, 10]
+
+
+def test_an_answer_holds_for_a_question_whose_class_has_grown(log):
+    def deploy(order):
+        state = TypedDict("Shop", {"value": order, "out": Any}, total=False)  # noqa: UP013
+        return chain(lambda s: {"out": ep.interrupt(s["value"])}, state=state).compile(log)
+
+    first = dataclass_order()
+    deploy(first).invoke({"value": first(10)}, T)
+    assert deploy(dataclass_order("note")).invoke(YES, T)["out"] is True

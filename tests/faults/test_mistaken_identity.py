@@ -256,3 +256,22 @@ def test_a_keyword_does_not_hide_an_argument_of_its_name(log):
     assert app.invoke({}, T)["out"] == [1, (2,), {"a": 3, "args": 4}]
     [started] = [event for event in log.events("t") if event.kind == "effect_started"]
     assert started.args == {"a": 1, "args": [2], "**a": 3, "**args": 4}
+
+
+def test_a_keyword_named_self_does_not_replace_the_instance(log):
+    class Page:
+        @ep.effect
+        def link(self, /, **links):
+            return [type(self).__name__, links]
+
+    app = chain(lambda state: {"out": Page().link(self="/a")}).compile(log)
+    assert app.invoke({}, T)["out"] == ["Page", {"self": "/a"}]
+
+
+def test_a_question_that_an_edit_replaced_needs_no_telling_from_the_new_one(log):
+    app = chain(lambda state: {"out": [state["value"], ep.interrupt(state["value"])]}).compile(log)
+    app.invoke({"value": 10}, T)
+    edited = app.update_state(T, {"value": 20})
+    app.invoke(None, T)
+    app.invoke(ep.Command(resume="yes"), T)
+    assert app.invoke(ep.Command(resume="no"), edited)["out"] == [20, "no"]

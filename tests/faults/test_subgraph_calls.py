@@ -1,6 +1,7 @@
 """A call of a subgraph gets its own result, whatever its node called in an earlier attempt."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -14,7 +15,7 @@ from eventpregel import (
     interrupt,
     task,
 )
-from tests.faults.support import AT_ONCE, State, T, chain, failing, prefixes, soon
+from tests.faults.support import AT_ONCE, State, T, chain, failing, marker, prefixes, soon
 
 
 def paying(bank, *, asks=False):
@@ -78,16 +79,18 @@ def test_a_paused_subgraph_goes_on_after_an_edit_and_then_through_any_crash(log,
 
 
 @pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
-def test_a_paused_call_that_is_pushed_back_is_an_error_with_a_cure(log, bank):
+@pytest.mark.parametrize("order", [["ann", "cy"], ["cy", "ann"]], ids="-".join)
+def test_a_paused_call_that_is_pushed_back_is_an_error_with_a_cure(log, bank, order):
     app = pays_each(paying(bank, asks=True)).compile(log)
     app.invoke({"value": ["ann"]}, T)
     app.update_state(T, {"value": ["cy", "ann"]})
-    with pytest.raises(InvalidUpdateError, match="so that the new call comes last"):
+    with pytest.raises(InvalidUpdateError, match="Invoke the thread with None"):
         app.invoke(Command(resume=True), T)
-    app.update_state(T, {"value": ["ann", "cy"]})
+    if order != ["cy", "ann"]:
+        app.update_state(T, {"value": order})
     app.invoke(None, T)
     app.invoke(Command(resume=True), T)
-    assert app.invoke(Command(resume=True), T)["out"] == ["ann", "cy"]
+    assert app.invoke(Command(resume=True), T)["out"] == order
     assert bank.calls == ["ann", "cy"]
 
 
@@ -226,7 +229,7 @@ def test_a_subgraph_whose_error_failed_its_caller_goes_on(maybe_log, bank, retri
     assert len(set(bank.keys)) == 1
 
 
-def test_a_call_that_overtakes_a_paused_one_does_not_take_it_over(log, bank):
+def test_a_call_that_overtakes_a_paused_one_does_not_leave_the_thread_stuck(log, bank):
     inner, order = paying(bank, asks=True), ["ann"]
 
     async def node(state):
@@ -248,7 +251,70 @@ def test_a_call_that_overtakes_a_paused_one_does_not_take_it_over(log, bank):
     app = chain(node).compile(log)
     asyncio.run(app.ainvoke({}, T))
     order.insert(0, "bob")
-    paused = asyncio.run(app.ainvoke(Command(resume=True), T))
+    with pytest.warns(GraphWarning), pytest.raises(InvalidUpdateError, match="with None"):
+        asyncio.run(app.ainvoke(Command(resume=True), T))
+    paused = asyncio.run(app.ainvoke(None, T))
     assert [question.value for question in paused["__interrupt__"]] == ["bob"]
     assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ["ann", "bob"]
     assert bank.calls == ["ann", "bob"]
+
+
+@pytest.mark.parametrize("shape", ["own error", "failed fallback", "batch"])
+def test_failed_subgraphs_on_which_nothing_rests_go_on_after_an_outage(log, shape):
+    down = [True]
+
+    def work(state):
+        if down:
+            raise ConnectionError
+        return {"out": state["value"]}
+
+    inner = chain(work).compile()
+
+    def node(state):
+        if shape == "batch":
+            return {"out": inner.batch([{"value": n} for n in range(4)])[0]["out"]}
+        with suppress(ConnectionError):
+            return inner.invoke({"value": 0})
+        if shape == "own error":
+            raise ConnectionError("the subgraph failed")
+        return inner.invoke({"value": 1})
+
+    app = chain(node).compile(log)
+    with pytest.raises(ConnectionError):
+        app.invoke({}, T)
+    down.clear()
+    assert app.invoke(None, T)["out"] == 0
+
+
+def test_a_fallback_that_paid_and_then_failed_is_not_undone(log, bank):
+    card, pay, fail = paying(bank), effect(bank.pay), failing(OSError(), OSError())
+    wire = chain(lambda state: {"out": pay("wire")}, marker("sent"), fail_in(fail)).compile()
+    bank.fail_with(ConnectionError("declined"))
+
+    def node(state):
+        with suppress(ConnectionError):
+            return card.invoke({"value": "card"})
+        return wire.invoke({})
+
+    assert chain(node, retry_policy=AT_ONCE).compile(log).invoke({}, T)["out"] == "receipt 2"
+    assert bank.calls == ["card", "wire"]
+
+
+def fail_in(fail):
+    def confirm(state):
+        fail()
+
+    return confirm
+
+
+def test_a_lone_call_beside_its_node_goes_on_though_its_input_varies(log, bank):
+    inner, attempts = paying(bank, asks=True), iter(range(9))
+
+    async def node(state):
+        return await asyncio.create_task(inner.ainvoke({"value": "ann", "items": [next(attempts)]}))
+
+    app = chain(node).compile(log)
+    asyncio.run(app.ainvoke({}, T))
+    with pytest.warns(GraphWarning, match="goes on with the input that it had"):
+        assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ("ann", "receipt 1")
+    assert bank.calls == ["ann"]

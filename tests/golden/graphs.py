@@ -19,6 +19,7 @@ from eventpregel import (
     effect,
     idempotency_key,
     interrupt,
+    record_client,
     task,
 )
 from tests.golden.values import VALUES, Declined, tangled_error
@@ -219,3 +220,40 @@ def payments(calls, die=False):
         return {"items": [*results, last(state["value"])]}
 
     return sequence(inner=sequence(pay=pay).compile(name="payments"))
+
+
+def outside(calls):
+    """Its first attempt fails with its subgraph. The second catches that, and then pauses."""
+    import httpx
+
+    def serve(request):
+        calls.append(request.url.host)
+        return httpx.Response(200, json={"n": len(calls)})
+
+    def decline(state):
+        calls.append("card")
+        raise ConnectionError("declined")
+
+    client = record_client(httpx.Client(transport=httpx.MockTransport(serve)))
+    card = StateGraph(State).add_node(decline).add_edge(START, "decline").compile(name="card")
+
+    @effect(fresh_on_retry=True)
+    def is_first():
+        return "card" not in calls
+
+    def node(state, store):
+        for n in 1, 2:
+            store.put(("golden",), "k", {"n": n})
+        items = [store.search(("golden",))[0].value["n"]]
+        items.append(client.post("http://127.0.0.1/orders?key=a", json={"sum": 5}).json()["n"])
+        gives_up = is_first()
+        try:
+            card.invoke({})
+        except ConnectionError as error:
+            if gives_up:
+                raise
+            items.append(str(error))
+        return {"items": [*items, interrupt("go on?")]}
+
+    retry = RetryPolicy(initial_interval=0, jitter=False)
+    return StateGraph(State).add_node(node, retry_policy=retry).add_edge(START, "node")

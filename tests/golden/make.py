@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from eventpregel import END, Command, EventLog, QuestionChangedError, WhatIf
+from eventpregel import END, Command, EventLog, InMemoryStore, QuestionChangedError, WhatIf
 from tests.golden import graphs
 from tests.golden.graphs import LONG, Died
 from tests.golden.readings import readings
@@ -87,6 +87,10 @@ def write_payments(log):
     app.invoke(Command(resume={"result": "paid by hand"}), on("once"))
 
 
+def write_outside(log):
+    graphs.outside([]).compile(log, store=InMemoryStore()).invoke({}, on("outside"))
+
+
 def write(log):
     with suppress(ExceptionGroup):
         graphs.values().compile(log).invoke({}, on("values"))
@@ -101,6 +105,7 @@ def write(log):
         write_takeover,
         write_lanes,
         write_payments,
+        write_outside,
     ):
         part(log)
     log.fork("deleted", into="deleted too")

@@ -10,7 +10,7 @@ from typing import Literal, get_args, get_origin
 import attrs
 import pytest
 
-from eventpregel import Command, EventLog, why
+from eventpregel import Command, EventLog, InMemoryStore, why
 from eventpregel.core.events import KINDS
 from eventpregel.log.codec import basics, objects, standard
 from eventpregel.viewer import render
@@ -88,6 +88,14 @@ def test_a_call_in_flight_is_repeated_with_its_key(log):
     result = graphs.payments(calls).compile(log).invoke(None, on("in flight"))
     assert result["items"] == [*SERVED, "in flight 1"]
     assert calls == [("in flight", started.idempotency_key)]
+
+
+def test_requests_store_calls_and_a_caught_subgraph_are_served(log):
+    pytest.importorskip("httpx")
+    calls, store = [], InMemoryStore()
+    app = graphs.outside(calls).compile(log, store=store)
+    assert app.invoke(Command(resume="yes"), on("outside"))["items"] == [2, 1, "declined", "yes"]
+    assert (calls, store.search(())) == ([], [])
 
 
 def test_a_recording_replays(log):

@@ -93,6 +93,7 @@ REQUESTS = {
     "graphql": lambda client: client.post("/", json={"variables": {"input": {"password": SECRET}}}),
     "no prompt": lambda client: client.post("/", json={"input": {"api_key": SECRET}}),
     "within": lambda client: client.post("/", json={"secret": {"values": [SECRET]}}),
+    "basic user": lambda client: client.get("/", auth=(SECRET, "X")),
     "bare form": lambda client: client.post("/", content=f"user=me&password={SECRET}"),
     "page token": lambda client: client.get("/", params={"page_access_token": SECRET}),
     "one word": lambda client: client.get("/", params={"accesstoken": SECRET}),
@@ -341,3 +342,41 @@ def test_the_response_of_an_effects_error_still_gives_its_json(httpx, client, se
     rig.run(node)
     assert rig.invoke(Command(resume=1)) == ["exists", 1]
     assert b"eventpregel." not in rig.stored()
+
+
+def test_a_post_that_failed_over_is_not_made_on_both_servers(client, server, other, rig):
+    server.will(refusal(503))
+    other.will(as_json({}, status=201))
+    fail = failing(OSError())
+
+    def node():
+        for each in server, other:
+            if client.post(f"{each.url}/orders").is_success:
+                break
+        fail()
+
+    rig.run(node, retry_policy=AT_ONCE)
+    assert (len(server.requests), len(other.requests)) == (1, 1)
+
+
+def test_a_request_that_was_never_sent_is_tried_again_whatever_followed(httpx, rig):
+    refuse, alert = failing(httpx.ConnectError("refused")), effect(lambda: None)
+    transport = httpx.MockTransport(lambda request: refuse() or httpx.Response(201))
+    client = record_client(httpx.Client(transport=transport, base_url="http://127.0.0.1"))
+
+    def node():
+        try:
+            return client.post("/orders").status_code
+        except httpx.ConnectError:
+            alert()
+        raise RuntimeError("no order")
+
+    assert rig.run(node, retry_policy=AT_ONCE) == 201
+
+
+@pytest.mark.filterwarnings("error::eventpregel.GraphWarning")
+def test_what_only_looks_like_a_secret_reaches_the_node(client, server, rig):
+    link, choice = f"{server.url}/job?sig={SECRET}", "send_a_reset_link_by_email"
+    server.will(as_json([link, choice], status=202, headers={"operation-location": link}))
+    body, params = {"$defs": {"ResetPassword": {"enum": [choice]}}}, {"css": "p:not([hidden])"}
+    assert rig.run(lambda: client.post("/", json=body, params=params).json()) == [link, choice]

@@ -1,5 +1,6 @@
 """One request and its response as an effect: made and logged, or served from the log."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from eventpregel.core.errors import GraphWarning, LiveCallError, LogError
 from eventpregel.integrations.http import bodies, requests
 from eventpregel.integrations.http.secrets import HIDDEN, Secrets
 from eventpregel.integrations.http.wire import Body, Wire
-from eventpregel.runtime.calls import Live
+from eventpregel.runtime.calls import EffectCall, Live
 from eventpregel.runtime.effects import Effect, in_flight, recording_scope, unwrap
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.outputs import encode
@@ -18,6 +19,8 @@ from eventpregel.runtime.scope import Scope
 
 _FRAMING: Final = ("content-encoding", "content-length", "transfer-encoding")
 """These describe bytes on the wire, and the body that the client gets is already decoded."""
+_PLACEHOLDER: Final = re.compile(rf"(^|^Bearer |=){re.escape(HIDDEN)}($|&)")
+_NEVER_SENT: Final = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError")
 
 
 class Settings(NamedTuple):
@@ -54,12 +57,16 @@ def _fail_with(error: Exception) -> Flow[None]:
 
 def _refuse_placeholder(request: Any) -> None:
     for name, value in (*request.url.params.multi_items(), *request.headers.multi_items()):
-        if HIDDEN in value:
+        if _PLACEHOLDER.search(value):
             raise ValueError(
                 f"The request's {name!r} holds {HIDDEN}: a secret from an earlier response, which"
                 " the log did not keep. Get it with a client that is not recorded, or let it be"
                 " logged with record_client(client, show=[its name])."
             )
+
+
+def _anywhere(call: EffectCall) -> Any:
+    return call.args | {"server": None}
 
 
 class Exchange:
@@ -80,9 +87,11 @@ class Exchange:
         opened = yield from self.journal.open(self.call)
         if isinstance(opened, Live):
             return (yield from self._live(opened, request))
-        if opened.outcome == "raised":
-            self.journal.unanswered[self.call.id] = self.call
-        stored = unwrap(self.journal, self.call, opened)
+        try:
+            stored = unwrap(self.journal, self.call, opened)
+        except Exception as error:
+            self._got_no_reply(error)
+            raise
         self.take_note(stored)
         return self._response(stored["status"], stored["headers"], Recorded(self, stored))
 
@@ -91,15 +100,16 @@ class Exchange:
             _refuse_placeholder(request)
             response = yield self.wire.send(request)
         except Exception as error:
-            self.secrets.clean(error)
-            self.journal.unanswered[self.call.id] = self.call
-            self.journal.note_error(self.call.id, error)
+            self._blame(error)
+            self._got_no_reply(error)
             yield from self.journal.close(live, "raised", self.journal.codec.encode_error(error))
             raise
         framing = () if self.method == "HEAD" else _FRAMING
         headers = [pair for pair in response.headers.multi_items() if pair[0] not in framing]
         kept = [
-            [name, self._to_keep(name, value)] for name, value in headers if name != "set-cookie"
+            [name, self._to_keep(response.status_code, name, value)]
+            for name, value in headers
+            if name != "set-cookie"
         ]
         recording = Recording(
             self, live, response, {"status": response.status_code, "headers": kept}
@@ -112,15 +122,33 @@ class Exchange:
             self.scope.attempt.journal.loose_ends.append(recording.abandon)
         return self._response(response.status_code, headers, body, extensions=response.extensions)
 
-    def _to_keep(self, header: str, value: str) -> str:
+    def _blame(self, error: BaseException) -> None:
+        """Have the call made afresh if this error of its own fails the attempt."""
+        self.secrets.clean(error)
+        if not self.scope.attempt.is_over:
+            self.journal.note_error(self.call.id, error)
+
+    def _got_no_reply(self, error: Exception) -> None:
+        library = self.wire.library
+        was_sent = isinstance(error, library.TransportError) and not isinstance(
+            error, tuple(getattr(library, name) for name in _NEVER_SENT)
+        )
+        if was_sent and self.method in ("POST", "PATCH") and not self.from_model:
+            self.journal.unanswered[self.call.id] = self.call  # It may have taken effect.
+        else:
+            self.set_back()
+
+    def _to_keep(self, status: int, header: str, value: str) -> str:
         if self.secrets.covers(header):
             return HIDDEN
         is_url = header.endswith("location") or value.startswith(("http://", "https://"))
-        return self.secrets.hide(self.secrets.url(value) if is_url else value)
+        # An error would quote a redirect's URL. But a URL in a good reply's body is for the node.
+        secrets = self.secrets if status >= 300 else self.secrets.afresh()
+        return self.secrets.hide(secrets.url(value) if is_url else value)
 
     def _response(self, status: int, headers: Any, body: Body, **more: Any) -> Any:
         pairs = [(name.encode(), value.encode()) for name, value in headers]
-        return self.wire.response(status, body, self.secrets.clean, headers=pairs, **more)
+        return self.wire.response(status, body, self._blame, headers=pairs, **more)
 
     def set_back(self) -> None:
         """Have the call made afresh if the attempt fails."""
@@ -132,10 +160,11 @@ class Exchange:
         if status >= 400 or "error" in stored or (status >= 300 and self.method == "GET"):
             self.set_back()
             return
-        # A retry has got through. To repeat the tries before it would do the same thing twice.
+        # A retry has got through, here or on another server. To repeat the tries before it would
+        # do the same thing twice.
         for failed in self.journal.setbacks, self.journal.unanswered:
             for call in list(failed.values()):
-                if (call.scope, call.digest) == (self.call.scope, self.call.digest):
+                if call.scope == self.call.scope and _anywhere(call) == _anywhere(self.call):
                     failed.pop(call.id, None)
 
 
@@ -242,7 +271,7 @@ class Recording:
         exchange.take_note(stored)
         yield from exchange.journal.close(live, "returned", tree)
         self._stored = stored
-        if stored["status"] < 400 and (names := exchange.secrets.repeated_in(bytes(self._content))):
+        if stored["status"] < 300 and (names := exchange.secrets.repeated_in(bytes(self._content))):
             message = f"The response to {live.call.name} repeats the request's {names}, so it now"
             cure = f"If that is no secret, use record_client(client, show={names})."
             warnings.warn(f"{message} reads {HIDDEN} there. {cure}", GraphWarning, stacklevel=2)

@@ -18,7 +18,7 @@ def describe(request: Any, content: bytes, secrets: Secrets) -> dict[str, Any]:
     """The headers are no part of it: they vary, and the call is the same."""
     secrets.pairs(request.headers.multi_items())
     url = urlsplit(secrets.url(str(request.url)))
-    shown: dict[str, Any] = {"method": request.method, "server": url.netloc}
+    shown: dict[str, Any] = {"method": request.method, "server": secrets.hide(url.netloc)}
     shown["path"] = secrets.hide(url.path)
     if url.query:
         shown["query"] = secrets.hide(url.query)

@@ -45,16 +45,21 @@ class Secrets:
         self._chosen = chosen
         self._known: dict[str, str] = {}  # longest first, each with the name that it came under
 
+    def afresh(self) -> "Secrets":
+        """With the same choices, and nothing learnt."""
+        return Secrets(self._chosen)
+
     def covers(self, name: str, guess: Callable[[str], bool] = is_secret) -> bool:
         return self._chosen.get(name.lower(), guess(name))
 
     def learn(self, name: str, value: str) -> None:
         """Note a value, and its parts: `Bearer x` and `a=x; b=y` are echoed as `x`."""
-        parts = {value.strip(), *re.split(r"[\s;,=]+", _COOKIE_NAME.sub(" ", value))}
+        values = _COOKIE_NAME.sub(" ", value) if name == "cookie" else value
+        parts = {value.strip(), *re.split(r"[\s;,=]+", values)}
         if value.startswith("Basic "):
             with suppress(ValueError):
                 user, _, password = b64decode(value.removeprefix("Basic ")).decode().partition(":")
-                parts.add(password or user)
+                parts |= {password} if len(password) >= _WORD_LENGTH else {user, password}
         parts |= {quote(part, safe="", errors="replace") for part in parts}
         known = dict.fromkeys(parts, name) | self._known
         self._known = {text: known[text] for text in sorted(known, key=len, reverse=True)}
@@ -96,20 +101,19 @@ class Secrets:
         }
 
     def _settings(self, value: Any, name: str) -> Any:
-        if self.covers(name, _is_secret_field):
-            return _each_text(value, lambda text: self._withhold(name, text))
         if isinstance(value, list):
-            return [self._settings(item, "") for item in value]
-        if not isinstance(value, dict):
-            return _each_text(value, self.hide)
-        return {  # A JSON Schema describes a password, and holds none.
-            key: self._settings(item, "" if name == "properties" and type(item) is dict else key)
-            for key, item in value.items()
-        }
-
-    def _withhold(self, name: str, text: str) -> str:
-        self.learn(name, text)
-        return HIDDEN
+            return [self._settings(item, name) for item in value]
+        if isinstance(
+            value, dict
+        ):  # Only a `value` is what its parent names. The rest describes it.
+            return {
+                key: self._settings(item, name if key in ("value", "values") else key)
+                for key, item in value.items()
+            }
+        if isinstance(value, str) and self.covers(name, _is_secret_field):
+            self.learn(name, value)
+            return HIDDEN
+        return _each_text(value, self.hide)
 
     def repeated_in(self, content: bytes) -> list[str]:
         """The names whose values `hide` would take out of a reply."""

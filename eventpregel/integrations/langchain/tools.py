@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any, Literal
 
 import attrs
@@ -140,7 +139,7 @@ class ToolNode(Runnable[Any, Any]):
         keys = [_key_of(scope, call) if scope else None for call in calls]
         outcomes = yield _Together(list(map(answer, calls, states, keys)), config)
         if scope is not None and any(isinstance(outcome, Exception) for outcome in outcomes):
-            scope.journal.tools_to_retry += zip(repeat(scope.path), calls, keys, strict=False)
+            scope.to_retry = [*(scope.to_retry or ()), *zip(calls, keys, strict=True)]
         _raise_any(outcomes)
         results = [r for each in outcomes for r in (each if type(each) is list else [each])]
         is_bare = isinstance(given, list) and state is given
@@ -209,10 +208,10 @@ def _key_of(scope: Scope, call: ToolCall) -> str | None:
     """Some providers leave ids out, or use one twice. But a retry is the same call again."""
     if not call["id"]:
         return None
-    failed = scope.journal.tools_to_retry
-    for index, (path, earlier, _) in enumerate(failed):
-        if path == scope.path and earlier == call:
-            return failed.pop(index)[2]
+    failed: list[tuple[ToolCall, str | None]] = scope.to_retry or []
+    for index, (earlier, _) in enumerate(failed):
+        if earlier == call:
+            return failed.pop(index)[1]
     before = scope.journal.count(scope.path, f"tool call/{call['name']}/{call['id']}")
     return f"{call['id']}/{before}" if before else call["id"]
 
