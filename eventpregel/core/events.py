@@ -101,6 +101,7 @@ class TaskFailed:
     then: Literal["retry", "handler", "raise"]
     attempt: int = 1
     forget: Sequence[str] = ()
+    reclaimed: Sequence[str] = ()
 
 
 @_event

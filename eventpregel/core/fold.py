@@ -175,12 +175,12 @@ def _task_failed(thread: Projection, event: ev.TaskFailed) -> None:
     task.error = event.error
     task.handling = event.then == "handler"
     for call in event.forget:
-        if (child := task.children.get(call)) is None:
-            task.effects[call] = task.effects[call]._replace(status="forgotten", value=None)
-        elif child.error is not None:
-            task.children[call] = child._replace(error=None)
+        if call in task.children:
+            task.children[call] = task.children[call]._replace(error=None)
         else:
-            task.children[call] = child._replace(is_reclaimed=True)
+            task.effects[call] = task.effects[call]._replace(status="forgotten", value=None)
+    for call in event.reclaimed:
+        task.children[call] = task.children[call]._replace(is_reclaimed=True)
 
 
 def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:

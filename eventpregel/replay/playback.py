@@ -113,7 +113,9 @@ class Playback(Journal):
             if moment is None or alike(self.verdict.compared(call, record.args), args):
                 return call.id
             missed = [(call.id, record, moment)]
-        for other, earlier in self.task.effects.items() if ignore or call.incidental else ():
+        # A store call's id follows the writes before it, and concurrent ones may have swapped.
+        is_loose = ignore or call.incidental or call.name.startswith("store.")
+        for other, earlier in self.task.effects.items() if is_loose else ():
             is_free = other not in self.met and earlier.status != "forgotten"
             is_akin = is_free and earlier.name == call.name and not self._is_nested(earlier.scope)
             if is_akin and alike(self.verdict.compared(call, earlier.args), args):

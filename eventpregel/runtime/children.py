@@ -37,7 +37,7 @@ class Children(Claims):
     def __init__(self, run: "Run", task: Task, attempt: int) -> None:
         super().__init__(run, task, attempt)
         self._taken_over: list[str] = []
-        self._reclaimed: list[str] = []  # Each was taken over, and then its own caller came.
+        self.reclaimed: list[str] = []  # Each was taken over, and then its own caller came.
         self._earlier = set(task.children) if attempt == 1 and run.writer.durable else set()
         """The calls made by an earlier run, whose code may have been different."""
         self._passed: set[str] = set()  # A new call has come in the place of each.
@@ -179,7 +179,7 @@ class Children(Claims):
     def _check_not_displaced(self, new: ChildCall) -> None:
         own = self._with_input(self._of_its_graph(self._taken_over, new), new.given)
         if own is not None:
-            self._reclaimed.append(own)
+            self.reclaimed.append(own)
             raise InvalidUpdateError(
                 f"In node {self.task.node!r}, an unfinished call of the subgraph"
                 f" {new.run.program.name!r} went on in the place of a new call that came before it."

@@ -26,40 +26,44 @@ class Write(NamedTuple):
     args: Tree  # without a value, for a deletion
 
 
-def writes_before(written: Mapping[Address, str], name: str, args: Tree) -> str:
-    """The ids of the last writes to what this call addresses."""
-    found = []
-    for address, _ in _touched(name, args):
-        if address.key is not None:
-            found.append(written.get(address, ""))
-        else:
-            depth = len(address.namespace)
-            found += [call for at, call in written.items() if at[0][:depth] == address.namespace]
-    return "".join(found)
+def writes_before(written: Mapping[Address, int], name: str, args: Tree) -> str:
+    """Stands for the writes so far to what this call addresses."""
+    marks = (written.get(address, 0) for address, _ in _touched(name, args))
+    return "".join(f"{mark:016x}" for mark in marks if mark)
 
 
-def written_by(name: str, args: Tree) -> dict[Address, Tree]:
-    return {address: op for address, op in _touched(name, args) if op.get("op", name) in _WRITES}
+def note_writes(written: dict[Address, int], call: str, name: str, args: Tree) -> None:
+    """Mark the items and their namespaces, in a way that does not depend on order."""
+    places = set(_written_by(name, args))  # a set, since a second mark would cancel the first
+    for labels, _ in list(places):
+        places.update(Address(labels[:depth], None) for depth in range(len(labels) + 1))
+    for place in places:
+        written[place] = written.get(place, 0) ^ int(call, 16)
 
 
 def replaced(
     effects: Mapping[str, EffectRecord], is_current: Callable[[str, EffectRecord], bool]
-) -> Iterator[tuple[Write, str]]:
-    """This attempt's last writes that do not stand, each with the id of the call that does."""
+) -> Iterator[tuple[Write, Write]]:
+    """This attempt's last writes that do not stand, each with the task's write that came after."""
     wanted: dict[Address, Write] = {}
     standing: dict[Address, Write] = {}
     for call, record in effects.items():
         if record.status == "returned":
-            for address, args in written_by(record.name, record.args).items():
+            for address, args in _written_by(record.name, record.args).items():
                 standing[address] = Write(call, args)
                 outer = effects.get(record.scope)
                 is_repair = outer is not None and outer.name.startswith("store.")
-                # A subgraph that keeps no log, whose scopes have a slash, may have another store.
-                if not is_repair and "/" not in record.scope and is_current(call, record):
+                if not is_repair and is_current(call, record):
                     wanted[address] = standing[address]
     for address, write in wanted.items():
-        if not same(write.args.get("value"), standing[address].args.get("value")):
-            yield write, standing[address].call
+        # A subgraph that keeps no log, whose scopes have a slash, may have another store.
+        is_ours = "/" not in effects[write.call].scope
+        if is_ours and not same(write.args.get("value"), standing[address].args.get("value")):
+            yield write, standing[address]
+
+
+def _written_by(name: str, args: Tree) -> dict[Address, Tree]:
+    return {address: op for address, op in _touched(name, args) if op.get("op", name) in _WRITES}
 
 
 def _touched(name: str, args: Tree) -> Iterator[tuple[Address, Tree]]:

@@ -129,7 +129,7 @@ class Journal(Doubts, Children):
         if self.run.parent is not None:
             self.run.parent.attempt.journal.note_result(self.run.call_number)
 
-    def note_failed_child(self, call: str, error: Exception) -> None:
+    def note_failed_child(self, call: str, error: BaseException) -> None:
         self._failed_children[call] = self._calls
         self.note_error(call, error)
 
@@ -268,8 +268,7 @@ class Journal(Doubts, Children):
         ]
         calls += [call for call, where in doubted if not scope or self.is_inside(where, [scope])]
         failed = {call for call, child in list(children.items()) if child.error is not None}
-        calls = [call for call in calls if call in effects or call in failed]
-        return list(dict.fromkeys([*calls, *self._reclaimed]))
+        return [call for call in dict.fromkeys(calls) if call in effects or call in failed]
 
     def retry(self, error: BaseException, scope: str) -> None:
         """Part of this attempt failed and is about to run again."""

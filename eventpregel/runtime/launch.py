@@ -215,7 +215,10 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
             journal.note_result(run.call_number)
             return finished_call(run, child)
         if (caught := journal.caught_error(call)) is not None:
-            raise journal.note_error(call, caught)
+            journal.note_failed_child(call, caught)
+            raise caught
+        if child is not None:  # Something may have come of it in an earlier attempt.
+            journal.note_result(run.call_number)
         _open_child(run, parent, call, tree, output, takes_over)
         try:
             result = yield from _finish(run)

@@ -104,7 +104,7 @@ class Scope:
         self.idempotency_key = idempotency_key
         self.spawned = 0  # @task calls that have not ended
         self.thread = get_ident()
-        self.written: dict[Any, str] | None = None  # for each item of the store, its last write
+        self.written: dict[Any, int] | None = None  # marks of its writes to the store
         self.to_retry: list[Any] | None = None  # the calls and keys of a `ToolNode` that raised
 
     def is_in_order(self) -> bool:

@@ -60,31 +60,36 @@ def _operation(op: Any) -> Any:
 
 
 def _identify(scope: Scope, call: EffectCall) -> EffectCall:
-    if not scope.is_in_order():  # It could come before or after any write.
-        return scope.journal.identify(call)
-    written = scope.written = scope.written or {}
-    after = items.writes_before(written, call.name, call.args)
-    call = scope.journal.identify(attrs.evolve(call, after=after))
-    written.update(dict.fromkeys(items.written_by(call.name, call.args), call.id))
+    with scope.journal.writer.lock:
+        if scope.written is None:
+            scope.written = {}
+        after = items.writes_before(scope.written, call.name, call.args)
+        call = scope.journal.identify(attrs.evolve(call, after=after))
+        items.note_writes(scope.written, call.id, call.name, call.args)
     return call
 
 
 def restore_items(attempt: "Attempt") -> Flow[None]:
     """Make again the attempt's served writes that an earlier one went on to replace."""
-    journal, store = attempt.journal, attempt.run.store
+    journal, store, decode = attempt.journal, attempt.run.store, attempt.journal.codec.decode
     if store is None or journal.is_replay:
         return
+
+    def bound(method: str, named: Mapping[str, Any]) -> Callable[[], Any]:
+        return partial(getattr(store._store, f"a{method}" if attempt.on_loop else method), **named)
+
     for write, instead in list(items.replaced(dict(journal.task.effects), journal.is_current)):
-        named = {
-            name: tree for name, tree in write.args.items() if name != "op" and tree is not None
-        }
-        method = "put" if "value" in named else "delete"
+        named = decode({name: tree for name, tree in write.args.items() if name != "op"})
+        address = {"namespace": named["namespace"], "key": named["key"]}
+        item = yield Call(bound("get", address))
+        if (item and item.value) != decode(instead.args.get("value")):
+            continue  # A subgraph or another thread has written since.
+        method, named = ("delete", address) if named.get("value") is None else ("put", named)
         # Logged within the write that it repeats, so that no later attempt or replay expects it.
-        scope, named = Scope(attempt, journal, write.call), journal.codec.decode(named)
+        scope = Scope(attempt, journal, write.call)
         call = Effect(f"store.{method}").unidentified(scope, (), named)
-        call = journal.identify(attrs.evolve(call, after=instead))
-        body = partial(getattr(store._store, f"a{method}" if attempt.on_loop else method), **named)
-        yield from record(scope, call, body, is_async=attempt.on_loop)
+        call = journal.identify(attrs.evolve(call, after=instead.call))
+        yield from record(scope, call, bound(method, named), is_async=attempt.on_loop)
 
 
 def _methods(name: str, *positional: str) -> tuple[Callable[..., Any], Callable[..., Any]]:

@@ -132,10 +132,11 @@ def _log_failure(attempt: Attempt, error: Exception, then: Then) -> None:
     else:
         forget = []
         journal.retry(error, attempt.scope.path)
+    reclaimed = list(attempt.journal.reclaimed)
     stored, ms = run.codec.encode_error(error), _milliseconds(attempt)
     place = run.ns, attempt.step, attempt.task.id, attempt.task.node
     try:
-        run.writer.append(TaskFailed(*place, ms, stored, then, attempt.number, forget))
+        run.writer.append(TaskFailed(*place, ms, stored, then, attempt.number, forget, reclaimed))
     except LogError:
         if not isinstance(error, LogError):
             raise

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eventpregel import (
+    END,
     BaseStore,
     Command,
     EventLog,
@@ -390,3 +391,57 @@ def test_setbacks_change_nothing_that_a_task_reads_or_writes(steps):
     assert result["value"] == expected
     held = [{item.key: item.value for item in each.search(A)} for each in (store, plain)]
     assert held[0] == held[1]
+
+
+def test_a_store_call_is_the_same_on_whichever_thread_its_node_runs(log, make_store):
+    def node(state, store):
+        for _ in range(2):
+            store.put(A, "visits", {"n": store.get(A, "visits").value["n"] + 1})
+        interrupt("?")
+
+    async def router(state):  # With it, the node runs in a worker thread under asyncio.
+        return END
+
+    store = make_store()
+    store.put(A, "visits", {"n": 0})
+    line(Box, node=node).compile(log, store=store).invoke({}, T)
+    app = line(Box, node=node).add_conditional_edges("node", router).compile(log, store=store)
+    invoke(True, app, Command(resume=1), T)
+    assert store.get(A, "visits").value == {"n": 2}
+    assert_replays(app, log, is_async=True)
+
+
+@pytest.mark.parametrize("checkpointer", [None, False], ids=["logged", "unlogged"])
+@pytest.mark.parametrize("failures", [0, 1])
+def test_a_subgraphs_later_write_stands(log, make_store, checkpointer, failures):
+    fail = failing(*[OSError()] * failures)
+    inner = line(Box, work=lambda state, store: fail() or store.put(A, "job", {"is": "done"}))
+
+    def node(state, store):
+        store.put(A, "job", {"is": "started"})
+        try:
+            inner.compile(checkpointer).invoke({})
+        except OSError:
+            store.put(A, "job", {"is": "failed"})
+            raise
+
+    store = make_store()
+    line(Box, node=(node, {"retry_policy": AT_ONCE})).compile(log, store=store).invoke({}, T)
+    assert store.get(A, "job").value == {"is": "done"}
+
+
+@pytest.mark.parametrize("written", ["x", "xy"])
+def test_a_search_after_a_new_batch_sees_it(log, written):
+    theirs = pytest.importorskip("langgraph.store.memory")
+    from langgraph.store.base import PutOp
+
+    def node(state, store):
+        if state["value"]:
+            store.batch([PutOp(A, key, {"n": 1}) for key in written])
+        found = keys(store.search(A))
+        interrupt("?")
+        return {"value": found}
+
+    app = line(Box, node=node).compile(log, store=theirs.InMemoryStore())
+    app.invoke({"value": False}, T)
+    assert app.invoke(Command(resume=1, update={"value": True}), T)["value"] == list(written)

@@ -318,3 +318,40 @@ def test_a_lone_call_beside_its_node_goes_on_though_its_input_varies(log, bank):
     with pytest.warns(GraphWarning, match="goes on with the input that it had"):
         assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ("ann", "receipt 1")
     assert bank.calls == ["ann"]
+
+
+def test_a_served_error_on_which_nothing_rests_does_not_stick(log):
+    inner = chain(fail_in(failing(ConnectionError()))).compile()
+
+    def node(state):
+        with suppress(ConnectionError):
+            return inner.invoke({"value": 1})
+        interrupt("it failed")
+        raise TimeoutError
+
+    app = chain(node).compile(log)
+    app.invoke({}, T)
+    with pytest.raises(TimeoutError):
+        app.invoke(Command(resume=True), T)
+    assert app.invoke(None, T)["value"] == 1
+
+
+@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
+def test_a_wrong_takeover_is_undone_though_the_subgraph_then_failed(log):
+    fail = failing(ConnectionError())
+    inner = chain(
+        lambda state: {"out": state["value"] == "cy" or (interrupt("?") and fail())}
+    ).compile()
+
+    def node(state):
+        done = []
+        for payee in state["value"]:
+            with suppress(ConnectionError):
+                done.append(inner.invoke({"value": payee})["value"])
+        return {"out": done}
+
+    app = chain(node).compile(log)
+    app.invoke({"value": ["ann"]}, T)
+    with pytest.raises(InvalidUpdateError, match="with None"):
+        app.invoke(Command(resume=True, update={"value": ["cy", "ann"]}), T)
+    assert app.invoke(None, T)["out"] == ["cy", "ann"]

@@ -257,3 +257,10 @@ def outside(calls):
 
     retry = RetryPolicy(initial_interval=0, jitter=False)
     return StateGraph(State).add_node(node, retry_policy=retry).add_edge(START, "node")
+
+
+def payees():
+    inner = sequence(ask=lambda state: {"text": interrupt(state["value"])}).compile()
+    return sequence(
+        each=lambda s: {"items": [inner.invoke({"value": v})["text"] for v in s["value"]]}
+    )

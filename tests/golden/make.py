@@ -6,10 +6,19 @@ format gains a kind, a field or a tag, exercise it here and write a new folder b
 
 import json
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from eventpregel import END, Command, EventLog, InMemoryStore, QuestionChangedError, WhatIf
+from eventpregel import (
+    END,
+    Command,
+    EventLog,
+    InMemoryStore,
+    InvalidUpdateError,
+    QuestionChangedError,
+    WhatIf,
+)
 from tests.golden import graphs
 from tests.golden.graphs import LONG, Died
 from tests.golden.readings import readings
@@ -69,6 +78,14 @@ def write_takeover(log):
     app.invoke(Command(resume="one"), config)
 
 
+def write_reclaimed(log):
+    app, config = graphs.payees().compile(log), on("reclaimed")
+    app.invoke({"value": ["ann"]}, config)
+    with suppress(InvalidUpdateError), warnings.catch_warnings(action="ignore"):
+        app.invoke(Command(resume="yes", update={"value": ["cy", "ann"]}), config)
+    app.invoke(None, config)
+
+
 def write_lanes(log):
     app, config = graphs.lanes().compile(log), on("lanes")
     for turn in "12":
@@ -103,6 +120,7 @@ def write(log):
         write_failures,
         write_edits,
         write_takeover,
+        write_reclaimed,
         write_lanes,
         write_payments,
         write_outside,
