@@ -1,5 +1,7 @@
 """What a run costs in bytes and commits. Time is for the benchmarks."""
 
+import asyncio
+import gc
 import hashlib
 import subprocess
 import sys
@@ -166,6 +168,36 @@ def test_a_sequential_graph_commits_once_a_step(monkeypatch, durability, commits
     app = line(Appended, log, **{name: lambda s: {"messages": [1]} for name in "abcde"})
     app.invoke({}, THREAD, durability=durability)
     assert len(writes) == commits
+
+
+def test_a_result_that_replaces_another_sets_off_no_collection():
+    app = line(Appended, ep.EventLog(), a=lambda s: None)
+    app.invoke({"messages": [{"n": [n]} for n in range(5000)]}, THREAD)
+    result, seen = app.invoke({}, THREAD), []  # The second read makes the stencil.
+    gc.callbacks.append(note := lambda phase, _: seen.append(phase))
+    try:
+        for _ in range(10):
+            result = app.invoke({}, THREAD)
+    finally:
+        gc.callbacks.remove(note)
+    assert len(result["messages"]) == 5000
+    assert seen.count("start") < 10
+
+
+@pytest.mark.parametrize("idle_keys", [0, 40])
+@pytest.mark.parametrize("pauses", [False, True])
+def test_a_long_list_is_returned_whole_by_every_kind_of_call(idle_keys, pauses):
+    state = TypedDict("State", dict.fromkeys(["chat", *map(str, range(idle_keys))], list))
+    chat = [message(number) for number in range(20)]
+    app = line(state, ep.EventLog(), a=lambda s: (s["chat"] and pauses and ep.interrupt(1)) or None)
+    given = {"chat": chat}
+    inner = line(state, a=lambda s: s["chat"] and None)
+    assert app.invoke(given, THREAD)["chat"] == chat
+    assert app.invoke(given, THREAD, version="v2").value["chat"] == chat
+    assert asyncio.run(app.ainvoke(given, THREAD))["chat"] == chat
+    assert app.batch([given], THREAD)[0]["chat"] == chat
+    assert inner.invoke(given, output_keys="chat") == chat
+    assert line(state, a=inner).invoke(given)["chat"] == chat
 
 
 def test_a_wide_state_reads_as_a_narrow_one_does():

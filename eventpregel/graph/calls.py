@@ -15,7 +15,7 @@ from eventpregel.replay.whatif import WhatIf
 from eventpregel.runtime.launch import Result
 from eventpregel.runtime.options import Durability
 from eventpregel.runtime.program import Program, Reads
-from eventpregel.runtime.reading import shape
+from eventpregel.runtime.reading import finish, shape
 from eventpregel.runtime.streams import INTERRUPT, Listener, StreamMode, typed
 
 T = TypeVar("T", default=Any)
@@ -87,6 +87,8 @@ def listener_for(program: Program, arguments: CallArguments, default: StreamMode
 
 def returned(result: Result, reads: Reads, version: str) -> Any:
     state, interrupts, _ = result
+    if state is not None:
+        finish(state)
     if version == "v2":
         return GraphOutput(None if state is None else typed(reads, state), tuple(interrupts))
     value = None if state is None else shape(reads, state)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import (
     AsyncGenerator,
+    Callable,
     Collection,
     Generator,
     Sequence,
@@ -169,10 +170,11 @@ class Runner:
 
     def _invoke(
         self, given: Any, config: Config | None, arguments: CallArguments, *, is_async: bool
-    ) -> Flow[Any]:
+    ) -> Flow[Callable[[], Any]]:
+        """The output is made once the flow has ended; `ResultReader` says why."""
         options, version = self._options(config, arguments), calls.version_of(arguments)
         result = yield from launch(self._program, options, given, None, is_async=is_async)
-        return calls.returned(result, options.output, version)
+        return partial(calls.returned, result, options.output, version)
 
     def _stream(
         self, given: Any, config: Config | None, arguments: CallArguments, *, is_async: bool
@@ -195,14 +197,14 @@ class Runner:
         """
         if arguments.get("stream_mode") not in (None, "values"):
             return list(self.stream(input, config, **arguments))
-        return drive(self._invoke(input, config, arguments, is_async=False))
+        return drive(self._invoke(input, config, arguments, is_async=False))()
 
     async def ainvoke(
         self, input: Any, config: Config | None = None, **arguments: Unpack[CallArguments]
     ) -> Any:
         if arguments.get("stream_mode") not in (None, "values"):
             return [chunk async for chunk in self.astream(input, config, **arguments)]
-        return await adrive(self._invoke(input, config, arguments, is_async=True))
+        return (await adrive(self._invoke(input, config, arguments, is_async=True)))()
 
     def stream(
         self, input: Any, config: Config | None = None, **arguments: Unpack[CallArguments]

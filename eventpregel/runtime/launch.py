@@ -38,7 +38,7 @@ from eventpregel.runtime.opening import (
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.reading import Reader
+from eventpregel.runtime.reading import Reader, ResultReader
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
 from eventpregel.runtime.signals import GraphBubbleUp, ParentCommand, Paused
@@ -48,7 +48,8 @@ T = TypeVar("T")
 
 
 class Result(NamedTuple):
-    state: dict[str, Any] | None  # None if no run has written any output key
+    state: dict[str, Any] | None
+    """None if no run has written any output key. A root run's is yet to be given to `finish`."""
     interrupts: Sequence[Interrupt] = ()
     paused: bool = False
 
@@ -168,8 +169,10 @@ def _finish(run: Run) -> Flow[Result]:
             interrupts = listed(run.writer.thread, frame, run.codec)
         if run.parent is not None:
             raise Paused(interrupts)
-    escape = frame.escape()
-    result = _result(run, run.reader, changed, escape)
+    reader = run.reader
+    if run.parent is None and run.observer is None:
+        reader = ResultReader(frame, run.codec, run.overlay.values, run.writer.stencils)
+    result = _result(run, reader, changed, frame.escape())
     written = (key in frame.versions or key in run.overlay for key in run.options.output.keys)
     if interrupts or not run.is_new_turn or run.parent is not None or any(written):
         return Result(result.state, interrupts, status == "paused")

@@ -9,7 +9,7 @@ from eventpregel.core.events import EMPTY
 from eventpregel.core.projection import Frame
 from eventpregel.core.trees import TAG, Codec, Tree
 from eventpregel.log.codec.decoder import SCALARS, Maker
-from eventpregel.log.codec.stencils import Stencils
+from eventpregel.log.codec.stencils import Stencils, finished
 from eventpregel.runtime.program import Reads
 
 _WIDE: Final = 16
@@ -117,6 +117,22 @@ class Reader:
                 elif key in trees or (key in values and key in reads.keys):
                     del self.templates[reads]
                     break
+
+
+class ResultReader(Reader):
+    """Leaves the copying of long lists to `finish`, which a call does last of all.
+
+    Nothing then sets off the garbage collector before the caller drops its previous result, and
+    that cancels the collection which the new one had made due. A chat has half as many.
+    """
+
+    def decode(self, key: str, tree: Tree) -> Any:
+        return self._stencils.begin(self._codec, self._frame.graph, key, tree)
+
+
+def finish(state: dict[str, Any]) -> None:
+    for key, begun in state.items():
+        state[key] = finished(begun)
 
 
 def _is_shallow(tree: Tree) -> bool:
