@@ -28,7 +28,8 @@ class Comparison(NamedTuple):
 
 
 COMPARISONS = {
-    "loop": Comparison("1,000-step loop with a router, no checkpointer", "step", 10),
+    # A sample of this one lasts 30 ms, so a moment's noise can double it.
+    "loop": Comparison("1,000-step loop with a router, no checkpointer", "step", 10, rounds=25),
     "loop-sqlite": Comparison("the loop on SQLite, `fsync=False`", "step", 5),
     "loop-fsync": Comparison("the loop with fsync", "step", 3, beside="bare-commit"),
     "fan-out": Comparison("2,000 Sends into a list", "task", 8, BOTH, "fan-out-20000", 3),

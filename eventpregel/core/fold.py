@@ -310,7 +310,7 @@ def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
         thread.edits += 1  # The tasks that remain now see another state.
     elif source != "command":
         last, frame.step = frame.checkpoint, event.step
-        parent = last and (last[0], last[1])
+        parent = last and last[:2]
         where = thread.thread, thread.offset, thread.at, event.step, source, frame.metadata, parent
         frame.checkpoint = _new(Checkpoint, where)
 

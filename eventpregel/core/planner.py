@@ -18,8 +18,8 @@ def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | No
     if not frame.agenda or (frame.tasks and not frame.replan):
         return None
     stem = f"{seed}/{frame.ns}/{frame.plans}/"
-    if len(frame.agenda) == 1 and not (frame.tasks or frame.agenda[0].sent):
-        node, via, source = frame.agenda[0][:3]  # the usual step: nothing to group or sort
+    node, via, source, _, sent, _ = frame.agenda[0]
+    if len(frame.agenda) == 1 and not (frame.tasks or sent):  # the usual step: nothing to sort
         task = {"id": short_id(stem + node), "node": node, "triggers": [(via, source, 0)]}
         return StepPlanned(frame.ns, frame.step + 1, [task])
     pulls: dict[str, list[Any]] = {}

@@ -78,7 +78,8 @@ class Replayer:
             NoWriter(thread), journal=partial(Playback, verdict), subgraphs=self._child
         )
         run.attach(session, frame.ns)
-        run.frame, run.overlay, run.executor = frame, base.overlay, None
+        run.overlay, run.executor = base.overlay, None
+        run.enter(frame)
         if (langchain := bridge.langchain()) is not None:
             run.observer = base.observer = base.observer or langchain.observe(run, None)
         declared = base.program.declaration

@@ -73,7 +73,7 @@ def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
             writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
     run.program = locate(writer.thread, ns)
     run.attach(run.session, ns)
-    run.frame = writer.thread.frames[ns]
+    run.enter(writer.thread.frames[ns])
     settle(run, inherited=True)
     return place is not None
 

@@ -43,7 +43,7 @@ def open_root(run: Run, given: Any) -> None:
         go_back(run, place, resume, caller_metadata(run))
     if (tap := run.options.tap) is not None and isinstance(writer, LogWriter):
         tap.prepare(writer.ledger, writer.lineage(head))
-    run.frame = writer.thread.root
+    run.enter(writer.thread.root)
     settle(run, inherited=True)
     if given is None or isinstance(given, Command):
         _go_on(run, given, redo=place is not None and given is None, head=head)
@@ -155,7 +155,7 @@ def _log_start(run: Run, output: Output | None) -> None:
 
 
 def resume_nested(run: Run, **nested: Any) -> None:
-    run.frame = run.writer.thread.frames[run.ns]
+    run.enter(run.writer.thread.frames[run.ns])
     check_graph(run, run.frame)
     _append_start(run, run.declare(), "continue", **nested)
     if run.frame.intent is None:
@@ -178,7 +178,7 @@ def _append_start(run: Run, graph: str, mode: Any, **fields: Any) -> None:
             **fields,
         )
     )
-    run.frame = run.writer.thread.frames[run.ns]
+    run.enter(run.writer.thread.frames[run.ns])
 
 
 def settle(run: Run, untracked: list[str] | None = None, *, inherited: bool = False) -> None:

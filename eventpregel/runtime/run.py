@@ -1,7 +1,6 @@
 """A run: one call of one graph in one namespace, and all that its tasks share."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import attrs
@@ -19,7 +18,7 @@ from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.calls import Tap
 from eventpregel.runtime.crew import Crew, Slots
-from eventpregel.runtime.flow import Commit, Flow, current_task
+from eventpregel.runtime.flow import Commit, Flow
 from eventpregel.runtime.journal import Journal
 from eventpregel.runtime.options import Durability, Options
 from eventpregel.runtime.overlay import Overlay
@@ -44,13 +43,14 @@ class Session:
 
 
 class Run:
-    frame: Frame
+    """A step reads dozens of its attributes. A `cached_property` here would slow each of them."""
+
     session: Session
     writer: Writer
     barrier: Barrier
     codec: Codec
-    call_number = 0  # of a subgraph, among the calls of its caller's attempt
-    is_needless = False  # its thread was done already, so it logs nothing
+    frame: Frame
+    reader: Reader
 
     def __init__(
         self, program: Program, options: Options, crew: Crew, parent: Scope | None = None
@@ -65,12 +65,18 @@ class Run:
         self.streams = Streams(self)
         self.observer: Observer | None = None
         self.has_begun = self.is_new_turn = self.is_failing = self.was_cancelled = False
+        self.is_needless = False  # its thread was done already, so it logs nothing
+        self.call_number = 0  # of a subgraph, among the calls of its caller's attempt
 
     def attach(self, session: Session, ns: str = "") -> None:
         self.session, self.writer, self.ns = session, session.writer, ns
         program = self.program
         self.barrier = program.barrier if self.writer.durable else program.volatile_barrier
         self.codec = self.barrier.codec
+
+    def enter(self, frame: Frame) -> None:
+        self.frame = frame
+        self.reader = Reader(frame, self.codec, self.overlay.values, self.writer.stencils)
 
     @property
     def declaration(self) -> GraphDeclared:
@@ -84,16 +90,12 @@ class Run:
             self.writer.append(declared if thread.seed else attrs.evolve(declared, seed=new_seed()))
         return declared.graph
 
-    @cached_property
+    @property
     def metadata(self) -> dict[str, Any]:
         """What every node's config says about the run."""
         thread_id = self.configurable.get("thread_id")
         given: dict[str, Any] = self.config.get("metadata", {})
         return given if thread_id is None else {**given, "thread_id": thread_id}
-
-    @cached_property
-    def reader(self) -> Reader:
-        return Reader(self.frame, self.codec, self.overlay.values, self.writer.stencils)
 
     def checkpoint_id(self) -> str:
         last = self.frame.checkpoint
@@ -141,9 +143,3 @@ class Run:
             WritesRejected(*where, list(tasks), list(tasks.values()), rejected.keys, error)
         )
         return rejected.error
-
-    @cached_property
-    def runs_inline(self) -> bool:
-        """Not under the caller's event loop, which a node would take for one that it can use."""
-        is_watched = self.streams.is_live or self.options.step_timeout
-        return not (self.crew.is_async or is_watched or current_task())

@@ -14,7 +14,7 @@ from eventpregel.core.events import (
 )
 from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
-from eventpregel.runtime.flow import Cancelled, Flow, drive
+from eventpregel.runtime.flow import Cancelled, Flow, current_task, drive
 from eventpregel.runtime.outputs import complain
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.signals import GraphInterrupt
@@ -24,6 +24,7 @@ from eventpregel.runtime.task import run_task
 def supersteps(run: Run) -> Flow[Ending]:
     frame, writer, deferred = run.frame, run.writer, run.program.topology.deferred
     has_breakpoints = run.options.before or run.options.after
+    inline = _runs_inline(run)
     while True:
         planned = plan(frame, deferred, writer.thread.seed)
         if has_breakpoints and not frame.cleared and (stop := _breakpoint(run, planned)):
@@ -36,7 +37,7 @@ def supersteps(run: Run) -> Flow[Ending]:
         elif not frame.tasks:
             _warn_of_waiting_joins(run)
             return "done"
-        if (yield from _step(run)):
+        if (yield from _step(run, inline)):
             return "paused"
         if run.parent is not None:
             if frame.escape() is not None:
@@ -54,7 +55,13 @@ def _breakpoint(run: Run, planned: StepPlanned | None) -> InterruptRaised | None
     return None
 
 
-def _step(run: Run) -> Flow[bool]:
+def _runs_inline(run: Run) -> bool:
+    """Not under the caller's event loop, which a node would take for one that it can use."""
+    is_watched = run.streams.is_live or run.options.step_timeout
+    return not (run.crew.is_async or is_watched or current_task())
+
+
+def _step(run: Run, inline: bool) -> Flow[bool]:
     """Run the open step's unfinished tasks. True if any of them has paused."""
     if run.parent is not None and run.is_cancelled():
         raise Cancelled
@@ -73,7 +80,7 @@ def _step(run: Run) -> Flow[bool]:
         yield from run.checkpoint()
     if streams.own is not None:
         yield from streams.deliver()
-    if lone and run.runs_inline:
+    if lone and inline:
         outcome = copy_context().run(drive, run_task(run, tasks[0]))
         return (outcome is not None or tasks[0].writes is None) and _has_paused(run, [outcome])
     outcomes = yield from _side_by_side(run, tasks)

@@ -143,7 +143,7 @@ class _Shell(Run):
         journal = partial(proxies.RemoteJournal, line)
         self.attach(Session(writer, journal=journal, subgraphs=self._call_subgraph), job.frame.ns)
         self.codec = proxies.RemoteCodec(line, durable=setting.durable)
-        self.frame = job.frame
+        self.enter(job.frame)
         self.frame.values = proxies.RemoteValues(line, job.held)  # type: ignore[assignment]
         self.streams.listeners.append(proxies.RemoteListener(line, setting.modes))
         self.streams.modes.update(setting.modes)
