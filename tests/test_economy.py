@@ -170,7 +170,9 @@ def test_a_sequential_graph_commits_once_a_step(monkeypatch, durability, commits
     assert len(writes) == commits
 
 
-def test_a_result_that_replaces_another_sets_off_no_collection():
+@pytest.mark.parametrize("loaded", ["eventpregel", "langchain_core.runnables.config"])
+def test_a_result_that_replaces_another_sets_off_no_collection(loaded):
+    pytest.importorskip(loaded)
     app = line(Appended, ep.EventLog(), a=lambda s: None)
     app.invoke({"messages": [{"n": [n]} for n in range(5000)]}, THREAD)
     result, seen = app.invoke({}, THREAD), []  # The second read makes the stencil.

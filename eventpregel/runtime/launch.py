@@ -170,7 +170,7 @@ def _finish(run: Run) -> Flow[Result]:
         if run.parent is not None:
             raise Paused(interrupts)
     reader = run.reader
-    if run.parent is None and run.observer is None:
+    if run.parent is None and not _is_traced(run):
         reader = ResultReader(frame, run.codec, run.overlay.values, run.writer.stencils)
     result = _result(run, reader, changed, frame.escape())
     written = (key in frame.versions or key in run.overlay for key in run.options.output.keys)
@@ -184,9 +184,13 @@ def _result(
 ) -> Result:
     if escape is not None:
         raise ParentCommand(run.overlay.command(escape, run.codec))
-    if run.streams.own is not None and run.observer is None:
+    if run.streams.own is not None and not _is_traced(run):
         return Result(None)  # Nobody will look at it.
     return Result(reader.read(run.options.output, changed))
+
+
+def _is_traced(run: Run) -> bool:
+    return run.observer is not None and run.observer.reads_output
 
 
 def _nested(run: Run, parent: Scope, given: Any) -> Flow[Result]:

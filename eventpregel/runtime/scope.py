@@ -66,6 +66,8 @@ class Observer(Protocol):
 
     awaits: bool
     """Whether its requests need the run's event loop, if there is one."""
+    reads_output: bool
+    """Whether `close` looks at the run's output."""
 
     def open(self) -> Request | None: ...
 

@@ -77,6 +77,15 @@ def test_the_graphs_own_callbacks_add_to_the_calls():
         assert [shape(run) for run in runs.traced_runs] == [{"g": [{"talk": ["Parrot"]}]}]
 
 
+def test_callbacks_see_a_long_conversation(log, is_async):
+    app = line(talk=lambda state: state["messages"] and None).compile(checkpointer=log)
+    runs = RunCollectorCallbackHandler()
+    state = invoke(is_async, app, {"messages": ["hi"] * 20}, T | {"callbacks": [runs]})
+    [root] = runs.traced_runs
+    assert [message.content for message in root.outputs["messages"]] == ["hi"] * 20
+    assert root.outputs == state
+
+
 def test_async_handlers_run_on_the_callers_loop():
     loops = []
 

@@ -68,7 +68,7 @@ class _Deferred(Mapping[str, Any]):
 class _Carrier:
     """Makes a node's config the ambient one, so that what it calls need not be handed it."""
 
-    awaits = False
+    awaits = reads_output = False
 
     def __init__(self, run: Run) -> None:
         self._must_edit = not run.config.keys().isdisjoint(("run_id", "run_name", "callbacks"))
@@ -104,7 +104,7 @@ class _Carrier:
 class _Tracer(_Carrier):
     """Also reports a run tree: the graph, under it each attempt of a node, under that its calls."""
 
-    awaits = True
+    awaits = reads_output = True
 
     def __init__(self, run: Run, given: Any, manager: Any) -> None:
         super().__init__(run)
