@@ -33,7 +33,7 @@ COMPARISONS = {
     "loop-sqlite": Comparison("the loop on SQLite, `fsync=False`", "step", 5),
     "loop-fsync": Comparison("the loop with fsync", "step", 3, beside="bare-commit"),
     "fan-out": Comparison("2,000 Sends into a list", "task", 8, BOTH, "fan-out-20000", 3),
-    "many-threads": Comparison("200 threads of 10 steps under asyncio", "step", 8, rounds=3),
+    "many-threads": Comparison("200 threads of 10 steps under asyncio", "step", 8, rounds=15),
     "chat": Comparison("chat of 1,000 turns", "turn", 8, BOTH, rounds=3),
     "chat-no-role": Comparison("the chat, its dicts without `role`", "turn", None, BOTH, rounds=3),
     "chat-langchain": Comparison("the chat with LangChain messages", "turn", 5, BOTH, rounds=3),
