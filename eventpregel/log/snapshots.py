@@ -35,8 +35,11 @@ MIN_BYTES: Final = 18_000
 _MAX_OPEN_ITEMS: Final = 64
 
 
-def is_due(thread: Projection, bytes_since: int, last_size: int) -> bool:
-    """Whether the events since the last snapshot outweigh it, which keeps their total linear."""
+def is_due(thread: Projection, bytes_since: int, last_size: int, size: int = 0) -> bool:
+    """Whether the events since the last snapshot outweigh it, which keeps their total linear.
+
+    `size` is that of the new one, once it is taken.
+    """
     if bytes_since < MIN_BYTES or bytes_since < 2 * last_size:
         return False
     # In mid-run they only shorten recovery, so there they are spaced more widely.
@@ -52,7 +55,7 @@ def is_due(thread: Projection, bytes_since: int, last_size: int) -> bool:
             )
         if items > _MAX_OPEN_ITEMS:
             return False
-    return True
+    return not items or size <= last_size + bytes_since
 
 
 def _plain(value: Any) -> Any:

@@ -136,12 +136,14 @@ class LogWriter(Writer):
 
     def _snapshot(self) -> Snapshot | None:
         loaded = self._loaded
-        if self._refusal or not snapshots.is_due(
-            loaded.thread, loaded.bytes_since, loaded.snapshot_size
-        ):
+        since = loaded.thread, loaded.bytes_since, loaded.snapshot_size
+        if self._refusal or not snapshots.is_due(*since):
             return None
         snapshot = snapshots.take(loaded.thread)
-        loaded.snapshot_size, loaded.bytes_since = len(snapshot.body), 0
+        loaded.snapshot_size = len(snapshot.body)  # Even if it is dropped, the next can wait.
+        if not snapshots.is_due(*since, loaded.snapshot_size):
+            return None
+        loaded.bytes_since = 0
         return snapshot
 
     def commit(self) -> None:
