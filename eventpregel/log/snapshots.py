@@ -55,7 +55,7 @@ def is_due(thread: Projection, bytes_since: int, last_size: int, size: int = 0) 
             )
         if items > _MAX_OPEN_ITEMS:
             return False
-    return not items or size <= last_size + bytes_since
+    return items < 2 or size <= last_size + bytes_since  # It takes two to share.
 
 
 def _plain(value: Any) -> Any:
