@@ -155,14 +155,32 @@ def test_values_that_never_recur_do_not_pile_up_in_the_projection():
     assert sum("write:other" in name for name in ledger_of(log).latest("t").thread.recent) == 3
 
 
+def assert_snapshots_weigh_no_more_than_events(log):
+    database = ledger_of(log).database
+    [(events,)] = database.query("SELECT sum(length(payload)) FROM events")
+    assert sum(len(snapshot.body) for snapshot in database.snapshots("t")) <= events
+
+
+def test_no_snapshot_spells_out_one_value_for_each_question():
+    log, shared = ep.EventLog(), [message(number) for number in range(20)]
+
+    def review(state):
+        for section in range(60):
+            ep.interrupt([section, shared])
+
+    app = ep.StateGraph(Turns).add_node(review).add_edge(ep.START, "review").compile(log)
+    app.invoke({"turn": 0}, THREAD)
+    for number in range(50):
+        app.invoke(ep.Command(resume=message(-number)), THREAD)
+    assert_snapshots_weigh_no_more_than_events(log)
+
+
 def test_no_snapshot_spells_out_one_value_for_each_open_task():
     log, shared = ep.EventLog(), [message(number) for number in range(50)]
     builder = ep.StateGraph(Turns).add_node("ask", lambda given: ep.interrupt("?") and None)
     builder.add_conditional_edges(ep.START, lambda state: [ep.Send("ask", shared)] * 20)
     builder.compile(log).invoke({"turn": 0}, THREAD)
-    database = ledger_of(log).database
-    [(events,)] = database.query("SELECT sum(length(payload)) FROM events")
-    assert sum(len(snapshot.body) for snapshot in database.snapshots("t")) <= events
+    assert_snapshots_weigh_no_more_than_events(log)
 
 
 def test_a_chat_of_a_thousand_turns_fits_in_seven_megabytes():

@@ -50,12 +50,17 @@ def is_due(thread: Projection, bytes_since: int, last_size: int, size: int = 0) 
     for frame in thread.frames.values():
         items += len(frame.tasks) + len(frame.agenda)
         if items <= _MAX_OPEN_ITEMS:
-            items += sum(
-                len(t.effects) + len(t.children) + len(t.routes) for t in frame.tasks.values()
-            )
+            items += sum(map(_parts, frame.tasks.values()))
         if items > _MAX_OPEN_ITEMS:
             return False
     return items < 2 or size <= last_size + bytes_since  # It takes two to share.
+
+
+def _parts(task: Task) -> int:
+    """A paused task and its first question count as one."""
+    return (
+        len(task.effects) + len(task.children) + len(task.routes) + max(len(task.questions) - 1, 0)
+    )
 
 
 def _plain(value: Any) -> Any:
