@@ -80,6 +80,7 @@ def _step(run: Run, inline: bool) -> Flow[bool]:
         yield from run.checkpoint()
     if streams.own is not None:
         yield from streams.deliver()
+        inline = _runs_inline(run)  # Whoever asks for the next chunk may be under a loop.
     if lone and inline:
         outcome = copy_context().run(drive, run_task(run, tasks[0]))
         return (outcome is not None or tasks[0].writes is None) and _has_paused(run, [outcome])

@@ -1,5 +1,6 @@
 """Every stream mode, and the v2 shapes."""
 
+import asyncio
 import dataclasses
 import threading
 
@@ -159,3 +160,14 @@ def test_v2_chunks_have_one_shape(run):
         {"type": "updates", "ns": (), "data": {"a": {"trail": ["a"]}}},
         {"type": "values", "ns": (), "data": Order(["a"]), "interrupts": ()},
     ]
+
+
+def test_a_stream_that_is_read_on_under_an_event_loop_keeps_its_nodes_off_it():
+    app = graph("START a", a=lambda state: asyncio.run(asyncio.sleep(0, {"trail": ["a"]})))
+    chunks = app.compile().stream({"trail": [0]}, stream_mode="values")
+    assert next(chunks) == {"trail": [0]}
+
+    async def read_on():
+        return list(chunks)
+
+    assert asyncio.run(read_on()) == [{"trail": [0, "a"]}]
