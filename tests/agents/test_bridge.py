@@ -223,3 +223,18 @@ def test_a_listener_cannot_change_the_reply():
             chunk[0].content = "defaced"
             changed.set()
     assert chunk == "1: x"
+
+
+@pytest.mark.parametrize("hook", ["on_chain_start", "on_chain_end"])
+def test_a_handler_that_masks_in_place_changes_nothing(log, hook, is_async):
+    class Customer(TypedDict):
+        user: dict
+
+    def mask(self, *arguments, **about):
+        arguments[-1]["user"]["card"] = "***"
+
+    handler = type("Mask", (BaseCallbackHandler,), {hook: mask, "raise_error": True})()
+    app = line(Customer, sub=line(Customer, node=lambda state: state).compile()).compile(log)
+    given = {"user": {"card": "4242"}}
+    result = invoke(is_async, app, given, T | {"callbacks": [handler]})
+    assert given == result == log.state("t") == {"user": {"card": "4242"}}

@@ -1,6 +1,7 @@
 """Carries a run's config into LangChain, and LangChain's into a run."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from contextvars import Token
 from functools import partial
 from typing import Any
@@ -9,8 +10,9 @@ from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.runnables.utils import AddableDict
 
+from eventpregel.core.errors import StoredTypeError, UnstorableValueError
 from eventpregel.integrations.langchain.handlers import Pulse, Tokens
-from eventpregel.log.codec import register_type
+from eventpregel.log.codec import ValueCodec, register_type
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
 from eventpregel.runtime.run import Run
@@ -128,7 +130,16 @@ class _Tracer(_Carrier):
     def open(self) -> Request:
         run = self._run
         name, run_id = run.config.get("run_name") or run.program.name, run.config.get("run_id")
-        return self._request(self._start(run, self._manager, self._given, name=name, run_id=run_id))
+        given = self._copy(self._given)
+        return self._request(self._start(run, self._manager, given, name=name, run_id=run_id))
+
+    def _copy(self, value: Any) -> Any:
+        """A handler may keep what it is given, or mask parts of it in place."""
+        if self._manager.handlers:
+            codec = ValueCodec(mode="volatile")
+            with suppress(StoredTypeError, UnstorableValueError):
+                return codec.decode(codec.encode(value))
+        return value
 
     def enter(self, attempt: Attempt) -> Request | None:
         super().enter(attempt)
@@ -155,4 +166,4 @@ class _Tracer(_Carrier):
         return self._end(attempt, result, error)
 
     def close(self, output: Any, error: BaseException | None) -> Request | None:
-        return self._end(self._run, output, error)
+        return self._end(self._run, self._copy(output), error)
