@@ -37,7 +37,7 @@ COMPARISONS = {
     "chat": Comparison("chat of 1,000 turns", "turn", 8, BOTH, rounds=3),
     "chat-no-role": Comparison("the chat, its dicts without `role`", "turn", None, BOTH, rounds=3),
     "chat-langchain": Comparison("the chat with LangChain messages", "turn", 5, BOTH, rounds=3),
-    "start-up": Comparison("process start to first result", "run", 5),
+    "start-up": Comparison("start to first result, no checkpointer", "run", 5),
     "postgres-1": Comparison("the loop on PostgreSQL, 1 worker", "step", 3),
     "postgres-4": Comparison("the loop on PostgreSQL, 4 workers", "step", 3),
 }
