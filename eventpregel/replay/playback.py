@@ -125,7 +125,7 @@ class Playback(Journal):
             self.verdict.changed_call(call, missed)
         else:
             if call.at_most_once:
-                self._confirm(call, None)
+                self._confirm(call, record)
             if self.verdict.was_cut_short:
                 self.run_out()
             self.verdict.differ("effect", f"it now calls {call.name}()", MISSING, call.args)

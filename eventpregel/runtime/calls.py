@@ -25,6 +25,7 @@ class EffectCall:
     id: str = ""
     incidental: Collection[str] = ()  # arguments that a replay does not compare
     after: str = ""  # the calls on which its outcome depends, as a read's does on a write
+    may_swap: bool = False  # with those calls, since it runs beside them
 
 
 class Served(NamedTuple):

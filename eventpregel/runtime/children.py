@@ -7,7 +7,7 @@ edited, so the call that comes in its place takes it over. The log notes that, f
 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from eventpregel.core.commands import START
 from eventpregel.core.deltas import same
@@ -16,11 +16,15 @@ from eventpregel.core.errors import GraphChangedError, InvalidUpdateError
 from eventpregel.core.projection import IMPORTED, Child, Status, Task
 from eventpregel.core.trees import Tree
 from eventpregel.runtime.claims import Claims
+from eventpregel.runtime.flow import Flow, Sleep
 from eventpregel.runtime.outputs import complain
 from eventpregel.runtime.program import UNNAMED
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
+
+_GRACE: Final = 50
+"""Hundredths of a second. A paused call's own caller is served all the way, so it is soon there."""
 
 
 class ChildCall(NamedTuple):
@@ -43,6 +47,17 @@ class Children(Claims):
         self._passed: set[str] = set()  # A new call has come in the place of each.
         self._digests: dict[str, str] = {}
         self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
+
+    def give_way(self, new: ChildCall) -> Flow[None]:
+        """Let the code beside this call claim a paused one, before this takes it over."""
+        for _ in range(0 if new.in_order else _GRACE):
+            with self.writer.lock:
+                children, taken = self.task.children, self._claims(new.scope)
+                free = self._of_its_graph([call for call in children if call not in taken], new)
+                waiting = [c for c in free if self._paused(c) and not children[c].taken_over]
+                if not waiting or self._with_input(free, new.given) is not None:
+                    return
+            yield Sleep(0.01)
 
     def claim_child(self, new: ChildCall) -> tuple[str, bool]:
         """The call's id, and whether it takes over an earlier call that had another input."""

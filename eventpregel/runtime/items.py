@@ -1,8 +1,8 @@
 """Keeping a task's store calls true when an attempt takes another path than the one before.
 
-An attempt that does the same is served throughout. Otherwise two rules apply: a call that follows
-another write to its item is another call; and a write that was served is made again at the end, if
-an attempt that went elsewhere has replaced it.
+An attempt that does the same is served throughout. Otherwise three rules apply: a call that follows
+another write to its item is another call; a write that a failing attempt undid is made afresh; and
+a write that was served is made again at the end, if an attempt that went elsewhere has replaced it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 from eventpregel.core.deltas import same
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.trees import TAG, Tree
+from eventpregel.runtime.calls import EffectCall
 
 _WRITES: Final = ("store.put", "store.delete", "PutOp")
 _PLACES: Final = frozenset({"namespace", "namespace_prefix", "match_conditions"})
@@ -26,19 +27,42 @@ class Write(NamedTuple):
     args: Tree  # without a value, for a deletion
 
 
-def writes_before(written: Mapping[Address, int], name: str, args: Tree) -> str:
-    """Stands for the writes so far to what this call addresses."""
-    marks = (written.get(address, 0) for address, _ in _touched(name, args))
-    return "".join(f"{mark:016x}" for mark in marks if mark)
+class Writes:
+    """One scope's writes so far, in one attempt."""
+
+    def __init__(self) -> None:
+        self._marks: dict[Address, int] = {}
+        self._last: dict[Address, str] = {}
+        self._made: set[Address] = set()  # by calls that were not served
+
+    def before(self, call: EffectCall) -> str:
+        """Stands for the writes to what this call addresses, whatever their order."""
+        marks = (self._marks.get(address, 0) for address, _ in _touched(call.name, call.args))
+        return "".join(f"{mark:016x}" for mark in marks if mark)
+
+    def are_new(self, call: EffectCall) -> bool:
+        """Whether any of those writes was made, and not served."""
+        return any(address in self._made for address, _ in _touched(call.name, call.args))
+
+    def add(self, call: EffectCall) -> list[str]:
+        """Returns the ids of the writes that it replaces."""
+        for place in _places(call):
+            self._marks[place] = self._marks.get(place, 0) ^ int(call.id, 16)
+        written = _written_by(call.name, call.args)
+        earlier = [self._last[address] for address in written if address in self._last]
+        self._last.update(dict.fromkeys(written, call.id))
+        return earlier
+
+    def make(self, call: EffectCall) -> None:
+        self._made.update(_places(call))
 
 
-def note_writes(written: dict[Address, int], call: str, name: str, args: Tree) -> None:
-    """Mark the items and their namespaces, in a way that does not depend on order."""
-    places = set(_written_by(name, args))  # a set, since a second mark would cancel the first
+def _places(call: EffectCall) -> set[Address]:
+    """The items that a call writes, and their namespaces."""
+    places = set(_written_by(call.name, call.args))
     for labels, _ in list(places):
         places.update(Address(labels[:depth], None) for depth in range(len(labels) + 1))
-    for place in places:
-        written[place] = written.get(place, 0) ^ int(call, 16)
+    return places
 
 
 def replaced(

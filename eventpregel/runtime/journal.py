@@ -4,9 +4,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -17,30 +16,16 @@ from eventpregel.core.packing import slot
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
 from eventpregel.runtime.calls import EffectCall, Live, Served, Tap
-from eventpregel.runtime.children import Children
 from eventpregel.runtime.claims import NAMES
-from eventpregel.runtime.doubts import Doubts
 from eventpregel.runtime.flow import Commit, Flow, Join
 from eventpregel.runtime.scope import HANDLER
-from eventpregel.runtime.signals import NOT_THE_NODES_FAULT
+from eventpregel.runtime.setbacks import Setbacks
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
 
 
-_FROM_THE_LOG: Final = (
-    "This is the logged error of an earlier attempt, from which the node had gone on. To call the"
-    " subgraph again, fork the thread before the error."
-)
-
-
-class _Raised(NamedTuple):
-    call: str
-    error: BaseException
-    calls_before: int
-
-
-class Journal(Doubts, Children):
+class Journal(Setbacks):
     is_replay = False
     is_over = False
     is_stopping = False
@@ -50,31 +35,17 @@ class Journal(Doubts, Children):
         super().__init__(run, task, attempt)
         self.in_flight: dict[Future[Any], Any] = {}
         """What runs beside the node, each with its asyncio task, or None if it blocks."""
-        self.setbacks: dict[str, EffectCall] = {}
-        """By id: calls whose result reports a failure, such as an HTTP 500."""
-        self.unanswered: dict[str, EffectCall] = {}
-        """The same for requests that got no reply, until the node goes on to another call."""
         self.loose_ends: list[Callable[[], Flow[None]]] = []
         """To run when the attempt ends, unless it is cancelled: they log streams left open."""
         self.abandoned: dict[tuple[str, str, str], str] = {}
         """The ids of at-most-once calls that were cancelled midway, by scope, name and digest."""
-        self._inherited = list(task.effects.values())
+        self._inherited = dict(task.effects)
         self._held: dict[str, Future[None]] = {}
-        self._calls = 0
-        self._numbers: dict[str, int] = {}  # of the calls, in the order in which they began
-        self._last_fruitful = 0  # the number of the last call of which something came
-        self._failed_children: dict[str, int] = {}  # each with the number of calls until then
-        self._raised: list[_Raised] = []
-        self._afresh: set[str] = set()
 
     def follow(self, earlier: "Journal") -> None:
         """An attempt that timed out may have left calls running."""
         self.in_flight, self._held = earlier.in_flight, earlier._held
         self._counts[NAMES] = earlier._counts.get(NAMES, Counter())
-
-    def is_current(self, call: str, record: EffectRecord) -> bool:
-        """Whether this attempt came to the call, or to a served one that had made it."""
-        return call in self._claims(record.scope) or self.is_inside(record.scope, self._served)
 
     @property
     def uses_cache(self) -> bool:
@@ -83,9 +54,8 @@ class Journal(Doubts, Children):
     def identify(self, call: EffectCall) -> EffectCall:
         """The call with its id, which is the same in every attempt."""
         if call.key is None:
-            what = f"{call.scope}/{call.name}{call.after}/{call.digest}"
             again = self.abandoned.pop((call.scope, call.name, call.digest), None)
-            found = again or self._unkeyed(call, self.count(call.scope, what))
+            found = again or self._next_unkeyed(call)
         else:
             # A key stands for one call, until that call fails and the node itself tries again.
             found, failed = _stem(call), {raised.call for raised in self._raised}
@@ -93,9 +63,16 @@ class Journal(Doubts, Children):
                 call.scope == HANDLER and self._was_retried_by_node(found)
             ):
                 found = short_id(found)
-        self._numbers[found] = self.note_call(call.digest)
+        self.note_action(self.note_call(call.digest))
         self._claims(call.scope).add(found)
         return attrs.evolve(call, id=found)
+
+    def _next_unkeyed(self, call: EffectCall) -> str:
+        what = f"{call.scope}/{call.name}{call.after}/{call.digest}"
+        while True:
+            found = self._unkeyed(call, self.count(call.scope, what))
+            if found not in self._claims(call.scope):  # Else a call that swapped has taken it.
+                return found
 
     def _unkeyed(self, call: EffectCall, occurrence: int) -> str:
         stem = f"{call.scope}/{call.name}{call.after}"
@@ -104,34 +81,27 @@ class Journal(Doubts, Children):
             for former in self._former_digests.get(call.digest, ()):
                 if (earlier := short_id(f"{stem}/{former}/{occurrence}")) in self.task.effects:
                     return earlier
+            if call.may_swap:
+                alike = self._logged_alike.get((call.scope, call.name, call.digest), ())
+                return next((each for each in alike if each not in self._claims(call.scope)), found)
         return found
+
+    @cached_property
+    def _logged_alike(self) -> dict[tuple[str, str, str], list[str]]:
+        """The ids of the calls of earlier attempts, by scope, name and digest."""
+        alike: dict[tuple[str, str, str], list[str]] = {}
+        for call, record in self._inherited.items():
+            alike.setdefault((record.scope, record.name, record.digest), []).append(call)
+        return alike
 
     @cached_property
     def _former_digests(self) -> dict[str, list[str]]:
         """By today's digest: those that earlier attempts logged, before a class changed."""
         formers: dict[str, list[str]] = {}
-        for logged, args in {r.digest: r.args for r in self._inherited}.items():
+        for logged, args in {r.digest: r.args for r in self._inherited.values()}.items():
             if (today := self.digest_today(args)) != logged:
                 formers.setdefault(today, []).append(logged)
         return formers
-
-    def note_call(self, digest: str = "") -> int:
-        """An effect or a subgraph is being called. Returns its number."""
-        number = self._calls = self._calls + 1
-        for call in list(self.unanswered.values()):
-            if call.digest != digest:
-                self.unanswered.pop(call.id, None)
-        return number
-
-    def note_result(self, number: int) -> None:
-        """That call has finished, or something inside it has."""
-        self._last_fruitful = max(self._last_fruitful, number)
-        if self.run.parent is not None:
-            self.run.parent.attempt.journal.note_result(self.run.call_number)
-
-    def note_failed_child(self, call: str, error: BaseException) -> None:
-        self._failed_children[call] = self._calls
-        self.note_error(call, error)
 
     def _was_retried_by_node(self, call: str) -> bool:
         again = self.task.effects.get(short_id(call))
@@ -149,8 +119,6 @@ class Journal(Doubts, Children):
         record = self.task.effects.get(call.id)
         if record and record.settled and call.id not in self._afresh:
             self._served.add(call.id)
-            if record.settled == "returned":
-                self.note_result(self._numbers.get(call.id, 0))
             return Served(record.settled, record.value)
         self._afresh.discard(call.id)
         tap = self.run.session.tap
@@ -166,20 +134,6 @@ class Journal(Doubts, Children):
             return served
         yield Commit(self.writer)
         return live
-
-    def caught_error(self, call: str) -> BaseException | None:
-        """What a subgraph call failed with, if the node went on from that and so must again."""
-        is_afresh = call in self._afresh
-        self._afresh.discard(call)
-        child = self.task.children.get(call)
-        if child is None or child.error is None or is_afresh or not self.could_catch(child):
-            return None
-        error = self.codec.decode_error(child.error)
-        if isinstance(error, NOT_THE_NODES_FAULT):
-            return None
-        with suppress(AttributeError):  # a frozen exception
-            error.add_note(_FROM_THE_LOG)
-        return error
 
     def _admit(self, tap: Tap, call: EffectCall) -> None:
         try:
@@ -222,7 +176,6 @@ class Journal(Doubts, Children):
             if outcome == "returned":
                 result, lane = self.writer.pack(value, slot("result", self.task.node, call.name))
                 error = None
-                self.note_result(self._numbers.get(call.id, 0))
             self.writer.append(
                 EffectFinished(
                     *self.place, call.id, call.name, outcome, ms, result, error, origin, lane=lane
@@ -241,39 +194,6 @@ class Journal(Doubts, Children):
     def call_unlogged(self) -> None:
         """A router of an edit is about to make a call, which no event records."""
 
-    def note_error(self, call: str, error: BaseException) -> BaseException:
-        self._raised.append(_Raised(call, error, self._calls))
-        return error
-
-    def spoiled_by(self, error: BaseException, scope: str = "") -> list[str]:
-        """The calls to make afresh now that `error` has failed an attempt of `scope`."""
-        causes, contexts = causes_of(error, implicit=False), causes_of(error, implicit=True)
-        # An error that was only being handled counts as caught, once another call has followed.
-        calls = [
-            call
-            for call, raised, before in self._raised
-            if id(raised) in (contexts if before == self._calls else causes)
-        ]
-        effects, children = dict(self.task.effects), self.task.children
-        doubted = [(call.id, call.scope) for call in (self.setbacks | self.unanswered).values()]
-        doubted += [
-            (call, record.scope)
-            for call, record in effects.items()
-            if record.fresh_on_retry and record.status == "returned"
-        ]
-        doubted += [  # Nothing rests on these errors, so the subgraphs may as well go on.
-            (call, children[call].scope)
-            for call, before in self._failed_children.copy().items()
-            if before >= self._last_fruitful
-        ]
-        calls += [call for call, where in doubted if not scope or self.is_inside(where, [scope])]
-        failed = {call for call, child in list(children.items()) if child.error is not None}
-        return [call for call in dict.fromkeys(calls) if call in effects or call in failed]
-
-    def retry(self, error: BaseException, scope: str) -> None:
-        """Part of this attempt failed and is about to run again."""
-        self._afresh.update(self.spoiled_by(error, scope))
-
 
 def _stem(call: EffectCall) -> str:
     return keyed(call.scope, call.name, call.key)
@@ -282,17 +202,3 @@ def _stem(call: EffectCall) -> str:
 def keyed(scope: str, name: str, key: str | None) -> str:
     """The id of a keyed call. A key means the same to a node and to its error handler."""
     return short_id(f"{'' if scope == HANDLER else scope}/{name}#{key}")
-
-
-def causes_of(error: BaseException, *, implicit: bool) -> set[int]:
-    """The identities of an error and of those behind it."""
-    seen: set[int] = set()
-    stack: list[BaseException | None] = [error]
-    while stack:
-        cause = stack.pop()
-        if cause is not None and id(cause) not in seen:
-            seen.add(id(cause))
-            stack += [cause.__cause__, cause.__context__ if implicit else None]
-            if isinstance(cause, BaseExceptionGroup):
-                stack += cause.exceptions
-    return seen

@@ -213,19 +213,19 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
         tree, output = child_input(run, given)
         # One that remembers has a state for each position.
         by_position = parent.attempt.node.is_subgraph or run.options.checkpointer is True
-        call, takes_over = journal.claim_child(
-            ChildCall(run, parent.path, tree, parent.is_in_order(), by_position)
-        )
+        new = ChildCall(run, parent.path, tree, parent.is_in_order(), by_position)
+        yield from journal.give_way(new)
+        call, takes_over = journal.claim_child(new)
         cleanup.callback((yield from journal.hold(call)))
         child = journal.task.children.get(call)
         if child is not None and child.values is not None:
-            journal.note_result(run.call_number)
+            journal.note_action(run.call_number)
             return finished_call(run, child)
         if (caught := journal.caught_error(call)) is not None:
             journal.note_failed_child(call, caught)
             raise caught
         if child is not None:  # Something may have come of it in an earlier attempt.
-            journal.note_result(run.call_number)
+            journal.note_action(run.call_number)
         _open_child(run, parent, call, tree, output, takes_over)
         try:
             result = yield from _finish(run)
@@ -234,7 +234,7 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
         except Exception as error:
             journal.note_failed_child(call, error)
             raise
-        journal.note_result(run.call_number)
+        journal.note_action(run.call_number)
         return result
 
 

@@ -12,6 +12,7 @@ from eventpregel.runtime.flow import Request, current_task
 
 if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
+    from eventpregel.runtime.items import Writes
     from eventpregel.runtime.journal import Journal
 
 ContextT = TypeVar("ContextT", default=Any)
@@ -106,7 +107,7 @@ class Scope:
         self.idempotency_key = idempotency_key
         self.spawned = 0  # @task calls that have not ended
         self.thread = get_ident()
-        self.written: dict[Any, int] | None = None  # marks of its writes to the store
+        self.written: Writes | None = None  # to the store
         self.to_retry: list[Any] | None = None  # the calls and keys of a `ToolNode` that raised
 
     def is_in_order(self) -> bool:

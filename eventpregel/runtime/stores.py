@@ -1,11 +1,15 @@
 """The cross-thread store as nodes see it: inside a task, each read and write is an effect."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 import attrs
 
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import UnstorableValueError
+from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime import items
 from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.effects import Effect, Injected, record, recording_scope
@@ -59,14 +63,30 @@ def _operation(op: Any) -> Any:
     return tuple(map(_operation, op)) if type(op) is tuple else op
 
 
-def _identify(scope: Scope, call: EffectCall) -> EffectCall:
-    with scope.journal.writer.lock:
-        if scope.written is None:
-            scope.written = {}
-        after = items.writes_before(scope.written, call.name, call.args)
-        call = scope.journal.identify(attrs.evolve(call, after=after))
-        items.note_writes(scope.written, call.id, call.name, call.args)
-    return call
+def _record(scope: Scope, call: EffectCall, make: Callable[[], Any], is_async: bool) -> Flow[Any]:
+    journal = scope.journal
+    with journal.writer.lock:
+        written = scope.written = scope.written or items.Writes()
+        may_swap = not (scope.is_in_order() or written.are_new(call))
+        call = journal.identify(attrs.evolve(call, after=written.before(call), may_swap=may_swap))
+        undone = written.add(call)
+    if undone and (handled := sys.exception()) is not None:
+        for each in *undone, call.id:  # If that error fails the attempt, both are made afresh.
+            journal.note_error(each, handled)
+
+    def body() -> Any:
+        written.make(call)
+        return (adrive if is_async else drive)(_fetch(make))
+
+    return _from_log((yield from record(scope, call, body, is_async=is_async)))
+
+
+def _holds(item: Any, value: Tree, codec: Codec) -> bool:
+    """By digest: `==` fails on arrays and NaN, and a database may reorder keys."""
+    try:
+        return digest(codec.encode(item and item.value)) == digest(value)
+    except UnstorableValueError:
+        return False
 
 
 def restore_items(attempt: "Attempt") -> Flow[None]:
@@ -82,7 +102,7 @@ def restore_items(attempt: "Attempt") -> Flow[None]:
         named = decode({name: tree for name, tree in write.args.items() if name != "op"})
         address = {"namespace": named["namespace"], "key": named["key"]}
         item = yield Call(bound("get", address))
-        if (item and item.value) != decode(instead.args.get("value")):
+        if not _holds(item, instead.args.get("value"), journal.codec):
             continue  # A subgraph or another thread has written since.
         method, named = ("delete", address) if named.get("value") is None else ("put", named)
         # Logged within the write that it repeats, so that no later attempt or replay expects it.
@@ -110,9 +130,8 @@ def _methods(name: str, *positional: str) -> tuple[Callable[..., Any], Callable[
         scope = recording_scope()
         if scope is None:
             return (yield Call(call))
-        identified = _identify(scope, Effect(f"store.{name}").unidentified(scope, (), named))
-        body = partial(adrive if is_async else drive, _fetch(call))
-        return _from_log((yield from record(scope, identified, body, is_async=is_async)))
+        unidentified = Effect(f"store.{name}").unidentified(scope, (), named)
+        return (yield from _record(scope, unidentified, call, is_async))
 
     def called(self: "RecordedStore", /, *args: Any, **kwargs: Any) -> Any:
         return drive(flow(self, args, kwargs, False))

@@ -109,12 +109,12 @@ class Bank:
 
 
 def failing(*errors):
-    """A function that raises each of these in turn, and from then on does nothing."""
+    """A function that raises each of these in turn, and does nothing for None or after them."""
     left = list(errors)
 
     def fail():
-        if left:
-            raise left.pop(0)
+        if left and (error := left.pop(0)) is not None:
+            raise error
 
     return fail
 

@@ -355,3 +355,24 @@ def test_a_wrong_takeover_is_undone_though_the_subgraph_then_failed(log):
     with pytest.raises(InvalidUpdateError, match="with None"):
         app.invoke(Command(resume=True, update={"value": ["cy", "ann"]}), T)
     assert app.invoke(None, T)["out"] == ["cy", "ann"]
+
+
+@pytest.mark.filterwarnings("error::eventpregel.GraphWarning")
+def test_a_call_that_a_question_held_up_leaves_its_siblings_call_alone(log, bank):
+    inner = paying(bank, asks=True)
+
+    async def one(payee):
+        if payee == "bob":
+            interrupt("accept him?")
+        return (await inner.ainvoke({"value": payee}))["out"][0]
+
+    async def node(state):
+        return {"out": await asyncio.gather(one("bob"), one("ann"))}
+
+    app = chain(node).compile(log)
+    result = asyncio.run(app.ainvoke({}, T))
+    for _ in range(2):
+        answers = {question.id: True for question in result["__interrupt__"]}
+        result = asyncio.run(app.ainvoke(Command(resume=answers), T))
+    assert (result["out"], bank.calls) == (["bob", "ann"], ["ann", "bob"])
+    assert asyncio.run(app.areplay(log, "t")).ok

@@ -380,3 +380,29 @@ def test_what_only_looks_like_a_secret_reaches_the_node(client, server, rig):
     server.will(as_json([link, choice], status=202, headers={"operation-location": link}))
     body, params = {"$defs": {"ResetPassword": {"enum": [choice]}}}, {"css": "p:not([hidden])"}
     assert rig.run(lambda: client.post("/", json=body, params=params).json()) == [link, choice]
+
+
+def test_a_failure_between_served_tries_does_not_repeat_the_request(client, server, rig):
+    server.will(refusal(503), as_json({}))
+    wait = failing(None, OSError())
+
+    def node():
+        while client.post("/pay").is_error:
+            wait()
+        return interrupt("go on?")
+
+    rig.run(node, retry_policy=AT_ONCE)
+    assert (rig.invoke(Command(resume=1)), len(server.requests)) == (1, 2)
+
+
+def test_a_fallback_from_a_request_in_an_effect_is_not_undone(client, server, rig):
+    server.will(refusal(503), as_json({}))
+    charge, fail = effect(lambda: client.post("/card").status_code), failing(OSError())
+
+    def node():
+        if charge() != 200:
+            client.post("/wire")
+        fail()
+
+    rig.run(node, retry_policy=AT_ONCE)
+    assert [path for path, _, _ in server.requests] == ["/card", "/wire"]

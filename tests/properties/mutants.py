@@ -99,8 +99,8 @@ MUTANTS = [
     Mutant(
         "two identical calls of an effect count as one",
         "runtime/journal.py",
-        "self.count(call.scope, what)",
-        "0",
+        "self._next_unkeyed(call)",
+        "self._unkeyed(call, 0)",
         "supersteps",
     ),
     Mutant(

@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 from eventpregel.core.errors import LogError
 from eventpregel.integrations.ray.wire import Failure, dumps, loads
 from eventpregel.runtime.flow import Flow, Join, drive
-from eventpregel.runtime.journal import causes_of
+from eventpregel.runtime.setbacks import causes_of
 
 
 class Line:

@@ -1,0 +1,65 @@
+"""A node that went on from an error to another payment takes that path in every later attempt."""
+
+from contextlib import suppress
+
+import pytest
+
+from eventpregel import Command, effect, interrupt
+from tests.faults.support import AT_ONCE, T, chain, failing
+
+
+def paying_by_card(bank, through):
+    """A call whose first try is declined."""
+    pay = effect(bank.pay, name="card")
+    bank.fail_with(ConnectionError("declined"))
+    if through == "effect":
+        return lambda: pay("card")
+    inner = chain(lambda state: {"out": pay("card")}).compile()
+    return lambda: inner.invoke({})
+
+
+@pytest.mark.parametrize("through", ["effect", "subgraph"])
+@pytest.mark.parametrize("at_most_once", [False, True])
+def test_a_fallback_whose_reply_was_lost_is_not_undone(log, bank, through, at_most_once):
+    card, lose_reply = paying_by_card(bank, through), failing(TimeoutError())
+    wire = effect(lambda: [bank.pay("wire"), lose_reply()], name="wire", at_most_once=at_most_once)
+
+    def node(state):
+        with suppress(ConnectionError):
+            return card()
+        return {"out": wire()}
+
+    app = chain(node, retry_policy=AT_ONCE).compile(log)
+    assert ("__interrupt__" in app.invoke({"value": 1}, T)) == at_most_once
+    assert bank.calls == (["card", "wire"] if at_most_once else ["card", "wire", "wire"])
+    assert len(set(bank.keys[1:])) == 1
+    assert app.replay(log, "t").ok
+
+
+@pytest.mark.parametrize("through", ["effect", "subgraph"])
+@pytest.mark.parametrize("fallback", ["effect", "subgraph"])
+@pytest.mark.parametrize("is_handling", [False, True])
+def test_a_failure_short_of_a_logged_fallback_does_not_undo_it(
+    log, bank, through, fallback, is_handling
+):
+    card, pay, connect = paying_by_card(bank, through), effect(bank.pay), failing(None, OSError())
+    inner = chain(lambda state: {"out": pay("wire")}).compile(name="wire")
+
+    def node(state):
+        try:
+            card()
+        except ConnectionError:
+            if is_handling:
+                connect()
+        else:
+            return
+        if not is_handling:
+            connect()
+        pay("wire") if fallback == "effect" else inner.invoke({})
+        interrupt("send the receipt?")
+
+    app = chain(node, retry_policy=AT_ONCE).compile(log)
+    app.invoke({}, T)
+    app.invoke(Command(resume=True), T)
+    assert sum(e.kind == "task_failed" and not e.ns for e in log.events("t")) == 1
+    assert (bank.calls, app.get_state(T).next) == (["card", "wire"], ())
