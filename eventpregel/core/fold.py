@@ -102,8 +102,9 @@ def _run_started(thread: Projection, event: ev.RunStarted) -> None:
     if event.caller:
         ns, task, call, scope = frame.caller = event.caller
         frame.metadata = thread.frames[ns].metadata
-        children = thread.frames[ns].tasks[task].children
-        child = children.get(call) or Child(event.ns, event.graph, scope, given, thread.edits)
+        parent = thread.frames[ns].tasks[task]
+        children, began = parent.children, (thread.edits, len(parent.effects))
+        child = children.get(call) or Child(event.ns, event.graph, scope, given, *began)
         # The graph and scope too, since an import knows neither its name nor which tool called it.
         taken_over = child.taken_over or event.takes_over
         children[call] = child._replace(

@@ -67,6 +67,7 @@ class Child(NamedTuple):
     scope: str
     input: Tree
     edits: int = 0  # of the thread, when it began
+    effects_before: int = 0  # of its task, when it began
     values: Mapping[str, Tree] | None = None
     escape: Sequence[Any] | None = None  # see Frame.escape
     once: Mapping[str, Sequence[Any]] | None = None  # by name: its last at-most-once EffectRecord

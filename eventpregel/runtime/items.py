@@ -32,29 +32,45 @@ class Writes:
 
     def __init__(self) -> None:
         self._marks: dict[Address, int] = {}
-        self._last: dict[Address, str] = {}
+        self._callers: dict[Address, set[object]] = {}  # coroutines and threads
         self._made: set[Address] = set()  # by calls that were not served
+        self._last: dict[Address, tuple[str, BaseException | None]] = {}
 
     def before(self, call: EffectCall) -> str:
         """Stands for the writes to what this call addresses, whatever their order."""
         marks = (self._marks.get(address, 0) for address, _ in _touched(call.name, call.args))
         return "".join(f"{mark:016x}" for mark in marks if mark)
 
-    def are_new(self, call: EffectCall) -> bool:
-        """Whether any of those writes was made, and not served."""
-        return any(address in self._made for address, _ in _touched(call.name, call.args))
+    def must_precede(self, call: EffectCall, caller: object) -> bool:
+        """Whether any of those writes is the caller's own, or was made and not served."""
+        return any(
+            address in self._made or caller in self._callers.get(address, ())
+            for address, _ in _touched(call.name, call.args)
+        )
 
-    def add(self, call: EffectCall) -> list[str]:
-        """Returns the ids of the writes that it replaces."""
+    def add(self, call: EffectCall, caller: object, handled: BaseException | None) -> list[str]:
+        """Returns the writes that it undoes: those it replaces, from before the handled error."""
         for place in _places(call):
             self._marks[place] = self._marks.get(place, 0) ^ int(call.id, 16)
+            self._callers.setdefault(place, set()).add(caller)
         written = _written_by(call.name, call.args)
         earlier = [self._last[address] for address in written if address in self._last]
-        self._last.update(dict.fromkeys(written, call.id))
-        return earlier
+        self._last.update(dict.fromkeys(written, (call.id, handled)))
+        return [each for each, then in earlier if handled is not None and then is not handled]
 
     def make(self, call: EffectCall) -> None:
         self._made.update(_places(call))
+
+
+def standing_before(call: EffectCall, effects: Mapping[str, EffectRecord]) -> set[str]:
+    """The task's last other writes to the items that `call` writes, from whichever scope."""
+    last = {
+        address: other
+        for other, record in effects.items()
+        if other != call.id and record.status == "returned"
+        for address in _written_by(record.name, record.args)
+    }
+    return {last[address] for address in _written_by(call.name, call.args) if address in last}
 
 
 def _places(call: EffectCall) -> set[Address]:

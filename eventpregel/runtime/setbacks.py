@@ -1,8 +1,7 @@
 """Which calls a failed attempt leaves to be made afresh, and which errors it is served again."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from eventpregel.core.projection import Child, EffectRecord, Task
 from eventpregel.runtime.calls import EffectCall
@@ -83,40 +82,55 @@ class Setbacks(Doubts, Children):
     def spoiled_by(self, error: BaseException, scope: str = "") -> list[str]:
         """The calls to make afresh now that `error` has failed an attempt of `scope`."""
         causes, contexts = causes_of(error, implicit=False), causes_of(error, implicit=True)
-        # Calls that this attempt did not reach may rest on the failures that it was served.
-        kept = self._served.copy() if self._fell_short(scope) else set()
         # An error that was only being handled counts as caught, once another call has followed.
         calls = [
             call
             for call, raised, before in self._raised
-            if id(raised) in (contexts if before == self._calls and call not in kept else causes)
+            if id(raised) in causes
+            or (id(raised) in contexts and before == self._calls and not self._ahead_of(call))
         ]
         effects, children = dict(self.task.effects), self.task.children
-        doubted = [(call.id, call.scope) for call in (self.setbacks | self.unanswered).values()]
-        doubted += [  # Nothing rests on these errors, so the subgraphs may as well go on.
-            (call, children[call].scope)
-            for call, before in self._failed_children.copy().items()
-            if before >= self._last_acted
+        doubted = [
+            (call.id, call.scope)
+            for call in list(self.setbacks.values())
+            if call.digest not in self._ahead_of(call.id)  # Else a later try is in the log.
         ]
-        doubted = [(call, where) for call, where in doubted if call not in kept]
+        doubted += [
+            (call.id, call.scope)
+            for call in list(self.unanswered.values())
+            if not self._ahead_of(call.id)
+        ]
         doubted += [
             (call, record.scope)
             for call, record in effects.items()
             if record.fresh_on_retry and record.status == "returned"
         ]
+        doubted += [  # Nothing rests on these errors, so the subgraphs may as well go on.
+            (call, children[call].scope)
+            for call, before in self._failed_children.copy().items()
+            if before >= self._last_acted and not self._ahead_of(call)
+        ]
         calls += [call for call, where in doubted if not scope or self.is_inside(where, [scope])]
         failed = {call for call, child in list(children.items()) if child.error is not None}
         return [call for call in dict.fromkeys(calls) if call in effects or call in failed]
 
-    def _fell_short(self, scope: str) -> bool:
-        """Whether an earlier attempt of `scope` went further than this one."""
+    def _ahead_of(self, call: str) -> list[str]:
+        """What an earlier attempt went on to from a served failure, and this one has not reached.
 
-        def within(calls: Mapping[str, EffectRecord | Child]) -> list[tuple[str, Any]]:
-            every = dict(calls).items()
-            return [each for each in every if not scope or self.is_inside(each[1].scope, [scope])]
-
-        furthest = within(self.task.effects)[-1:] + within(self.task.children)
-        return not all(self.is_current(*each) for each in furthest)
+        Effects are given by their digests, and subgraph calls by their namespaces.
+        """
+        if call not in self._served:
+            return []
+        effects, children = dict(self.task.effects), dict(self.task.children)
+        if call in children:
+            position = children[call].effects_before
+            later = list(children)[list(children).index(call) + 1 :]
+        else:
+            position = list(effects).index(call) + 1
+            later = [c for c, child in children.items() if child.effects_before >= position]
+        ahead = [children[c].ns for c in later if not self.is_current(c, children[c])]
+        logged = list(effects.items())[position:]
+        return ahead + [record.digest for c, record in logged if not self.is_current(c, record)]
 
     def retry(self, error: BaseException, scope: str) -> None:
         """Part of this attempt failed and is about to run again."""

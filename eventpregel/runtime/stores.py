@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, Final
 
 import attrs
@@ -13,7 +14,7 @@ from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime import items
 from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.effects import Effect, Injected, record, recording_scope
-from eventpregel.runtime.flow import Call, Flow, adrive, drive
+from eventpregel.runtime.flow import Call, Flow, adrive, current_task, drive
 from eventpregel.runtime.scope import Scope
 
 if TYPE_CHECKING:
@@ -64,13 +65,17 @@ def _operation(op: Any) -> Any:
 
 
 def _record(scope: Scope, call: EffectCall, make: Callable[[], Any], is_async: bool) -> Flow[Any]:
-    journal = scope.journal
+    journal, caller, handled = scope.journal, current_task() or get_ident(), sys.exception()
     with journal.writer.lock:
         written = scope.written = scope.written or items.Writes()
-        may_swap = not (scope.is_in_order() or written.are_new(call))
+        may_swap = not (scope.is_in_order() or written.must_precede(call, caller))
         call = journal.identify(attrs.evolve(call, after=written.before(call), may_swap=may_swap))
-        undone = written.add(call)
-    if undone and (handled := sys.exception()) is not None:
+        undone = written.add(call, caller, handled)
+    if (
+        handled is not None
+        and undone
+        and items.standing_before(call, dict(journal.task.effects)) == {*undone}
+    ):
         for each in *undone, call.id:  # If that error fails the attempt, both are made afresh.
             journal.note_error(each, handled)
 

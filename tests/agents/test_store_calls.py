@@ -391,3 +391,63 @@ def test_a_coroutine_beside_its_node_reads_what_it_has_newly_written(log, make_s
     app = line(Box, node=node).compile(log, store=make_store())
     invoke(True, app, {"value": "old"}, T)
     assert invoke(True, app, Command(resume=1, update={"value": "new"}), T)["value"] == ["new"]
+
+
+def test_an_undo_of_a_tasks_write_brings_back_the_tasks_and_not_the_nodes(log, make_store):
+    ship = effect(failing(OSError()))
+    charge = task(lambda store: store.put(A, "order", {"is": "paid"}))
+
+    def node(state, store):
+        store.put(A, "order", {"is": "unpaid"})
+        charge(store).result()
+        try:
+            ship()
+        except OSError:
+            store.put(A, "order", {"is": "failed"})
+            raise
+
+    store = make_store()
+    line(Box, node=(node, {"retry_policy": AT_ONCE})).compile(log, store=store).invoke({}, T)
+    assert store.get(A, "order").value == {"is": "paid"}
+
+
+def test_an_error_that_the_caller_is_handling_makes_no_write_an_undo(log, make_store):
+    fail = failing(TimeoutError())
+
+    def node(state, store):
+        for stage in "new", "packed":
+            store.put(A, "order", {"is": stage})
+        fail()
+
+    store = make_store()
+    app = line(Box, node=node).compile(log, store=store)
+    try:
+        raise KeyError
+    except KeyError:
+        with pytest.raises(TimeoutError):
+            app.invoke({}, T)
+    store.put(A, "order", {"is": "cancelled"})
+    app.invoke(None, T)
+    assert store.get(A, "order").value == {"is": "cancelled"}
+
+
+def test_a_coroutine_is_not_served_a_siblings_read_from_before_its_own_write(log, make_store):
+    async def node(state, store):
+        async def buy():
+            await soon(lambda: shown or has_paused)
+            await store.aput(A, "balance", {"n": 70})
+            interrupt("tip?")
+            bought.append((await store.aget(A, "balance")).value)
+
+        async def show():
+            await soon(lambda: bought or not has_paused)
+            shown.append((await store.aget(A, "balance")).value)
+
+        await asyncio.gather(buy(), show())
+
+    store, shown, bought, has_paused = make_store(), [], [], False
+    store.put(A, "balance", {"n": 100})
+    app = line(Box, node=node).compile(log, store=store)
+    has_paused = "__interrupt__" in invoke(True, app, {}, T)
+    invoke(True, app, Command(resume=1), T)
+    assert (bought, shown) == ([{"n": 70}], [{"n": 100}] * 2)

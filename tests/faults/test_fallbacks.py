@@ -63,3 +63,60 @@ def test_a_failure_short_of_a_logged_fallback_does_not_undo_it(
     app.invoke(Command(resume=True), T)
     assert sum(e.kind == "task_failed" and not e.ns for e in log.events("t")) == 1
     assert (bank.calls, app.get_state(T).next) == (["card", "wire"], ())
+
+
+def test_a_new_call_before_the_error_does_not_hide_a_logged_fallback(log, bank):
+    card, pay, drafts = paying_by_card(bank, "subgraph"), effect(bank.pay), iter("ABC")
+    model, review = effect(lambda: next(drafts), fresh_on_retry=True), effect(str, name="review")
+    connect, confirm = failing(None, OSError()), failing(OSError())
+
+    def node(state):
+        review(model())
+        with suppress(ConnectionError):
+            return card()
+        connect()
+        pay("wire")
+        return confirm()
+
+    chain(node, retry_policy=AT_ONCE).compile(log).invoke({}, T)
+    assert bank.calls == ["card", "wire"]
+
+
+@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
+def test_calls_that_an_edit_left_behind_do_not_keep_an_error_served(log):
+    fail, look_up = failing(ValueError("a typo"), ConnectionError()), effect(str, name="look_up")
+    inner = chain(lambda state: fail() or {"out": "sent"}).compile()
+
+    def node(state):
+        try:
+            return inner.invoke({"value": look_up(state["value"])})
+        except ConnectionError:
+            interrupt("it is down")
+        raise RuntimeError
+
+    app = chain(node).compile(log)
+    with pytest.raises(ValueError, match="a typo"):
+        app.invoke({"value": "bbo"}, T)
+    app.invoke(Command(update={"value": "bob"}), T)
+    with pytest.raises(RuntimeError):
+        app.invoke(Command(resume=True), T)
+    assert app.invoke(None, T)["out"] == "sent"
+
+
+def test_a_group_of_caught_errors_has_each_call_made_afresh(log, bank):
+    pay = effect(bank.pay)
+    inner = chain(lambda state: {"out": pay(state["value"])}).compile()
+    bank.fail_with(ConnectionError(), ConnectionError())
+
+    def node(state):
+        errors = []
+        for payee in "ann", "bob", "cy":
+            try:
+                inner.invoke({"value": payee})
+            except ConnectionError as error:
+                errors.append(error)
+        if errors:
+            raise ExceptionGroup("not paid", errors)
+
+    chain(node, retry_policy=AT_ONCE).compile(log).invoke({}, T)
+    assert bank.calls == ["ann", "bob", "cy", "ann", "bob"]
