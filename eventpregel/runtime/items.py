@@ -55,8 +55,10 @@ class Writes:
             self._callers.setdefault(place, set()).add(caller)
         written = _written_by(call.name, call.args)
         earlier = [self._last[address] for address in written if address in self._last]
-        self._last.update(dict.fromkeys(written, (call.id, handled)))
-        return [each for each, then in earlier if handled is not None and then is not handled]
+        undone = [each for each, then in earlier if handled is not None and then is not handled]
+        # An undo counts as from before the error too, since an outer handler may undo more.
+        self._last.update(dict.fromkeys(written, (call.id, None if undone else handled)))
+        return undone
 
     def make(self, call: EffectCall) -> None:
         self._made.update(_places(call))

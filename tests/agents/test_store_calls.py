@@ -1,11 +1,11 @@
 """A task's calls on its store, through resumes, retries and edits."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TypedDict
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from eventpregel import (
@@ -451,3 +451,31 @@ def test_a_coroutine_is_not_served_a_siblings_read_from_before_its_own_write(log
     has_paused = "__interrupt__" in invoke(True, app, {}, T)
     invoke(True, app, Command(resume=1), T)
     assert (bought, shown) == ([{"n": 70}], [{"n": 100}] * 2)
+
+
+@given(st.lists(st.tuples(st.sampled_from("xy"), st.integers(0, 2)), min_size=1, max_size=4))
+@example([("x", 0), ("x", 2)])
+def test_nested_undos_leave_the_innermost_writes_standing(levels):
+    ships = [effect(failing(*[OSError()] * failures), name="ship") for _, failures in levels]
+
+    def undo(store, key, old):
+        store.put(A, key, old.value) if old else store.delete(A, key)
+
+    def node(state, store):
+        with ExitStack() as undos:
+            for depth, (key, _) in enumerate(levels):
+                undos.callback(undo, store, key, store.get(A, key))
+                store.put(A, key, {"depth": depth})
+                ships[depth]()
+            undos.pop_all()
+
+    store = InMemoryStore()
+    with EventLog() as log:
+        app = line(Box, node=node).compile(log, store=store)
+        for attempt in range(sum(failures for _, failures in levels)):
+            with pytest.raises(OSError):
+                app.invoke(None if attempt else {}, T)
+            assert store.search(A) == []
+        app.invoke(None if log.threads() else {}, T)
+    held = {item.key: item.value["depth"] for item in store.search(A)}
+    assert held == {key: depth for depth, (key, _) in enumerate(levels)}
