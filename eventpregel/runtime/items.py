@@ -64,15 +64,15 @@ class Writes:
         self._made.update(_places(call))
 
 
-def standing_before(call: EffectCall, effects: Mapping[str, EffectRecord]) -> set[str]:
-    """The task's last other writes to the items that `call` writes, from whichever scope."""
+def stood_until(call: EffectCall, undone: list[str], effects: Mapping[str, EffectRecord]) -> bool:
+    """Whether no other scope of the task replaced those writes before `call` did."""
     last = {
         address: other
         for other, record in effects.items()
-        if other != call.id and record.status == "returned"
+        if record.status == "returned" and (other in undone or record.scope != call.scope)
         for address in _written_by(record.name, record.args)
     }
-    return {last[address] for address in _written_by(call.name, call.args) if address in last}
+    return {last[each] for each in _written_by(call.name, call.args) if each in last} == {*undone}
 
 
 def _places(call: EffectCall) -> set[Address]:

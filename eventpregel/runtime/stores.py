@@ -71,11 +71,8 @@ def _record(scope: Scope, call: EffectCall, make: Callable[[], Any], is_async: b
         may_swap = not (scope.is_in_order() or written.must_precede(call, caller))
         call = journal.identify(attrs.evolve(call, after=written.before(call), may_swap=may_swap))
         undone = written.add(call, caller, handled)
-    if (
-        handled is not None
-        and undone
-        and items.standing_before(call, dict(journal.task.effects)) == {*undone}
-    ):
+    effects = journal.task.effects
+    if handled is not None and undone and items.stood_until(call, undone, dict(effects)):
         for each in *undone, call.id:  # If that error fails the attempt, both are made afresh.
             journal.note_error(each, handled)
 

@@ -456,7 +456,7 @@ def test_a_coroutine_is_not_served_a_siblings_read_from_before_its_own_write(log
 @given(st.lists(st.tuples(st.sampled_from("xy"), st.integers(0, 2)), min_size=1, max_size=4))
 @example([("x", 0), ("x", 2)])
 def test_nested_undos_leave_the_innermost_writes_standing(levels):
-    ships = [effect(failing(*[OSError()] * failures), name="ship") for _, failures in levels]
+    ships = [effect(failing(*[TimeoutError()] * failures), name="ship") for _, failures in levels]
 
     def undo(store, key, old):
         store.put(A, key, old.value) if old else store.delete(A, key)
@@ -473,9 +473,26 @@ def test_nested_undos_leave_the_innermost_writes_standing(levels):
     with EventLog() as log:
         app = line(Box, node=node).compile(log, store=store)
         for attempt in range(sum(failures for _, failures in levels)):
-            with pytest.raises(OSError):
+            with pytest.raises(TimeoutError):
                 app.invoke(None if attempt else {}, T)
             assert store.search(A) == []
         app.invoke(None if log.threads() else {}, T)
     held = {item.key: item.value["depth"] for item in store.search(A)}
     assert held == {key: depth for depth, (key, _) in enumerate(levels)}
+
+
+def test_a_task_that_undoes_a_write_twice_then_reads_it(log, make_store):
+    ship = effect(failing(OSError(), OSError()))
+
+    @task(retry_policy=AT_ONCE)
+    def book(store):
+        with ExitStack() as undos:
+            for stage in "held", "booked":
+                store.put(A, "seat", {"is": stage})
+                undos.callback(store.delete, A, "seat")
+            ship()
+            undos.pop_all()
+        return keys(store.search(A))
+
+    app = line(Box, node=lambda state, store: {"value": book(store).result()})
+    assert app.compile(log, store=make_store()).invoke({}, T) == {"value": ["seat"]}
