@@ -1,9 +1,11 @@
 """Which calls a failed attempt leaves to be made afresh, and which errors it is served again."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final, NamedTuple
 
 from eventpregel.core.projection import Child, EffectRecord, Task
+from eventpregel.runtime import items
 from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.children import Children
 from eventpregel.runtime.doubts import Doubts
@@ -23,6 +25,14 @@ class _Raised(NamedTuple):
     call: str
     error: BaseException
     calls_before: int
+    is_cause: bool = True
+
+
+class Blame(NamedTuple):
+    """The calls behind an error. Only the process that raised it can tell, by identity."""
+
+    causes: Sequence[str] = ()
+    handled: Sequence[str] = ()  # their errors were only being handled, and no call has followed
 
 
 class Setbacks(Doubts, Children):
@@ -30,8 +40,7 @@ class Setbacks(Doubts, Children):
         super().__init__(run, task, attempt)
         self.setbacks: dict[str, EffectCall] = {}
         """By id: calls whose result reports a failure, such as an HTTP 500."""
-        self.unanswered: dict[str, EffectCall] = {}
-        """The same for requests that got no reply, until the node goes on to another call."""
+        self._unanswered: set[str] = set()
         self._calls = 0
         self._last_acted = 0  # the number of the last call that may have done something
         self._failed_children: dict[str, int] = {}  # each with the number of calls until then
@@ -45,10 +54,25 @@ class Setbacks(Doubts, Children):
     def note_call(self, digest: str = "") -> int:
         """An effect or a subgraph is being called. Returns its number."""
         number = self._calls = self._calls + 1
-        for call in list(self.unanswered.values()):
-            if call.digest != digest:
-                self.unanswered.pop(call.id, None)
+        for call in list(self.setbacks.values()):
+            if call.id in self._unanswered and call.digest != digest:
+                self.setbacks.pop(call.id, None)
         return number
+
+    def set_back(self, call: EffectCall, unanswered: bool = False) -> None:
+        """Have the call made afresh if the attempt fails.
+
+        One that is `unanswered` may have taken effect, so that holds only until another call.
+        """
+        (self._unanswered.add if unanswered else self._unanswered.discard)(call.id)
+        self.setbacks[call.id] = call
+
+    def got_through(self, call: str) -> None:
+        """A later try of this setback has succeeded."""
+        self.setbacks.pop(call, None)
+
+    def stood_until(self, call: EffectCall, undone: list[str]) -> bool:
+        return items.stood_until(call, undone, dict(self.task.effects))
 
     def note_action(self, number: int) -> None:
         """That call is an effect, or a subgraph that has finished or has called one."""
@@ -79,26 +103,31 @@ class Setbacks(Doubts, Children):
             error.add_note(_FROM_THE_LOG)
         return error
 
+    def blame(self, error: BaseException) -> Blame:
+        explicit, implicit = _behind(error, implicit=False), _behind(error, implicit=True)
+        causes, handled = [], []
+        for call, raised, before, is_cause in self._raised:
+            if is_cause and id(raised) in explicit:
+                causes.append(call)
+            elif id(raised) in implicit and before == self._calls:
+                handled.append(call)
+        return Blame(causes, handled)
+
+    def take_blame(self, error: BaseException, blame: Blame) -> BaseException:
+        """Note the calls behind an error that has come from another process."""
+        self._raised += [_Raised(call, error, self._calls) for call in blame.causes]
+        self._raised += [_Raised(call, error, self._calls, False) for call in blame.handled]
+        return error
+
     def spoiled_by(self, error: BaseException, scope: str = "") -> list[str]:
         """The calls to make afresh now that `error` has failed an attempt of `scope`."""
-        causes, contexts = causes_of(error, implicit=False), causes_of(error, implicit=True)
-        # An error that was only being handled counts as caught, once another call has followed.
-        calls = [
-            call
-            for call, raised, before in self._raised
-            if id(raised) in causes
-            or (id(raised) in contexts and before == self._calls and not self._ahead_of(call))
-        ]
+        causes, handled = self.blame(error)
+        calls = [*causes, *(call for call in handled if not self._ahead_of(call))]
         effects, children = dict(self.task.effects), self.task.children
         doubted = [
             (call.id, call.scope)
             for call in list(self.setbacks.values())
-            if call.digest not in self._ahead_of(call.id)  # Else a later try is in the log.
-        ]
-        doubted += [
-            (call.id, call.scope)
-            for call in list(self.unanswered.values())
-            if not self._ahead_of(call.id)
+            if not self._is_overtaken(call)
         ]
         doubted += [
             (call, record.scope)
@@ -113,6 +142,11 @@ class Setbacks(Doubts, Children):
         calls += [call for call, where in doubted if not scope or self.is_inside(where, [scope])]
         failed = {call for call, child in list(children.items()) if child.error is not None}
         return [call for call in dict.fromkeys(calls) if call in effects or call in failed]
+
+    def _is_overtaken(self, setback: EffectCall) -> bool:
+        """Whether the log holds a later try; or any later call, if the setback was unanswered."""
+        ahead = self._ahead_of(setback.id)
+        return bool(ahead) if setback.id in self._unanswered else setback.digest in ahead
 
     def _ahead_of(self, call: str) -> list[str]:
         """What an earlier attempt went on to from a served failure, and this one has not reached.
@@ -137,7 +171,7 @@ class Setbacks(Doubts, Children):
         self._afresh.update(self.spoiled_by(error, scope))
 
 
-def causes_of(error: BaseException, *, implicit: bool) -> set[int]:
+def _behind(error: BaseException, *, implicit: bool) -> set[int]:
     """The identities of an error and of those behind it."""
     seen: set[int] = set()
     stack: list[BaseException | None] = [error]

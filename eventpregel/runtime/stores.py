@@ -71,8 +71,7 @@ def _record(scope: Scope, call: EffectCall, make: Callable[[], Any], is_async: b
         may_swap = not (scope.is_in_order() or written.must_precede(call, caller))
         call = journal.identify(attrs.evolve(call, after=written.before(call), may_swap=may_swap))
         undone = written.add(call, caller, handled)
-    effects = journal.task.effects
-    if handled is not None and undone and items.stood_until(call, undone, dict(effects)):
+    if handled is not None and undone and journal.stood_until(call, undone):
         for each in *undone, call.id:  # If that error fails the attempt, both are made afresh.
             journal.note_error(each, handled)
 

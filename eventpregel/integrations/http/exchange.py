@@ -133,10 +133,8 @@ class Exchange:
         was_sent = isinstance(error, library.TransportError) and not isinstance(
             error, tuple(getattr(library, name) for name in _NEVER_SENT)
         )
-        if was_sent and self.method in ("POST", "PATCH") and not self.from_model:
-            self.journal.unanswered[self.call.id] = self.call  # It may have taken effect.
-        else:
-            self.set_back()
+        may_have_acted = was_sent and self.method in ("POST", "PATCH") and not self.from_model
+        self.journal.set_back(self.call, unanswered=may_have_acted)
 
     def _to_keep(self, status: int, header: str, value: str) -> str:
         if self.secrets.covers(header):
@@ -150,22 +148,17 @@ class Exchange:
         pairs = [(name.encode(), value.encode()) for name, value in headers]
         return self.wire.response(status, body, self._blame, headers=pairs, **more)
 
-    def set_back(self) -> None:
-        """Have the call made afresh if the attempt fails."""
-        self.journal.setbacks[self.call.id] = self.call
-
     def take_note(self, stored: dict[str, Any]) -> None:
         status = stored["status"]
         # The signature in a redirect is not kept, so only asking again can renew it.
         if status >= 400 or "error" in stored or (status >= 300 and self.method == "GET"):
-            self.set_back()
+            self.journal.set_back(self.call)
             return
         # A retry has got through, here or on another server. To repeat the tries before it would
         # do the same thing twice.
-        for failed in self.journal.setbacks, self.journal.unanswered:
-            for call in list(failed.values()):
-                if call.scope == self.call.scope and _anywhere(call) == _anywhere(self.call):
-                    failed.pop(call.id, None)
+        for call in list(self.journal.setbacks.values()):
+            if call.scope == self.call.scope and _anywhere(call) == _anywhere(self.call):
+                self.journal.got_through(call.id)
 
 
 class Recorded:
@@ -182,7 +175,7 @@ class Recorded:
         if "error" in self._stored:
             raise self._stored["error"]
         if self._stored.get("abandoned"):
-            self._exchange.set_back()
+            self._exchange.journal.set_back(self._exchange.call)
             raise self._exchange.wire.library.ReadError(
                 "The log holds this response only as far as the node read it before, and the"
                 " node now reads on. Resume the thread to make the request again."

@@ -14,20 +14,13 @@ from eventpregel.integrations.ray.wire import Failure, dumps, loads
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.calls import EffectCall, Live, Served
 from eventpregel.runtime.flow import Flow, adrive, aiterate
-from eventpregel.runtime.journal import Journal
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.messages import show
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.setbacks import Blame
 from eventpregel.runtime.streams import Listener
-
-
-def blame(journal: Journal, calls: Sequence[str], error: BaseException) -> BaseException:
-    """Have these effects called afresh if `error` fails the attempt."""
-    for call in calls:
-        journal.note_error(call, error)
-    return error
 
 
 class Desk:
@@ -53,9 +46,7 @@ class Desk:
             name, args = loads(request, node, "a request to the driver")
             return dumps(await getattr(self, f"on_{name}")(*args), node, "the driver's reply")
         except BaseException as error:
-            anyway = self._journal.spoiled_by(Exception())
-            blamed = [call for call in self._journal.spoiled_by(error) if call not in anyway]
-            return dumps(Failure.of(error, blamed), node, "an error")
+            return dumps(Failure.of(error, self._journal.blame(error)), node, "an error")
         finally:
             self._serving.discard(task)
 
@@ -143,8 +134,17 @@ class Desk:
     async def on_note_error(self, call: str) -> None:
         self._journal.note_error(call, Exception())  # The error itself is known in the worker.
 
-    async def on_retry(self, calls: Sequence[str], scope: str) -> None:
-        self._journal.retry(blame(self._journal, calls, Exception()), scope)
+    async def on_set_back(self, call: EffectCall, unanswered: bool) -> None:
+        self._journal.set_back(call, unanswered)
+
+    async def on_got_through(self, call: str) -> None:
+        self._journal.got_through(call)
+
+    async def on_stood_until(self, call: EffectCall, undone: list[str]) -> bool:
+        return self._journal.stood_until(call, undone)
+
+    async def on_retry(self, blame: Blame, scope: str) -> None:
+        self._journal.retry(self._journal.take_blame(Exception(), blame), scope)
 
     async def on_ask(self, aside: bool, scope: str, value: Tree, how: Mapping[str, Any]) -> Tree:
         self._comes(aside)

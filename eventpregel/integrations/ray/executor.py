@@ -8,7 +8,6 @@ from typing import Any, Final
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.subgraphs import program_of
 from eventpregel.integrations.ray import shipping
-from eventpregel.integrations.ray.desk import blame
 from eventpregel.integrations.ray.dispatch import WORK, Dispatch
 from eventpregel.integrations.ray.relay import Switchboard
 from eventpregel.integrations.ray.wire import Ending, loads
@@ -92,11 +91,9 @@ class RayExecutor:
         if (outcome := dispatch.outcome.result()) is None:
             raise cancellation
         ending: Ending = loads(outcome, node.name, "its result")
-        journal = attempt.scope.journal
-        journal.setbacks.update((call.id, call) for call in ending.setbacks)
         if ending.failure is None:
             return ending.result
-        error = blame(journal, ending.failure.blamed, ending.failure.error())
+        error = attempt.scope.journal.take_blame(ending.failure.error(), ending.failure.blame)
         gave_way = dispatch.was_stopped and isinstance(error, asyncio.CancelledError)
         raise cancellation if gave_way else error
 

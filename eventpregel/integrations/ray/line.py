@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 from eventpregel.core.errors import LogError
 from eventpregel.integrations.ray.wire import Failure, dumps, loads
 from eventpregel.runtime.flow import Flow, Join, drive
-from eventpregel.runtime.setbacks import causes_of
+from eventpregel.runtime.setbacks import Setbacks
 
 
 class Line:
@@ -21,7 +21,8 @@ class Line:
     def __init__(self, relay: Any, number: int, node: str) -> None:
         self._relay, self._number, self._node = relay, number, node
         self._unanswered: set[Future[bytes | None]] = set()
-        self._raised: list[tuple[str, BaseException]] = []
+        self.journal: Setbacks | None = None
+        """Is told of the calls behind an error from the driver, such as a subgraph's."""
 
     def send(self, name: str, *args: Any) -> Future[bytes | None]:
         request = dumps((name, args), self._node, _ABOUT.get(name, "a value that it hands over"))
@@ -52,14 +53,8 @@ class Line:
         value = loads(data, self._node, "the driver's reply")
         if isinstance(value, Failure):
             raised = value.error()
-            self._raised += [(call, raised) for call in value.blamed]
-            raise raised
+            raise self.journal.take_blame(raised, value.blame) if self.journal else raised
         return value
-
-    def blamed_for(self, error: BaseException) -> list[str]:
-        """The effects behind `error` that only the driver has seen: those of a subgraph."""
-        causes = causes_of(error, implicit=False)
-        return [call for call, raised in self._raised if id(raised) in causes]
 
     def drain(self) -> None:
         """A cancelled coroutine leaves its request behind, and that may hold an effect's result."""

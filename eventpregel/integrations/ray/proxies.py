@@ -30,12 +30,13 @@ from eventpregel.runtime.streams import Listener
 class RemoteJournal(Journal):
     """Keeps what concerns this process, such as the calls in flight, and forwards the rest.
 
-    Its task holds only the effects that this worker has met, and those without their values.
+    Its task holds only the effects that this worker has met, and those without their values. So it
+    never decides what a later attempt repeats: it reports what happened, and the driver decides.
     """
 
     def __init__(self, line: Line, run: Run, task: Task, attempt: int) -> None:
         super().__init__(run, task, attempt)
-        self._line = line
+        self._line, line.journal = line, self
 
     def count(self, scope: str, what: str) -> int:
         return self._line.call("count", scope, what)  # type: ignore[no-any-return]
@@ -70,11 +71,19 @@ class RemoteJournal(Journal):
         self._line.call("note_error", call)
         return error
 
-    def spoiled_by(self, error: BaseException, scope: str = "") -> list[str]:
-        return [*super().spoiled_by(error, scope), *self._line.blamed_for(error)]
+    def set_back(self, call: EffectCall, unanswered: bool = False) -> None:
+        super().set_back(call, unanswered)
+        self._line.call("set_back", attrs.evolve(call, args=None), unanswered)
+
+    def got_through(self, call: str) -> None:
+        super().got_through(call)
+        self._line.call("got_through", call)
+
+    def stood_until(self, call: EffectCall, undone: list[str]) -> bool:
+        return self._line.call("stood_until", call, undone)  # type: ignore[no-any-return]
 
     def retry(self, error: BaseException, scope: str) -> None:
-        self._line.call("retry", self.spoiled_by(error, scope), scope)
+        self._line.call("retry", self.blame(error), scope)
 
     def ask(self, scope: str, value: Tree, **how: Any) -> Tree:
         return self._line.call("ask", self._is_aside(), scope, value, how)

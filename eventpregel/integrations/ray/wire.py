@@ -3,7 +3,6 @@
 import io
 import pickle
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Final, NamedTuple, Self
 from weakref import WeakKeyDictionary
@@ -13,8 +12,8 @@ from ray.cloudpickle.cloudpickle import Pickler
 
 from eventpregel.core.trees import Tree
 from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.program import Program
+from eventpregel.runtime.setbacks import Blame
 
 _CURE = "Make it picklable, or keep the node on the driver: add_node(..., metadata={'ray': False})."
 
@@ -89,13 +88,12 @@ class Failure(NamedTuple):
     tree: Tree
     cause: "Failure | None"
     trace: str = ""
-    blamed: Sequence[str] = ()
-    """The effects that raised it or its causes. The journal tells by identity, which is lost."""
+    blame: Blame = Blame()
 
     @classmethod
-    def of(cls, error: BaseException, blamed: Sequence[str] = ()) -> Self:
+    def of(cls, error: BaseException, blame: Blame | None = None) -> Self:
         trace = "".join(traceback.format_exception(error))
-        return cls._chain(error, set())._replace(trace=trace, blamed=blamed)
+        return cls._chain(error, set())._replace(trace=trace, blame=blame or Blame())
 
     @classmethod
     def _chain(cls, error: BaseException, seen: set[int]) -> Self:
@@ -130,7 +128,6 @@ class Ending(NamedTuple):
 
     result: Any = None
     failure: Failure | None = None
-    setbacks: Sequence[EffectCall] = ()  # The attempt may still fail on the driver, in a router.
 
 
 def _link(error: BaseException, name: str, other: BaseException) -> None:

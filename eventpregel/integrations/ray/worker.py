@@ -11,8 +11,6 @@ from contextvars import copy_context
 from functools import cache, partial
 from typing import Any
 
-import attrs
-
 from eventpregel.core.errors import LogError, NodeTimeoutError
 from eventpregel.core.projection import Projection
 from eventpregel.core.topology import Topology
@@ -88,11 +86,10 @@ def _attempt(line: Line, job: Job, setting: bytes, code: bytes, *state: bytes) -
         if isinstance(error, NodeTimeoutError):
             # The retry may run in another worker, where it could not wait for calls in flight.
             yield from attempt.wait_for_stragglers()
-        ending = Ending(failure=Failure.of(error, attempt.journal.spoiled_by(error)))
+        ending = Ending(failure=Failure.of(error, attempt.journal.blame(error)))
     finally:
         run.crew.close()
-    setbacks = [attrs.evolve(call, args=None) for call in attempt.journal.setbacks.values()]
-    return ending._replace(setbacks=setbacks)
+    return ending
 
 
 def _observed(run: Run, flow: Flow[Any]) -> Flow[Any]:
