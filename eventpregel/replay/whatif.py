@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, TaskFailed
-from eventpregel.core.projection import Task
+from eventpregel.core.projection import Projection, Task
 from eventpregel.log.ledger import Ledger, Segment
 from eventpregel.log.plain import brief
 from eventpregel.runtime.calls import EffectCall, Served
@@ -19,12 +19,16 @@ _FREE: Final = frozenset({"now", "random", "uuid4", "cache.get"})
 What = tuple[str, str, str | None]
 """A call's name, digest and key."""
 
+_Place = tuple[str, str, str]
+"""A branch's seed, a task, and one of its effects or subgraph calls; or "" for the whole task."""
+
 
 class _Made(NamedTuple):
     what: What
     who: tuple[str, str]
     served: Served
     was_reused: bool
+    stands: bool = True
 
 
 Pool = dict[What, list[_Made]]
@@ -68,7 +72,8 @@ class WhatIfTap:
             stop = branch.start - 1 if branch.thread == parent.thread else None
             found: Pool = {}
             for made in _finished(ledger, parent.thread, parent.stop + 1, stop):
-                found.setdefault(made.what, []).append(made)
+                if made.stands:
+                    found.setdefault(made.what, []).append(made)
             for made in used:  # Each result stands for one call, on all the way to this branch.
                 _take(found, made.what, made.who)
             self._pool = found | self._pool  # The nearest ancestor that made a call speaks for it.
@@ -104,17 +109,38 @@ def _take(pool: Pool, what: What, who: tuple[str, str]) -> Served | None:
 
 
 def _finished(ledger: Ledger, thread: str, start: int, stop: int | None) -> Iterator[_Made]:
-    """The outcomes that stood: not those that a failed attempt threw away."""
-    kept: dict[tuple[str, str, str], _Made] = {}
+    """Every outcome, in order. One that a failed attempt threw away does not stand.
+
+    But under a failure that a handler or a subgraph's caller went on from, all do: a branch must
+    spend its attempts on the same errors to come the same way.
+    """
+    found: list[tuple[_Made, list[_Place]]] = []
+    latest: dict[_Place, _Made] = {}
+    accepted: set[_Place] = set()
     for _, body, after in ledger.scan(thread, start, stop):
         if type(body) is EffectFinished and body.outcome != "suspended":
             task = after.frames[body.ns].tasks[body.task]
             record = task.effects[body.call]
             what, served = (record.name, record.digest, record.key), record.value
-            kept[after.seed, body.task, body.call] = _Made(
-                what, _who(task), Served(body.outcome, served), body.origin == "reused"
-            )
+            made = _Made(what, _who(task), Served(body.outcome, served), body.origin == "reused")
+            found.append((made, list(_outwards(after, body.ns, body.task, body.call))))
+            latest[after.seed, body.task, body.call] = made
         elif type(body) is TaskFailed:
-            for call in body.forget:
-                kept.pop((after.seed, body.task, call), None)
-    yield from kept.values()
+            for call in "", *body.forget:
+                latest.pop((after.seed, body.task, call), None)
+                accepted.discard((after.seed, body.task, call))
+            caller = after.frames[body.ns].caller
+            if body.then == "handler":
+                accepted.add((after.seed, body.task, ""))
+            elif body.then == "raise" and caller:  # until it fails the caller too
+                accepted.add((after.seed, caller[1], caller[2]))
+    for made, places in found:
+        stands = latest.get(places[0]) is made or not accepted.isdisjoint(places)
+        yield made._replace(stands=stands)
+
+
+def _outwards(thread: Projection, ns: str, task: str, call: str) -> Iterator[_Place]:
+    """A call, its task, and the subgraph calls and tasks around them."""
+    yield from ((thread.seed, task, call), (thread.seed, task, ""))
+    if caller := thread.frames[ns].caller:
+        yield from _outwards(thread, *caller[:3])
