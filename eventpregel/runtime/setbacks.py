@@ -40,7 +40,7 @@ class Setbacks(Doubts, Children):
         super().__init__(run, task, attempt)
         self.setbacks: dict[str, EffectCall] = {}
         """By id: calls whose result reports a failure, such as an HTTP 500."""
-        self._unanswered: set[str] = set()
+        self._unanswered: dict[str, str] = {}  # the digests of the setbacks that got no reply
         self._calls = 0
         self._last_acted = 0  # the number of the last call that may have done something
         self._failed_children: dict[str, int] = {}  # each with the number of calls until then
@@ -54,9 +54,9 @@ class Setbacks(Doubts, Children):
     def note_call(self, digest: str = "") -> int:
         """An effect or a subgraph is being called. Returns its number."""
         number = self._calls = self._calls + 1
-        for call in list(self.setbacks.values()):
-            if call.id in self._unanswered and call.digest != digest:
-                self.setbacks.pop(call.id, None)
+        for call, sent in self._unanswered.copy().items():
+            if sent != digest:
+                self._drop(call)
         return number
 
     def set_back(self, call: EffectCall, unanswered: bool = False) -> None:
@@ -64,12 +64,19 @@ class Setbacks(Doubts, Children):
 
         One that is `unanswered` may have taken effect, so that holds only until another call.
         """
-        (self._unanswered.add if unanswered else self._unanswered.discard)(call.id)
+        if unanswered:
+            self._unanswered[call.id] = call.digest
+        else:
+            self._unanswered.pop(call.id, None)
         self.setbacks[call.id] = call
 
     def got_through(self, call: str) -> None:
         """A later try of this setback has succeeded."""
+        self._drop(call)
+
+    def _drop(self, call: str) -> None:
         self.setbacks.pop(call, None)
+        self._unanswered.pop(call, None)
 
     def stood_until(self, call: EffectCall, undone: list[str]) -> bool:
         return items.stood_until(call, undone, dict(self.task.effects))

@@ -79,17 +79,16 @@ def _attempt(line: Line, job: Job, setting: bytes, code: bytes, *state: bytes) -
     attempt = _RemoteAttempt(run, job)
     try:
         yield from _observed(run, attempt.execute())
-        ending = Ending(keeper.result)
+        return Ending(keeper.result)
     except GeneratorExit:
         raise
     except BaseException as error:
         if isinstance(error, NodeTimeoutError):
             # The retry may run in another worker, where it could not wait for calls in flight.
             yield from attempt.wait_for_stragglers()
-        ending = Ending(failure=Failure.of(error, attempt.journal.blame(error)))
+        return Ending(failure=Failure.of(error, attempt.journal.blame(error)))
     finally:
         run.crew.close()
-    return ending
 
 
 def _observed(run: Run, flow: Flow[Any]) -> Flow[Any]:
