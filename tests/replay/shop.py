@@ -1,11 +1,13 @@
 """A small order agent whose every part can be swapped, to see what replay makes of the change."""
 
+from contextlib import suppress
 from operator import add
 from typing import Annotated, TypedDict
 
 from eventpregel import END, START, Command, EventLog, StateGraph, effect, interrupt
 
 THREAD = {"configurable": {"thread_id": "t"}}
+FORK = {"configurable": {"thread_id": "f"}}
 
 
 def state_with(reducer):
@@ -48,6 +50,17 @@ def recorded(answer="yes"):
     app.invoke({"item": "tea"}, THREAD)
     app.invoke(Command(resume=answer), THREAD)
     return log
+
+
+def fork_before_it_ran(builder, given, edit=None, failing=()):
+    app = builder.compile(EventLog())
+    app.invoke(given, THREAD, interrupt_before="*")
+    app.checkpointer.fork("t", into="f")
+    with suppress(*failing):
+        app.invoke(None, THREAD)
+    if edit:
+        app.update_state(FORK, edit)
+    return app
 
 
 def offset_of(log, kind, node=None, thread="t"):

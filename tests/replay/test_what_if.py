@@ -14,9 +14,15 @@ from eventpregel import (
     WhatIf,
     effect,
 )
-from tests.replay.shop import THREAD, offset_of, recorded, shop, state_with
-
-FORK = {"configurable": {"thread_id": "f"}}
+from tests.replay.shop import (
+    FORK,
+    THREAD,
+    fork_before_it_ran,
+    offset_of,
+    recorded,
+    shop,
+    state_with,
+)
 
 
 def forked(kind="versions_bumped", node=None):
@@ -97,16 +103,6 @@ def test_a_fork_needs_a_new_name():
         forked().fork("t", into="f")
     with pytest.raises(LogError, match="no thread"):
         EventLog().fork("t", into="f")
-
-
-def fork_before_it_ran(builder, given, edit=None):
-    app = builder.compile(EventLog())
-    app.invoke(given, THREAD, interrupt_before="*")
-    app.checkpointer.fork("t", into="f")
-    app.invoke(None, THREAD)
-    if edit:
-        app.update_state(FORK, edit)
-    return app
 
 
 def nodes(*edges, **functions):

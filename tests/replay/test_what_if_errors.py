@@ -1,14 +1,11 @@
 """A what-if is served the errors that its parent went on from, and no others."""
 
-from contextlib import suppress
 from operator import add
 
 import pytest
 
-from eventpregel import START, EventLog, LiveCallError, RetryPolicy, StateGraph, WhatIf, effect
-from tests.replay.shop import THREAD, state_with
-
-FORK = {"configurable": {"thread_id": "f"}}
+from eventpregel import START, LiveCallError, RetryPolicy, StateGraph, WhatIf, effect
+from tests.replay.shop import FORK, THREAD, fork_before_it_ran, state_with
 
 
 class Card:
@@ -46,15 +43,6 @@ def handled(node, tries=1):
     return alone(node, tries, error_handler=lambda state: {"notes": ["handled"]})
 
 
-def ran_beside_a_fork(builder):
-    app = builder.compile(EventLog())
-    app.invoke({}, THREAD, interrupt_before="*")
-    app.checkpointer.fork("t", into="f")
-    with suppress(ConnectionError):
-        app.invoke(None, THREAD)
-    return app
-
-
 WENT_ON = {
     "caught": (catching, 1),
     "caught from a subgraph": (lambda pay: catching(alone(pay).compile().invoke), 1),
@@ -70,7 +58,7 @@ WENT_ON = {
 def test_a_card_whose_refusal_the_parent_accepted_is_not_charged_again(case):
     build, charges = WENT_ON[case]
     card = Card(declines=charges)
-    app = ran_beside_a_fork(build(card.pay))
+    app = fork_before_it_ran(build(card.pay), {})
     what_if = WhatIf()
     assert app.invoke(None, FORK, what_if=what_if) == app.get_state(THREAD).values
     assert (card.charges, what_if.reused, what_if.live) == (charges, charges, 0)
@@ -81,7 +69,7 @@ def test_a_card_whose_refusal_the_parent_accepted_is_not_charged_again(case):
 def test_the_attempts_that_led_to_a_handler_are_spent_on_the_same_errors(in_subgraph):
     deposit, balance = Card(declines=2), Card(declines=1)
     first = alone(deposit.pay).compile().invoke if in_subgraph else deposit.pay
-    app = ran_beside_a_fork(handled(lambda state: first({}) and balance.pay({}), tries=3))
+    app = fork_before_it_ran(handled(lambda state: first({}) and balance.pay({}), tries=3), {})
     assert app.invoke(None, FORK, what_if=WhatIf())["notes"] == ["handled"]
     assert (deposit.charges, balance.charges) == (3, 1)
 
@@ -95,19 +83,21 @@ class TestAnErrorThatFailedTheParentsAttempt:
         return alone(node, tries)
 
     def test_gives_way_to_the_result_of_its_retry(self, depth):
-        app, what_if = ran_beside_a_fork(self.nested(Card(declines=2), depth, 3)), WhatIf()
+        app, what_if = fork_before_it_ran(self.nested(Card(declines=2), depth, 3), {}), WhatIf()
         assert app.invoke(None, FORK, what_if=what_if)["notes"] == ["paid"]
         assert (what_if.reused, what_if.live) == (1, 0)
 
     def test_is_not_reused(self, depth):
-        app = ran_beside_a_fork(self.nested(Card(declines=2), depth, 2))
+        app = fork_before_it_ran(
+            self.nested(Card(declines=2), depth, 2), {}, failing=[ConnectionError]
+        )
         with pytest.raises(LiveCallError):
             app.invoke(None, FORK, what_if=WhatIf(allow_live=False))
 
 
 def test_an_error_that_has_failed_the_fork_is_used_up():
     card = Card(declines=1)
-    log = ran_beside_a_fork(catching(card.pay)).checkpointer
+    log = fork_before_it_ran(catching(card.pay), {}).checkpointer
     careless = alone(card.pay).compile(log)
     with pytest.raises(ConnectionError, match="declined 1"):
         careless.invoke(None, FORK, what_if=WhatIf())
