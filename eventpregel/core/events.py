@@ -219,6 +219,7 @@ class Branched:
     seed: str
     mode: Literal["cut", "redo"]
     metadata: Mapping[str, Tree] = EMPTY
+    experiment: bool = False
 
 
 @_event

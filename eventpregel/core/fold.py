@@ -52,6 +52,7 @@ def _graph_declared(thread: Projection, event: ev.GraphDeclared) -> None:
 
 def _branched(thread: Projection, event: ev.Branched) -> None:
     thread.seed = event.seed or thread.seed
+    thread.is_experiment = thread.is_experiment or event.experiment
     _disown(thread)
     _clear_breakpoints(thread)
 

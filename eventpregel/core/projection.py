@@ -214,6 +214,7 @@ class Projection:
     graphs: dict[str, Declaration] = attrs.Factory(dict)
     frames: dict[str, Frame] = attrs.Factory(lambda: {"": Frame("")})
     recent: dict[str, Held] = attrs.Factory(dict)  # the bases of deltas, by slot and lane
+    is_experiment: bool = False  # a fork that was not made live
 
     @property
     def root(self) -> Frame:

@@ -99,16 +99,25 @@ class EventLog:
         at: int | None = None,
         *,
         into: object,
+        live: bool = False,
         metadata: Mapping[str, Any] | None = None,
     ) -> str:
         """Start the new thread `into` as an exact cut of `thread` after the event at `at`.
 
         Nothing is copied, and `thread` may be running. Returns the new thread's name.
+
+        A fork is an experiment, which asks before any call that could change the world. A `live`
+        fork is a real thread, whose calls are made.
         """
         ledger, name = self._ledger, thread_name(into)
         source, offset, _, _, _, source_hash = ledger.locate(thread_name(thread), at)
         about = encode_metadata(metadata, ValueCodec())
-        data = serialise(Branched(source, offset, source_hash, new_seed(), "cut", about))
+        if live and project(ledger, source).is_experiment:
+            raise ValueError(
+                f"Thread {source!r} is an experiment, whose results may be pretended, so no fork of"
+                " it can be live. Fork the real thread that it came from."
+            )
+        data = serialise(Branched(source, offset, source_hash, new_seed(), "cut", about, not live))
         at_time = now()
         chained = link(GENESIS, name, 0, Branched.kind, at_time, data)
         lease = ledger.database.lock(name)

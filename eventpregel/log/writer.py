@@ -106,7 +106,9 @@ class LogWriter(Writer):
     ) -> None:
         """Go on from an earlier event of this thread, or of one that it was forked from."""
         self._source, self._branched_from = self.ledger.project(source, at), (source, at)
-        self.append(Branched(source, at, self._source.hash, new_seed(), mode, metadata))
+        # An experiment stays one, even if it goes back to a checkpoint from before it was forked.
+        about = mode, metadata, self.thread.is_experiment
+        self.append(Branched(source, at, self._source.hash, new_seed(), *about))
         self._loaded.bytes_since += snapshots.MIN_BYTES  # reaching the source may have been slow
 
     def lineage(self, head: int) -> list[Segment]:

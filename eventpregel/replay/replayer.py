@@ -75,7 +75,10 @@ class Replayer:
         thread, frame = verdict.check.thread, verdict.check.frame
         run = Run(base.program, base.options, base.crew, base.parent)
         session = Session(
-            NoWriter(thread), journal=partial(Playback, verdict), subgraphs=self._child
+            NoWriter(thread),
+            journal=partial(Playback, verdict),
+            subgraphs=self._child,
+            is_experiment=True,
         )
         run.attach(session, frame.ns)
         run.overlay, run.executor = base.overlay, None

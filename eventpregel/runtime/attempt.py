@@ -158,7 +158,10 @@ class Attempt:
         except GeneratorExit:
             raise
         except BaseException as error:
-            yield from self._unwind(error)
+            refusal = self._journal and self._journal.refusal
+            yield from self._unwind(refusal or error)
+            if refusal:
+                raise refusal from None
             raise
         finally:
             self.is_over = True

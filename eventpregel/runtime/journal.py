@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 
@@ -20,6 +20,7 @@ from eventpregel.runtime.claims import NAMES
 from eventpregel.runtime.flow import Commit, Flow, Join
 from eventpregel.runtime.scope import HANDLER
 from eventpregel.runtime.setbacks import Setbacks
+from eventpregel.runtime.signals import Abort
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
@@ -29,7 +30,7 @@ class Journal(Setbacks):
     is_replay = False
     is_over = False
     is_stopping = False
-    refusal: LiveCallError | None = None
+    refusal: Exception | None = None
 
     def __init__(self, run: "Run", task: Task, attempt: int) -> None:
         super().__init__(run, task, attempt)
@@ -139,12 +140,14 @@ class Journal(Setbacks):
         try:
             tap.admit(call)
         except LiveCallError as refusal:
-            # Whoever catches it, no task may go on to a result that rests on the refusal.
-            journal: Journal | None = self
-            while journal is not None:
-                journal.refusal = refusal
-                journal = journal.run.parent.journal if journal.run.parent else None
-            raise
+            self.abort(refusal)
+
+    def abort(self, error: Exception) -> NoReturn:
+        journal: Journal | None = self
+        while journal is not None:
+            journal.refusal = error
+            journal = journal.run.parent.journal if journal.run.parent else None
+        raise Abort(error)
 
     def _start(self, call: EffectCall, record: EffectRecord | None) -> Live:
         with self.writer.lock:

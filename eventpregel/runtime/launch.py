@@ -99,7 +99,8 @@ def take_thread(run: Run) -> None:
         run.writer = LogWriter(ledger_of(options.checkpointer), options.thread)
     else:
         run.writer = Writer(Projection(""))
-    run.attach(Session(run.writer, options.durability, options.tap))
+    is_experiment = run.writer.thread.is_experiment
+    run.attach(Session(run.writer, options.durability, options.tap, is_experiment=is_experiment))
 
 
 @contextmanager
@@ -264,7 +265,8 @@ def _open_unlogged(run: Run, parent: Scope, given: Any) -> None:
     path = f"{parent.path}/{what}/{parent.journal.count(parent.path, what)}"
     writer = Writer(Projection("", seed=long_id(f"{attempt.task.id}/{path}")))
     host = Scope(attempt, parent.journal, path)
-    run.attach(Session(writer, host=host), attempt.run.frame.child_ns(attempt.task))
+    session = Session(writer, host=host, is_experiment=attempt.run.session.is_experiment)
+    run.attach(session, attempt.run.frame.child_ns(attempt.task))
     run.streams.watch()
     start(run, *child_input(run, given))
 

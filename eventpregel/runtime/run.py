@@ -40,6 +40,7 @@ class Session:
     host: Scope | None = None  # of a subgraph that keeps no log: the task that called it
     journal: "Callable[[Run, Task, int], Journal]" = Journal
     subgraphs: "Callable[[Run, Scope, Any], Flow[Any]] | None" = None  # in place of running them
+    is_experiment: bool = False  # a replay, or a run of a fork that is not live
 
 
 class Run:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, Final, Generic, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Generic, NoReturn, Protocol, TypeAlias
 
 import attrs
 from typing_extensions import TypeVar
@@ -118,6 +118,15 @@ class Scope:
     def journal(self) -> "Journal":
         """Where its effects and questions go: by default, to its own attempt's."""
         return self._journal or self.attempt.journal
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether this code belongs to an experiment, and to no call that it was allowed to make."""
+        return self.attempt.run.session.is_experiment and self.idempotency_key is None
+
+    def abort(self, error: Exception) -> NoReturn:
+        """Fail the task and its callers with `error`, whatever their code catches."""
+        self.journal.abort(error)
 
     def __deepcopy__(self, memo: object) -> "Scope":
         return self

@@ -10,6 +10,10 @@ NOT_THE_NODES_FAULT = (LogError, GraphChangedError, LiveCallError, QuestionChang
 """No retry, error handler or model gets these: they are for the caller."""
 
 
+class Abort(BaseException):
+    """Unwinds an attempt that must not go on, past any `except Exception` of the node's own."""
+
+
 class GraphBubbleUp(Exception):
     """Let these pass: a node that catches every `Exception` should raise them again."""
 
