@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from eventpregel.core.errors import GraphWarning, UnstorableValueError
+from eventpregel.core.secrets import hide_credentials
 from eventpregel.core.trees import Codec, Tree
 
 
 def encode_metadata(metadata: Mapping[str, Any] | None, codec: Codec) -> dict[str, Tree]:
-    """Metadata only describes a run, so an entry that cannot be stored does not stop it."""
+    """Without its credentials. It only describes a run, so an unstorable entry stops nothing."""
     trees = {}
-    for key, value in (metadata or {}).items():
+    for key, value in hide_credentials(metadata or {})[0].items():
         try:
             trees[str(key)] = codec.encode(value)
         except UnstorableValueError as error:

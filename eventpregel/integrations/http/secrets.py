@@ -1,13 +1,14 @@
-"""Keeping credentials out of the log: by the name they travel under, and by their text."""
+"""Where HTTP carries credentials: in headers, URLs, forms and JSON."""
 
 import re
-from base64 import b64decode
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, AnyStr, Final
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit, urlunsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit, urlunsplit
 
-HIDDEN: Final = "[hidden]"
+from eventpregel.core import secrets as core
+from eventpregel.core.secrets import HIDDEN, SHORTEST_IN_DATA, is_credential, spellings
+
+__all__ = ["HIDDEN", "Secrets"]
 
 _WORD: Final = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+")
 _SECRET_WORDS: Final = frozenset(
@@ -16,25 +17,11 @@ _SECRET_WORDS: Final = frozenset(
 )
 _HARMLESS_WORDS: Final = frozenset({"continuation", "idempotency", "next", "page", "sort"})
 
-# In a body, `key`, `token` and `signature` are ordinary data, so only these endings count.
-_SECRET_FIELD: Final = re.compile(
-    r"(api|access|private|secret)key$|(access|api|auth|authorization|bearer|refresh)token$"
-    r"|(authorization|cookie|password|secret)$"
-)
-_COOKIE_NAME: Final = re.compile(r"(^|;)\s*[\w.-]+=(?=[^=;])")
-_PLACEHOLDER_LENGTH: Final = 16
-"""A shorter key, such as "lm-studio", may be an ordinary word in a prompt or a reply."""
-_WORD_LENGTH: Final = 7  # longer than "Bearer"
-
 
 def is_secret(name: str) -> bool:
-    """Whether a header, a query parameter or a setting of this name holds a credential."""
+    """Whether a header or a parameter holds a credential. There, even `key` or `token` does."""
     words = {word.lower() for word in _WORD.findall(name)}
-    return _is_secret_field(name) or (bool(words & _SECRET_WORDS) and not words & _HARMLESS_WORDS)
-
-
-def _is_secret_field(name: str) -> bool:
-    return _SECRET_FIELD.search(name.lower().replace("_", "").replace("-", "")) is not None
+    return is_credential(name) or (bool(words & _SECRET_WORDS) and not words & _HARMLESS_WORDS)
 
 
 class Secrets:
@@ -43,7 +30,9 @@ class Secrets:
     def __init__(self, chosen: Mapping[str, bool]) -> None:
         """`chosen` has the names, in lower case, that the user has said are secret or are not."""
         self._chosen = chosen
-        self._known: dict[str, str] = {}  # longest first, each with the name that it came under
+        self._names: dict[str, str] = {}  # of each value, the name that it was sent under
+        self._sent = core.Secrets()
+        self._seen = core.Secrets()  # also those that the response brought
 
     def afresh(self) -> "Secrets":
         """With the same choices, and nothing learnt."""
@@ -53,16 +42,20 @@ class Secrets:
         return self._chosen.get(name.lower(), guess(name))
 
     def learn(self, name: str, value: str) -> None:
-        """Note a value, and its parts: `Bearer x` and `a=x; b=y` are echoed as `x`."""
-        values = _COOKIE_NAME.sub(" ", value) if name == "cookie" else value
-        parts = {value.strip(), *re.split(r"[\s;,=]+", values)}
-        if value.startswith("Basic "):
-            with suppress(ValueError):
-                user, _, password = b64decode(value.removeprefix("Basic ")).decode().partition(":")
-                parts |= {password} if len(password) >= _WORD_LENGTH else {user, password}
-        parts |= {quote(part, safe="", errors="replace") for part in parts}
-        known = dict.fromkeys(parts, name) | self._known
-        self._known = {text: known[text] for text in sorted(known, key=len, reverse=True)}
+        self._names.setdefault(value, name)
+        self._sent.learn(value)
+        self._seen.learn(value)
+
+    def learn_from_response(self, headers: Iterable[tuple[str, str]]) -> None:
+        """Keep a new cookie or token out of errors. A good reply may show it to the node."""
+        for name, value in headers:
+            if self.covers(name):
+                # A cookie's path, domain and expiry follow it, and are no secret.
+                self._seen.learn(value.partition(";")[0] if name == "set-cookie" else value)
+
+    def known(self) -> list[str]:
+        """The request's credentials, and those of the response once they have been learnt."""
+        return self._seen.known()
 
     def pairs(self, pairs: Iterable[tuple[str, str]]) -> list[list[str]]:
         """Headers or a form, with the secret values noted and hidden."""
@@ -103,33 +96,30 @@ class Secrets:
     def _settings(self, value: Any, name: str) -> Any:
         if isinstance(value, list):
             return [self._settings(item, name) for item in value]
-        if isinstance(
-            value, dict
-        ):  # Only a `value` is what its parent names. The rest describes it.
+        if isinstance(value, dict):
+            # Only a `value` is what its parent names. The rest describes it.
             return {
                 key: self._settings(item, name if key in ("value", "values") else key)
                 for key, item in value.items()
             }
-        if isinstance(value, str) and self.covers(name, _is_secret_field):
+        if isinstance(value, str) and self.covers(name, is_credential):
             self.learn(name, value)
             return HIDDEN
         return _each_text(value, self.hide)
 
     def repeated_in(self, content: bytes) -> list[str]:
         """The names whose values `hide` would take out of a reply."""
-        long = (text for text in self._known if len(text) >= _PLACEHOLDER_LENGTH)
-        return sorted({self._known[t] for t in long if t.encode(errors="replace") in content})
+        return sorted(
+            {
+                name
+                for value, name in self._names.items()
+                for text in spellings(value)
+                if len(text) >= SHORTEST_IN_DATA and text.encode(errors="replace") in content
+            }
+        )
 
     def hide(self, text: AnyStr, *, is_error: bool = False) -> AnyStr:
-        shortest = _WORD_LENGTH if is_error else _PLACEHOLDER_LENGTH
-        for secret in self._known:
-            if len(secret) < shortest:
-                break
-            if isinstance(text, str):
-                text = text.replace(secret, HIDDEN)
-            else:
-                text = text.replace(secret.encode(errors="replace"), HIDDEN.encode())
-        return text
+        return self._seen.remove(text) if is_error else self._sent.remove(text, SHORTEST_IN_DATA)
 
     def clean(self, error: BaseException) -> None:
         """Rewrite an error and its causes in place, since the task's failure is logged too."""
