@@ -113,6 +113,8 @@ def call(name: str, args: Tree, width: int) -> str:
 
 
 def outcome(body: ev.EffectFinished, fields: Fields, width: int) -> str:
+    if body.outcome == "unstorable":
+        return "returned a result that could not be stored"
     if body.outcome == "suspended":
         return "waits for an answer"
     origin = f"({_ORIGINS[body.origin]}) " if body.origin in _ORIGINS else ""

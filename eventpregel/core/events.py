@@ -31,7 +31,7 @@ In an event, a lane may follow the argument.
 Source: TypeAlias = Literal["input", "loop", "update", "fork", "command", "partial"]
 EditMode: TypeAlias = Literal["keep", "reroute", "stand_in", "clear"]
 Ending: TypeAlias = Literal["done", "paused", "failed", "cancelled"]
-Outcome: TypeAlias = Literal["returned", "raised", "suspended"]
+Outcome: TypeAlias = Literal["returned", "raised", "suspended", "unstorable"]
 Origin: TypeAlias = Literal["live", "reused", "answered", "replaced"]
 
 EMPTY: Final[Mapping[str, Any]] = MappingProxyType({})
@@ -63,7 +63,8 @@ class RunStarted:
     caller: Sequence[str] = ()
     persistent: bool = False
     what_if: bool = False
-    takes_over: bool = False
+    takes_over: bool = False  # format 1 only
+    displaces: Sequence[str] = ()
     lane: int = 0
 
 
@@ -101,7 +102,7 @@ class TaskFailed:
     then: Literal["retry", "handler", "raise"]
     attempt: int = 1
     forget: Sequence[str] = ()
-    reclaimed: Sequence[str] = ()
+    reclaimed: Sequence[str] = ()  # format 1 only
 
 
 @_event
@@ -121,6 +122,11 @@ class EffectStarted:
     fresh_on_retry: bool = False
     at_most_once: bool = False
     lane: int = 0
+    read_only: bool = False
+    traits: Mapping[str, str] | None = None  # None only in format 1
+    hints: Mapping[str, str] = EMPTY
+    strand: int = 0
+    replaces: str | None = None
 
 
 @_event
@@ -139,6 +145,8 @@ class EffectFinished:
     origin: Origin = "live"
     metadata: Mapping[str, Tree] = EMPTY
     lane: int = 0
+    failed: bool = False
+    changed: Sequence[str] = ()
 
 
 @_event
@@ -174,6 +182,7 @@ class InterruptAnswered:
     answer: Tree
     metadata: Mapping[str, Tree] = EMPTY
     lane: int = 0
+    bound: bool = False
 
 
 @_event

@@ -103,14 +103,18 @@ def _run_started(thread: Projection, event: ev.RunStarted) -> None:
     if event.caller:
         ns, task, call, scope = frame.caller = event.caller
         frame.metadata = thread.frames[ns].metadata
-        parent = thread.frames[ns].tasks[task]
-        children, began = parent.children, (thread.edits, len(parent.effects))
-        child = children.get(call) or Child(event.ns, event.graph, scope, given, *began)
+        children = thread.frames[ns].tasks[task].children
+        child = children.get(call) or Child(event.ns, event.graph, scope, given, thread.edits, {})
         # The graph and scope too, since an import knows neither its name nor which tool called it.
-        taken_over = child.taken_over or event.takes_over
         children[call] = child._replace(
-            graph=event.graph, scope=scope, taken_over=taken_over, error=None
+            graph=event.graph,
+            scope=scope,
+            error=None,
+            is_displaced=False,
+            taken_over=child.taken_over or event.takes_over,
         )
+        for other in event.displaces:
+            children[other] = children[other]._replace(is_displaced=True)
 
 
 def _author(
@@ -181,41 +185,67 @@ def _task_failed(thread: Projection, event: ev.TaskFailed) -> None:
             task.children[call] = task.children[call]._replace(error=None)
         else:
             task.effects[call] = task.effects[call]._replace(status="forgotten", value=None)
-    for call in event.reclaimed:
-        task.children[call] = task.children[call]._replace(is_reclaimed=True)
+        task.children[call] = task.children[call]._replace(taken_over=False)
+
+
+def _tick(task: Task) -> int:
+    task.clock += 1
+    return task.clock
+
+
+def _tell_callers(thread: Projection, frame: Frame, change: EffectRecord | None = None) -> None:
+    """The subgraph has acted. Its callers keep note of that, since its frame will be dropped."""
+    while frame.caller:
+        ns, task_id, call, _ = frame.caller
+        frame = thread.frames[ns]
+        task = frame.tasks[task_id]
+        child = task.children[call] = task.children[call]._replace(acted=_tick(task))
+        if change is not None:
+            child.changes[change.idempotency_key] = change
 
 
 def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
-    effects = thread.frames[event.ns].tasks[event.task].effects
-    earlier = effects.get(event.call)
-    effects[event.call] = EffectRecord(
+    frame = thread.frames[event.ns]
+    task = frame.tasks[event.task]
+    earlier = task.effects.get(event.call)
+    record = task.effects[event.call] = EffectRecord(
         event.name,
         event.scope,
         unpack(event.args, thread.recent, slot("args", event.node, event.name), event.lane),
         event.digest,
         event.idempotency_key,
+        event.key,
         event.fresh_on_retry,
+        event.read_only,
+        event.traits,
+        dict(event.hints),
+        event.strand,
+        event.replaces or (earlier.replaces if earlier else None),
         thread.edits,
         earlier.starts + 1 if earlier else 1,
-        key=event.key,
+        earlier.first_seed if earlier else thread.seed,
+        thread.seed,
+        _tick(task),
     )
-    caller = thread.frames[event.ns].caller if event.at_most_once else ()
-    while caller:  # The callers remember it, since this frame will be dropped.
-        ns, task, call, _ = caller
-        children = thread.frames[ns].tasks[task].children
-        once = {**(children[call].once or {}), event.name: effects[event.call]}
-        children[call] = children[call]._replace(once=once)
-        caller = thread.frames[ns].caller
+    if not event.read_only:
+        _tell_callers(thread, frame, record)
+    if event.at_most_once and earlier is None:
+        thread.once.append(record)
 
 
 def _effect_finished(thread: Projection, event: ev.EffectFinished) -> None:
-    effects = thread.frames[event.ns].tasks[event.task].effects
+    task = thread.frames[event.ns].tasks[event.task]
     value = event.error
     if event.outcome == "returned":
         value = unpack(
             event.result, thread.recent, slot("result", event.node, event.name), event.lane
         )
-    effects[event.call] = effects[event.call]._replace(status=event.outcome, value=value)
+    failed = event.failed or event.outcome == "raised"
+    task.effects[event.call] = task.effects[event.call]._replace(
+        status=event.outcome, value=value, failed=failed, ended=_tick(task)
+    )
+    if event.changed:
+        thread.counters = sorted({*thread.counters, *event.changed})
     if event.origin == "replaced":
         thread.edits += 1
 
@@ -229,9 +259,9 @@ def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
     for stale in event.replaces:
         task.questions[stale] = task.questions[stale]._replace(status="replaced")
     value = unpack(event.value, thread.recent, slot("question", event.node), event.lane)
-    task.questions[event.id] = Question(
-        event.id, event.scope, value, event.digest, event.alone, thread.edits, event.response_schema
-    )
+    about = event.alone, thread.edits, event.response_schema, _tick(task)
+    task.questions[event.id] = Question(event.id, event.scope, value, event.digest, *about)
+    _tell_callers(thread, frame)
     if not task.handling:
         task.error = None
 
@@ -239,7 +269,12 @@ def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
 def _interrupt_answered(thread: Projection, event: ev.InterruptAnswered) -> None:
     questions = thread.frames[event.ns].tasks[event.task].questions
     answer = unpack(event.answer, thread.recent, slot("answer", event.node), event.lane)
-    questions[event.id] = questions[event.id]._replace(status="answered", answer=answer)
+    questions[event.id] = questions[event.id]._replace(
+        status="answered",
+        answer=answer,
+        answer_seed=thread.seed,
+        own_edit=-1 if event.bound else thread.edits,
+    )
 
 
 def _writes_rejected(thread: Projection, event: ev.WritesRejected) -> None:
@@ -255,14 +290,17 @@ def _run_ended(thread: Projection, event: ev.RunEnded) -> None:
     frame.status = event.status
     if event.status == "paused" and not event.ns:
         _clear_breakpoints(thread)
+    if event.status == "done" and not event.ns:
+        thread.once, thread.left = [], ()
     if event.status in ("done", "failed") and frame.caller:
-        ns, task, call, _ = frame.caller
-        children = thread.frames[ns].tasks[task].children
+        ns, task_id, call, _ = frame.caller
+        task = thread.frames[ns].tasks[task_id]
+        child, now = task.children[call], _tick(task)
         if event.status == "failed":
-            children[call] = children[call]._replace(error=event.error)
+            task.children[call] = child._replace(error=event.error, ended=now)
         else:
             values, escape = dict(frame.values), frame.escape()
-            children[call] = children[call]._replace(values=values, escape=escape)
+            task.children[call] = child._replace(values=values, escape=escape, acted=now)
             _discard(thread, frame)
 
 
@@ -337,6 +375,8 @@ def _after_intent(thread: Projection, frame: Frame, intent: Intent) -> None:
     nodes = [author.node for author in authors if author.node]
     if mode == "clear":
         frame.ran, frame.halfway = (), False
+        if source == "input" and thread.once and not frame.ns:
+            thread.once, thread.left = [], [*thread.left, *thread.once]
     elif mode == "stand_in" or frame.halfway:
         _note_authors(frame, nodes)
     elif mode == "reroute":

@@ -27,19 +27,32 @@ class Due(NamedTuple):
 
 
 class EffectRecord(NamedTuple):
-    """A call to the outside. `forgotten` is to be made again; `started` has no known outcome."""
+    """A call to the outside. `forgotten` is to be made again; `started` has no known outcome.
+
+    The fields that it shares with a `Call` are explained there.
+    """
 
     name: str
     scope: str
     args: Tree
     digest: str
     idempotency_key: str
+    key: str | None
     fresh_on_retry: bool
-    edits: int
+    read_only: bool
+    traits: Mapping[str, str] | None
+    hints: Mapping[str, str]
+    strand: int  # numbers the coroutine, pool job or thread that made it
+    replaces: str | None  # the idempotency key of the call in whose place it was confirmed
+    edits: int  # of the thread, when it last started
     starts: int
+    first_seed: str  # the seeds of the branches on which it first and last started
+    last_seed: str
+    began: int  # by its task's clock
+    ended: int = 0
     status: Outcome | Literal["started", "forgotten"] = "started"
     value: Tree = None
-    key: str | None = None
+    failed: bool = False  # it raised, or its result reports a failure, as an HTTP 500 does
 
     @property
     def settled(self) -> Outcome | None:
@@ -53,10 +66,18 @@ class Question(NamedTuple):
     value: Tree
     digest: str
     alone: bool
-    edits: int
+    edits: int  # of the thread, when it was last shown
     response_schema: Tree = None
+    began: int = 0  # by its task's clock
     status: Literal["open", "answered", "replaced"] = "open"
     answer: Tree = None
+    answer_seed: str = ""  # of the branch on which it was answered
+    own_edit: int = -1  # the thread's edits just after an answer that brought an edit of its own
+
+    @property
+    def is_confirmation(self) -> bool:
+        """Whether the engine asked it, about a call."""
+        return ":" in self.scope
 
 
 class Child(NamedTuple):
@@ -66,14 +87,16 @@ class Child(NamedTuple):
     graph: str
     scope: str
     input: Tree
-    edits: int = 0  # of the thread, when it began
-    effects_before: int = 0  # of its task, when it began
+    edits: int  # of the thread, when it began
+    changes: dict[str, EffectRecord]
+    """Its calls that were not read only, at any depth, by idempotency key."""
+    acted: int = 0  # by its task's clock: when it last made such a call, asked, or finished
+    ended: int = 0
     values: Mapping[str, Tree] | None = None
     escape: Sequence[Any] | None = None  # see Frame.escape
-    once: Mapping[str, Sequence[Any]] | None = None  # by name: its last at-most-once EffectRecord
-    taken_over: bool = False  # by a call with another input
-    is_reclaimed: bool = False  # its own caller then came too, so no other may take it over
     error: Tree = None  # what it failed with, unless that then failed its caller too
+    is_displaced: bool = False  # a call with another input came in its place, so it does not wait
+    taken_over: bool = False  # in format 1, by a call with another input
 
 
 @attrs.define
@@ -91,6 +114,7 @@ class Task:
     effects: dict[str, EffectRecord] = attrs.Factory(dict)
     questions: dict[str, Question] = attrs.Factory(dict)
     children: dict[str, Child] = attrs.Factory(dict)
+    clock: int = 0  # orders its calls and questions; offsets would not, as a fork's start anew
 
     @property
     def sent(self) -> bool:
@@ -105,7 +129,10 @@ class Task:
             self,
             effects=dict(self.effects),
             questions=dict(self.questions),
-            children=dict(self.children),
+            children={
+                call: child._replace(changes=dict(child.changes))
+                for call, child in self.children.items()
+            },
         )
 
 
@@ -215,6 +242,11 @@ class Projection:
     frames: dict[str, Frame] = attrs.Factory(lambda: {"": Frame("")})
     recent: dict[str, Held] = attrs.Factory(dict)  # the bases of deltas, by slot and lane
     is_experiment: bool = False  # a fork that was not made live
+    counters: Sequence[str] = ()  # the traits of receivers that their own calls have changed
+    once: list[EffectRecord] = attrs.Factory(list)
+    """The at-most-once calls since the last input, until its run is done."""
+    left: Sequence[EffectRecord] = ()
+    """Those of the unfinished runs that this input has replaced."""
 
     @property
     def root(self) -> Frame:
@@ -235,8 +267,9 @@ class Projection:
                 for question in asker.questions.values():
                     if question.status == "open":
                         yield Waiting(frame, asker, question)
-                for child in self.children(asker):
-                    yield from self.waiting(child)
+                for child in asker.children.values():
+                    if child.values is None and child.ns in self.frames and not child.is_displaced:
+                        yield from self.waiting(self.frames[child.ns])
 
     def copy(self) -> Self:
         """An independent projection. Trees are shared, so the state's size does not matter."""
@@ -245,4 +278,5 @@ class Projection:
             graphs=dict(self.graphs),
             frames={ns: frame.copy() for ns, frame in self.frames.items()},
             recent=dict(self.recent),
+            once=list(self.once),
         )

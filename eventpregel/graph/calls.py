@@ -11,7 +11,7 @@ from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.schemas import has_keys
 from eventpregel.log.eventlog import EventLog
-from eventpregel.replay.whatif import WhatIf
+from eventpregel.runtime.forks import WhatIf
 from eventpregel.runtime.launch import Result
 from eventpregel.runtime.options import Durability
 from eventpregel.runtime.program import Program, Reads

@@ -17,7 +17,6 @@ from eventpregel.graph import calls, validation
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.calls import CallArguments
 from eventpregel.log.eventlog import EventLog
-from eventpregel.replay.whatif import WhatIfTap
 from eventpregel.runtime import bridge
 from eventpregel.runtime.caching import InMemoryCache
 from eventpregel.runtime.crew import DEFAULT_THREADS, ThreadCrew
@@ -147,7 +146,7 @@ class Runner:
             _or(recorded(self.store), outer and outer.store),
             _or(self.cache, outer and outer.cache),
             _or(self._executor, outer and outer.executor),
-            None if what_if is None else WhatIfTap(what_if),
+            what_if,
             validation.breakpoints(before or self.interrupt_before_nodes, program.nodes),
             validation.breakpoints(after or self.interrupt_after_nodes, program.nodes),
             arguments.get("durability") or "sync",

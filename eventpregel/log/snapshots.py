@@ -97,6 +97,8 @@ def restore(snapshot: Snapshot) -> Projection | None:
         thread = Projection(*orjson.loads(snapshot.body)[1])
         thread.graphs = _each(Declaration, thread.graphs)
         thread.frames = {ns: _frame(raw) for ns, raw in thread.frames.items()}
+        thread.once = [EffectRecord._make(raw) for raw in thread.once]
+        thread.left = [EffectRecord._make(raw) for raw in thread.left]
     except (TypeError, ValueError, LookupError, AttributeError):
         return None
     return thread if (thread.thread, thread.offset, thread.hash) == snapshot[:3] else None
@@ -122,7 +124,10 @@ def _task(raw: Any) -> Task:
     task.triggers = [Due._make(due) for due in task.triggers]
     task.effects = _each(EffectRecord, task.effects)
     task.questions = _each(Question, task.questions)
-    task.children = _each(Child, task.children)
+    task.children = {
+        call: child._replace(changes=_each(EffectRecord, child.changes))
+        for call, child in _each(Child, task.children).items()
+    }
     return task
 
 

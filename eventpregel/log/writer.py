@@ -10,6 +10,7 @@ from eventpregel.core.fold import RULES, fold
 from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Projection
+from eventpregel.core.secrets import Secrets
 from eventpregel.core.trees import Tree
 from eventpregel.log import snapshots
 from eventpregel.log.chain import link, now
@@ -34,6 +35,8 @@ class Writer:
         self.lock = threading.RLock()
         """Held to append, and by a task while it reads what it is about to append from."""
         self.watchers: list[Watcher] = []
+        self.secrets = Secrets()
+        """The credentials that this run has met, which no stored error may quote."""
 
     def append(self, body: Body) -> None:
         with self.lock:
@@ -49,6 +52,9 @@ class Writer:
     def pack(self, tree: Tree, name: str) -> tuple[Tree, int]:
         """The one packed value of the next event, and its lane."""
         return Packer(self.thread.recent).value(tree, name) if self.durable else (tree, 0)
+
+    def scrub(self, error: Tree) -> Tree:
+        return self.secrets.scrub(error) if self.durable else error
 
     def _record(self, body: Body) -> None:
         """Fold an event, and keep it for the log."""

@@ -16,22 +16,22 @@ from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
 from eventpregel.log.ledger import Ledger
 from eventpregel.log.plain import class_name
-from eventpregel.replay.playback import NoWriter, Playback, Stop
+from eventpregel.replay.recorder import NoWriter, ReplayRecorder
 from eventpregel.replay.report import Divergence, ReplayReport
 from eventpregel.replay.script import Check, Script
 from eventpregel.replay.verdict import Verdict
 from eventpregel.runtime import bridge
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.children import ChildCall
+from eventpregel.runtime.subgraph_calls import ChildCall
 from eventpregel.runtime.flow import Flow
-from eventpregel.runtime.launch import Result, call_subgraph, child_input, finished_call, new_crew
+from eventpregel.runtime.launch import Result, call_unlogged_subgraph, child_input, finished_call, new_crew
 from eventpregel.runtime.options import Options, merge_configs
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.overlay import Overlay
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import CURRENT, Scope
-from eventpregel.runtime.signals import Paused
+from eventpregel.runtime.signals import Paused, Unrecorded
 
 
 @attrs.define
@@ -76,7 +76,7 @@ class Replayer:
         run = Run(base.program, base.options, base.crew, base.parent)
         session = Session(
             NoWriter(thread),
-            journal=partial(Playback, verdict),
+            recorder=partial(ReplayRecorder, verdict),
             subgraphs=self._child,
             is_experiment=True,
         )
@@ -130,20 +130,20 @@ class Replayer:
         if failure is not None and attempt.node.handler is None:
             verdict.differ("error", "it no longer has an error handler")
             return
-        journal = attempt.journal
-        assert isinstance(journal, Playback)
+        recorder = attempt.recorder
+        assert isinstance(recorder, ReplayRecorder)
         try:
             output = yield from attempt.execute()
         except (Exception, SystemExit) as error:
-            verdict.attempt(attempt, journal, error)
-        except (Stop, BaseExceptionGroup):
-            if not (journal.ran_out or verdict.found):
+            verdict.attempt(attempt, recorder, error)
+        except (Unrecorded, BaseExceptionGroup):
+            if not (recorder.ran_out or verdict.found):
                 raise
         else:
-            verdict.attempt(attempt, journal, output)
+            verdict.attempt(attempt, recorder, output)
             if isinstance(check.body, ev.TaskWrote) and not verdict.found:
                 run.overlay.add(attrs.evolve(task, routes=check.fields["routes"]), output)
-        self.served.append(journal.served)
+        self.served.append(recorder.served)
 
     def _routes(self, run: Run, verdict: Verdict, task: Task, recorded: Any) -> Flow[None]:
         """Take a node's writes and Commands from the recording, and check where they lead."""
@@ -155,7 +155,7 @@ class Replayer:
         token = CURRENT.set(attempt.scope)
         try:
             yield from attempt.route(output)
-        except Stop:
+        except Unrecorded:
             return
         except Exception as error:
             failure = run.codec.encode_error(error.error if isinstance(error, Rejected) else error)
@@ -170,25 +170,25 @@ class Replayer:
     def _child(self, run: Run, parent: Scope, given: Any) -> Flow[Result]:
         """A call of a subgraph: make its checks, then end as the recorded call ended."""
         if run.options.checkpointer is False:
-            return (yield from call_subgraph(run, parent, given))
-        journal = parent.attempt.journal
-        assert isinstance(journal, Playback)
-        verdict = journal.verdict
+            return (yield from call_unlogged_subgraph(run, parent, given))
+        recorder = parent.attempt.recorder
+        assert isinstance(recorder, ReplayRecorder)
+        verdict = recorder.verdict
         run.attach(parent.attempt.run.session)
         tree, output = child_input(run, given)
-        name, _ = journal.claim_child(ChildCall(run, parent.path, tree, by_position=True))
-        child, call = journal.task.children.get(name), journal.check.calls.get(name)
+        name, _ = recorder.subgraphs.claim(ChildCall(run, parent.path, tree, by_position=True))
+        child, call = recorder.task.children.get(name), recorder.check.calls.get(name)
         if child is None:
             if not verdict.was_cut_short:
                 verdict.differ("graph", f"it now calls the subgraph {run.program.name!r}")
-            journal.run_out()
-        journal.met.add(name)
+            recorder.run_out()
+        recorder.met.add(name)
         if call is not None:
             summary = f"the input of the subgraph {run.program.name!r} changed"
             if call.is_new and not verdict.compare(
                 "write", summary, child.input, tree, call.moment
             ):
-                raise Stop
+                raise Unrecorded
             run.overlay.values.update(output.untracked)
             known = len(self.found)
             try:
@@ -196,18 +196,18 @@ class Replayer:
             finally:
                 run.crew.close()
             if len(self.found) > known and any(d.ns.startswith(child.ns) for _, d in self.found):
-                journal.run_out()
-        journal.stop_if_through()
+                recorder.run_out()
+        recorder.stop_if_through()
         if child.values is not None:
             return finished_call(run, child)
-        if call is None and (caught := journal.caught_error(name)) is not None:
+        if call is None and (caught := recorder.subgraphs.caught_error(name)) is not None:
             raise caught
         ending = call and call.ending
         if ending and ending.status == "failed":
             raise run.codec.decode_error(ending.error)
         if ending and ending.status == "paused":
             raise Paused
-        journal.run_out()
+        recorder.run_out()
 
     # Plans, barriers and edits
 

@@ -17,13 +17,15 @@ from eventpregel.replay.diffing import alike, describe_changes, without
 from eventpregel.replay.report import Divergence, What
 from eventpregel.replay.script import Check, Moment
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.calls import EffectCall
+from eventpregel.core.calls import Call
+from eventpregel.core.call_matcher import args_as_logged, differences, is_inside
+from eventpregel.runtime.recorder import logged_args
 from eventpregel.runtime.outputs import PACKAGE_FOLDER, Output
 from eventpregel.runtime.signals import GraphInterrupt
 from eventpregel.runtime.task import what_next
 
 if TYPE_CHECKING:
-    from eventpregel.replay.playback import Playback
+    from eventpregel.replay.recorder import ReplayRecorder
 
 _IMPOSED = ("eventpregel:NodeTimeoutError", "eventpregel:LiveCallError")
 """Failures that come from outside a node, so that replay takes them as given."""
@@ -38,7 +40,9 @@ class Verdict:
         self.found: list[tuple[int, Divergence]] = []
         body = check.body
         stopped = isinstance(body, ev.TaskFailed) and body.error["type"] in _IMPOSED
-        self.was_cut_short = body is None or stopped
+        # Why the engine asked about a call, only the thread's ancestors and earlier runs could say.
+        has_doubted = any(":" in question["scope"] for question in check.questions)
+        self.was_cut_short = body is None or stopped or has_doubted
 
     def differ(
         self,
@@ -63,23 +67,26 @@ class Verdict:
             self.differ(what, summary, expected, actual, moment)
         return agree
 
-    def compared(self, call: EffectCall, args: Tree) -> Tree:
-        """The part of the arguments that counts, for `call` or one that it may repeat."""
-        if call.incidental:
-            args = {name: tree for name, tree in args.items() if name not in call.incidental}
-        return without(args, self.ignore)
+    def compared(self, call: Call, record: EffectRecord) -> tuple[Tree, Tree]:
+        """The part of the arguments that counts: those recorded, and those of `call`."""
+        was, now = (
+            without({n: tree for n, tree in args.items() if n not in call.incidental}, self.ignore)
+            for args in (logged_args(record), args_as_logged(call, record))
+        )
+        return was, now
 
     def changed_call(
-        self, call: EffectCall, missed: Sequence[tuple[str, EffectRecord, Moment]]
+        self, call: Call, missed: Sequence[tuple[str, EffectRecord, Moment]]
     ) -> None:
         """`call` matches no recorded one. Of several candidates, the most similar is shown."""
         _, record, moment = min(
             missed[:50], key=lambda entry: len(describe_changes(entry[1].args, call.args))
         )
         summary = f"the arguments of {call.name}() changed"
-        was, now = self.compared(call, record.args), self.compared(call, call.args)
-        if self.compare("effect", summary, was, now, moment):
-            self.differ("effect", f"the key of a call of {call.name}() changed", moment=moment)
+        if self.compare("effect", summary, *self.compared(call, record), moment):
+            traits = differences(record.traits or {}, call.traits, self.check.thread.counters)
+            what = ", ".join(sorted(traits)) or "the key"
+            self.differ("effect", f"{what} of a call of {call.name}() changed", moment=moment)
 
     def output(self, writes: Sequence[ev.Write], routes: Sequence[ev.Route], now: Output) -> None:
         if self.compare("write", "its writes changed", _written(writes), _written(now.writes)):
@@ -87,28 +94,28 @@ class Verdict:
             self.compare("route", "its routes changed", before, after)
 
     def attempt(
-        self, attempt: Attempt, journal: "Playback", outcome: Output | BaseException
+        self, attempt: Attempt, recorder: "ReplayRecorder", outcome: Output | BaseException
     ) -> None:
         """Judge how a replayed attempt ended, unless it has already diverged on the way."""
-        if self.found or journal.ran_out:
+        if self.found or recorder.ran_out:
             return
-        ended_early = self._ending(attempt, journal, outcome)
+        ended_early = self._ending(attempt, recorder, outcome)
         if ended_early:
             return  # That explains any call that it did not get to.
-        for _, record, moment in journal.missed_effects()[:1]:
+        for _, record, moment in recorder.missed_effects()[:1]:
             self.differ("effect", f"it no longer calls {record.name}()", record.args, moment=moment)
-        for call in journal.missed_subgraphs()[:1]:
+        for call in recorder.missed_subgraphs()[:1]:
             self.differ(
                 "graph", "it no longer calls a subgraph", moment=self.check.calls[call].moment
             )
 
     def _ending(
-        self, attempt: Attempt, journal: "Playback", outcome: Output | BaseException
+        self, attempt: Attempt, recorder: "ReplayRecorder", outcome: Output | BaseException
     ) -> bool:
         """True if the attempt diverged by failing or pausing."""
         body, fields = self.check.body, self.check.fields
         if isinstance(outcome, GraphInterrupt):
-            self._questions(journal)
+            self._questions(recorder)
             if not self.found and not (self.was_cut_short or self.check.questions):
                 self.differ("question", "it now pauses")
             return bool(self.found)
@@ -126,24 +133,23 @@ class Verdict:
             self.differ("error", "it no longer fails", _failure(fields["error"]))
         return False
 
-    def _questions(self, journal: "Playback") -> None:
+    def _questions(self, recorder: "ReplayRecorder") -> None:
         """Questions inside a suspended effect are not asked again, since it is not called."""
         expected = [
             without(question["value"], self.ignore)
             for question in self.check.questions
-            # An at-most-once call asks in the scope `call:tries`.
-            if not journal.is_inside(question["scope"].partition(":")[0], journal.suspended)
+            if not is_inside(recorder.task, question["scope"], recorder.suspended)
         ]
-        for question, _ in journal.asked:
+        for question, _ in recorder.questions.asked:
             value = without(question.value, self.ignore)
             match = next((i for i, other in enumerate(expected) if alike(other, value)), None)
             if match is not None:
                 del expected[match]
-            elif question.id not in journal.task.questions and not self.was_cut_short:
+            elif question.id not in recorder.task.questions and not self.was_cut_short:
                 summary = "its question changed" if expected else "it now asks a question"
                 self.differ("question", summary, expected[0] if expected else MISSING, value)
                 return
-        if expected and not any(asked.aside for asked in journal.asked):
+        if expected and not any(asked.aside for asked in recorder.questions.asked):
             self.differ("question", "it no longer asks", expected[0])
 
     def _error(self, attempt: Attempt, outcome: BaseException) -> None:

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from eventpregel.core.calls import HANDLER
 from eventpregel.core.errors import GraphWarning, InvalidUpdateError, NodeTimeoutError
 from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Task
-from eventpregel.runtime.caching import through_cache
+from eventpregel.runtime.caching import through_cache, uses_cache
+from eventpregel.runtime.calls import Recorder
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.flow import Call, Flow, Join, Request, call_on, current_task
 from eventpregel.runtime.injection import bind, config_for, runtime_for
 from eventpregel.runtime.outputs import Output
@@ -20,15 +23,13 @@ from eventpregel.runtime.program import Action, Glimpse, Node, Router
 from eventpregel.runtime.reading import present
 from eventpregel.runtime.scope import (
     CURRENT,
-    HANDLER,
     Runtime,
     Scope,
 )
-from eventpregel.runtime.signals import GraphBubbleUp, GraphInterrupt, ParentCommand, Paused
+from eventpregel.runtime.signals import Abort, GraphBubbleUp, GraphInterrupt, ParentCommand, Paused
 from eventpregel.runtime.stores import restore_items
 
 if TYPE_CHECKING:
-    from eventpregel.runtime.journal import Journal
     from eventpregel.runtime.run import Run
 
 
@@ -51,7 +52,7 @@ class Attempt:
         self.run, self.task, self.number, self.failure = run, task, number, failure
         self.is_task = is_task  # false for the routers of an edit, which log nothing
         self.is_over = False
-        self._journal: Journal | None = None
+        self._recorder: Recorder | None = None
         self._config: dict[str, Any] | None = None
         self.node: Node = run.program.nodes[task.node]
         self.step = run.frame.step + 1
@@ -61,25 +62,25 @@ class Attempt:
         if (host := run.session.host) is not None:
             own = short_id(f"{host.path}/{task.id}/{self.path}")
             self.path = f"{host.path.partition('/')[0]}/{own}"  # after the enclosing call, if any
-            host.journal.enter(self.path)
+            host.recorder.enter(self.path)
 
     @property
     def scope(self) -> Scope:
         # Not kept, since a cycle would leave every attempt to the garbage collector.
         # A subgraph that keeps no log gives its effects and questions to the task that called it.
         host = self.run.session.host
-        return Scope(self, host.journal if host else None, self.path)
+        return Scope(self, host.recorder if host else None, self.path)
 
     @property
-    def journal(self) -> "Journal":
+    def recorder(self) -> Recorder:
         """Made on first use: most attempts call nothing that needs one."""
-        if self._journal is None:
+        if self._recorder is None:
             with self.run.writer.lock:
-                if self._journal is None:
-                    journal = self.run.session.journal(self.run, self.task, self.number)
-                    journal.lane, journal.is_over = self.lane, self.is_over
-                    self._journal = journal
-        return self._journal
+                if self._recorder is None:
+                    recorder = self.run.session.recorder(self.run, self.task, self.number)
+                    recorder.activity.is_over = self.is_over
+                    self._recorder = recorder
+        return self._recorder
 
     @property
     def config(self) -> dict[str, Any]:
@@ -123,8 +124,6 @@ class Attempt:
         if self.on_loop and action.coroutine is not None:
             call = bind(self, action, action.coroutine, given)
             self.lane = current_task()
-            if self._journal is not None:
-                self._journal.lane = self.lane
             if timeout is None:
                 return Call(call)
             from eventpregel.runtime.loop import within
@@ -150,30 +149,38 @@ class Attempt:
             except GraphBubbleUp as signal:
                 result = self._caught(signal)
             output = yield from self.conclude(result)
-            if self._journal is not None:
+            if self._recorder is not None:
                 yield from self.wait_for_stragglers()
-                if self._journal.refusal is not None:
-                    raise self._journal.refusal
+                if (verdict := self._overruling(None)) is not None:
+                    raise verdict
                 yield from restore_items(self)
         except GeneratorExit:
             raise
         except BaseException as error:
-            refusal = self._journal and self._journal.refusal
-            yield from self._unwind(refusal or error)
-            if refusal:
-                raise refusal from None
+            yield from self._unwind(error)
+            if (verdict := self._overruling(error)) is not None and verdict is not error:
+                raise verdict from verdict.__cause__
             raise
         finally:
             self.is_over = True
-            if self._journal is not None:
-                self._journal.is_over = True
+            if self._recorder is not None:
+                self._recorder.activity.is_over = True
             CURRENT.reset(token)
         if observer is not None and (request := observer.leave(self, result, None)):
             yield request
-        if self._journal is not None and self._journal.asked:
+        if isinstance(self._recorder, CallRecorder) and self._recorder.questions.asked:
             message = f"Node {node.name!r} caught the GraphInterrupt of a question and went on."
             warnings.warn(f"{message} Let it pass, to pause.", GraphWarning, stacklevel=2)
         return output
+
+    def _overruling(self, error: BaseException | None) -> Exception | None:
+        """How the attempt must end, whatever the node made of a call that was stopped."""
+        if error is not None and not _is_from_a_call(error):
+            return None
+        activity = self.recorder.activity
+        if activity.aborted is None and isinstance(error, Abort):  # from a Ray worker, or a host
+            activity.aborted = error.args[0]
+        return activity.aborted or (None if isinstance(error, Paused) else activity.unconfirmed)
 
     def _call_node(self) -> Flow[Any]:
         node = self.node
@@ -181,7 +188,7 @@ class Attempt:
             return (yield self.request(node.handler, self.input()))
         if node.action is None:
             return self.input()
-        if node.cache is not None and self.scope.journal.uses_cache:
+        if node.cache is not None and uses_cache(self.scope):
             return (yield from through_cache(self, node.cache, self._call_action(node.action)))
         return (yield from self._call_action(node.action))
 
@@ -269,9 +276,13 @@ class Attempt:
 
     def _unwind(self, error: BaseException) -> Flow[None]:
         timed_out, observer = isinstance(error, NodeTimeoutError), self.run.observer
-        if timed_out or not isinstance(error, Exception):
+        if timed_out or not _is_from_a_call(error):
             self._stop_stragglers()
         try:
+            if isinstance(error, Paused) and self.on_loop and self.recorder.awaits_claims():
+                from eventpregel.runtime.loop import outwait_coroutines
+
+                yield Call(partial(outwait_coroutines, self, self.recorder.awaits_claims))
             if not timed_out:  # A retry need not wait for them.
                 yield from self.wait_for_stragglers()
         finally:
@@ -279,23 +290,31 @@ class Attempt:
                 yield request
 
     def _stop_stragglers(self) -> None:
-        self.journal.is_stopping = True
-        for job in list(self.journal.in_flight.values()):
+        activity = self.recorder.activity
+        activity.is_stopping = True
+        for job in list(activity.in_flight.values()):
             if job is not None and job is not current_task():
                 call_on(job.get_loop(), job.cancel)
 
     def wait_for_stragglers(self) -> Flow[None]:
         """Let the effects, tasks and subgraphs still running beside the node reach the log."""
-        journal = self.journal
+        activity = self.recorder.activity
         while waiting := [
             done
-            for done, job in list(journal.in_flight.items())
+            for done, job in list(activity.in_flight.items())
             if job is None
             or (job is not current_task() and job.get_loop().is_running() and not job.done())
         ]:
             yield Join(waiting[-1])
-        while journal.loose_ends and not journal.is_stopping:
-            yield from journal.loose_ends.pop()()
+        while activity.loose_ends and not activity.is_stopping:
+            yield from activity.loose_ends.pop()()
+
+
+def _is_from_a_call(error: BaseException) -> bool:
+    """As opposed to a cancellation or an exit, which come from outside."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_from_a_call, error.exceptions))
+    return isinstance(error, Exception | Abort)
 
 
 def needs_loop(name: str) -> TypeError:

@@ -9,8 +9,8 @@ from cachetools import TLRUCache
 
 from eventpregel.core.digest import digest
 from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.calls import Live, Served
-from eventpregel.runtime.effects import Effect
+from eventpregel.runtime.calls import Ending, StartedCall
+from eventpregel.runtime.descriptions import Effect
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.origins import Identity
 from eventpregel.runtime.outputs import encode
@@ -20,7 +20,7 @@ from eventpregel.runtime.scope import Scope
 if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
 
-LOOK_UP = Effect("cache.get")
+LOOK_UP = Effect("cache.get", kind="read_only")
 
 
 class InMemoryCache:
@@ -50,27 +50,32 @@ class InMemoryCache:
                 self._entries.pop(key, None)
 
 
+def uses_cache(scope: Scope) -> bool:
+    """A replay looks up whatever its recording did, with or without a cache of its own."""
+    if scope.recorder.is_replay:
+        return any(record.name == LOOK_UP.name for record in scope.recorder.task.effects.values())
+    return scope.attempt.run.cache is not None
+
+
 def cached(
     scope: Scope, name: str, who: Identity, key: Any, policy: CachePolicy, compute: Flow[Any]
 ) -> Flow[tuple[Any, bool]]:
     """The result and whether it came from the cache. `who` tells apart equal names."""
     run = scope.attempt.run
     cache: InMemoryCache = run.cache
-    tree = encode(scope.journal.codec, key, "the cache key", scope.attempt.node.name)
+    tree = encode(scope.codec, key, "the cache key", scope.attempt.node.name)
     entry = (name, who.text, digest(tree))
     call = LOOK_UP.call(scope, (), {"name": name, "key": entry[2]})
-    opened = yield from scope.journal.open(call)
-    is_first_attempt = isinstance(opened, Live)
-    if isinstance(opened, Live):
-        hit = encode(scope.journal.codec, cache._get(entry), "the cached result", name)
-        yield from scope.journal.close(opened, "returned", hit)
-        opened = Served("returned", hit)
-    found = scope.journal.codec.decode(opened.value)
-    if found:
+    opened = yield from scope.recorder.begin(call, scope.position())
+    if isinstance(opened, StartedCall):
+        hit = encode(scope.codec, cache._get(entry), "the cached result", name)
+        yield from scope.recorder.end(opened, Ending("returned", hit))
+    else:
+        hit = opened.value
+    if found := scope.codec.decode(hit):
         return found[0], True
     result = yield from compute
-    # An answer is for its own thread only, and so is a result that may rest on one.
-    if is_first_attempt or not (scope.journal.is_replay or scope.journal.may_have_asked()):
+    if scope.recorder.may_cache(is_first_attempt=isinstance(opened, StartedCall)):
         cache._set(entry, result, policy.ttl, who.holds)
     return result, False
 

@@ -16,7 +16,7 @@ from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Commit, Flow
 from eventpregel.runtime.launch import holding, new_crew, take_thread, when_free
-from eventpregel.runtime.opening import caller_metadata, settle
+from eventpregel.runtime.opening import caller_metadata, meet_ancestors, settle
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.program import Program
@@ -63,6 +63,7 @@ def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
     take_thread(run)
     writer, ns = run.writer, run.options.ns
     assert isinstance(writer, LogWriter)
+    head = writer.thread.offset
     if (place := older_checkpoint(run)) is not None:
         paused = next(checkpoints.pauses(writer.ledger, ns, place), None)
         tasks = paused.frames[ns].tasks.values() if paused and ns in paused.frames else ()
@@ -71,6 +72,7 @@ def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
             writer.branch(place.thread, paused.offset, "cut", caller_metadata(run))
         else:
             writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
+    meet_ancestors(run, head)  # A router of an experiment must not reach the real store.
     run.program = locate(writer.thread, ns)
     run.attach(run.session, ns)
     run.enter(writer.thread.frames[ns])

@@ -64,7 +64,7 @@ def _log_ending(run: Run, error: BaseException, failed: bool) -> bool:
             if run.parent is not None:
                 return False  # The root run first finds out what reached the log.
             writer.resync()
-        stored = run.codec.encode_error(error) if failed else None
+        stored = run.encode_error(error) if failed else None
         writer.append(RunEnded(run.ns, "failed" if failed else "cancelled", stored))
     except LogError:
         return False  # The log itself has failed, and `error` is the one to report.

@@ -12,11 +12,10 @@ import attrs
 from eventpregel.core.ids import new_seed
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.caching import cached
-from eventpregel.runtime.calls import EffectCall, Live, Served
+from eventpregel.core import calls
+from eventpregel.runtime.calls import Position, RecordedResult, StartedCall
+from eventpregel.runtime.descriptions import SELF, Effect, describe
 from eventpregel.runtime.effects import (
-    SELF,
-    Effect,
-    describe,
     is_async_callable,
     perform,
     unwrap,
@@ -72,7 +71,7 @@ class _Task:
         scope = require_scope(f"The task {self.effect.name}()")
         # Identified now, in the caller's order, whatever order the tasks then run in.
         call = self.effect.call(scope, args, kwargs)
-        flow = self._run(scope, call, args, kwargs)
+        flow = self._run(scope, call, args, kwargs, scope.is_in_order())
         if current_task() is None:
             return self._on_thread(scope, flow)
         import asyncio
@@ -111,43 +110,44 @@ class _Task:
             raise
         return future
 
-    def _run(self, scope: Scope, call: EffectCall, args: Any, kwargs: Any) -> Flow[Any]:
-        if scope.attempt.journal.is_stopping or scope.attempt.run.is_cancelled():
+    def _run(self, scope: Scope, call: calls.Call, args: Any, kwargs: Any, in_order: bool) -> Flow[Any]:
+        if scope.attempt.recorder.activity.is_stopping or scope.attempt.run.is_cancelled():
             raise Cancelled
-        let_go = yield from scope.journal.hold(call.id)
+        let_go = yield from scope.recorder.activity.hold(call.id)
         try:
-            return (yield from self._attempts(scope, call, args, kwargs))
+            return (yield from self._attempts(scope, call, args, kwargs, in_order))
         finally:
             let_go()
 
-    def _attempts(self, scope: Scope, call: EffectCall, args: Any, kwargs: Any) -> Flow[Any]:
-        journal, run, number = scope.journal, scope.attempt.run, 1
+    def _attempts(self, scope: Scope, call: calls.Call, args: Any, kwargs: Any, in_order: bool) -> Flow[Any]:
+        recorder, run, number = scope.recorder, scope.attempt.run, 1
+        position = Position(recorder.activity.strand(), in_order)
         while True:
-            opened = yield from journal.open(call)
+            opened = yield from recorder.begin(call, position)
             try:
-                if not isinstance(opened, Live):
+                if not isinstance(opened, StartedCall):
                     # A logged failure may have tries left, if a crash came before the next.
-                    number = journal.tries(call)
-                    return unwrap(journal, call, opened)
-                body = self._body(*self.effect.copies(journal.codec, call, args, kwargs), call)
-                tree = yield from perform(scope, opened, body)
+                    number = opened.tries
+                    return unwrap(scope, call, opened)
+                call = opened.call
+                body = self._body(*self.effect.copies(scope.codec, call, args, kwargs), call)
+                tree = yield from perform(scope, opened, body, self.effect.watch(args))
             except (GraphBubbleUp, *NOT_THE_NODES_FAULT):
                 raise
             except Exception as error:
-                delay = None if journal.is_replay else retry_delay(self.retry, error, number)
-                if delay is None or (isinstance(opened, Served) and opened.outcome != "raised"):
+                delay = None if recorder.is_replay else retry_delay(self.retry, error, number)
+                if delay is None:
                     raise
-                journal.retry(error, call.id)
+                recorder.retry(call.id, recorder.activity.causes(error))
                 if not (yield from wait_to_retry(run, delay)):
                     raise Cancelled from error
                 number += 1
             else:
-                run.streams.emit(
-                    "updates", functools.partial(_update, journal.codec, self.name, tree)
-                )
-                return unwrap(journal, call, Served("returned", tree))
+                update = functools.partial(_update, scope.codec, self.name, tree)
+                run.streams.emit("updates", update)
+                return unwrap(scope, call, RecordedResult("returned", tree))
 
-    def _body(self, args: list[Any], kwargs: dict[str, Any], call: EffectCall) -> Request:
+    def _body(self, args: list[Any], kwargs: dict[str, Any], call: calls.Call) -> Request:
         body: Callable[[], Any] = functools.partial(self.function, *args, **kwargs)
         if self.timeout is not None:
             from eventpregel.runtime.loop import within
@@ -186,7 +186,7 @@ def _after(turn: Future[None] | None, flow: Flow[Any]) -> Flow[Any]:
 
 def _take_slot(scope: Scope) -> Future[None]:
     """A caller lends its own slot while it has tasks out, and the last to end hands one back."""
-    with scope.journal.writer.lock:
+    with scope.recorder.run.writer.lock:
         scope.spawned += 1
         if scope.spawned > 1:
             return scope.attempt.run.slots.take()
@@ -198,11 +198,11 @@ def _take_slot(scope: Scope) -> Future[None]:
 def _track(scope: Scope, turn: Future[None] | None, job: Any) -> Callable[[Any], None]:
     """Keep the attempt open for a task. Returns what to call when the task has ended."""
     done: Future[None] = Future()
-    in_flight = scope.attempt.journal.in_flight
+    in_flight = scope.attempt.recorder.activity.in_flight
     in_flight[done] = job
 
     def release(_: object) -> None:
-        with scope.journal.writer.lock:
+        with scope.recorder.run.writer.lock:
             scope.spawned -= 1
             others = scope.spawned
         if others:
@@ -218,15 +218,15 @@ def _track(scope: Scope, turn: Future[None] | None, job: Any) -> Callable[[Any],
 
 
 class _Decorator:
-    def __init__(self, name: str | None, ignore: Collection[str], **policies: Any) -> None:
-        self._name, self._ignore, self._policies = name, ignore, policies
+    def __init__(self, name: str | None, options: dict[str, Any], **policies: Any) -> None:
+        self._name, self._options, self._policies = name, options, policies
 
     @overload
     def __call__(self, function: Callable[P, Awaitable[R]]) -> Callable[P, TaskFuture[R]]: ...
     @overload
     def __call__(self, function: Callable[P, R]) -> Callable[P, TaskFuture[R]]: ...
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        effect = describe(function, self._name, ignore=self._ignore)
+        effect = describe(function, self._name, **self._options)
         name = self._name or effect.name.rpartition(".")[2]
         identity = identity_of(function)
         if identity.holds:  # A task may run in another process, where addresses mean nothing.
@@ -257,6 +257,7 @@ def task(
     *,
     name: str | None = ...,
     ignore: Collection[str] = ...,
+    read_only: bool = ...,
     retry_policy: Retries = ...,
     cache_policy: CachePolicy | None = ...,
     timeout: Timeout = ...,
@@ -267,18 +268,19 @@ def task(
     *,
     name: str | None = None,
     ignore: Collection[str] = (),
+    read_only: bool = False,
     retry_policy: Retries = None,
     cache_policy: CachePolicy | None = None,
     timeout: Timeout = None,
 ) -> Any:
     """Make a function start at once, beside the node that calls it, and return a future.
 
-    Like an effect, it is served from the log once it has returned, and the arguments named in
-    `ignore` are neither logged nor part of its identity.
+    Like an effect, it is served from the log once it has returned. `ignore` and `read_only` are as
+    for `effect`.
     """
     decorator = _Decorator(
         name,
-        ignore,
+        {"ignore": ignore, "kind": "read_only" if read_only else "ordinary"},
         retry=retry_policies(retry_policy),
         cache=cache_policy,
         timeout=timeout_policy(timeout),

@@ -6,10 +6,11 @@ from typing import Any
 
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import UnknownInterruptError
+from eventpregel.core.ids import uuid_text
 from eventpregel.core.projection import Frame, Projection, Task, Waiting
 from eventpregel.core.trees import Codec
 from eventpregel.runtime.outputs import encode
-from eventpregel.runtime.questions import shown
+from eventpregel.runtime.interrupt_matcher import shown
 from eventpregel.runtime.scope import require_scope
 
 _ID = re.compile("[0-9a-f]{32}")
@@ -19,8 +20,8 @@ def interrupt(value: Any, *, bind: bool = True, response_schema: Any = None) -> 
     """Pause the run with `value` as a question, and return the answer once there is one.
 
     On resuming, the node runs again from its start. The answer belongs to the question that was
-    shown: if the node now asks something else, the run raises `QuestionChangedError`, unless the
-    state was edited meanwhile or `bind` is false.
+    shown: if the node now asks something else, the thread waits on that, unless the answer itself
+    brought the edit that changed it, or `bind` is false.
 
     `response_schema` describes the answer: a JSON Schema, which is only shown; or a type, which
     pydantic validates the answer into. An invalid answer raises, and the question stays open.
@@ -28,7 +29,7 @@ def interrupt(value: Any, *, bind: bool = True, response_schema: Any = None) -> 
     scope = require_scope("interrupt()")
     if not scope.attempt.is_task:
         raise RuntimeError("A router cannot call interrupt() during update_state. Ask in a node.")
-    codec = scope.journal.codec
+    codec = scope.codec
     question = encode(codec, value, "interrupt", scope.attempt.node.name)
     adapter = None
     if response_schema is not None and not isinstance(response_schema, dict):
@@ -36,11 +37,16 @@ def interrupt(value: Any, *, bind: bool = True, response_schema: Any = None) -> 
 
         adapter = TypeAdapter(response_schema)
     schema = codec.encode(adapter.json_schema() if adapter else response_schema)
-    answer = codec.decode(scope.journal.ask(scope.path, question, bind=bind, schema=schema))
+    aside = scope.is_in_coroutine_of_its_own()
+    given = scope.recorder.ask(scope.path, question, schema, bind=bind, aside=aside)
+    if given.branch and scope.idempotency_key is not None:
+        # Another branch may have answered otherwise, and go on to make another payment.
+        scope.idempotency_key = uuid_text(f"{scope.idempotency_key}/{given.branch}")
+    answer = codec.decode(given.value)
     try:
         return adapter.validate_python(answer) if adapter else answer
     except ValueError as error:
-        scope.journal.refuse_answer(scope.path, question, error)
+        scope.recorder.refuse_answer(scope.path, question, error, aside=aside)
 
 
 def listed(

@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 from eventpregel.core.deltas import same
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.trees import TAG, Tree
-from eventpregel.runtime.calls import EffectCall
+from eventpregel.core.calls import Call
 
 _WRITES: Final = ("store.put", "store.delete", "PutOp")
 _PLACES: Final = frozenset({"namespace", "namespace_prefix", "match_conditions"})
@@ -36,19 +36,19 @@ class Writes:
         self._made: set[Address] = set()  # by calls that were not served
         self._last: dict[Address, tuple[str, BaseException | None]] = {}
 
-    def before(self, call: EffectCall) -> str:
+    def before(self, call: Call) -> str:
         """Stands for the writes to what this call addresses, whatever their order."""
         marks = (self._marks.get(address, 0) for address, _ in _touched(call.name, call.args))
         return "".join(f"{mark:016x}" for mark in marks if mark)
 
-    def must_precede(self, call: EffectCall, caller: object) -> bool:
+    def must_precede(self, call: Call, caller: object) -> bool:
         """Whether any of those writes is the caller's own, or was made and not served."""
         return any(
             address in self._made or caller in self._callers.get(address, ())
             for address, _ in _touched(call.name, call.args)
         )
 
-    def add(self, call: EffectCall, caller: object, handled: BaseException | None) -> list[str]:
+    def add(self, call: Call, caller: object, handled: BaseException | None) -> list[str]:
         """Returns the writes that it undoes: those it replaces, from before the handled error."""
         for place in _places(call):
             self._marks[place] = self._marks.get(place, 0) ^ int(call.id, 16)
@@ -60,11 +60,11 @@ class Writes:
         self._last.update(dict.fromkeys(written, (call.id, None if undone else handled)))
         return undone
 
-    def make(self, call: EffectCall) -> None:
+    def make(self, call: Call) -> None:
         self._made.update(_places(call))
 
 
-def stood_until(call: EffectCall, undone: list[str], effects: Mapping[str, EffectRecord]) -> bool:
+def stood_until(call: Call, undone: list[str], effects: Mapping[str, EffectRecord]) -> bool:
     """Whether no other scope of the task replaced those writes before `call` did."""
     last = {
         address: other
@@ -75,7 +75,11 @@ def stood_until(call: EffectCall, undone: list[str], effects: Mapping[str, Effec
     return {last[each] for each in _written_by(call.name, call.args) if each in last} == {*undone}
 
 
-def _places(call: EffectCall) -> set[Address]:
+def is_read(call: Call) -> bool:
+    return not _written_by(call.name, call.args)
+
+
+def _places(call: Call) -> set[Address]:
     """The items that a call writes, and their namespaces."""
     places = set(_written_by(call.name, call.args))
     for labels, _ in list(places):
@@ -84,7 +88,7 @@ def _places(call: EffectCall) -> set[Address]:
 
 
 def replaced(
-    effects: Mapping[str, EffectRecord], is_current: Callable[[str, EffectRecord], bool]
+    effects: Mapping[str, EffectRecord], is_current: Callable[[str, str], bool]
 ) -> Iterator[tuple[Write, Write]]:
     """This attempt's last writes that do not stand, each with the task's write that came after."""
     wanted: dict[Address, Write] = {}
@@ -95,7 +99,7 @@ def replaced(
                 standing[address] = Write(call, args)
                 outer = effects.get(record.scope)
                 is_repair = outer is not None and outer.name.startswith("store.")
-                if not is_repair and is_current(call, record):
+                if not is_repair and is_current(call, record.scope):
                     wanted[address] = standing[address]
     for address, write in wanted.items():
         # A subgraph that keeps no log, whose scopes have a slash, may have another store.

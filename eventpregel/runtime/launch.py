@@ -22,9 +22,9 @@ from eventpregel.core.trees import Tree
 from eventpregel.log.eventlog import EventLog, ledger_of
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime import bridge
-from eventpregel.runtime.children import ChildCall
+from eventpregel.runtime.subgraph_calls import ChildCall
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.crew import Crew, ThreadCrew
-from eventpregel.runtime.effects import in_flight
 from eventpregel.runtime.ending import execute
 from eventpregel.runtime.flow import Flow, Sleep
 from eventpregel.runtime.interrupts import listed
@@ -41,7 +41,7 @@ from eventpregel.runtime.program import Program
 from eventpregel.runtime.reading import Reader, ResultReader
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
-from eventpregel.runtime.signals import GraphBubbleUp, ParentCommand, Paused
+from eventpregel.runtime.signals import Abort, GraphBubbleUp, ParentCommand, Paused
 from eventpregel.runtime.streams import Listener
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ def take_thread(run: Run) -> None:
     else:
         run.writer = Writer(Projection(""))
     is_experiment = run.writer.thread.is_experiment
-    run.attach(Session(run.writer, options.durability, options.tap, is_experiment=is_experiment))
+    run.attach(Session(run.writer, options.durability, is_experiment=is_experiment))
 
 
 @contextmanager
@@ -200,43 +200,54 @@ def _nested(run: Run, parent: Scope, given: Any) -> Flow[Result]:
     return (yield from call(run, parent, given))
 
 
-def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
-    outer, journal = parent.attempt.run, parent.attempt.journal
-    journal.check_open(journal.is_over)
-    run.call_number = journal.note_call()
-    with in_flight(journal, is_async=run.crew.is_async), ExitStack() as cleanup:
-        run.attach(outer.session)
+@contextmanager
+def _calling(run: Run, parent: Scope) -> Iterator[ExitStack]:
+    activity = parent.attempt.recorder.activity
+    with activity.running(is_async=run.crew.is_async), ExitStack() as cleanup:
+        run.attach(parent.attempt.run.session)
         cleanup.callback(run.crew.close)
         cleanup.callback(run.streams.unwatch)
-        if outer.writer.durable and run.options.checkpointer is False:
-            _open_unlogged(run, parent, given)
-            return (yield from _finish(run))
+        try:
+            yield cleanup
+        except Exception:
+            if activity.aborted is not None:  # The caller must not take that for a failure.
+                raise Abort(activity.aborted) from None
+            raise
+
+
+def call_unlogged_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
+    with _calling(run, parent):
+        _open_unlogged(run, parent, given)
+        return (yield from _finish(run))
+
+
+def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
+    recorder = parent.attempt.recorder
+    assert isinstance(recorder, CallRecorder)
+    recorder.check_open(recorder.activity.is_over)
+    if recorder.writer.durable and run.options.checkpointer is False:
+        return (yield from call_unlogged_subgraph(run, parent, given))
+    with _calling(run, parent) as cleanup:
         tree, output = child_input(run, given)
         # One that remembers has a state for each position.
         by_position = parent.attempt.node.is_subgraph or run.options.checkpointer is True
         new = ChildCall(run, parent.path, tree, parent.is_in_order(), by_position)
-        yield from journal.give_way(new)
-        call, takes_over = journal.claim_child(new)
-        cleanup.callback((yield from journal.hold(call)))
-        child = journal.task.children.get(call)
+        call, displaced = recorder.subgraphs.claim(new)
+        cleanup.callback((yield from recorder.activity.hold(call)))
+        child = recorder.task.children.get(call)
         if child is not None and child.values is not None:
-            journal.note_action(run.call_number)
             return finished_call(run, child)
-        if (caught := journal.caught_error(call)) is not None:
-            journal.note_failed_child(call, caught)
-            raise caught
-        if child is not None:  # Something may have come of it in an earlier attempt.
-            journal.note_action(run.call_number)
-        _open_child(run, parent, call, tree, output, takes_over)
         try:
-            result = yield from _finish(run)
+            if (caught := recorder.subgraphs.caught_error(call)) is not None:
+                raise caught
+            recorder.check_may_call_subgraph(parent.path, call)
+            _open_child(run, parent, call, tree, output, displaced)
+            return (yield from _finish(run))
         except GraphBubbleUp:
             raise
         except Exception as error:
-            journal.note_failed_child(call, error)
+            recorder.activity.blame([call], error)
             raise
-        journal.note_action(run.call_number)
-        return result
 
 
 def finished_call(run: Run, child: Child) -> Result:
@@ -262,17 +273,18 @@ def _open_unlogged(run: Run, parent: Scope, given: Any) -> None:
             # Unlike a fingerprint, these outlast most changes to the graph.
             graph = run.program.name, *islice(run.program.nodes, 2)
             what = digest(run.codec.encode([graph, given]))
-    path = f"{parent.path}/{what}/{parent.journal.count(parent.path, what)}"
+    path = f"{parent.path}/{what}/{parent.recorder.count(parent.path, what)}"
     writer = Writer(Projection("", seed=long_id(f"{attempt.task.id}/{path}")))
-    host = Scope(attempt, parent.journal, path)
-    session = Session(writer, host=host, is_experiment=attempt.run.session.is_experiment)
+    host = Scope(attempt, parent.recorder, path)
+    outer = attempt.run.session
+    session = Session(writer, fork=outer.fork, host=host, is_experiment=outer.is_experiment)
     run.attach(session, attempt.run.frame.child_ns(attempt.task))
     run.streams.watch()
     start(run, *child_input(run, given))
 
 
 def _open_child(
-    run: Run, parent: Scope, call: str, tree: Tree, output: Output, takes_over: bool
+    run: Run, parent: Scope, call: str, tree: Tree, output: Output, displaced: list[str]
 ) -> None:
     outer, task = parent.attempt.run, parent.attempt.task
     child, persistent = task.children.get(call), run.options.checkpointer is True
@@ -284,10 +296,10 @@ def _open_child(
     with run.writer.lock:
         run.streams.watch()
         if child is None:
-            start(run, tree, output, **nested)
+            start(run, tree, output, displaces=displaced, **nested)
         else:
             run.overlay.values.update(output.untracked)
-            resume_nested(run, takes_over=takes_over, **nested)
+            resume_nested(run, **nested)
 
 
 def _persistent_ns(parent: Scope, ns: str) -> str:

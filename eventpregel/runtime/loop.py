@@ -1,17 +1,23 @@
 """What a run needs from asyncio. Imported only by async runs, since asyncio is slow to load."""
 
 import asyncio
+import gc
 import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from eventpregel.core.errors import NodeTimeoutError
 from eventpregel.runtime.crew import Crew
 from eventpregel.runtime.flow import Call, Flow, Join, Request, adrive, call_on, drive
 from eventpregel.runtime.policies import TimeoutPolicy
+from eventpregel.runtime.scope import CURRENT
+
+_PATIENCE: Final = 30.0
+"""Seconds to wait for a paused node's other coroutines, one of which may run for ever."""
 
 
 class LoopCrew(Crew):
@@ -62,6 +68,23 @@ class LoopCrew(Crew):
             raise cancelled
         result = job.result()
         return await result if inspect.iscoroutine(result) else result
+
+
+async def outwait_coroutines(attempt: object, is_needed: Callable[[], bool]) -> None:
+    """`gather` raises at its first pause, and leaves the node's other coroutines running."""
+    deadline = time.monotonic() + _PATIENCE
+    while is_needed() and time.monotonic() < deadline:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        if not (own := [task for task in tasks if _attempt_of(task) is attempt]):
+            return
+        await asyncio.wait(own, timeout=0.05)
+
+
+def _attempt_of(task: asyncio.Task[Any]) -> object:
+    # `Task.get_context` came with Python 3.12.
+    context = next((part for part in gc.get_referents(task) if type(part) is Context), None)
+    scope = context.get(CURRENT) if context is not None else None
+    return scope and scope.attempt
 
 
 async def within(

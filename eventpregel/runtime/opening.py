@@ -1,7 +1,10 @@
 """How a run begins: take the thread, go back if asked, and log the input, command or answers."""
 
 import warnings
+from functools import partial
 from typing import Any
+
+import attrs
 
 from eventpregel.core.barrier import Rejected, step_after
 from eventpregel.core.commands import MISSING, START, Command
@@ -10,12 +13,14 @@ from eventpregel.core.errors import (
     GraphWarning,
     ThreadBusyError,
 )
-from eventpregel.core.events import InterruptAnswered, RunStarted, VersionsBumped
+from eventpregel.core.events import Branched, InterruptAnswered, RunStarted, VersionsBumped
 from eventpregel.core.packing import Packer, slot
+from eventpregel.core.secrets import hide_credentials
 from eventpregel.core.trees import Tree
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.changes import check_graph
+from eventpregel.runtime.forks import Fork, WhatIf
 from eventpregel.runtime.interrupts import match_answers
 from eventpregel.runtime.outputs import Output, complain, encode
 from eventpregel.runtime.rewinding import go_back, older_checkpoint
@@ -25,6 +30,9 @@ from eventpregel.runtime.run import Run
 def caller_metadata(run: Run) -> dict[str, Tree]:
     if not run.writer.durable or run.parent is not None:
         return {}
+    for named in run.config.get("metadata") or {}, run.configurable:
+        for secret in hide_credentials({k: v for k, v in named.items() if type(v) is str})[1]:
+            run.writer.secrets.learn(secret)
     return encode_metadata(run.config.get("metadata"), run.codec)
 
 
@@ -41,14 +49,33 @@ def open_root(run: Run, given: Any) -> None:
     head, place = writer.thread.offset, older_checkpoint(run)
     if place is not None:
         go_back(run, place, resume, caller_metadata(run))
-    if (tap := run.options.tap) is not None and isinstance(writer, LogWriter):
-        tap.prepare(writer.ledger, writer.lineage(head))
+    meet_ancestors(run, head)
     run.enter(writer.thread.root)
     settle(run, inherited=True)
     if given is None or isinstance(given, Command):
         _go_on(run, given, redo=place is not None and given is None, head=head)
     else:
         start(run, *prepare_input(run, given))
+
+
+def meet_ancestors(run: Run, head: int) -> None:
+    """`head` is the thread's last committed offset."""
+    writer, what_if = run.writer, run.options.what_if
+    if not isinstance(what_if, WhatIf | None):
+        raise TypeError(f"what_if takes a WhatIf(...), not {what_if!r}.")
+    if isinstance(writer, LogWriter):
+        fork = Fork(writer.ledger, partial(writer.lineage, head), what_if)
+        run.session = attrs.evolve(run.session, fork=fork)
+        if not (what_if or writer.thread.is_experiment):
+            return
+        if head >= 0 and writer.ledger.locate(writer.thread.thread, 0)[2] == Branched.kind:
+            fork.prepare(run.codec, is_experiment=writer.thread.is_experiment)
+            return
+    if what_if is not None:
+        raise ValueError(
+            "what_if is for a fork, and this is a real thread, on which the run would count."
+            " Make one with log.fork(thread, into=name), and run that."
+        )
 
 
 def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> None:
@@ -72,13 +99,16 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> 
     if redo:
         redone = writer.thread.frames[run.options.ns]
         writer.append(VersionsBumped(redone.ns, step_after(redone, "fork"), source="fork"))
+    edits = writer.thread.edits
     settle(run)
     for (asker, task, question), answer in answers:
         tree, lane = writer.pack(
             encode(run.codec, answer, "resume", None), slot("answer", task.node)
         )
         place = asker.ns, asker.step + 1, task.id, task.node
-        writer.append(InterruptAnswered(*place, question.id, tree, frame.metadata, lane))
+        # Whoever edits as they answer knows what that makes of the question, if it was current.
+        bound = not (question.edits == edits < writer.thread.edits)
+        writer.append(InterruptAnswered(*place, question.id, tree, frame.metadata, lane, bound))
     run.streams.resumed()
 
 
@@ -174,7 +204,7 @@ def _append_start(run: Run, graph: str, mode: Any, **fields: Any) -> None:
             before=list(options.before),
             after=list(options.after),
             metadata=caller_metadata(run),
-            what_if=run.options.tap is not None,
+            what_if=run.options.what_if is not None,
             **fields,
         )
     )

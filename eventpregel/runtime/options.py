@@ -8,7 +8,7 @@ import attrs
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.records import thread_name
 from eventpregel.runtime import bridge
-from eventpregel.runtime.calls import Tap
+from eventpregel.runtime.forks import WhatIf
 from eventpregel.runtime.program import Executor, Reads
 from eventpregel.runtime.scope import Config, Scope
 
@@ -64,7 +64,7 @@ class Options:
     store: Any = None
     cache: Any = None
     executor: Executor | None = None
-    tap: Tap | None = None
+    what_if: WhatIf | None = None
     before: Collection[str] = ()
     after: Collection[str] = ()
     durability: Durability = attrs.field(default="sync")

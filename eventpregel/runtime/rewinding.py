@@ -79,7 +79,7 @@ def _refuse_repeat(run: Run, writer: LogWriter, since: int, answers: Mapping[str
         if isinstance(body := ledger.body(row), InterruptAnswered) and body.id in answers:
             given.add((body.id, digest(resolve(body, ledger.project(name, row[1]))["answer"])))
     again = {(key, digest(encode(run.codec, a, "resume", None))) for key, a in answers.items()}
-    if again <= given and run.options.tap is None:
+    if again <= given and not writer.thread.is_experiment:
         raise UnknownInterruptError(
             f"Thread {name!r} has already had this very answer to question {min(answers)!r}. To run"
             " on from it again, fork the thread at the question, and answer the fork."

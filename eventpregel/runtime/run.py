@@ -13,13 +13,14 @@ from eventpregel.core.events import (
 )
 from eventpregel.core.ids import new_seed
 from eventpregel.core.projection import Frame, Task
-from eventpregel.core.trees import Codec
+from eventpregel.core.trees import Codec, Tree
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
-from eventpregel.runtime.calls import Tap
+from eventpregel.runtime.calls import Recorder
 from eventpregel.runtime.crew import Crew, Slots
 from eventpregel.runtime.flow import Commit, Flow
-from eventpregel.runtime.journal import Journal
+from eventpregel.runtime.forks import Fork
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.options import Durability, Options
 from eventpregel.runtime.overlay import Overlay
 from eventpregel.runtime.program import Executor, Program
@@ -36,9 +37,9 @@ class Session:
 
     writer: Writer
     durability: Durability = "sync"
-    tap: Tap | None = None
+    fork: Fork | None = None
     host: Scope | None = None  # of a subgraph that keeps no log: the task that called it
-    journal: "Callable[[Run, Task, int], Journal]" = Journal
+    recorder: "Callable[[Run, Task, int], Recorder]" = CallRecorder
     subgraphs: "Callable[[Run, Scope, Any], Flow[Any]] | None" = None  # in place of running them
     is_experiment: bool = False  # a replay, or a run of a fork that is not live
 
@@ -67,7 +68,6 @@ class Run:
         self.observer: Observer | None = None
         self.has_begun = self.is_new_turn = self.is_failing = self.was_cancelled = False
         self.is_needless = False  # its thread was done already, so it logs nothing
-        self.call_number = 0  # of a subgraph, among the calls of its caller's attempt
 
     def attach(self, session: Session, ns: str = "") -> None:
         self.session, self.writer, self.ns = session, session.writer, ns
@@ -135,10 +135,13 @@ class Run:
             else:
                 templates.clear()
 
+    def encode_error(self, error: BaseException) -> Tree:
+        return self.writer.scrub(self.codec.encode_error(error))
+
     def reject(self, rejected: Rejected) -> Exception:
         """Log that writes were refused, which reopens their tasks. Returns the reason."""
         tasks = {task.id: task.node for task in rejected.tasks if task.id in self.frame.tasks}
-        error = self.codec.encode_error(rejected.error)
+        error = self.encode_error(rejected.error)
         where = self.ns, self.frame.step + 1
         self.writer.append(
             WritesRejected(*where, list(tasks), list(tasks.values()), rejected.keys, error)

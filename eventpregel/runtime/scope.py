@@ -1,6 +1,7 @@
 """Where running code is: which task, and which effect within it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Final, Generic, NoReturn, Protocol, TypeAlias
@@ -8,20 +9,18 @@ from typing import TYPE_CHECKING, Any, Final, Generic, NoReturn, Protocol, TypeA
 import attrs
 from typing_extensions import TypeVar
 
+from eventpregel.core.trees import Codec
+from eventpregel.runtime.calls import Position, Recorder, StartedCall
 from eventpregel.runtime.flow import Request, current_task
 
 if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
     from eventpregel.runtime.items import Writes
-    from eventpregel.runtime.journal import Journal
 
 ContextT = TypeVar("ContextT", default=Any)
 
 Config: TypeAlias = Mapping[str, Any]
 StreamWriter: TypeAlias = Callable[[Any], None]
-
-HANDLER: Final = "handler"
-"""The scope of a node's error handler."""
 
 SCOPE_KEY: Final = "__eventpregel_scope"
 """In a node's `configurable`, so that passing the config on also works across bare threads."""
@@ -86,47 +85,72 @@ class Scope:
     """A task, or an effect within one. Calls and questions are counted per scope."""
 
     __slots__ = (
-        "_journal",
+        "_recorder",
         "attempt",
         "idempotency_key",
+        "may_reach_out",
         "path",
         "spawned",
         "thread",
-        "to_retry",
         "written",
     )
 
     def __init__(
         self,
         attempt: "Attempt",
-        journal: "Journal | None" = None,
+        recorder: Recorder | None = None,
         path: str = "",
         idempotency_key: str | None = None,
+        *,
+        may_reach_out: bool = False,
     ) -> None:
-        self.attempt, self._journal, self.path = attempt, journal, path
-        self.idempotency_key = idempotency_key
+        self.attempt, self._recorder, self.path = attempt, recorder, path
+        self.idempotency_key, self.may_reach_out = idempotency_key, may_reach_out
         self.spawned = 0  # @task calls that have not ended
         self.thread = get_ident()
         self.written: Writes | None = None  # to the store
-        self.to_retry: list[Any] | None = None  # the calls and keys of a `ToolNode` that raised
+
+    def within(self, started: StartedCall) -> "Scope":
+        """The scope of a call that this one makes."""
+        where = self.attempt, self.recorder, started.call.id, started.idempotency_key
+        return Scope(*where, may_reach_out=not started.is_isolated)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = CURRENT.set(self)
+        try:
+            yield
+        finally:
+            CURRENT.reset(token)
+
+    def is_in_coroutine_of_its_own(self) -> bool:
+        """Whether the caller is a coroutine beside the node's, and so may overtake another."""
+        return self.attempt.lane is not None and current_task() not in (None, self.attempt.lane)
 
     def is_in_order(self) -> bool:
         """Whether the caller is this scope's own code, not a thread or coroutine beside it."""
         return self.thread == get_ident() and current_task() in (None, self.attempt.lane)
 
+    def position(self) -> Position:
+        return Position(self.recorder.activity.strand(), self.is_in_order())
+
     @property
-    def journal(self) -> "Journal":
+    def recorder(self) -> Recorder:
         """Where its effects and questions go: by default, to its own attempt's."""
-        return self._journal or self.attempt.journal
+        return self._recorder or self.attempt.recorder
+
+    @property
+    def codec(self) -> Codec:
+        return self.recorder.run.codec
 
     @property
     def is_isolated(self) -> bool:
-        """Whether this code belongs to an experiment, and to no call that it was allowed to make."""
-        return self.attempt.run.session.is_experiment and self.idempotency_key is None
+        """Whether this code belongs to an experiment, and to no call that it was allowed."""
+        return self.attempt.run.session.is_experiment and not self.may_reach_out
 
     def abort(self, error: Exception) -> NoReturn:
         """Fail the task and its callers with `error`, whatever their code catches."""
-        self.journal.abort(error)
+        self.attempt.recorder.activity.abort(error)
 
     def __deepcopy__(self, memo: object) -> "Scope":
         return self

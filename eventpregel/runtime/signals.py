@@ -14,6 +14,10 @@ class Abort(BaseException):
     """Unwinds an attempt that must not go on, past any `except Exception` of the node's own."""
 
 
+class Unrecorded(BaseException):
+    """Unwinds replayed code that has diverged, or has run past the end of its recording."""
+
+
 class GraphBubbleUp(Exception):
     """Let these pass: a node that catches every `Exception` should raise them again."""
 

@@ -12,13 +12,16 @@ from eventpregel.core.digest import digest
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime import items
-from eventpregel.runtime.calls import EffectCall
-from eventpregel.runtime.effects import Effect, Injected, record, recording_scope
+from eventpregel.core import calls
+from eventpregel.runtime.recorder import CallRecorder
+from eventpregel.runtime.descriptions import Effect, Injected
+from eventpregel.runtime.effects import record, recording_scope
 from eventpregel.runtime.flow import Call, Flow, adrive, current_task, drive
-from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.scope import CURRENT, Scope
 
 if TYPE_CHECKING:
     from eventpregel.runtime.attempt import Attempt
+    from eventpregel.runtime.run import Run
 
 _ITEM_FIELDS: Final = ("namespace", "key", "value", "created_at", "updated_at")
 
@@ -64,18 +67,23 @@ def _operation(op: Any) -> Any:
     return tuple(map(_operation, op)) if type(op) is tuple else op
 
 
-def _record(scope: Scope, call: EffectCall, make: Callable[[], Any], is_async: bool) -> Flow[Any]:
-    journal, caller, handled = scope.journal, current_task() or get_ident(), sys.exception()
-    with journal.writer.lock:
+def _record(scope: Scope, call: calls.Call, make: Callable[[], Any], is_async: bool) -> Flow[Any]:
+    recorder, caller, handled = scope.recorder, current_task() or get_ident(), sys.exception()
+    with recorder.run.writer.lock:
         written = scope.written = scope.written or items.Writes()
-        may_swap = not (scope.is_in_order() or written.must_precede(call, caller))
-        call = journal.identify(attrs.evolve(call, after=written.before(call), may_swap=may_swap))
+        call = attrs.evolve(
+            call,
+            kind="read_only" if items.is_read(call) else "ordinary",
+            hints={calls.AFTER: after} if (after := written.before(call)) else {},
+            may_swap=not (scope.is_in_order() or written.must_precede(call, caller)),
+        )
+        call = recorder.claim(call)
         undone = written.add(call, caller, handled)
-    if handled is not None and undone and journal.stood_until(call, undone):
-        for each in *undone, call.id:  # If that error fails the attempt, both are made afresh.
-            journal.note_error(each, handled)
+    if handled is not None and undone and recorder.stood_until(call, undone):
+        # If that error fails the attempt, both are made afresh.
+        recorder.activity.blame([*undone, call.id], handled, indirectly=True)
 
-    def body() -> Any:
+    def body(_: object) -> Any:
         written.make(call)
         return (adrive if is_async else drive)(_fetch(make))
 
@@ -92,25 +100,37 @@ def _holds(item: Any, value: Tree, codec: Codec) -> bool:
 
 def restore_items(attempt: "Attempt") -> Flow[None]:
     """Make again the attempt's served writes that an earlier one went on to replace."""
-    journal, store, decode = attempt.journal, attempt.run.store, attempt.journal.codec.decode
-    if store is None or journal.is_replay:
+    recorder, store, decode = attempt.recorder, attempt.run.store, attempt.run.codec.decode
+    if store is None or not isinstance(recorder, CallRecorder):
         return
 
-    def bound(method: str, named: Mapping[str, Any]) -> Callable[[], Any]:
-        return partial(getattr(store._store, f"a{method}" if attempt.on_loop else method), **named)
+    def bound(method: str, named: Mapping[str, Any]) -> Callable[..., Any]:
+        function = getattr(_target(store), f"a{method}" if attempt.on_loop else method)
+        return lambda *_: function(**named)
 
-    for write, instead in list(items.replaced(dict(journal.task.effects), journal.is_current)):
+    effects = dict(attempt.task.effects)
+    for write, instead in list(items.replaced(effects, recorder.calls.is_current)):
         named = decode({name: tree for name, tree in write.args.items() if name != "op"})
         address = {"namespace": named["namespace"], "key": named["key"]}
         item = yield Call(bound("get", address))
-        if not _holds(item, instead.args.get("value"), journal.codec):
+        if not _holds(item, instead.args.get("value"), attempt.run.codec):
             continue  # A subgraph or another thread has written since.
         method, named = ("delete", address) if named.get("value") is None else ("put", named)
         # Logged within the write that it repeats, so that no later attempt or replay expects it.
-        scope = Scope(attempt, journal, write.call)
-        call = Effect(f"store.{method}").unidentified(scope, (), named)
-        call = journal.identify(attrs.evolve(call, after=instead.call))
+        scope = Scope(attempt, recorder, write.call)
+        call = Effect(f"store.{method}", key=instead.call, is_data=True).call(scope, (), named)
         yield from record(scope, call, bound(method, named), is_async=attempt.on_loop)
+
+
+def behind(proxy: "RecordedStore", run: "Run | None") -> Any:
+    """The store itself, or in an experiment the overlay that keeps writes away from it."""
+    store, fork = object.__getattribute__(proxy, "_store"), run.session.fork if run else None
+    return store if fork is None or fork.overlay is None else fork.overlay.over(store)
+
+
+def _target(proxy: "RecordedStore") -> Any:
+    scope = CURRENT.get()
+    return behind(proxy, scope.attempt.run if scope else None)
 
 
 def _methods(name: str, *positional: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -126,13 +146,13 @@ def _methods(name: str, *positional: str) -> tuple[Callable[..., Any], Callable[
             named = {"ops": [_operation(op) for op in ops]}
 
         def call() -> Any:
-            return getattr(proxy._store, f"a{name}" if is_async else name)(*args, **kwargs)
+            return getattr(_target(proxy), f"a{name}" if is_async else name)(*args, **kwargs)
 
         scope = recording_scope()
         if scope is None:
             return (yield Call(call))
-        unidentified = Effect(f"store.{name}").unidentified(scope, (), named)
-        return (yield from _record(scope, unidentified, call, is_async))
+        described = Effect(f"store.{name}", is_data=True).describe_call(scope, (), named)
+        return (yield from _record(scope, described, call, is_async))
 
     def called(self: "RecordedStore", /, *args: Any, **kwargs: Any) -> Any:
         return drive(flow(self, args, kwargs, False))
@@ -162,7 +182,7 @@ class RecordedStore(Injected):
         return type(self._store)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_store"), name)
+        return getattr(_target(self), name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return recorded, (self._store,)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import TaskFailed, TaskWrote
+from eventpregel.core.invalidation import to_forget
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Task
 from eventpregel.runtime.attempt import Attempt
@@ -43,6 +45,9 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
         try:
             log_writes(attempt, (yield from attempt.execute()))
         except GraphInterrupt as pause:
+            if _recorder(attempt).calls.knows_better:  # It paused over a false alarm.
+                attempt = _follow(attempt, attempt.failure, attempt.number)
+                continue
             outcome: BaseException | None = _suspend(attempt) or pause
         except Rejected as rejected:
             outcome = run.reject(rejected)
@@ -58,7 +63,8 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
             if then != "raise":
                 yield from run.checkpoint()
                 if (yield from wait_to_retry(run, delay)):
-                    attempt = _follow(attempt, error if then == "handler" else None)
+                    failure = error if then == "handler" else None
+                    attempt = _follow(attempt, failure, attempt.number + 1)
                     continue
             outcome = None if then != "raise" else _annotate(attempt, error)
         else:
@@ -69,16 +75,22 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
         return outcome
 
 
-def _follow(attempt: Attempt, failure: BaseException | None) -> Attempt:
-    following = Attempt(attempt.run, attempt.task, attempt.number + 1, failure)
+def _recorder(attempt: Attempt) -> CallRecorder:
+    assert isinstance(attempt.recorder, CallRecorder)
+    return attempt.recorder
+
+
+def _follow(attempt: Attempt, failure: BaseException | None, number: int) -> Attempt:
+    following = Attempt(attempt.run, attempt.task, number, failure)
     following.first_began = attempt.first_began
-    following.journal.follow(attempt.journal)
+    _recorder(following).follow(_recorder(attempt), same_attempt=number == attempt.number)
     return following
 
 
 def what_next(attempt: Attempt, error: Exception) -> tuple[Then, float]:
     node = attempt.node
-    if attempt.failure is not None or isinstance(error, NOT_THE_NODES_FAULT):
+    is_aborted = error is attempt.recorder.activity.aborted
+    if attempt.failure is not None or is_aborted or isinstance(error, NOT_THE_NODES_FAULT):
         return "raise", 0
     delay = retry_delay(node.retry, error, attempt.number)
     if delay is not None:
@@ -120,23 +132,23 @@ def log_writes(attempt: Attempt, output: Output) -> None:
 
 def _suspend(attempt: Attempt) -> Exception | None:
     try:
-        return attempt.journal.suspend()
+        return _recorder(attempt).suspend()
     except Exception as error:  # such as a question too large to store
         return error
 
 
 def _log_failure(attempt: Attempt, error: Exception, then: Then) -> None:
-    run, journal = attempt.run, attempt.scope.journal
-    if journal is attempt.journal:
-        forget = journal.spoiled_by(error)
+    run, recorder, forget = attempt.run, attempt.scope.recorder, []
+    causes = recorder.activity.causes(error)
+    if recorder is attempt.recorder:
+        with run.writer.lock:
+            forget = to_forget(attempt.task, causes)
     else:
-        forget = []
-        journal.retry(error, attempt.scope.path)
-    reclaimed = list(attempt.journal.reclaimed)
-    stored, ms = run.codec.encode_error(error), _milliseconds(attempt)
+        recorder.retry(attempt.scope.path, causes)
+    stored, ms = run.encode_error(error), _milliseconds(attempt)
     place = run.ns, attempt.step, attempt.task.id, attempt.task.node
     try:
-        run.writer.append(TaskFailed(*place, ms, stored, then, attempt.number, forget, reclaimed))
+        run.writer.append(TaskFailed(*place, ms, stored, then, attempt.number, forget))
     except LogError:
         if not isinstance(error, LogError):
             raise

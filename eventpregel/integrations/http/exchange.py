@@ -7,20 +7,26 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Final, NamedTuple
 
-from eventpregel.core.errors import GraphWarning, LiveCallError, LogError
+from eventpregel.core.errors import GraphWarning, LogError
 from eventpregel.integrations.http import bodies, requests
 from eventpregel.integrations.http.secrets import HIDDEN, Secrets
 from eventpregel.integrations.http.wire import Body, Wire
-from eventpregel.runtime.calls import EffectCall, Live
-from eventpregel.runtime.effects import Effect, in_flight, recording_scope, unwrap
+from eventpregel.runtime.calls import Ending, StartedCall
+from eventpregel.runtime.descriptions import Effect
+from eventpregel.runtime.effects import log_result, recording_scope, unwrap
+from eventpregel.runtime.traits import mark
 from eventpregel.runtime.flow import Flow
-from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import Scope
 
 _FRAMING: Final = ("content-encoding", "content-length", "transfer-encoding")
 """These describe bytes on the wire, and the body that the client gets is already decoded."""
 _PLACEHOLDER: Final = re.compile(rf"(^|^Bearer |=){re.escape(HIDDEN)}($|&)")
-_NEVER_SENT: Final = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError")
+_READS: Final = ("GET", "HEAD", "OPTIONS")
+_ROUTINE: Final = re.compile(
+    r"^(accept|baggage|connection|content-|host|user-agent|x-stainless-)"
+    r"|correlation|date|idempotency|nonce|request-id|retry|timestamp|trace"
+)
+"""Headers that say how a request travels or when it was sent, and not whom it is for."""
 
 
 class Settings(NamedTuple):
@@ -40,19 +46,12 @@ def send(wire: Wire, request: Any, settings: Settings) -> Flow[Any]:
     shown = requests.describe(request, content, secrets)
     if requests.asks_token(shown):
         return (yield wire.send(request))
-    with in_flight(scope.journal, is_async=wire.is_async):
+    with scope.recorder.activity.running(is_async=wire.is_async):
         try:
-            exchange = Exchange(scope, wire, secrets, shown, settings.fresh_on_retry)
+            exchange = Exchange(scope, wire, secrets, shown, request, settings.fresh_on_retry)
             return (yield from exchange.make(request))
-        except (LiveCallError, LogError) as error:
-            # A client may disguise any error as a lost connection, which a node would retry.
-            scope.attempt.journal.loose_ends.insert(0, partial(_fail_with, error))
-            raise
-
-
-def _fail_with(error: Exception) -> Flow[None]:
-    yield from ()
-    raise error
+        except LogError as error:
+            scope.abort(error)  # A client may disguise any error as a lost connection, and retry.
 
 
 def _refuse_placeholder(request: Any) -> None:
@@ -65,45 +64,63 @@ def _refuse_placeholder(request: Any) -> None:
             )
 
 
-def _anywhere(call: EffectCall) -> Any:
-    return call.args | {"server": None}
+def _as_response(stored: Any) -> dict[str, Any]:
+    """A logged response, or one for the body that a person gave in its place."""
+    if isinstance(stored, dict) and {"status", "headers"} <= stored.keys():
+        return stored
+    kind, field = ("text/plain", "text") if isinstance(stored, str) else ("application/json", "json")
+    return {"status": 200, "headers": [["content-type", kind]], field: stored}
 
 
 class Exchange:
     def __init__(
-        self, scope: Scope, wire: Wire, secrets: Secrets, shown: dict[str, Any], fresh: bool
+        self,
+        scope: Scope,
+        wire: Wire,
+        secrets: Secrets,
+        shown: dict[str, Any],
+        request: Any,
+        fresh: bool,
     ) -> None:
-        self.scope, self.journal, self.wire, self.secrets = scope, scope.journal, wire, secrets
+        self.scope, self.recorder, self.wire, self.secrets = scope, scope.recorder, wire, secrets
         self.method = shown["method"]
         self.from_model = requests.asks_model(shown.get("json"), shown["path"])
         # Deltas are kept by name, so a conversation has its own, and other paths share one.
         name = f"{self.method} {shown['path']}" if self.from_model else f"HTTP {self.method}"
         # An effect that wants a new answer would get the old one from its own request.
-        caller = self.journal.task.effects.get(scope.path)
-        fresh = (fresh and self.from_model) or (caller is not None and caller.fresh_on_retry)
-        self.call = Effect(name, fresh_on_retry=fresh, incidental=["server"]).call(scope, (), shown)
+        caller = self.recorder.task.effects.get(scope.path)
+        effect = Effect(
+            name,
+            fresh_on_retry=(fresh and self.from_model) or bool(caller and caller.fresh_on_retry),
+            kind="read_only" if self.from_model or self.method in _READS else "ordinary",
+            is_data=True,  # Its credentials are hidden already, as the client's settings say.
+        )
+        headers = request.headers.multi_items()
+        whose = sorted(h for h in headers if not (_ROUTINE.search(h[0]) or secrets.covers(h[0])))
+        hints = {"headers": mark(whose)} if whose else {}
+        about = {"credentials": secrets.known(), "hints": hints, "incidental": ["server"]}
+        self.call = effect.call(scope, (), shown, **about)
 
     def make(self, request: Any) -> Flow[Any]:
-        opened = yield from self.journal.open(self.call)
-        if isinstance(opened, Live):
+        opened = yield from self.recorder.begin(self.call, self.scope.position())
+        if isinstance(opened, StartedCall):
             return (yield from self._live(opened, request))
-        try:
-            stored = unwrap(self.journal, self.call, opened)
-        except Exception as error:
-            self._got_no_reply(error)
-            raise
-        self.take_note(stored)
+        stored = _as_response(unwrap(self.scope, self.call, opened))
         return self._response(stored["status"], stored["headers"], Recorded(self, stored))
 
-    def _live(self, live: Live, request: Any) -> Flow[Any]:
+    def _live(self, live: StartedCall, request: Any) -> Flow[Any]:
         try:
             _refuse_placeholder(request)
-            response = yield self.wire.send(request)
+            with self.scope.within(live).entered():
+                response = yield self.wire.send(request)
         except Exception as error:
             self._blame(error)
-            self._got_no_reply(error)
-            yield from self.journal.close(live, "raised", self.journal.codec.encode_error(error))
+            stored = self.scope.codec.encode_error(error)
+            yield from self.recorder.end(live, Ending("raised", stored))
             raise
+        self.secrets.learn_from_response(response.headers.multi_items())
+        for secret in self.secrets.known():
+            self.recorder.run.writer.secrets.learn(secret)
         framing = () if self.method == "HEAD" else _FRAMING
         headers = [pair for pair in response.headers.multi_items() if pair[0] not in framing]
         kept = [
@@ -119,22 +136,14 @@ class Exchange:
             # Nobody reads these as they come, and a client that retries does not read them at all.
             body = Recorded(self, (yield from recording.read_all()))
         else:
-            self.scope.attempt.journal.loose_ends.append(recording.abandon)
+            self.scope.attempt.recorder.activity.loose_ends.append(recording.abandon)
         return self._response(response.status_code, headers, body, extensions=response.extensions)
 
     def _blame(self, error: BaseException) -> None:
         """Have the call made afresh if this error of its own fails the attempt."""
         self.secrets.clean(error)
         if not self.scope.attempt.is_over:
-            self.journal.note_error(self.call.id, error)
-
-    def _got_no_reply(self, error: Exception) -> None:
-        library = self.wire.library
-        was_sent = isinstance(error, library.TransportError) and not isinstance(
-            error, tuple(getattr(library, name) for name in _NEVER_SENT)
-        )
-        may_have_acted = was_sent and self.method in ("POST", "PATCH") and not self.from_model
-        self.journal.set_back(self.call, unanswered=may_have_acted)
+            self.recorder.activity.blame([self.call.id], error)
 
     def _to_keep(self, status: int, header: str, value: str) -> str:
         if self.secrets.covers(header):
@@ -146,19 +155,15 @@ class Exchange:
 
     def _response(self, status: int, headers: Any, body: Body, **more: Any) -> Any:
         pairs = [(name.encode(), value.encode()) for name, value in headers]
-        return self.wire.response(status, body, self._blame, headers=pairs, **more)
+        response = self.wire.response(status, body, self._blame, headers=pairs, **more)
+        if status >= 400:  # `raise_for_status` makes an error that carries it.
+            self.recorder.activity.blame([self.call.id], response)
+        return response
 
-    def take_note(self, stored: dict[str, Any]) -> None:
-        status = stored["status"]
+    def has_failed(self, stored: dict[str, Any]) -> bool:
         # The signature in a redirect is not kept, so only asking again can renew it.
-        if status >= 400 or "error" in stored or (status >= 300 and self.method == "GET"):
-            self.journal.set_back(self.call)
-            return
-        # A retry has got through, here or on another server. To repeat the tries before it would
-        # do the same thing twice.
-        for call in list(self.journal.setbacks.values()):
-            if call.scope == self.call.scope and _anywhere(call) == _anywhere(self.call):
-                self.journal.got_through(call.id)
+        status: int = stored["status"]
+        return status >= 400 or "error" in stored or (status >= 300 and self.method == "GET")
 
 
 class Recorded:
@@ -175,7 +180,6 @@ class Recorded:
         if "error" in self._stored:
             raise self._stored["error"]
         if self._stored.get("abandoned"):
-            self._exchange.journal.set_back(self._exchange.call)
             raise self._exchange.wire.library.ReadError(
                 "The log holds this response only as far as the node read it before, and the"
                 " node now reads on. Resume the thread to make the request again."
@@ -189,10 +193,10 @@ class Recorded:
 class Recording:
     """A body that is passed on as it arrives, and logged when it ends, breaks or is left."""
 
-    def __init__(self, exchange: Exchange, live: Live, response: Any, head: dict[str, Any]) -> None:
+    def __init__(self, exchange: Exchange, live: StartedCall, response: Any, head: dict[str, Any]) -> None:
         self.kind = bodies.media_type(response.headers.get("content-type", ""))
         self._exchange, self._response, self._head = exchange, response, head
-        self._live: Live | None = live  # until there is nothing more to log
+        self._live: StartedCall | None = live  # until there is nothing more to log
         self._next = exchange.wire.next_piece(response)
         self._content = bytearray()
         self._passed = 0
@@ -259,10 +263,8 @@ class Recording:
         body = bodies.store(content, self.kind, from_model=exchange.from_model)
         if "abandoned" in ending and bodies.is_whole(body):
             ending = {}
-        stored, node = self._head | ending | body, exchange.scope.attempt.node.name
-        tree = encode(exchange.journal.codec, stored, f"the response to {live.call.name}", node)
-        exchange.take_note(stored)
-        yield from exchange.journal.close(live, "returned", tree)
+        stored = self._head | ending | body
+        yield from log_result(exchange.scope, live, stored, failed=exchange.has_failed(stored))
         self._stored = stored
         if stored["status"] < 300 and (names := exchange.secrets.repeated_in(bytes(self._content))):
             message = f"The response to {live.call.name} repeats the request's {names}, so it now"

@@ -11,7 +11,7 @@ from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from typing_extensions import TypeVar
 
-from eventpregel.runtime.effects import Injected
+from eventpregel.runtime.descriptions import Injected
 from eventpregel.runtime.scope import ContextT, ExecutionInfo, StreamWriter
 
 StateT = TypeVar("StateT", default=Any)
@@ -51,6 +51,7 @@ class Injections:
 
     suppliers: Mapping[str, Supplier]
     hidden: frozenset[str]
+    state_keys: frozenset[str | None]  # those that it is given; None stands for them all
 
     def shown(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """The model's arguments. It must not be able to pass one that is hidden from it."""
@@ -73,16 +74,18 @@ def injections_of(tool: BaseTool) -> Injections:
         hints |= {k: v for k, v in declared.items() if k in parameters and any(_marks(v))}
     if "runtime" in parameters and parameters["runtime"].annotation is inspect.Parameter.empty:
         hints["runtime"] = ToolRuntime
-    suppliers, hidden = {}, set()
+    suppliers, hidden, keys = {}, set(), set[str | None]()
     for name, hint in hints.items():
         for mark in _marks(hint):
             hidden.add(name)
+            if mark is ToolRuntime or isinstance(mark, InjectedState):
+                keys.add(getattr(mark, "field", None))
             optional = (
                 name in parameters and parameters[name].default is not inspect.Parameter.empty
             )
             if not isinstance(mark, InjectedToolCallId):  # LangChain itself fills that in.
                 suppliers[name] = _supplier(mark, f"{tool.name}({name}=...)", optional=optional)
-    return Injections(suppliers, frozenset(hidden))
+    return Injections(suppliers, frozenset(hidden), frozenset(keys))
 
 
 def _marks(hint: Any) -> Iterator[Any]:

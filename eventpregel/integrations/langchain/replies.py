@@ -14,7 +14,8 @@ from eventpregel.core.errors import LogError
 from eventpregel.core.ids import uuid_text
 from eventpregel.core.trees import Tree
 from eventpregel.graph.messages import has_made_up_id
-from eventpregel.runtime.calls import EffectCall, Live
+from eventpregel.core import calls
+from eventpregel.runtime.calls import Ending, StartedCall
 from eventpregel.runtime.effects import record, unwrap
 from eventpregel.runtime.flow import Call, Cancelled, Deliver, Flow, adrive, drive
 from eventpregel.runtime.outputs import encode
@@ -42,18 +43,18 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def _as_reply(logged: Any, scope: Scope, call: EffectCall) -> BaseMessage:
+def _as_reply(logged: Any, scope: Scope, call: calls.Call) -> BaseMessage:
     """A logged reply, or the text or message that someone put in its place."""
     reply = AIMessage(logged) if isinstance(logged, str) else logged
     if not isinstance(reply, BaseMessage):
         raise TypeError(f"A model's result must be a text or an AIMessage, not {logged!r:.80}.")
     if not reply.id or has_made_up_id(reply):
-        reply.id = "lc_run--" + uuid_text(f"{scope.journal.task.id}/{call.id}")
+        reply.id = "lc_run--" + uuid_text(f"{scope.recorder.task.id}/{call.id}")
     return reply
 
 
 def whole(
-    scope: Scope, call: EffectCall, generate: Callable[[], Any], *, is_async: bool
+    scope: Scope, call: calls.Call, generate: Callable[[], Any], *, is_async: bool
 ) -> Flow[ChatResult]:
     """The log holds the message, or a list if the model gave several to choose from."""
     live: list[ChatResult] = []
@@ -64,8 +65,8 @@ def whole(
         replies = [generation.message for generation in live[0].generations]
         return replies[0] if len(replies) == 1 else replies
 
-    body = partial(adrive if is_async else drive, ask())
-    logged = yield from record(scope, call, body, is_async=is_async)
+    driver = adrive if is_async else drive
+    logged = yield from record(scope, call, lambda _: driver(ask()), is_async=is_async)
     replies = [
         _as_reply(each, scope, call) for each in (logged if type(logged) is list else [logged])
     ]
@@ -84,8 +85,8 @@ def whole(
 class _Pieces:
     """A stream as it is logged. A chunk that is like the last but for its text is that text."""
 
-    def __init__(self, scope: Scope, call: EffectCall, reply_id: str = "") -> None:
-        self._scope, self._call, self._codec = scope, call, scope.journal.codec
+    def __init__(self, scope: Scope, call: calls.Call, reply_id: str = "") -> None:
+        self._scope, self._call, self._codec = scope, call, scope.codec
         self._fields: Tree = {"id": reply_id}
         self.trees: list[Tree] = []
 
@@ -129,13 +130,13 @@ class _Pieces:
 
 
 def streamed(
-    scope: Scope, call: EffectCall, start: Callable[[], Any], *, is_async: bool
+    scope: Scope, call: calls.Call, start: Callable[[], Any], *, is_async: bool
 ) -> Flow[None]:
     """Delivers the chunks of the iterator that `start` returns, or those that the log holds."""
-    opened = yield from scope.journal.open(call)
-    if isinstance(opened, Live):
+    opened = yield from scope.recorder.begin(call, scope.position())
+    if isinstance(opened, StartedCall):
         return (yield from _live(scope, opened, start, is_async=is_async))
-    logged = unwrap(scope.journal, call, opened)
+    logged = unwrap(scope, call, opened)
     if not isinstance(logged, dict):
         reply = _as_reply(logged, scope, call)
         fields = {name: value for name, value in reply if name != "type" and value}
@@ -151,15 +152,15 @@ def streamed(
         )
 
 
-def _live(scope: Scope, live: Live, start: Callable[[], Any], *, is_async: bool) -> Flow[None]:
-    journal, call = scope.journal, live.call
+def _live(scope: Scope, live: StartedCall, start: Callable[[], Any], *, is_async: bool) -> Flow[None]:
+    recorder, call = scope.recorder, live.call
     pieces = _Pieces(scope, call, f"lc_run--{live.idempotency_key}")
-    inner = Scope(scope.attempt, journal, call.id, live.idempotency_key)
-    source, loose_ends = start(), scope.attempt.journal.loose_ends
+    inner = scope.within(live)
+    source, loose_ends = start(), scope.attempt.recorder.activity.loose_ends
 
     def give_up() -> Flow[None]:
         # Not left to the generator's own end, which Python may get to after the task's.
-        yield from journal.close(live, "returned", pieces.result(unfinished=True))
+        yield from recorder.end(live, Ending("returned", pieces.result(unfinished=True)))
 
     def pull() -> Flow[Any]:
         with _setting(CURRENT, inner), _setting(IN_MODEL, True):
@@ -177,8 +178,8 @@ def _live(scope: Scope, live: Live, start: Callable[[], Any], *, is_async: bool)
     except Exception as error:
         loose_ends.remove(give_up)
         if not isinstance(error, LogError):
-            journal.note_error(call.id, error)
-            yield from journal.close(live, "raised", journal.codec.encode_error(error))
+            recorder.activity.blame([call.id], error)
+            yield from recorder.end(live, Ending("raised", scope.codec.encode_error(error)))
         raise
     last = []
     if pieces.trees and not pieces.has_ended:  # LangChain would add this one, with a random id.
@@ -186,5 +187,5 @@ def _live(scope: Scope, live: Live, start: Callable[[], Any], *, is_async: bool)
         last.append(pieces.add(ChatGenerationChunk(message=end)))
     if give_up in loose_ends:
         loose_ends.remove(give_up)
-    yield from journal.close(live, "returned", pieces.result(unfinished=False))
+    yield from recorder.end(live, Ending("returned", pieces.result(unfinished=False)))
     yield Deliver(last)

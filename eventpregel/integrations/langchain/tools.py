@@ -1,7 +1,7 @@
 """`ToolNode`: runs the tool calls of the last model reply, each as an effect."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -24,7 +24,9 @@ from eventpregel.integrations.langchain.injection import (
 )
 from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
 from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.effects import Effect, record, recording_scope
+from eventpregel.core import calls as logged
+from eventpregel.integrations.langchain.tool_records import ToolRecords, addressed_to, as_last_edited
+from eventpregel.runtime.effects import record, recording_scope
 from eventpregel.runtime.flow import Call, Flow, adrive, drive
 from eventpregel.runtime.reading import Reader
 from eventpregel.runtime.scope import CURRENT, Runtime, Scope
@@ -99,6 +101,8 @@ class ToolNode(Runnable[Any, Any]):
             arguments that do not fit. True, or a text to send: all. Exception classes: those.
             A function from the error to a text: those that its annotation names. False: none.
         messages_key: Where the state keeps the conversation.
+        read_only: The tools that change nothing, or their names; True for all. A tool may also say
+            so itself, with `readOnlyHint` in its metadata, as MCP tools do.
     """
 
     def __init__(
@@ -109,6 +113,7 @@ class ToolNode(Runnable[Any, Any]):
         tags: Sequence[str] | None = None,
         handle_tool_errors: Any = None,
         messages_key: str = "messages",
+        read_only: Collection[BaseTool | Callable[..., Any] | str] | bool = (),
         **unsupported: Any,
     ) -> None:
         refuse("ToolNode", {key: value for key, value in unsupported.items() if value is not None})
@@ -120,6 +125,7 @@ class ToolNode(Runnable[Any, Any]):
             if self.tools_by_name.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"Two tools are named {tool.name!r}. Rename one.")
         self._injections = {name: injections_of(tool) for name, tool in self.tools_by_name.items()}
+        self._records = ToolRecords(self.tools_by_name, read_only, messages_key)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         refuse("ToolNode.invoke", kwargs)
@@ -134,12 +140,13 @@ class ToolNode(Runnable[Any, Any]):
         config.pop("run_id", None)
         calls, state = self._calls(given)
         states = [self._own_copy(call, state) if len(calls) > 1 else state for call in calls]
-        answer = partial(self._answer, config=config, is_async=is_async)
-        scope = recording_scope()
-        keys = [_key_of(scope, call) if scope else None for call in calls]
-        outcomes = yield _Together(list(map(answer, calls, states, keys)), config)
-        if scope is not None and any(isinstance(outcome, Exception) for outcome in outcomes):
-            scope.to_retry = [*(scope.to_retry or ()), *zip(calls, keys, strict=True)]
+        claimed: list[logged.Call | None] = []
+        answer = partial(self._answer, claimed=claimed, config=config, is_async=is_async)
+        outcomes = yield _Together(list(map(answer, calls, states)), config)
+        if (scope := CURRENT.get()) and any(isinstance(each, Exception) for each in outcomes):
+            for call, outcome in zip(claimed, outcomes, strict=True):
+                if call is not None and not isinstance(outcome, Exception):
+                    scope.recorder.release(call)  # If the node tries again, these are served.
         _raise_any(outcomes)
         results = [r for each in outcomes for r in (each if type(each) is list else [each])]
         is_bare = isinstance(given, list) and state is given
@@ -160,7 +167,8 @@ class ToolNode(Runnable[Any, Any]):
             run = scope.attempt.run
             # Not the run's own reader, which a call that outlives its step could leave stale.
             reader = Reader(run.frame, run.codec, run.overlay.values, run.writer.stencils)
-            return sent, reader.read(run.program.shown)
+            state = reader.read(run.program.shown)
+            return as_last_edited(sent, state.get(self._key), scope), state
         for message in reversed(_messages(given, self._key)):
             if isinstance(message, AIMessage):
                 return message.tool_calls, given
@@ -177,10 +185,17 @@ class ToolNode(Runnable[Any, Any]):
         return copy
 
     def _answer(
-        self, call: ToolCall, state: Any, key: str | None, config: RunnableConfig, *, is_async: bool
+        self,
+        call: ToolCall,
+        state: Any,
+        claimed: list[logged.Call | None],
+        config: RunnableConfig,
+        *,
+        is_async: bool,
     ) -> Flow[Any]:
-        """Not itself a generator: calls get their identities now, in the model's order."""
+        """Not itself a generator: calls are claimed now, in the model's order."""
         name = call["name"]
+        claimed.append(None)
         if name not in self.tools_by_name:
             hint = did_you_mean(name, self.tools_by_name)
             return _ready(error_message(call, f"Error: there is no tool {name!r}. {hint}"))
@@ -189,12 +204,12 @@ class ToolNode(Runnable[Any, Any]):
         run = partial(invocation.run, self._policy, self._key)
         if (scope := recording_scope()) is None:
             return run(is_async=is_async)
-        identified = Effect(name, key=key).call(scope, (), injections.shown(call["args"]))
-        if is_async and not _blocks(invocation.tool):
-            return record(scope, identified, lambda: adrive(run(is_async=True)), is_async=True)
-        flow = record(scope, identified, lambda: drive(run(is_async=False)), is_async=False)
+        mine = claimed[-1] = self._records.claim(scope, call, injections, state)
+        awaits = is_async and not _blocks(invocation.tool)
+        driver = adrive if awaits else drive
+        flow = record(scope, mine, lambda _: driver(run(is_async=awaits)), is_async=awaits)
         # Cancelling cannot stop a tool that blocks, so its own thread logs the result.
-        return _beside(scope, flow) if is_async else flow
+        return _answering(call, _beside(scope, flow) if is_async and not awaits else flow)
 
     def _runtime(self, call: ToolCall, state: Any, config: RunnableConfig) -> ToolRuntime:
         scope = CURRENT.get()
@@ -204,16 +219,8 @@ class ToolNode(Runnable[Any, Any]):
         return ToolRuntime(state, node.context, config, *about)
 
 
-def _key_of(scope: Scope, call: ToolCall) -> str | None:
-    """Some providers leave ids out, or use one twice. But a retry is the same call again."""
-    if not call["id"]:
-        return None
-    failed: list[tuple[ToolCall, str | None]] = scope.to_retry or []
-    for index, (earlier, _) in enumerate(failed):
-        if earlier == call:
-            return failed.pop(index)[1]
-    before = scope.journal.count(scope.path, f"tool call/{call['name']}/{call['id']}")
-    return f"{call['id']}/{before}" if before else call["id"]
+def _answering(call: ToolCall, flow: Flow[Any]) -> Flow[Any]:
+    return addressed_to(call, (yield from flow))
 
 
 def _blocks(tool: BaseTool) -> bool:

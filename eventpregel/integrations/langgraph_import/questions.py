@@ -10,7 +10,7 @@ from eventpregel.core.projection import IMPORTED
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.integrations.langgraph_import.steps import Work
 from eventpregel.log.writer import LogWriter
-from eventpregel.runtime.scope import HANDLER
+from eventpregel.core.calls import HANDLER
 
 Place = tuple[str, int, str, str]
 

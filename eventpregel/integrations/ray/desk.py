@@ -1,4 +1,4 @@
-"""What the driver does at the request of one worker, on the real attempt and its journal."""
+"""What the driver does at the request of one worker, on the real attempt and its recorder."""
 
 import asyncio
 import itertools
@@ -12,14 +12,16 @@ from eventpregel.core.projection import EffectRecord
 from eventpregel.core.trees import Tree
 from eventpregel.integrations.ray.wire import Failure, dumps, loads
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.calls import EffectCall, Live, Served
+from eventpregel.core.calls import Call
+from eventpregel.runtime.recorder import CallRecorder
+from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
 from eventpregel.runtime.flow import Flow, adrive, aiterate
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.messages import show
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.scope import Scope
-from eventpregel.runtime.setbacks import Blame
+from eventpregel.runtime.stores import behind
 from eventpregel.runtime.streams import Listener
 
 
@@ -28,12 +30,11 @@ class Desk:
 
     def __init__(self, attempt: Attempt, stop: asyncio.Future[None]) -> None:
         self._attempt, self._stop = attempt, stop
-        self._run, self._journal = attempt.run, attempt.scope.journal
+        self._run, self._recorder = attempt.run, attempt.scope.recorder
         loop = asyncio.get_running_loop()
         self.begun: asyncio.Future[None] = loop.create_future()
         self._closed: asyncio.Future[None] = loop.create_future()
         self._serving: set[asyncio.Task[Any]] = set()
-        self._lane = self._journal.lane
         self._scopes = {attempt.scope.path}
         self._subgraphs: dict[int, _Subgraph] = {}
         self._numbers = itertools.count()
@@ -46,7 +47,7 @@ class Desk:
             name, args = loads(request, node, "a request to the driver")
             return dumps(await getattr(self, f"on_{name}")(*args), node, "the driver's reply")
         except BaseException as error:
-            return dumps(Failure.of(error, self._journal.blame(error)), node, "an error")
+            return dumps(Failure.of(error, self._recorder.activity.causes(error)), node, "an error")
         finally:
             self._serving.discard(task)
 
@@ -56,17 +57,17 @@ class Desk:
         await asyncio.gather(*(subgraph.stop() for subgraph in self._subgraphs.values()))
         if self._serving:
             await asyncio.wait(self._serving)
-        self._journal.lane = self._lane
 
     def rewind(self) -> None:
         """The worker has died, and the node will run again from the top."""
-        journal, is_own = self._journal, self._journal is self._attempt.journal
-        with journal.writer.lock:
-            journal.enter(self._attempt.scope.path)
-            # The journal of a subgraph that keeps no log is shared with the task's siblings.
-            journal.asked[:] = [
+        recorder, is_own = self._recorder, self._recorder is self._attempt.recorder
+        assert isinstance(recorder, CallRecorder)
+        with recorder.writer.lock:
+            recorder.enter(self._attempt.scope.path)
+            # The recorder of a subgraph that keeps no log is shared with the task's siblings.
+            recorder.questions.asked[:] = [
                 asked
-                for asked in journal.asked
+                for asked in recorder.questions.asked
                 if not is_own and asked.question.scope not in self._scopes
             ]
 
@@ -101,63 +102,45 @@ class Desk:
         return self._run.frame.values[key]
 
     async def on_decode(self, tree: Tree) -> Any:
-        return self._journal.codec.decode(tree)
+        return self._recorder.run.codec.decode(tree)
 
     async def on_store(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return await asyncio.to_thread(getattr(self._run.store, method), *args, **kwargs)
+        store = behind(self._run.store, self._run)  # The worker has logged the call.
+        return await asyncio.to_thread(getattr(store, method), *args, **kwargs)
 
     async def on_cache(self, method: str, *args: Any) -> Any:
         return getattr(self._run.cache, method)(*args)
 
-    # The journal
+    # The recorder
 
-    async def on_may_have_asked(self) -> bool:
-        return self._journal.may_have_asked()
+    async def on_recorder(self, method: str, *args: Any) -> Any:
+        result = getattr(self._recorder, method)(*args)
+        return attrs.evolve(result, args=None) if isinstance(result, Call) else result
 
-    async def on_count(self, scope: str, what: str) -> int:
-        return self._journal.count(scope, what)
+    async def on_may_cache(self, is_first_attempt: bool) -> bool:
+        return self._recorder.may_cache(is_first_attempt=is_first_attempt)
 
-    async def on_identify(self, call: EffectCall) -> str:
-        return self._journal.identify(call).id
+    async def on_begin_call(
+        self, call: Call, position: Position
+    ) -> tuple[RecordedResult | StartedCall, EffectRecord | None]:
+        opened = await adrive(self._recorder.begin(call, position))
+        if not isinstance(opened, StartedCall):
+            return opened, None
+        self._scopes.add(opened.call.id)
+        if opened.call.digest == call.digest:  # The worker has these arguments.
+            opened = opened._replace(call=attrs.evolve(opened.call, args=None))
+        return opened, self._recorder.task.effects[opened.call.id]._replace(args=None, value=None)
 
-    async def on_open(self, call: EffectCall, aside: bool) -> tuple[Served | Live, EffectRecord]:
-        self._scopes.add(call.id)
-        self._comes(aside)
-        opened = await adrive(self._journal.open(call))
-        if isinstance(opened, Live):
-            opened = opened._replace(call=attrs.evolve(call, args=None))
-        return opened, self._journal.task.effects[call.id]._replace(args=None, value=None)
+    async def on_end_call(self, started: StartedCall, ending: Ending) -> None:
+        await adrive(self._recorder.end(started, ending))
 
-    async def on_close(self, live: Live, *ending: Any) -> None:
-        await adrive(self._journal.close(live, *ending))
+    async def on_ask(self, scope: str, value: Tree, schema: Tree, bind: bool, aside: bool) -> Answer:
+        return self._recorder.ask(scope, value, schema, bind=bind, aside=aside)
 
-    async def on_note_error(self, call: str) -> None:
-        self._journal.note_error(call, Exception())  # The error itself is known in the worker.
-
-    async def on_set_back(self, call: EffectCall, unanswered: bool) -> None:
-        self._journal.set_back(call, unanswered)
-
-    async def on_got_through(self, call: str) -> None:
-        self._journal.got_through(call)
-
-    async def on_stood_until(self, call: EffectCall, undone: list[str]) -> bool:
-        return self._journal.stood_until(call, undone)
-
-    async def on_retry(self, blame: Blame, scope: str) -> None:
-        self._journal.retry(self._journal.take_blame(Exception(), blame), scope)
-
-    async def on_ask(self, aside: bool, scope: str, value: Tree, how: Mapping[str, Any]) -> Tree:
-        self._comes(aside)
-        return self._journal.ask(scope, value, **how)
-
-    def _comes(self, aside: bool) -> None:
-        """Only the worker can tell whether the next call is from the node's own coroutine."""
-        self._journal.lane = self if aside else None
-
-    async def on_refuse_answer(self, scope: str, value: Tree, failure: Failure) -> None:
+    async def on_refuse_answer(self, scope: str, value: Tree, failure: Failure, aside: bool) -> None:
         error = failure.error()
         assert isinstance(error, Exception)
-        self._journal.refuse_answer(scope, value, error)
+        self._recorder.refuse_answer(scope, value, error, aside=aside)
 
     # Subgraphs
 
@@ -199,7 +182,7 @@ class _Caller(Scope):
     """The scope in a worker from which a subgraph is called."""
 
     def __init__(self, attempt: Attempt, path: str, in_order: bool) -> None:
-        super().__init__(attempt, attempt.scope.journal, path)
+        super().__init__(attempt, attempt.scope.recorder, path)
         self._in_order = in_order
 
     def is_in_order(self) -> bool:

@@ -21,7 +21,7 @@ from eventpregel.runtime.crew import Slots
 from eventpregel.runtime.flow import call_on
 from eventpregel.runtime.run import Run
 
-# Ray's own retries are off: it would start the node again without the journal knowing.
+# Ray's own retries are off: it would start the node again without the recorder knowing.
 WORK: Final[Any] = ray.remote(max_retries=0)(work)
 
 _LOST: Final = (

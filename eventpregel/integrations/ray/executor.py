@@ -93,7 +93,10 @@ class RayExecutor:
         ending: Ending = loads(outcome, node.name, "its result")
         if ending.failure is None:
             return ending.result
-        error = attempt.scope.journal.take_blame(ending.failure.error(), ending.failure.blame)
+        error = ending.failure.error()
+        attempt.scope.recorder.activity.blame(ending.failure.causes, error)
+        if ending.is_aborted and isinstance(error, Exception):
+            attempt.scope.abort(error)
         gave_way = dispatch.was_stopped and isinstance(error, asyncio.CancelledError)
         raise cancellation if gave_way else error
 

@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 from eventpregel.core.errors import LogError
 from eventpregel.integrations.ray.wire import Failure, dumps, loads
 from eventpregel.runtime.flow import Flow, Join, drive
-from eventpregel.runtime.setbacks import Setbacks
+from eventpregel.runtime.activity import Activity
 
 
 class Line:
@@ -21,7 +21,7 @@ class Line:
     def __init__(self, relay: Any, number: int, node: str) -> None:
         self._relay, self._number, self._node = relay, number, node
         self._unanswered: set[Future[bytes | None]] = set()
-        self.journal: Setbacks | None = None
+        self.activity: Activity | None = None
         """Is told of the calls behind an error from the driver, such as a subgraph's."""
 
     def send(self, name: str, *args: Any) -> Future[bytes | None]:
@@ -53,7 +53,9 @@ class Line:
         value = loads(data, self._node, "the driver's reply")
         if isinstance(value, Failure):
             raised = value.error()
-            raise self.journal.take_blame(raised, value.blame) if self.journal else raised
+            if self.activity is not None:
+                self.activity.blame(value.causes, raised)
+            raise raised
         return value
 
     def drain(self) -> None:
@@ -63,6 +65,6 @@ class Line:
 
 _ABOUT = {
     "emit": "a chunk that it streams",
-    "close": "the result of an effect",
+    "end_call": "the result of an effect",
     "call_subgraph": "a subgraph that it calls, or that subgraph's input,",
 }

@@ -18,78 +18,84 @@ from eventpregel.integrations.ray.line import Line
 from eventpregel.integrations.ray.shipping import portable
 from eventpregel.integrations.ray.wire import Failure, try_dumps
 from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.calls import EffectCall, Live, Served
+from eventpregel.core.calls import Call
+from eventpregel.runtime.activity import Activity
+from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
 from eventpregel.runtime.flow import Deliver, Flow, adrive
-from eventpregel.runtime.journal import Journal
 from eventpregel.runtime.launch import Result
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import Scope
 from eventpregel.runtime.streams import Listener
 
 
-class RemoteJournal(Journal):
+class RemoteRecorder:
     """Keeps what concerns this process, such as the calls in flight, and forwards the rest.
 
-    Its task holds only the effects that this worker has met, and those without their values. So it
-    never decides what a later attempt repeats: it reports what happened, and the driver decides.
+    Its task holds only the effects that this worker has met, and those without their values.
     """
 
+    is_replay = False
+
     def __init__(self, line: Line, run: Run, task: Task, attempt: int) -> None:
-        super().__init__(run, task, attempt)
-        self._line, line.journal = line, self
+        self.run, self.task, self._line = run, task, line
+        self.activity = line.activity = Activity()
+
+    def _portable(self, call: Call) -> Call:
+        """Without a log nothing will store the arguments, and they may not pickle."""
+        return call if self.run.writer.durable else attrs.evolve(call, args=None, implied=())
+
+    def claim(self, call: Call) -> Call:
+        if not self.run.writer.durable:
+            call = attrs.evolve(call, digest=digest(_by_content(call.args)))
+        return attrs.evolve(call, id=self._line.call("recorder", "claim", self._portable(call)).id)
+
+    def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
+        reply: tuple[RecordedResult | StartedCall, EffectRecord]
+        opened, record = reply = yield from self._line.request(
+            "begin_call", self._portable(call), position
+        )
+        if isinstance(opened, StartedCall):
+            self.task.effects[opened.call.id] = record
+            if opened.call.digest == call.digest:
+                return opened._replace(call=attrs.evolve(call, id=opened.call.id))
+        return reply[0]
+
+    def end(self, started: StartedCall, ending: Ending) -> Flow[None]:
+        if ending.outcome != "returned" and ending.value is not None:
+            if self.run.writer.durable:  # It may quote a cookie that only this process has seen.
+                value = self.run.writer.scrub(ending.value)
+            else:  # It may not pickle.
+                value = ValueCodec().encode_error(self.run.codec.decode_error(ending.value))
+            ending = ending._replace(value=value)
+        started = started._replace(call=attrs.evolve(started.call, args=None))
+        yield from self._line.request("end_call", started, ending)
+
+    def release(self, call: Call) -> None:
+        self._line.call("recorder", "release", attrs.evolve(call, args=None))
+
+    def retry(self, scope: str, causes: Collection[str]) -> None:
+        self._line.call("recorder", "retry", scope, causes)
+
+    def enter(self, scope: str) -> None:
+        self._line.call("recorder", "enter", scope)
 
     def count(self, scope: str, what: str) -> int:
-        return self._line.call("count", scope, what)  # type: ignore[no-any-return]
+        return int(self._line.call("recorder", "count", scope, what))
 
-    def may_have_asked(self) -> bool:
-        return self._line.call("may_have_asked")  # type: ignore[no-any-return]
+    def stood_until(self, call: Call, undone: list[str]) -> bool:
+        return bool(self._line.call("recorder", "stood_until", call, undone))
 
-    def identify(self, call: EffectCall) -> EffectCall:
-        if not self.writer.durable:
-            call = attrs.evolve(call, digest=digest(_by_content(call.args)))
-        self.note_call(call.digest)
-        return attrs.evolve(call, id=self._line.call("identify", attrs.evolve(call, args=None)))
+    def awaits_claims(self) -> bool:
+        return bool(self._line.call("recorder", "awaits_claims"))
 
-    def open(self, call: EffectCall) -> Flow[Served | Live]:
-        if not self.writer.durable:  # Nothing will store the arguments, and they may not pickle.
-            call = attrs.evolve(call, args=None)
-        reply: tuple[Served | Live, EffectRecord] = yield from self._line.request(
-            "open", call, self._is_aside()
-        )
-        opened, self.task.effects[call.id] = reply
-        return opened
+    def may_cache(self, *, is_first_attempt: bool) -> bool:
+        return bool(self._line.call("may_cache", is_first_attempt))
 
-    def close(
-        self, live: Live, outcome: Outcome, value: Tree = None, origin: Origin = "live"
-    ) -> Flow[None]:
-        if outcome == "raised" and not self.writer.durable:
-            value = ValueCodec().encode_error(self.codec.decode_error(value))  # may not pickle
-        yield from self._line.request("close", live, outcome, value, origin)
+    def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Answer:
+        return Answer(*self._line.call("ask", scope, value, schema, bind, aside))
 
-    def note_error(self, call: str, error: BaseException) -> BaseException:
-        super().note_error(call, error)
-        self._line.call("note_error", call)
-        return error
-
-    def set_back(self, call: EffectCall, unanswered: bool = False) -> None:
-        super().set_back(call, unanswered)
-        self._line.call("set_back", attrs.evolve(call, args=None), unanswered)
-
-    def got_through(self, call: str) -> None:
-        super().got_through(call)
-        self._line.call("got_through", call)
-
-    def stood_until(self, call: EffectCall, undone: list[str]) -> bool:
-        return self._line.call("stood_until", call, undone)  # type: ignore[no-any-return]
-
-    def retry(self, error: BaseException, scope: str) -> None:
-        self._line.call("retry", self.blame(error), scope)
-
-    def ask(self, scope: str, value: Tree, **how: Any) -> Tree:
-        return self._line.call("ask", self._is_aside(), scope, value, how)
-
-    def refuse_answer(self, scope: str, value: Tree, error: Exception) -> NoReturn:
-        self._line.call("refuse_answer", scope, value, Failure.of(error))
+    def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
+        self._line.call("refuse_answer", scope, value, Failure.of(error), aside)
         raise AssertionError("The driver answers this by pausing the task.")
 
 
@@ -182,7 +188,6 @@ def call_subgraph(line: Line, run: Run, parent: Scope, given: Any) -> Flow[Resul
             f"Node {parent.attempt.node.name!r} runs on Ray, and calls a subgraph that has a store"
             " or a cache of its own, which would be a copy. Give that to the outermost graph."
         )
-    parent.journal.note_call()
     inherits_context = run.context is outer.context
     checkpointer = run.options.checkpointer
     options = attrs.evolve(

@@ -3,6 +3,7 @@
 import io
 import pickle
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Final, NamedTuple, Self
 from weakref import WeakKeyDictionary
@@ -13,7 +14,6 @@ from ray.cloudpickle.cloudpickle import Pickler
 from eventpregel.core.trees import Tree
 from eventpregel.log.codec import ValueCodec
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.setbacks import Blame
 
 _CURE = "Make it picklable, or keep the node on the driver: add_node(..., metadata={'ray': False})."
 
@@ -88,12 +88,12 @@ class Failure(NamedTuple):
     tree: Tree
     cause: "Failure | None"
     trace: str = ""
-    blame: Blame = Blame()
+    causes: Sequence[str] = ()  # the calls behind it, which only its own process can tell
 
     @classmethod
-    def of(cls, error: BaseException, blame: Blame | None = None) -> Self:
+    def of(cls, error: BaseException, causes: Sequence[str] = ()) -> Self:
         trace = "".join(traceback.format_exception(error))
-        return cls._chain(error, set())._replace(trace=trace, blame=blame or Blame())
+        return cls._chain(error, set())._replace(trace=trace, causes=causes)
 
     @classmethod
     def _chain(cls, error: BaseException, seen: set[int]) -> Self:
@@ -128,6 +128,7 @@ class Ending(NamedTuple):
 
     result: Any = None
     failure: Failure | None = None
+    is_aborted: bool = False  # no retry or handler may follow that failure
 
 
 def _link(error: BaseException, name: str, other: BaseException) -> None:

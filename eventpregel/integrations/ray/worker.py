@@ -22,7 +22,6 @@ from eventpregel.log.codec import register_type
 from eventpregel.log.writer import Writer
 from eventpregel.runtime import bridge
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.effects import in_flight
 from eventpregel.runtime.flow import Call, Flow, adrive, call_on, drive
 from eventpregel.runtime.launch import new_crew
 from eventpregel.runtime.options import Options
@@ -86,7 +85,8 @@ def _attempt(line: Line, job: Job, setting: bytes, code: bytes, *state: bytes) -
         if isinstance(error, NodeTimeoutError):
             # The retry may run in another worker, where it could not wait for calls in flight.
             yield from attempt.wait_for_stragglers()
-        return Ending(failure=Failure.of(error, attempt.journal.blame(error)))
+        activity = attempt.recorder.activity
+        return Ending(None, Failure.of(error, activity.causes(error)), error is activity.aborted)
     finally:
         run.crew.close()
 
@@ -136,8 +136,8 @@ class _Shell(Run):
         super().__init__(program, options, new_crew(options, is_async=job.is_async))
         writer = Writer(Projection(setting.thread))
         writer.durable = setting.durable
-        journal = partial(proxies.RemoteJournal, line)
-        self.attach(Session(writer, journal=journal, subgraphs=self._call_subgraph), job.frame.ns)
+        recorder = partial(proxies.RemoteRecorder, line)
+        self.attach(Session(writer, recorder=recorder, subgraphs=self._call_subgraph), job.frame.ns)
         self.codec = proxies.RemoteCodec(line, durable=setting.durable)
         self.enter(job.frame)
         self.frame.values = proxies.RemoteValues(line, job.held)  # type: ignore[assignment]
@@ -152,7 +152,7 @@ class _Shell(Run):
 
     def _call_subgraph(self, run: Run, parent: Scope, given: Any) -> Flow[Any]:
         self.has_subgraphs = True
-        with in_flight(parent.journal, is_async=run.crew.is_async):
+        with parent.recorder.activity.running(is_async=run.crew.is_async):
             return (yield from proxies.call_subgraph(self.line, run, parent, given))
 
 

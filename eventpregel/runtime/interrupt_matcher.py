@@ -1,9 +1,11 @@
 """The questions of one attempt: which have answers, and which are now to be logged."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final, NamedTuple, NoReturn
 
+from eventpregel.core.calls import HANDLER
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import QuestionChangedError, StoredTypeError, UnstorableValueError
@@ -12,9 +14,6 @@ from eventpregel.core.ids import long_id
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import IMPORTED, Question, Task
 from eventpregel.core.trees import TAG, Codec, Tree
-from eventpregel.runtime.claims import Claims
-from eventpregel.runtime.flow import current_task
-from eventpregel.runtime.scope import HANDLER
 from eventpregel.runtime.signals import Paused
 
 if TYPE_CHECKING:
@@ -28,50 +27,67 @@ class Asked(NamedTuple):
     aside: bool  # from a coroutine of its own, which may have overtaken another
 
 
-class Questions(Claims):
-    lane: object = None  # the asyncio task in which the node itself runs
+class InterruptMatcher:
+    """An answer belongs to the question that was shown, so questions are matched by their value."""
+
     _complaint: Exception | None = None
 
-    def __init__(self, run: "Run", task: Task, attempt: int) -> None:
-        super().__init__(run, task, attempt)
+    def __init__(
+        self, run: "Run", task: Task, attempt: int, digest_today: Callable[[Tree], str]
+    ) -> None:
+        self.run, self.task, self.attempt, self.digest_today = run, task, attempt, digest_today
+        self.codec, self.writer, self.thread = run.codec, run.writer, run.writer.thread
+        self.place = (run.ns, run.frame.step + 1, task.id, task.node)
         self.asked: list[Asked] = []
+        self._claimed: dict[str, set[str]] = {}
+        self._new: dict[str, Counter[str]] = {}  # by scope and digest
         self._answered: dict[tuple[str, str], Question] = {}
 
-    def ask(self, scope: str, value: Tree, *, bind: bool, schema: Tree = None) -> Tree:
-        """The answer to this question, or `GraphInterrupt` if it has none yet."""
+    def enter(self, scope: str) -> None:
+        self._claimed.pop(scope, None)
+        self._new.pop(scope, None)
+
+    def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Question:
+        """This question with its answer, or `Paused` if it has none yet."""
         fingerprint = digest(value)
         with self.writer.lock:
-            claims, edits = self._claims(scope), self.writer.thread.edits
-            known, free = self._questions(scope), self._unclaimed(scope)
+            free = self.unclaimed(scope)
             # An imported answer may have lost its question. It then has no digest, and fits any.
             found = next((q for q in free if not q.digest or self._is(q, value, fingerprint)), None)
             if found is None and _is_inner(scope):
                 found = self._claim_imported(scope, value, fingerprint)
             if found is None and (earlier := self._displaced(scope)):
                 first = earlier[0]
-                loose = first.status == "answered" and first.alone and first.edits < edits
-                found = first if loose or not bind else None
-            if found is None:
-                twins = sum(q.digest == fingerprint for q in known) + self.count(scope, fingerprint)
-                new_id = long_id(f"{self.task.id}/{scope}/{fingerprint}/{twins}")
-                found = Question(new_id, scope, value, fingerprint, True, -1, schema)
-            claims.add(found.id)
+                is_own_edit = first.alone and first.edits < first.own_edit == self.thread.edits
+                found = first if is_own_edit or not bind else None
+            found = found or self._make(scope, value, fingerprint, schema)
+            self._claimed.setdefault(scope, set()).add(found.id)
             if found.status == "answered":
                 self._answered[scope, fingerprint] = found
-                return found.answer
-        return self._pause_on(found)
+                return found
+        self._pause_on(found, aside)
 
-    def may_have_asked(self) -> bool:
-        """Whether the task has ever asked, or has called a subgraph that could."""
-        return bool(self.task.questions or self.task.children)
+    def ask_anew(self, scope: str, value: Tree, aside: bool) -> NoReturn:
+        """Pause on a question of the engine's, whatever answers this scope has had."""
+        self.enter(scope)
+        is_open = (q for q in self._questions(scope) if q.status == "open")
+        found = next((q for q in is_open if q.digest == digest(value)), None)
+        self._pause_on(found or self._make(scope, value, digest(value), None), aside)
 
-    def refuse_answer(self, scope: str, value: Tree, error: Exception) -> NoReturn:
-        """The answer that `ask` just gave is invalid: open its question again, and say why."""
+    def _make(self, scope: str, value: Tree, fingerprint: str, schema: Tree) -> Question:
+        new = self._new.setdefault(scope, Counter())
+        twins = sum(q.digest == fingerprint for q in self._questions(scope)) + new[fingerprint]
+        new[fingerprint] += 1
+        new_id = long_id(f"{self.task.id}/{scope}/{fingerprint}/{twins}")
+        return Question(new_id, scope, value, fingerprint, True, -1, schema)
+
+    def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
         self._complaint = error
-        self._pause_on(self._answered[scope, digest(value)]._replace(edits=-1))
+        self._pause_on(self._answered[scope, digest(value)]._replace(edits=-1), aside)
 
-    def _pause_on(self, question: Question) -> NoReturn:
-        self.asked.append(Asked(question, self._is_aside()))
+    def _pause_on(self, question: Question, aside: bool) -> NoReturn:
+        if all(question.id != asked.question.id for asked in self.asked):
+            self.asked.append(Asked(question, aside))
         raise Paused((shown(question, self.codec),))
 
     def _questions(self, scope: str) -> list[Question]:
@@ -90,7 +106,7 @@ class Questions(Claims):
 
     def _claim_imported(self, scope: str, value: Tree, fingerprint: str) -> Question | None:
         """An import cannot tell which tool asked, so a tool may claim the very same question."""
-        free = (q for q in self._unclaimed("") if q.scope == IMPORTED)
+        free = (q for q in self.unclaimed("") if q.scope == IMPORTED)
         found = next((q for q in free if self._is(q, value, fingerprint)), None)
         if found is None:
             return None
@@ -108,34 +124,34 @@ class Questions(Claims):
 
     def _displaced(self, scope: str) -> list[Question]:
         """The questions in whose place a new one is asked."""
-        free = self._unclaimed(scope)
+        free = self.unclaimed(scope)
         if any(not q.digest and q.status == "replaced" for q in self._questions(scope)):
             return [q for q in free if q.scope != IMPORTED]  # A lost one may be coming up again.
         return free
 
     def _lost(self) -> list[Question]:
         """The imported answers without a question that this attempt has not come to."""
-        return [q for scope in ("", HANDLER) for q in self._unclaimed(scope) if not q.digest]
-
-    def _is_aside(self) -> bool:
-        return self.lane is not None and current_task() not in (None, self.lane)
+        return [q for scope in ("", HANDLER) for q in self.unclaimed(scope) if not q.digest]
 
     def suspend(self) -> Exception | None:
         """Log this attempt's open questions. Returns an error if an answer could not be used."""
-        changed = self._complaint
+        changed, decode = self._complaint, self.run.program.reading_codec.decode
         per_scope = Counter(asked.question.scope for asked in self.asked)
-        with self.writer.lock:
-            for question, aside in sorted(self.asked, key=lambda asked: asked.question.id):
-                if question.edits == self.writer.thread.edits:
-                    continue  # logged before, and still listed
-                is_new = question.id not in self.task.questions
-                stale = self._displaced(question.scope) if is_new and not aside else []
-                if answered := next((q for q in stale if q.status == "answered"), None):
-                    decode = self.run.program.reading_codec.decode
-                    values = map(decode, (answered.value, question.value))
-                    if answered.edits == self.writer.thread.edits:
-                        changed = changed or QuestionChangedError(self.task.node, *values)
-                self._log(question, per_scope[question.scope] == 1 and not aside, stale)
+        wanted = {asked.question.id for asked in self.asked}
+        # The engine's own questions lapse once the call that they were about no longer asks.
+        is_open = (q for q in self.task.questions.values() if q.status == "open")
+        lapsed = [q for q in is_open if q.is_confirmation and q.id not in wanted]
+        for question, aside in sorted(self.asked, key=lambda asked: asked.question.id):
+            if question.edits == self.thread.edits and not lapsed:
+                continue  # logged before, and still listed
+            is_new = question.id not in self.task.questions and not question.is_confirmation
+            stale = self._displaced(question.scope) if is_new and not aside else []
+            answered = next((q for q in stale if q.status == "answered"), None)
+            if answered is not None and answered.edits == self.thread.edits:
+                values = map(decode, (answered.value, question.value))
+                changed = changed or QuestionChangedError(self.task.node, *values)
+            self._log(question, per_scope[question.scope] == 1 and not aside, stale + lapsed)
+            lapsed = []
         return changed
 
     def _log(self, question: Question, alone: bool, stale: list[Question]) -> None:
@@ -150,8 +166,8 @@ class Questions(Claims):
             InterruptRaised(ns, step, task, node, question.id, value, *about, schema, lane=lane)
         )
 
-    def _unclaimed(self, scope: str) -> list[Question]:
-        claims = self._claims(scope)
+    def unclaimed(self, scope: str) -> list[Question]:
+        claims = self._claimed.get(scope, ())
         return [q for q in self._questions(scope) if q.status != "replaced" and q.id not in claims]
 
 

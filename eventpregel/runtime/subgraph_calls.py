@@ -1,30 +1,32 @@
 """Which of its task's earlier subgraph calls a call repeats.
 
-Like an effect, a call is known by its graph and its input, and one with another input is a new
-call. But a subgraph that was paused or cut short has to go on, though its parent may have been
-edited, so the call that comes in its place takes it over. The log notes that, for later attempts.
+A subgraph call is its graph and its input, or its position if it is the node itself. Any other is a
+new call. If that is about to repeat an effect of one that it displaced, `CallMatcher` notices.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
+from eventpregel.core.call_matcher import SUBGRAPHS, CallMatcher
 from eventpregel.core.commands import START
 from eventpregel.core.deltas import same
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import GraphChangedError, InvalidUpdateError
-from eventpregel.core.projection import IMPORTED, Child, Status, Task
+from eventpregel.core.projection import IMPORTED, Child, Status
 from eventpregel.core.trees import Tree
-from eventpregel.runtime.claims import Claims
-from eventpregel.runtime.flow import Flow, Sleep
 from eventpregel.runtime.outputs import complain
 from eventpregel.runtime.program import UNNAMED
+from eventpregel.runtime.signals import NOT_THE_NODES_FAULT
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
 
-_GRACE: Final = 50
-"""Hundredths of a second. A paused call's own caller is served all the way, so it is soon there."""
+_FROM_THE_LOG: Final = (
+    "This is the logged error of an earlier attempt, from which the node had gone on. To call the"
+    " subgraph again, fork the thread before the error."
+)
 
 
 class ChildCall(NamedTuple):
@@ -37,51 +39,84 @@ class ChildCall(NamedTuple):
     """Whether its place says which call it is, as for a node that is a graph."""
 
 
-class Children(Claims):
-    def __init__(self, run: "Run", task: Task, attempt: int) -> None:
-        super().__init__(run, task, attempt)
-        self._taken_over: list[str] = []
-        self.reclaimed: list[str] = []  # Each was taken over, and then its own caller came.
-        self._earlier = set(task.children) if attempt == 1 and run.writer.durable else set()
+class SubgraphCalls:
+    def __init__(
+        self, run: "Run", calls: CallMatcher, attempt: int, digest_today: Callable[[Tree], str]
+    ) -> None:
+        self.run, self.task, self.writer, self._calls = run, calls.task, run.writer, calls
+        self._digest_today = digest_today
+        self._earlier = set(self.task.children) if attempt == 1 and run.writer.durable else set()
         """The calls made by an earlier run, whose code may have been different."""
-        self._passed: set[str] = set()  # A new call has come in the place of each.
+        self._displaced: list[str] = []
+        self._numbers = map(str, count())
         self._digests: dict[str, str] = {}
         self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
 
-    def give_way(self, new: ChildCall) -> Flow[None]:
-        """Let the code beside this call claim a paused one, before this takes it over."""
-        for _ in range(0 if new.in_order else _GRACE):
-            with self.writer.lock:
-                children, taken = self.task.children, self._claims(new.scope)
-                free = self._of_its_graph([call for call in children if call not in taken], new)
-                waiting = [c for c in free if self._paused(c) and not children[c].taken_over]
-                if not waiting or self._with_input(free, new.given) is not None:
-                    return
-            yield Sleep(0.01)
-
-    def claim_child(self, new: ChildCall) -> tuple[str, bool]:
-        """The call's id, and whether it takes over an earlier call that had another input."""
+    def claim(self, new: ChildCall) -> tuple[str, list[str]]:
+        """The call's id and, if it is new, the unfinished calls in whose place it comes."""
         with self.writer.lock:
             may_repeat = self.writer.durable or self.run.program.nodes[self.task.node].retry
             if may_repeat and not new.in_order:
                 self._check_distinct(new)
-            children, taken = self.task.children, set().union(*self._claimed.values())
-            unclaimed = [call for call in children if call not in taken]
-            free = self._of_its_graph(unclaimed, new)
-            call = self._with_input(free, new.given)
-            if call is None and not new.by_position:
-                self._check_not_displaced(new)
-            heir = self._in_place_of(free, new) if call is None and free else None
-            if call is None and heir is None and unclaimed:
-                self._check_not_renamed([call for call in unclaimed if call not in free], new)
-            unused = (n for n in map(str, count()) if n not in children and n not in taken)
-            call = call or heir or next(unused)
-            self._claims(new.scope).add(call)
-            if heir is not None:
-                self._taken_over.append(heir)
-            return call, heir is not None
+            children, unclaimed = self.task.children, self._calls.unclaimed(SUBGRAPHS)
+            call, displaced = next(iter(unclaimed), None), []
+            if call is not None and not self._is_repeated_by(call, new):
+                free = self._of_its_graph(list(unclaimed), new)
+                call = self._with_input(free, new.given) or self._by_position(free, new)
+                if call is None:
+                    self._check_not_renamed([c for c in unclaimed if c not in free], new)
+                    displaced = [c for c in free if children[c].values is None]
+                    self._displaced += (c for c in displaced if not children[c].is_displaced)
+            call = call or next(number for number in self._numbers if number not in children)
+            self._calls.take(new.scope, call)
+            return call, displaced
 
-    def could_catch(self, child: Child) -> bool:
+    def _is_repeated_by(self, call: str, new: ChildCall) -> bool:
+        """The usual case, which spares a node with many calls a search for each."""
+        child = self.task.children[call]
+        is_alike = (child.scope, child.graph) == (new.scope, new.run.declaration.graph)
+        return is_alike and same(child.input, new.given)
+
+    def _by_position(self, free: Sequence[str], new: ChildCall) -> str | None:
+        """Neither an import nor format 1, after a take-over, knows the input of a call."""
+        if not free or not (new.in_order or len(free) == 1):
+            return None
+        child = self.task.children[free[0]]
+        is_unknown = child.taken_over or IMPORTED in self._outline(child)
+        return free[0] if new.by_position or is_unknown else None
+
+    def unused_answer(self) -> Exception | None:
+        """An error, if a displaced call was answered and no edit explains the other input."""
+        thread = self.writer.thread
+        for call in self._displaced:
+            child = self.task.children[call]
+            if child.is_displaced and child.edits == thread.edits and self._paused(call):
+                tasks = thread.frames[child.ns].unfinished()
+                if any(q.status == "answered" for task in tasks for q in task.questions.values()):
+                    return GraphChangedError(
+                        f"Node {self.task.node!r} now gives another input to the subgraph"
+                        f" {self._outline(child)['name']!r}, so that started anew, and the answer"
+                        " was not used. Pass it only the keys that it needs, and take whatever"
+                        " varies from an @effect."
+                    )
+        return None
+
+    def caught_error(self, call: str) -> BaseException | None:
+        """What a subgraph call failed with, if the node went on from that and so must again."""
+        is_spoiled = call in self._calls.spoiled
+        self._calls.spoiled.discard(call)
+        child = self.task.children.get(call)
+        if child is None or child.error is None or is_spoiled or not self._could_catch(child):
+            return None
+        error = self.run.codec.decode_error(child.error)
+        if isinstance(error, NOT_THE_NODES_FAULT):
+            return None
+        self._calls.served.add(call)
+        with suppress(AttributeError):  # a frozen exception
+            error.add_note(_FROM_THE_LOG)
+        return error
+
+    def _could_catch(self, child: Child) -> bool:
         """Whether the log would show that this call's error had failed the task."""
         is_hosted = self.run.session.host is not None
         return not (self._is_node or is_hosted or IMPORTED in self._outline(child))
@@ -120,7 +155,7 @@ class Children(Claims):
 
     def _check_not_renamed(self, others: Sequence[str], new: ChildCall) -> None:
         """Changed code, in which a graph may be one that has run already, or may be another."""
-        if not new.in_order or self._has_new_answers():
+        if not (others and new.in_order):
             return
         children, edits = self.task.children, self.writer.thread.edits
         alike = [
@@ -159,47 +194,8 @@ class Children(Claims):
 
     def _input_digest(self, call: str) -> str:
         if call not in self._digests:
-            self._digests[call] = self.digest_today(self.task.children[call].input)
+            self._digests[call] = self._digest_today(self.task.children[call].input)
         return self._digests[call]
-
-    def _in_place_of(self, free: list[str], new: ChildCall) -> str | None:
-        """The call that `new` goes on with, although none had its input."""
-        children, is_expected = self.task.children, self._has_new_answers()
-        free = [call for call in free if not (call in self._passed or children[call].is_reclaimed)]
-        if is_expected:
-            free = [call for call in free if self._paused(call)]  # The rest had the old answers.
-        if not free or not (new.in_order or len(free) == 1):
-            return None
-        first, child = free[0], children[free[0]]
-        is_imported = IMPORTED in self._outline(child)
-        if child.taken_over or ((new.by_position or is_imported) and new.in_order):
-            return first
-        status = self._status(first)
-        goes_on = status == "paused" or (new.in_order and status in ("running", "cancelled"))
-        if not (is_expected or new.by_position) and (goes_on or new.in_order):
-            self._warn(new, goes_on)
-        if new.in_order and not goes_on:
-            self._passed.add(first)
-        return first if goes_on else None
-
-    def _warn(self, new: ChildCall, goes_on: bool) -> None:
-        outcome = "goes on with the input that it had" if goes_on else "runs anew, with its effects"
-        complain(
-            self.run.program,
-            f"Node {self.task.node!r} now calls the subgraph {new.run.program.name!r} with another"
-            f" input than before, so it {outcome}. If that is not meant, pass it only the keys that"
-            " it needs, and take whatever varies from an @effect.",
-        )
-
-    def _check_not_displaced(self, new: ChildCall) -> None:
-        own = self._with_input(self._of_its_graph(self._taken_over, new), new.given)
-        if own is not None:
-            self.reclaimed.append(own)
-            raise InvalidUpdateError(
-                f"In node {self.task.node!r}, an unfinished call of the subgraph"
-                f" {new.run.program.name!r} went on in the place of a new call that came before it."
-                " Invoke the thread with None, and each will be a call of its own."
-            )
 
     def _check_distinct(self, new: ChildCall) -> None:
         """Two graphs that the log cannot tell apart could swap places in the next attempt."""
@@ -213,13 +209,6 @@ class Children(Claims):
                 " the same input. Tell them apart with compile(name=...)."
             )
         inputs.setdefault(code, []).append(new.given)
-
-    def _has_new_answers(self) -> bool:
-        """Whether a retry has thrown away a result from which an input may have been made."""
-        return any(
-            record.fresh_on_retry and (record.starts > 1 or record.status == "forgotten")
-            for record in self.task.effects.values()
-        )
 
     def _paused(self, call: str) -> bool:
         return self._status(call) == "paused"

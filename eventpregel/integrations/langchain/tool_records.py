@@ -1,0 +1,99 @@
+"""A tool call as the log knows it: by its tool, its arguments and the state that it is given.
+
+Its id is no part of that. A model makes ids up, and a person who edits a call keeps its id.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from langchain_core.messages import ToolCall, ToolMessage
+from langchain_core.tools import BaseTool
+
+from eventpregel.core.calls import TOOL_CALL, Call
+from eventpregel.core.commands import Command
+from eventpregel.core.digest import digest
+from eventpregel.core.errors import UnstorableValueError, did_you_mean
+from eventpregel.integrations.langchain.injection import Injections
+from eventpregel.runtime.descriptions import Effect, is_closure
+from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.traits import mark
+
+
+class ToolRecords:
+    def __init__(self, tools: Mapping[str, BaseTool], read_only: Any, messages_key: str) -> None:
+        harmless, self._key = _names(read_only, tools), messages_key
+        self._effects: dict[str, Effect] = {}
+        for name, tool in tools.items():
+            only_reads = name in harmless or (tool.metadata or {}).get("readOnlyHint") is True
+            function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
+            self._effects[name] = Effect(
+                name, kind="read_only" if only_reads else "ordinary", is_closure=is_closure(function)
+            )
+
+    def claim(self, scope: Scope, call: ToolCall, injections: Injections, state: Any) -> Call:
+        effect = self._effects[call["name"]]
+        return effect.call(
+            scope,
+            (),
+            injections.shown(call["args"]),
+            traits=dict(self._traits(scope, injections, state)),
+            hints={TOOL_CALL: mark(call["id"])},
+            is_closure=effect.is_closure,
+        )
+
+    def _traits(self, scope: Scope, given: Injections, state: Any) -> Iterator[tuple[str, str]]:
+        """The injected state, less the conversation and whatever the log does not hold."""
+        if not given.state_keys:
+            return
+        run = scope.attempt.run
+        values = state if isinstance(state, Mapping) else getattr(state, "__dict__", {})
+        for key, value in values.items():
+            is_logged = key in run.frame.values or scope.attempt.task.sent
+            if key != self._key and is_logged and not given.state_keys.isdisjoint((key, None)):
+                with suppress(UnstorableValueError):
+                    yield f"state.{key}", digest(scope.codec.encode(value))[:12]
+
+
+def _names(given: Any, tools: Mapping[str, BaseTool]) -> set[str]:
+    if isinstance(given, bool):
+        return set(tools) if given else set()
+    names = {
+        each if isinstance(each, str) else getattr(each, "name", None) or each.__name__
+        for each in ([given] if isinstance(given, str | BaseTool) or callable(given) else given)
+    }
+    for name in names - tools.keys():
+        raise ValueError(f"read_only names no tool {name!r}. {did_you_mean(name, tools)}")
+    return names
+
+
+def addressed_to(call: ToolCall, result: Any) -> Any:
+    """A logged result as the answer to this call, whose id may be new."""
+    results = result if type(result) is list else [result]
+    if not results or not all(isinstance(each, ToolMessage | Command) for each in results):
+        content = result if isinstance(result, str) else repr(result)  # A person has supplied it.
+        return ToolMessage(content, name=call["name"], tool_call_id=call["id"] or "")
+    answers = [message for each in results for message in _tool_messages(each)]
+    if all(message.tool_call_id != (call["id"] or "") for message in answers):
+        for message in [each for each in answers if each.name == call["name"]][-1:]:
+            message.tool_call_id = call["id"] or ""
+    return result
+
+
+def _tool_messages(value: Any) -> Iterator[ToolMessage]:
+    if isinstance(value, ToolMessage):
+        yield value
+    elif isinstance(value, Command):
+        yield from _tool_messages(value.update)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tool_messages(item)
+
+
+def as_last_edited(sent: list[ToolCall], messages: Any, scope: Scope) -> list[ToolCall]:
+    """Calls that came by `Send` are copies, which an edit of the conversation does not reach."""
+    if not (scope.attempt.task.was_edited and isinstance(messages, list) and messages):
+        return sent
+    current = {call["id"]: call for each in messages for call in getattr(each, "tool_calls", ())}
+    answered = {getattr(each, "tool_call_id", None) for each in messages} - {None}
+    return [current[call["id"]] for call in sent if call["id"] in current.keys() - answered]

@@ -1,0 +1,181 @@
+"""The recorder of a replayed attempt: it serves every call from the recording, and makes none."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NoReturn
+
+import attrs
+
+from eventpregel.core.call_matcher import args_as_logged, differences
+from eventpregel.core.calls import Call, Evidence, Serve, decide
+from eventpregel.core.commands import MISSING
+from eventpregel.core.events import Body
+from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.trees import Tree
+from eventpregel.log.writer import Writer
+from eventpregel.replay.diffing import alike, without
+from eventpregel.replay.script import Moment
+from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
+from eventpregel.runtime.flow import Flow, Sleep, current_task
+from eventpregel.runtime.recorder import CallRecorder, logged_args
+from eventpregel.runtime.signals import Paused, Unrecorded
+
+if TYPE_CHECKING:
+    from eventpregel.replay.verdict import Verdict
+    from eventpregel.runtime.run import Run
+
+_PATIENCE = 60.0
+"""Seconds to wait for a node to cancel a call that it cancelled in the recording."""
+
+
+class NoWriter(Writer):
+    durable = True  # so that values are encoded as they were in the recording
+
+    def append(self, body: Body) -> None:
+        pass
+
+
+class ReplayRecorder:
+    """It matches calls and questions by the rules of a live recorder, which it holds."""
+
+    is_replay = True
+
+    def __init__(self, verdict: "Verdict", run: "Run", task: Task, attempt: int) -> None:
+        self.run, self.task, self.verdict, self.check = run, task, verdict, verdict.check
+        live = self._live = CallRecorder(run, task, attempt)
+        self.activity, self.questions, self.subgraphs = live.activity, live.questions, live.subgraphs
+        self.ran_out = False
+        self.served = 0
+        self.met: set[str] = set()  # of the recorded effects and subgraph calls
+        self.suspended: set[str] = set()
+        self._latest: dict[tuple[int, int], str] = {}  # by the strand now, and in the recording
+
+    def missed_effects(self) -> list[tuple[str, EffectRecord, Moment]]:
+        """The recorded attempt's calls not made so far. Those inside an effect never are."""
+        effects = self.task.effects
+        return [
+            (call, effects[call], moment)
+            for call, moment in self.check.effects.items()
+            if call not in self.met and not self._is_nested(effects[call].scope)
+        ]
+
+    def missed_subgraphs(self) -> list[str]:
+        children = self.task.children
+        return [
+            call
+            for call in self.check.calls
+            if call in children
+            and call not in self.met
+            and not self._is_nested(children[call].scope)
+        ]
+
+    def _is_nested(self, scope: str) -> bool:
+        return scope.partition("/")[0] in self.task.effects
+
+    def run_out(self) -> NoReturn:
+        self.ran_out = True
+        raise Unrecorded
+
+    def stop_if_through(self) -> None:
+        """An attempt that was cut short may have hung next, so it gets no further than it did."""
+        if self.verdict.was_cut_short and not (self.missed_effects() or self.missed_subgraphs()):
+            self.run_out()
+
+    def claim(self, call: Call) -> Call:
+        return self._live.claim(call)
+
+    def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
+        found = self._find(call)
+        record = self.task.effects[found]
+        if found not in self.met:
+            self._check_order(found, record, position.strand)
+        self.met.add(found)
+        is_served = isinstance(decide(call, Evidence(record)), Serve)
+        self.served += is_served
+        self.stop_if_through()
+        if is_served:
+            return self._live.serve(found)
+        if record.status == "suspended":
+            self.suspended.add(found)
+            raise Paused
+        if record.status == "started" and not self.verdict.was_cut_short and current_task():
+            yield Sleep(_PATIENCE)
+        self.run_out()
+
+    def _check_order(self, call: str, record: EffectRecord, strand: int) -> None:
+        """Calls that were made one after another, and still are, must keep their order."""
+        if record.traits is None or call not in self.check.effects:
+            return  # Format 1 has no strands, and an earlier attempt's call was checked with that.
+        previous = self.task.effects.get(self._latest.get((strand, record.strand), ""))
+        self._latest[strand, record.strand] = call
+        if previous is not None and previous.began > record.began and previous.starts == 1:
+            summary = f"it now calls {record.name}() after {previous.name}(), not before"
+            self.verdict.differ("effect", summary, moment=self.check.effects[call])
+            raise Unrecorded
+
+    def _agrees(self, call: Call, record: EffectRecord) -> bool:
+        return alike(*self.verdict.compared(call, record))
+
+    def _find(self, call: Call) -> str:
+        """The recorded call that this one repeats."""
+        record, missed = self.task.effects.get(call.id), None
+        if record is not None and record.status != "forgotten":
+            moment = self.check.effects.get(call.id)
+            if moment is None or record.digest == call.digest or self._agrees(call, record):
+                return call.id
+            missed = [(call.id, record, moment)]
+        # What a replay does not compare may differ: ignored keys, a server's name, hints.
+        for other, earlier in self.task.effects.items():
+            is_free = other not in self.met and earlier.status != "forgotten"
+            is_akin = is_free and earlier.name == call.name and not self._is_nested(earlier.scope)
+            if is_akin and self._has_traits(call, earlier) and self._agrees(call, earlier):
+                return other
+        missed = missed or [e for e in self.missed_effects() if e[1].name == call.name]
+        if missed:
+            self.verdict.changed_call(call, missed)
+        elif self.verdict.was_cut_short:
+            self.run_out()
+        else:
+            self.verdict.differ("effect", f"it now calls {call.name}()", MISSING, call.args)
+        raise Unrecorded
+
+    def _has_traits(self, call: Call, record: EffectRecord) -> bool:
+        if record.traits is None:
+            return call.key in (None, record.key) or bool(self.verdict.ignore)
+        changed = differences(record.traits, call.traits, self.run.writer.thread.counters)
+        is_keyed_alike = record.key == call.key or bool(self.verdict.ignore)
+        return is_keyed_alike and all(n.rpartition(".")[2] in self.verdict.ignore for n in changed)
+
+    def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Answer:
+        if ignore := self.verdict.ignore:
+            wanted, free = without(value, ignore), self.questions.unclaimed(scope)
+            value = next((q.value for q in free if alike(without(q.value, ignore), wanted)), value)
+        return self._live.ask(scope, value, schema, bind=bind, aside=aside)
+
+    def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
+        self._live.refuse_answer(scope, value, error, aside=aside)
+
+    def release(self, call: Call) -> None:
+        self._live.release(call)
+
+    def enter(self, scope: str) -> None:
+        self._live.enter(scope)
+
+    def count(self, scope: str, what: str) -> int:
+        return self._live.count(scope, what)
+
+    # A replay starts no call, so it has none to end, retry, doubt or cache.
+
+    def end(self, started: StartedCall, ending: Ending) -> Flow[None]:
+        raise AssertionError("A replay has made a call.")
+
+    def retry(self, scope: str, causes: Collection[str]) -> None:
+        pass
+
+    def stood_until(self, call: Call, undone: list[str]) -> bool:
+        return False
+
+    def awaits_claims(self) -> bool:
+        return False
+
+    def may_cache(self, *, is_first_attempt: bool) -> bool:
+        return False
