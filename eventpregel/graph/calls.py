@@ -34,6 +34,8 @@ class CallArguments(TypedDict, total=False):
     version: Literal["v1", "v2"]
     what_if: WhatIf | None
     """On a fork or a branch: reuse the parent's effect results, or refuse live calls."""
+    allow_hosts: Collection[str] | None
+    """On an experimental fork: hosts that nodes may reach outside any effect."""
 
 
 Recording: TypeAlias = EventLog | str | os.PathLike[str]
@@ -44,6 +46,8 @@ class ReplayArguments(TypedDict, total=False):
     """Nodes whose writes are taken from the recording, for those that call out without @effect."""
     ignore: Collection[str]
     """Keys to leave out of every comparison, at any depth."""
+    allow_hosts: Collection[str]
+    """Hosts that nodes may reach outside any effect, each as `host` or `host:port`."""
     context: Any
     config: Mapping[str, Any] | None
 
@@ -65,6 +69,17 @@ def chosen_keys(program: Program, keys: str | Sequence[str] | None) -> Reads | N
             hint = did_you_mean(name, program.writable)
             raise ValueError(f"output_keys names {name!r}, which is not a key. {hint}")
     return Reads(names, bare=isinstance(keys, str))
+
+
+def hosts(arguments: CallArguments) -> tuple[str, ...]:
+    given = arguments.get("allow_hosts")
+    listed = (given,) if isinstance(given, str) else tuple(given or ())
+    for host in listed:
+        if not isinstance(host, str) or not host or "://" in host or "*" in host:
+            raise ValueError(
+                f"allow_hosts takes hosts, such as 'db.internal' or 'localhost:6379', not {host!r}."
+            )
+    return listed
 
 
 def version_of(arguments: CallArguments) -> str:

@@ -15,6 +15,7 @@ from eventpregel.graph.arguments import missing_attribute
 from eventpregel.graph.calls import Recording, ReplayArguments
 from eventpregel.graph.drawing import Drawing, draw
 from eventpregel.graph.recovery import Recovery
+from eventpregel.graph.running import refuse_in_experiment
 from eventpregel.graph.subgraphs import family, graphs_in
 from eventpregel.graph.threads import ThreadAccess
 from eventpregel.log.eventlog import ledger_of
@@ -48,7 +49,8 @@ class CompiledGraph(ThreadAccess):
     ) -> Flow[ReplayReport]:
         from eventpregel.graph.replaying import replay
 
-        options = self._options(given.get("config"), {"context": given.get("context")})
+        context, hosts = given.get("context"), given.get("allow_hosts")
+        options = self._options(given.get("config"), {"context": context, "allow_hosts": hosts})
         return replay(self._program, options, recording, thread, given, is_async=is_async)
 
     def recover(self, *, context: Any = None, config: Config | None = None) -> list[Recovery]:
@@ -57,6 +59,7 @@ class CompiledGraph(ThreadAccess):
         Any number of processes may do this at once: each thread is taken up by one of them.
         """
         log, _ = self._thread(config or {}, "recover")
+        refuse_in_experiment(config, "recovers a log's threads")
         options = self._options(config, {"context": context})
         if named := options.configurable.keys() & {"thread_id", "checkpoint_id", "checkpoint_ns"}:
             raise ValueError(

@@ -131,6 +131,7 @@ class Runner:
         ambient = (langchain and langchain.ambient_config()) or (parent and parent.attempt.config)
         merged = merge_configs(ambient or None, self.config, config)
         if parent is None:
+            refuse_in_experiment(config, f"runs the graph {self.name!r} on a thread of its own")
             _leave_task(merged["configurable"], config)
             if self.checkpointer is True:
                 raise RuntimeError("checkpointer=True is for a subgraph. Give an EventLog instead.")
@@ -152,6 +153,7 @@ class Runner:
             validation.breakpoints(after or self.interrupt_after_nodes, program.nodes),
             arguments.get("durability") or "sync",
             self.step_timeout,
+            allow_hosts=(*(outer.allow_hosts if outer else ()), *calls.hosts(arguments)),
         )
 
     def _parent(self, config: Config | None) -> Scope | None:
@@ -254,6 +256,14 @@ class Runner:
 
         outcomes = await asyncio.gather(*map(one, inputs, configs), return_exceptions=True)
         return _gathered(outcomes, return_exceptions)
+
+
+def refuse_in_experiment(config: Config | None, action: str) -> None:
+    """Another thread is no part of the experiment, so what is done to it would be real."""
+    if (scope := enclosing(config)) is not None and scope.is_isolated:
+        from eventpregel.runtime.isolation import refuse
+
+        refuse(scope, action)
 
 
 def _or(own: Any, inherited: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.projection import Projection
-from eventpregel.graph.running import Runner
+from eventpregel.graph.running import Runner, refuse_in_experiment
 from eventpregel.graph.subgraphs import locate
 from eventpregel.log.eventlog import EventLog, ledger_of
 from eventpregel.runtime.edits import StateUpdate, edit
@@ -83,6 +83,7 @@ class ThreadAccess(Runner):
         self, config: Config, supersteps: Sequence[Sequence[StateUpdate]], *, is_async: bool
     ) -> Flow[dict[str, Any]]:
         _, options = self._thread(config, "update_state")
+        refuse_in_experiment(config, f"edits thread {options.thread!r}")
         return edit(self._program, options, supersteps, self._program_in, is_async=is_async)
 
     def _program_in(self, thread: Projection, ns: str) -> Program:

@@ -15,6 +15,9 @@ RESERVED: Final = "$"
 DELETIONS: Final = "$deleted"
 """The reserved thread that holds the `thread_deleted` events."""
 
+WRITE: Final = "eventpregel.write"
+"""The `sys.audit` event before a change that no run makes, by which an experiment refuses it."""
+
 SNAPSHOTS_KEPT: Final = 3
 
 FORMAT_VERSION: Final = 1

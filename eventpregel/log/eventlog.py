@@ -1,5 +1,6 @@
 """`EventLog`: the checkpointer, and everything that can be done with a log and no graph."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -14,7 +15,7 @@ from eventpregel.core.trees import Tree
 from eventpregel.log.chain import GENESIS, link, now
 from eventpregel.log.codec import ValueCodec
 from eventpregel.log.connect import connect
-from eventpregel.log.database import DELETIONS, Batch
+from eventpregel.log.database import DELETIONS, WRITE, Batch
 from eventpregel.log.event import Event, view
 from eventpregel.log.files import Path
 from eventpregel.log.ledger import Ledger, snapshot_faults
@@ -109,6 +110,7 @@ class EventLog:
         A fork is an experiment, which asks before any call that could change the world. A `live`
         fork is a real thread, whose calls are made.
         """
+        sys.audit(WRITE, "forks a thread")
         ledger, name = self._ledger, thread_name(into)
         source, offset, _, _, _, source_hash = ledger.locate(thread_name(thread), at)
         about = encode_metadata(metadata, ValueCodec())
@@ -143,6 +145,7 @@ class EventLog:
         `effect` is the effect's name or the `call` id of its events; it may be left out when there
         is only one. Typically used on a fork cut at the effect's own event.
         """
+        sys.audit(WRITE, "replaces a result in a log")
         name, codec = thread_name(thread), ValueCodec()
         self._ledger.locate(name)
         with closing(LogWriter(self._ledger, name)) as writer:
@@ -178,6 +181,7 @@ class EventLog:
 
     def load(self, path: Path) -> list[str]:
         """Verify an export and take all of it or nothing. Returns its threads, ancestors first."""
+        sys.audit(WRITE, "imports into a log")
         from eventpregel.log.export import load
 
         return load(self._ledger.database, path)
@@ -186,6 +190,7 @@ class EventLog:
         """Erase a thread, and with `forks` those forked from it. Returns the names erased."""
         from eventpregel.log.erase import delete_thread
 
+        sys.audit(WRITE, "deletes a thread")
         try:
             return delete_thread(self._ledger.database, thread_name(thread), forks=forks)
         finally:

@@ -14,6 +14,7 @@ from typing import Any, Final
 import attrs
 
 from eventpregel.runtime.flow import Call, Flow, Request, drive
+from eventpregel.runtime.threads import follow_threads
 
 DEFAULT_THREADS: Final = 64
 
@@ -29,6 +30,7 @@ class Crew(ABC):
     is_async: bool
 
     def __init__(self, max_concurrency: int | None) -> None:
+        follow_threads()
         self.threads = max_concurrency or DEFAULT_THREADS
         self.running: dict[Any, str] = {}
         self._cancelled: set[Any] = set()

@@ -70,6 +70,7 @@ class Options:
     durability: Durability = attrs.field(default="sync")
     step_timeout: float | None = None
     only_at: str | None = None  # the hash that the thread's head must still have
+    allow_hosts: Collection[str] = ()  # that an experiment may reach outside any effect
 
     @durability.validator
     def _check_durability(self, _: object, value: str) -> None:

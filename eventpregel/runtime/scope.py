@@ -24,7 +24,7 @@ HANDLER: Final = "handler"
 """The scope of a node's error handler."""
 
 SCOPE_KEY: Final = "__eventpregel_scope"
-"""In a node's `configurable`, so that passing the config on also works across bare threads."""
+"""In a node's `configurable`, so that passing the config on also works across daemon threads."""
 
 
 @attrs.frozen
@@ -121,8 +121,19 @@ class Scope:
 
     @property
     def is_isolated(self) -> bool:
-        """Whether this code belongs to an experiment, and to no call that it was allowed to make."""
+        """Whether this code belongs to an experiment, and to no call that it may make."""
         return self.attempt.run.session.is_experiment and self.idempotency_key is None
+
+    @property
+    def is_on_its_own(self) -> bool:
+        """Whether this is work that a finished task left running, whose calls are plain ones.
+
+        That of a task which paused or failed is not, since the task will run again. Nor is an
+        experiment's, which must never become real.
+        """
+        attempt = self.attempt
+        is_left = attempt.has_finished and (attempt.is_over or self.idempotency_key is None)
+        return is_left and not attempt.run.session.is_experiment
 
     def abort(self, error: Exception) -> NoReturn:
         """Fail the task and its callers with `error`, whatever their code catches."""
@@ -139,8 +150,8 @@ def require_scope(name: str) -> Scope:
     scope = CURRENT.get()
     if scope is None:
         raise RuntimeError(
-            f"{name} works only inside a running node. In a thread of your own,"
-            " run it with contextvars.copy_context().run."
+            f"{name} works only inside a running node, or a thread or pool job that one starts."
+            " In a daemon thread, run it with contextvars.copy_context().run."
         )
     return scope
 
@@ -149,11 +160,7 @@ def enclosing(config: Config | None) -> Scope | None:
     """The running task that a graph called with this config is part of, if any."""
     configurable = config.get("configurable") if isinstance(config, Mapping) else None
     scope = CURRENT.get() or (configurable or {}).get(SCOPE_KEY)
-    if not isinstance(scope, Scope) or (
-        scope.attempt.is_over and scope.attempt.task.writes is not None
-    ):
-        return None  # Work that a finished node left running is on its own.
-    return scope
+    return scope if isinstance(scope, Scope) and not scope.is_on_its_own else None
 
 
 def get_config() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A store in a table beside a log's events."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, Final
@@ -7,7 +8,7 @@ from typing import Any, Final
 import orjson
 
 from eventpregel.log.codec import ValueCodec
-from eventpregel.log.database import Execute
+from eventpregel.log.database import WRITE, Execute
 from eventpregel.log.eventlog import EventLog, ledger_of
 from eventpregel.log.stores.base import BaseStore, Item, Namespace
 
@@ -71,6 +72,7 @@ class LogStore(BaseStore):
         return self._item(rows[0]) if rows else None
 
     def _write(self, namespace: Namespace, key: str, value: dict[str, Any] | None) -> None:
+        sys.audit(WRITE, "writes to a LogStore that it was not handed")
         dotted, text = ".".join(namespace), orjson.dumps(self._codec.encode(value)).decode()
         with self._database.transaction() as execute:
             if not self._has_table:
