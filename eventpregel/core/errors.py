@@ -64,7 +64,7 @@ class NodeTimeoutError(EventPregelError):
 
 
 class LiveCallError(EventPregelError):
-    """An effect had no recorded result, and the run was told not to call out."""
+    """A call was refused: the run is an experiment, or was told not to call out."""
 
 
 class UnstorableValueError(EventPregelError, TypeError):

@@ -31,7 +31,7 @@ from eventpregel.runtime.overlay import Overlay
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import CURRENT, Scope
-from eventpregel.runtime.signals import Paused
+from eventpregel.runtime.signals import Abort, Paused
 
 
 @attrs.define
@@ -157,6 +157,8 @@ class Replayer:
             yield from attempt.route(output)
         except Stop:
             return
+        except Abort as abort:
+            verdict.refused(abort.args[0])
         except Exception as error:
             failure = run.codec.encode_error(error.error if isinstance(error, Rejected) else error)
             verdict.differ(

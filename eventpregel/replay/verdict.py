@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from eventpregel.core import events as ev
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import MISSING
+from eventpregel.core.errors import LiveCallError
 from eventpregel.core.fold import writes_by_key
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
@@ -81,6 +82,10 @@ class Verdict:
         if self.compare("effect", summary, was, now, moment):
             self.differ("effect", f"the key of a call of {call.name}() changed", moment=moment)
 
+    def refused(self, error: Exception) -> None:
+        """Today's code tried to reach the world, so what it would do next cannot be checked."""
+        self.differ("effect", str(error).removesuffix("."))
+
     def output(self, writes: Sequence[ev.Write], routes: Sequence[ev.Route], now: Output) -> None:
         if self.compare("write", "its writes changed", _written(writes), _written(now.writes)):
             before, after = _routed(writes, routes), _routed(now.writes, now.routes)
@@ -90,6 +95,8 @@ class Verdict:
         self, attempt: Attempt, journal: "Playback", outcome: Output | BaseException
     ) -> None:
         """Judge how a replayed attempt ended, unless it has already diverged on the way."""
+        if isinstance(outcome, LiveCallError) and not self.found:
+            self.refused(outcome)
         if self.found or journal.ran_out:
             return
         ended_early = self._ending(attempt, journal, outcome)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 class Attempt:
     """With `failure`, the attempt is that of the node's error handler."""
 
-    was_cached = False
+    was_cached = has_finished = False
     last_progress = 0.0
     lane: object = None  # the asyncio task in which the node itself runs
 
@@ -155,6 +155,9 @@ class Attempt:
                 if self._journal.refusal is not None:
                     raise self._journal.refusal
                 yield from restore_items(self)
+            self.has_finished = True  # A call that began before this is in flight by now.
+            if self._journal is not None:
+                yield from self.wait_for_stragglers()
         except GeneratorExit:
             raise
         except BaseException as error:

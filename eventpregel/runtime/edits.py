@@ -23,6 +23,7 @@ from eventpregel.runtime.program import Program
 from eventpregel.runtime.rewinding import older_checkpoint
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import CURRENT
+from eventpregel.runtime.signals import Abort
 from eventpregel.runtime.task import run_task
 from eventpregel.runtime.views import config_of
 
@@ -199,6 +200,8 @@ def edit_output(run: Run, values: Any, name: str, *, routed: bool) -> Flow[Outpu
         return (yield from attempt.conclude(values))
     except Rejected as rejected:
         raise rejected.error from rejected.error.__cause__
+    except Abort as abort:
+        raise abort.args[0] from None
     finally:
         attempt.is_over = True
         CURRENT.reset(token)

@@ -182,7 +182,9 @@ def describe(function: Callable[..., Any], name: str | None, **options: Any) -> 
 def recording_scope() -> Scope | None:
     """The current scope, if effects are recorded in it."""
     scope = CURRENT.get()
-    if scope is None or scope.attempt.is_task:
+    if scope is None or scope.is_on_its_own:
+        return None
+    if scope.attempt.is_task:
         return scope
     scope.journal.call_unlogged()
     return None
@@ -233,6 +235,8 @@ def perform(scope: Scope, live: Live, body: Request) -> Flow[Tree]:
 def record(scope: Scope, call: EffectCall, body: Callable[[], Any], *, is_async: bool) -> Flow[Any]:
     """The call's result: from the log, or from `body` and then in the log."""
     with in_flight(scope.journal, is_async=is_async):
+        if scope.is_on_its_own:  # Its task has finished just now.
+            return (yield Call(body))
         let_go = yield from scope.journal.hold(call.id)
         try:
             opened = yield from scope.journal.open(call)

@@ -71,6 +71,10 @@ class Run:
 
     def attach(self, session: Session, ns: str = "") -> None:
         self.session, self.writer, self.ns = session, session.writer, ns
+        if session.is_experiment:
+            from eventpregel.runtime.isolation import isolate_experiments  # `ssl` is slow to load.
+
+            isolate_experiments()
         program = self.program
         self.barrier = program.barrier if self.writer.durable else program.volatile_barrier
         self.codec = self.barrier.codec

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import wait
 from typing import Any, Final
 
-from eventpregel.core.errors import did_you_mean
+from eventpregel.core.errors import LiveCallError, did_you_mean
 from eventpregel.graph.subgraphs import program_of
 from eventpregel.integrations.ray import shipping
 from eventpregel.integrations.ray.dispatch import WORK, Dispatch
@@ -94,6 +94,8 @@ class RayExecutor:
         if ending.failure is None:
             return ending.result
         error = attempt.scope.journal.take_blame(ending.failure.error(), ending.failure.blame)
+        if isinstance(error, LiveCallError):
+            attempt.scope.abort(error)  # The nodes that called this graph must not catch it either.
         gave_way = dispatch.was_stopped and isinstance(error, asyncio.CancelledError)
         raise cancellation if gave_way else error
 

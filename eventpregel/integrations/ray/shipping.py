@@ -33,6 +33,8 @@ class Setting(NamedTuple):
     has_cache: bool
     is_timed: bool  # a task further out has a timeout, and so wants to hear of progress
     types: Sequence[bytes]  # the arguments of each call of `register_type`
+    is_experiment: bool
+    allow_hosts: Sequence[str]
 
 
 class Job(NamedTuple):
@@ -114,6 +116,8 @@ def _pack_setting(run: Run, node: str) -> bytes:
         run.cache is not None,
         any(caller.node.timeout for caller in callers(run)),
         [data for cls in list(BY_CLASS) if (data := try_dumps(_registration(cls)))],
+        run.session.is_experiment,
+        tuple(run.options.allow_hosts),
     )
     return dumps(setting, node, "the run's context or config")
 

@@ -132,12 +132,19 @@ class _Shell(Run):
             context=setting.context,
             store=recorded(proxies.remote_store(line)) if setting.has_store else None,
             cache=proxies.RemoteCache(line) if setting.has_cache else None,
+            allow_hosts=setting.allow_hosts,
         )
         super().__init__(program, options, new_crew(options, is_async=job.is_async))
         writer = Writer(Projection(setting.thread))
         writer.durable = setting.durable
         journal = partial(proxies.RemoteJournal, line)
-        self.attach(Session(writer, journal=journal, subgraphs=self._call_subgraph), job.frame.ns)
+        session = Session(
+            writer,
+            journal=journal,
+            subgraphs=self._call_subgraph,
+            is_experiment=setting.is_experiment,
+        )
+        self.attach(session, job.frame.ns)
         self.codec = proxies.RemoteCodec(line, durable=setting.durable)
         self.enter(job.frame)
         self.frame.values = proxies.RemoteValues(line, job.held)  # type: ignore[assignment]
