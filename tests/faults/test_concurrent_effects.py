@@ -144,15 +144,17 @@ def test_a_retry_after_a_timeout_does_not_overlap_a_blocking_call(log, bank, bes
     assert bank.calls == [10]
 
 
-def test_an_effect_left_running_after_its_run_is_refused_before_the_call(log, bank):
+def test_an_effect_left_running_by_a_paused_attempt_is_refused_before_the_call(log, bank):
     pay, contexts = effect(bank.pay), []
     app = chain(lambda state: contexts.append(copy_context()) or interrupt("go on?")).compile(log)
     app.invoke({}, T)
     app.invoke(Command(resume={}), T)
-    for context in contexts:
-        with pytest.raises(Exception, match=r"outlived|has ended"):
-            context.run(pay, 10)
+    paused, finished = contexts
+    with pytest.raises(RuntimeError, match="outlived"):
+        paused.run(pay, 10)
     assert bank.calls == []
+    finished.run(pay, 20)
+    assert bank.calls == [20]
 
 
 def test_a_failing_sibling_does_not_lose_a_blocking_payment(way, log, bank):
