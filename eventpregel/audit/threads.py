@@ -47,11 +47,14 @@ class ThreadStatus:
     waiting: list[OpenQuestion]
     error: str | None
     forked_from: tuple[str, int] | None
+    experiment: bool
+    """Whether it is a fork that was not made live."""
 
     def __str__(self) -> str:
         lines = [f"{self.thread}: {self.status} at offset {self.offset}, {moment(self.at)} UTC"]
         if self.forked_from:
-            lines.append("  forked from {} at offset {}".format(*self.forked_from))
+            kind = "an experiment, " if self.experiment else ""
+            lines.append("  {}forked from {} at offset {}".format(kind, *self.forked_from))
         if self.error:
             lines.append(f"  {self.error}")
         if self.next:
@@ -76,7 +79,8 @@ def status(log: EventLog, thread: object) -> ThreadStatus:
     error = _last_error(ledger, now) if standing == "failed" else None
     first = ledger.locate(name, 0)
     source = source_of(first)[:2] if first[2] == Branched.kind else None
-    return ThreadStatus(name, standing, now.offset, now.at, _next(now.root), waiting, error, source)
+    about = _next(now.root), waiting, error, source, now.is_experiment
+    return ThreadStatus(name, standing, now.offset, now.at, *about)
 
 
 def _standing(ledger: Ledger, now: Projection) -> Standing:

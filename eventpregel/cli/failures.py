@@ -36,6 +36,7 @@ _IN_A_SHELL: Final = {
     "The graph got None as its input": "There is no --input",
     ", or None for a log in memory": "",
 }
+_ALLOW_HOSTS: Final = re.compile(r"allow_hosts=\['([^']*)'\]")
 _PASSWORD: Final = re.compile(r"(://[^:/\s]*:)\S*(?=@)|(password=)[^&\s]*")
 _LIBRARIES: Final = (
     str(Path(__file__).parents[1]),
@@ -55,9 +56,14 @@ def without_passwords(text: str) -> str:
     return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
 
 
-def fit_to_show(message: str) -> str:
+def in_a_shell(message: str) -> str:
     for python, shell in _IN_A_SHELL.items():
         message = message.replace(python, shell)
+    return _ALLOW_HOSTS.sub(r"--allow-host \1", message)
+
+
+def fit_to_show(message: str) -> str:
+    message = in_a_shell(message)
     return "\n".join(map(printable, without_passwords(message).split("\n")))
 
 

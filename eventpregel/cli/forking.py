@@ -12,8 +12,9 @@ from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, describe
 from eventpregel.cli.graphs import load_graph, needs_loop, on_log, prints_aside
 from eventpregel.cli.parameters import assignment_of, command, given_value, thread_of
+from eventpregel.cli.running import resume_line
 from eventpregel.cli.showing import remarks
-from eventpregel.cli.terminal import command_line, say, say_json, tell
+from eventpregel.cli.terminal import say, say_json, tell
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog, ledger_of, open_effect, project
@@ -43,6 +44,7 @@ from eventpregel.log.eventlog import EventLog, ledger_of, open_effect, project
 @click.option(
     "--effect", metavar="NAME", help="Which effect, by name or call id. Default: the one at N."
 )
+@click.option("--live", is_flag=True, help="Make a real thread, whose calls are made unasked.")
 @parameters.actor
 def fork(
     db: str,
@@ -54,6 +56,7 @@ def fork(
     as_node: str | None,
     results: Sequence[Any],
     effect: str | None,
+    live: bool,
     actor: str | None,
     as_json: bool,
 ) -> None:
@@ -61,6 +64,9 @@ def fork(
 
     Nothing is copied, and the first thread is not changed. Finished tasks stay finished. Go on with
     `eventpregel resume`. VALUE is JSON, plain text, or @FILE.
+
+    Without --live the fork is an experiment, which asks before any call that could change the
+    world.
     """
     if (edits or as_node) and graph is None:
         raise click.UsageError("An edit runs the graph's reducers: add --graph MODULE:GRAPH.")
@@ -79,7 +85,11 @@ def fork(
             open_effect(project(ledger_of(log), thread, at), effect)
         if compiled is not None:
             _check_edit(compiled, edits, as_node)
-        name = log.fork(thread, at, into=into or _free_name(log, thread), metadata=metadata)
+        into = into or _free_name(log, thread)
+        try:
+            name = log.fork(thread, at, into=into, live=live, metadata=metadata)
+        except ValueError as error:  # such as a live fork of an experiment
+            raise Failure(str(error)) from error
         if results:
             log.replace_result(name, results[0], effect=effect, metadata=metadata)
         if compiled is not None and (edits or as_node):
@@ -90,10 +100,13 @@ def fork(
         say_json(attrs.asdict(found))
         return
     tell(f"Forked {thread} at offset {at} into {name}.")
+    if live:
+        tell("It is live: its calls are real.", "notice")
+    else:
+        tell("It is an experiment: it asks before any call that could change the world.")
     if found.status != "done":
         say(*(f"  {line}" for line in remarks(found)), "Go on with:")
-        answer = ["--answer", "VALUE"] if found.waiting else []
-        tell(f"  {command_line('resume', graph or 'MODULE:GRAPH', db, name, *answer)}")
+        tell(f"  {resume_line(graph or 'MODULE:GRAPH', db, found)}")
 
 
 def _free_name(log: EventLog, thread: str) -> str:

@@ -101,6 +101,13 @@ namespace = click.option(
 )
 actor = click.option("--actor", metavar="NAME", help="Who is doing this, for the record.")
 output = click.option("-o", "--output", metavar="FILE", help="The file to write.")
+allow_hosts = click.option(
+    "--allow-host",
+    "allow_hosts",
+    metavar="HOST",
+    multiple=True,
+    help="Let an experiment reach HOST or HOST:PORT outside any effect. Repeatable.",
+)
 context = click.option(
     "--context", type=value_of, metavar="JSON", help="The graph's context. It is never logged."
 )

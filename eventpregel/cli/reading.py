@@ -63,10 +63,12 @@ class _Listed(NamedTuple):
     multiple=True,
     help=f"Only these: {', '.join(get_args(Standing))}. Repeatable.",
 )
-def threads(db: str, wanted: Sequence[str], as_json: bool) -> None:
+@click.option("--experiments", is_flag=True, help="With --status: list experimental forks too.")
+def threads(db: str, wanted: Sequence[str], experiments: bool, as_json: bool) -> None:
     """List threads, their status and what they wait for.
 
-    A crashed thread is one whose run never ended, and that no process holds.
+    A crashed thread is one whose run never ended, and that no process holds. Nobody waits for
+    an experiment, so --status leaves those out.
     """
     damaged: list[str] = []
     with logs.reading(db) as log:
@@ -84,7 +86,8 @@ def threads(db: str, wanted: Sequence[str], as_json: bool) -> None:
                     except CorruptLogError as error:
                         damaged.append(str(error))
                         continue
-                    if not wanted or found.status in wanted:
+                    is_counted = experiments or not found.experiment
+                    if not wanted or (found.status in wanted and is_counted):
                         head = database.head(name) if forked else None
                         is_idle = found.status not in ("done", "running")
                         yield _Listed(found, forked.get(head[5]) if head and is_idle else None)
@@ -105,6 +108,7 @@ def _print_threads(statuses: Iterable[_Listed], width: int) -> None:
             say(paint(f"{'THREAD':<{width}}  STATUS     EVENTS  LAST EVENT (UTC)", "faint"))
         is_empty = False
         fork = "  fork of {} at {}".format(*found.forked_from) if found.forked_from else ""
+        fork += " (experiment)" if found.experiment else ""
         say(
             f"{printable(found.thread):<{width}}  "
             + paint(f"{found.status:<9}", STANDINGS[found.status])

@@ -8,7 +8,7 @@ import click
 
 from eventpregel.audit.text import counted
 from eventpregel.cli import logs, parameters
-from eventpregel.cli.failures import Exit, Failure, failure_of
+from eventpregel.cli.failures import Exit, Failure, failure_of, in_a_shell
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.looking import write_page
 from eventpregel.cli.parameters import command, thread_of
@@ -33,6 +33,7 @@ from eventpregel.replay.report import ReplayReport
     help="Take this node's writes from the recording, and do not run it. Repeatable.",
 )
 @click.option("--ignore", metavar="KEY", multiple=True, help="Do not compare this key. Repeatable.")
+@parameters.allow_hosts
 @parameters.context
 @parameters.config
 @click.option("--html", metavar="FILE", help="Show the first divergence in this HTML file.")
@@ -42,6 +43,7 @@ def replay(
     thread: str | None,
     stub: Sequence[str],
     ignore: Sequence[str],
+    allow_hosts: Sequence[str],
     context: Any,
     config: Mapping[str, Any] | None,
     html: str | None,
@@ -54,6 +56,7 @@ def replay(
     """
     compiled, results, page = load_graph(graph), [], None
     options = {"stub": stub, "ignore": ignore, "context": context, "config": config}
+    options["allow_hosts"] = allow_hosts
     if html is not None:
         logs.check_target(html, *recordings)
     for recording in recordings:
@@ -94,6 +97,7 @@ def _replay(graph: CompiledGraph, log: EventLog, thread: str, options: Any) -> R
 
 def _print(recording: str, report: ReplayReport) -> None:
     first, _, rest = str(report).partition("\n")
+    first = in_a_shell(first)
     tell(f"{recording}: {first}", "plain" if report.ok else "bad")
     if rest:
         tell_lines(rest + "\n")

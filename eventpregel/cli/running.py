@@ -50,6 +50,7 @@ class Request:
     recursion_limit: int | None
     reuse: bool
     no_live: bool
+    allow_hosts: Sequence[str]
     as_json: bool
 
     def run_config(self) -> dict[str, Any]:
@@ -59,6 +60,17 @@ class Request:
         if self.recursion_limit is not None:
             own["recursion_limit"] = self.recursion_limit
         return merge_configs(self.config, own)
+
+    def limits(self) -> list[str]:
+        """The flags that decide which calls are made. A hint without them could make more."""
+        flags = ["--reuse"] * self.reuse + ["--no-live"] * self.no_live
+        return flags + [f"--allow-host={host}" for host in self.allow_hosts]
+
+
+def resume_line(graph: str, db: str, found: ThreadStatus, *flags: str) -> str:
+    """The command that goes on. Its answers carry ids, so that none reaches a later question."""
+    answers = [word for each in found.waiting for word in ("--id", each.id, "--answer", "VALUE")]
+    return command_line("resume", graph, db, found.thread, *answers, *flags)
 
 
 def _shared_options(function: F) -> F:
@@ -79,6 +91,7 @@ def _shared_options(function: F) -> F:
             click.option(
                 "--no-live", is_flag=True, help="Fail rather than make any effect's call."
             ),
+            parameters.allow_hosts,
         ]
     ):
         function = option(function)
@@ -113,7 +126,7 @@ def run(inputs: Sequence[Any], **shared: Any) -> None:
 
 @command(
     "resume",
-    "agent:graph agent.db refund-7 --answer true --actor ops",
+    "agent:graph agent.db refund-7 --id 3f9c --answer true --actor ops",
     "agent:graph agent.db refund-7 --id 3f9c --answer yes --id b07e --answer no",
 )
 @parameters.graph
@@ -208,7 +221,7 @@ def _execute(request: Request, graph: CompiledGraph, log: EventLog, given: Any) 
     thread, error = request.thread, None
     before = logs.count_events(log, thread)
     each = (lambda: None) if request.as_json else narrator(Timeline(ledger_of(log), thread, before))
-    more: dict[str, Any] = {"context": request.context}
+    more: dict[str, Any] = {"context": request.context, "allow_hosts": request.allow_hosts}
     if request.reuse or request.no_live:
         more["what_if"] = WhatIf(reuse=request.reuse, allow_live=not request.no_live)
     try:
@@ -232,15 +245,14 @@ def _report(request: Request, log: EventLog, what_if: Any) -> None:
         say_json({**attrs.asdict(found), "state": values, **counts})
         return
     standing = paint(found.status, STANDINGS[found.status])
-    say("", f"{paint(found.thread, 'strong')}: {standing} at offset {found.offset}")
+    kind = " (experiment)" if found.experiment else ""
+    say("", f"{paint(found.thread, 'strong')}: {standing} at offset {found.offset}{kind}")
     print_state(state, full=False, indent="  ")
     if what_if is not None:
         tell(f"Effects: {what_if.reused:,} reused, {what_if.live:,} live.")
     if found.status == "paused":
         say("", *remarks(found))
-        which = ["--id", "ID"] if len(found.waiting) > 1 else []
-        answer = [*which, "--answer", "VALUE"] if found.waiting else []
-        tell(f"  {command_line('resume', request.graph, request.db, found.thread, *answer)}")
+        tell(f"  {resume_line(request.graph, request.db, found, *request.limits())}")
 
 
 @command("recover", "agent:graph agent.db")
@@ -248,8 +260,14 @@ def _report(request: Request, log: EventLog, what_if: Any) -> None:
 @parameters.database
 @parameters.context
 @parameters.config
+@click.option("--experiments", is_flag=True, help="Finish experimental forks too.")
 def recover(
-    graph: str, db: str, context: Any, config: Mapping[str, Any] | None, as_json: bool
+    graph: str,
+    db: str,
+    context: Any,
+    config: Mapping[str, Any] | None,
+    experiments: bool,
+    as_json: bool,
 ) -> None:
     """Finish the runs whose process died.
 
@@ -258,7 +276,9 @@ def recover(
     """
     compiled = load_graph(graph)
     with logs.writing(db) as log, prints_aside(as_json), progress("Recovering"):
-        recoveries = on_log(compiled, log).recover(context=context, config=config)
+        recoveries = on_log(compiled, log).recover(
+            context=context, config=config, experiments=experiments
+        )
     results = [
         {"thread": each.thread, "status": each.status, "error": each.error and describe(each.error)}
         for each in recoveries

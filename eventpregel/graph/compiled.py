@@ -53,10 +53,13 @@ class CompiledGraph(ThreadAccess):
         options = self._options(given.get("config"), {"context": context, "allow_hosts": hosts})
         return replay(self._program, options, recording, thread, given, is_async=is_async)
 
-    def recover(self, *, context: Any = None, config: Config | None = None) -> list[Recovery]:
+    def recover(
+        self, *, context: Any = None, config: Config | None = None, experiments: bool = False
+    ) -> list[Recovery]:
         """Finish the runs whose process died, side by side. Paused and live ones are left alone.
 
         Any number of processes may do this at once: each thread is taken up by one of them.
+        Experiments are left alone too, unless `experiments` is true.
         """
         log, _ = self._thread(config or {}, "recover")
         refuse_in_experiment(config, "recovers a log's threads")
@@ -66,7 +69,9 @@ class CompiledGraph(ThreadAccess):
                 f"recover takes up every crashed thread, so its config cannot have a {min(named)}."
                 " To finish one thread, call invoke(None, config)."
             )
-        return recovery.recover(self._program, options, ledger_of(log), self._drive)
+        return recovery.recover(
+            self._program, options, ledger_of(log), self._drive, experiments=experiments
+        )
 
     def _drive(self, make: Callable[..., Flow[T]]) -> T:
         """Run a flow to its end from blocking code, on an event loop if the graph needs one."""

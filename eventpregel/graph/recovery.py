@@ -28,13 +28,18 @@ class Recovery:
 
 
 def recover(
-    program: Program, options: Options, ledger: Ledger, drive: Callable[[Any], Result]
+    program: Program,
+    options: Options,
+    ledger: Ledger,
+    drive: Callable[[Any], Result],
+    *,
+    experiments: bool,
 ) -> list[Recovery]:
     forked = fork_points(ledger.database)
 
     def finish(name: str) -> Recovery | None:
         thread = ledger.latest(name).thread
-        if thread.root.status != "running":
+        if thread.root.status != "running" or (thread.is_experiment and not experiments):
             return None
         start = last_start(ledger, thread)
         if reason := reason_to_skip(program, thread, start, forked):

@@ -53,14 +53,17 @@ class _Reader:
 
     def read(self, thread: str, head: int) -> dict[str, Any]:
         """Take in a thread, as far as it is sound."""
-        first, fault = len(self.entries), None
+        first, fault, experiment = len(self.entries), None, False
         try:
             self._scan(thread, head)
-            standing: str = status(self._log, thread).status
+            found = status(self._log, thread)
+            standing: str = found.status
+            experiment = found.experiment
         except CorruptLogError as error:
             standing, fault = "damaged", str(error)
         count = len(self.entries) - first
-        return {"name": thread, "first": first, "count": count, "status": standing, "fault": fault}
+        about = {"status": standing, "fault": fault, "experiment": experiment}
+        return {"name": thread, "first": first, "count": count, **about}
 
     def _scan(self, thread: str, head: int) -> None:
         cursor = Cursor(self.values)

@@ -27,7 +27,9 @@ ONE_NODE = """
 def test_run_pauses_and_says_how_to_resume():
     text = out("run", GRAPH, "a.db", "t", "--input", REQUEST, "--actor", "customer")
     assert 'approve: asks "Refund $25 for the teapot?"' in text
-    assert text.splitlines()[-1] == f"  eventpregel resume {GRAPH} a.db t --answer VALUE"
+    asked = data("threads", "a.db")[0]["waiting"][0]["id"]
+    hint = f"  eventpregel resume {GRAPH} a.db t --id {asked} --answer VALUE"
+    assert text.splitlines()[-1] == hint
     done = data("resume", GRAPH, "a.db", "t", "--answer", "yes", "--actor", "manager")
     assert (done["status"], done["state"]["approved"]) == ("done", True)
     assert events("a.db", "t", "--kind", "interrupt_answered")[0]["actor"] == "manager"

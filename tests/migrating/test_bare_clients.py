@@ -183,7 +183,7 @@ def test_a_call_inside_an_effect_is_skipped_with_it(client, server, rig):
     rig.replays_without(server)
 
 
-def test_a_thread_of_your_own_records_only_with_the_nodes_context(client, server, rig):
+def test_a_thread_of_your_own_records_with_or_without_the_nodes_context(client, server, rig):
     server.will(as_json({}), as_json({}))
 
     def node():
@@ -192,7 +192,7 @@ def test_a_thread_of_your_own_records_only_with_the_nodes_context(client, server
             pool.submit(contextvars.copy_context().run, client.get, "/copied").result()
 
     rig.run(node)
-    assert [event.args["path"] for event in rig.events("effect_started")] == ["/copied"]
+    assert [event.args["path"] for event in rig.events("effect_started")] == ["/bare", "/copied"]
 
 
 def test_recording_twice_records_once(client, server, rig):

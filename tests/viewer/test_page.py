@@ -315,3 +315,8 @@ def test_a_wide_step_and_a_long_value_build_only_what_is_in_sight(viewer, log):
     view.page.keyboard.press("End")
     assert len(view.texts("#state .item")) < 30
     assert view.texts("#state .more") == ["397 earlier"]
+
+
+def test_an_experiment_is_marked(viewer, full_page):
+    assert viewer(full_page, "thread=declined&at=0").page.is_visible("#experiment")
+    assert not viewer(full_page, "thread=order&at=0").page.is_visible("#experiment")

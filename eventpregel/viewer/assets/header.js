@@ -53,6 +53,7 @@ class Header {
     document.title = [thread.name, this.log.data.source, "eventpregel"].filter(Boolean).join(" · ");
     byId("thread").value = thread.name;
     statusPill(byId("status"), thread.events.at(-1));
+    byId("experiment").hidden = !thread.experiment;
     fill(byId("fault"), thread.fault).hidden = !thread.fault;
     const focused = byId("branches").contains(document.activeElement);
     fill(
