@@ -331,7 +331,8 @@ def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
     for author in authors:
         for route in author.routes:
             sent = len(route) > 2
-            due = route[1], route[0], author.node, author.id, sent, route[2] if sent else None
+            arg = route[2] if sent else None
+            due = route[1], route[0], author.node, author.id, sent, arg, thread.edits
             agenda.append(_new(Due, due))
         if closes_tasks:
             nodes.append("" if author.handling else author.node)
@@ -372,6 +373,7 @@ def _after_intent(thread: Projection, frame: Frame, intent: Intent) -> None:
     source, mode, authors = intent
     if source == "update" or (source == "command" and authors[0].writes):
         thread.edits += 1
+        frame.edited = {**frame.edited, **dict.fromkeys(writes_by_key(authors), thread.edits)}
     nodes = [author.node for author in authors if author.node]
     if mode == "clear":
         frame.ran, frame.halfway = (), False

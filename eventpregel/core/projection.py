@@ -24,6 +24,7 @@ class Due(NamedTuple):
     origin: str = ""  # the id of the task that routed
     sent: bool = False
     arg: Tree = None
+    edits: int = 0  # of the thread, when it was routed
 
 
 class EffectRecord(NamedTuple):
@@ -179,6 +180,7 @@ class Frame:
     metadata: Mapping[str, Tree] = attrs.Factory(dict)
     caller: Sequence[str] = ()  # the namespace, task and call that run this subgraph
     persistent: bool = False
+    edited: Mapping[str, int] = attrs.Factory(dict)  # by key: the thread's edits after its last one
     memo: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
     """No part of the state: what reducers have worked out, by key. Copies share it."""
 

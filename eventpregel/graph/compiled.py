@@ -15,6 +15,7 @@ from eventpregel.graph.arguments import missing_attribute
 from eventpregel.graph.calls import Recording, ReplayArguments
 from eventpregel.graph.drawing import Drawing, draw
 from eventpregel.graph.recovery import Recovery
+from eventpregel.graph.running import refuse_in_experiment
 from eventpregel.graph.subgraphs import family, graphs_in
 from eventpregel.graph.threads import ThreadAccess
 from eventpregel.log.eventlog import ledger_of
@@ -48,22 +49,29 @@ class CompiledGraph(ThreadAccess):
     ) -> Flow[ReplayReport]:
         from eventpregel.graph.replaying import replay
 
-        options = self._options(given.get("config"), {"context": given.get("context")})
+        context, hosts = given.get("context"), given.get("allow_hosts")
+        options = self._options(given.get("config"), {"context": context, "allow_hosts": hosts})
         return replay(self._program, options, recording, thread, given, is_async=is_async)
 
-    def recover(self, *, context: Any = None, config: Config | None = None) -> list[Recovery]:
+    def recover(
+        self, *, context: Any = None, config: Config | None = None, experiments: bool = False
+    ) -> list[Recovery]:
         """Finish the runs whose process died, side by side. Paused and live ones are left alone.
 
         Any number of processes may do this at once: each thread is taken up by one of them.
+        Experiments are left alone too, unless `experiments` is true.
         """
         log, _ = self._thread(config or {}, "recover")
+        refuse_in_experiment(config, "recovers a log's threads")
         options = self._options(config, {"context": context})
         if named := options.configurable.keys() & {"thread_id", "checkpoint_id", "checkpoint_ns"}:
             raise ValueError(
                 f"recover takes up every crashed thread, so its config cannot have a {min(named)}."
                 " To finish one thread, call invoke(None, config)."
             )
-        return recovery.recover(self._program, options, ledger_of(log), self._drive)
+        return recovery.recover(
+            self._program, options, ledger_of(log), self._drive, experiments=experiments
+        )
 
     def _drive(self, make: Callable[..., Flow[T]]) -> T:
         """Run a flow to its end from blocking code, on an event loop if the graph needs one."""

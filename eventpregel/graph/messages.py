@@ -140,7 +140,7 @@ def _local_minter() -> Callable[[], str]:
     """For a direct call. One from a node must come out the same in every attempt."""
     if (scope := CURRENT.get()) is None:
         return minter(new_seed())
-    turn = scope.journal.count(scope.path, "add_messages")
+    turn = scope.recorder.count(scope.path, "add_messages")
     return minter(f"{scope.attempt.task.id}/{scope.path}/{turn}")
 
 

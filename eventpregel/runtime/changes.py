@@ -26,20 +26,24 @@ def check_graph(run: Run, frame: Frame) -> None:
                 " Put the node back, or move the thread on with update_state(..., as_node=...)."
             )
     if frame.graph != run.declaration.graph and (lost := _lost_channel(run, frame)):
-        what = f"a finished task's write to {lost!r}"
+        what = f"a value for the key {lost!r}"
         if lost.startswith("join:"):
             _, sources, target = lost.split(":")
             what = f"an arrival at the join of {sources.split('|')} into {target!r}"
         config = "the subgraph's config" if frame.ns else "config"
         raise GraphChangedError(
             f"Thread {run.writer.thread.thread!r} holds {what}, which the graph no longer has. Put"
-            f" it back, or drop that with update_state({config}, {{}}) and go on."
+            f" it back; or call update_state({config}, {{}}), with the value under its new key if"
+            " it has one, and go on."
         )
 
 
 def _lost_channel(run: Run, frame: Frame) -> str | None:
-    """A channel that has gone, and that work under way has written to."""
+    """A channel that has gone, and that holds a value or has one coming."""
     outline = run.writer.thread.graphs[frame.graph].outline
     joins = [key for key, arrived in frame.saved.items() if key.startswith("join:") and arrived]
     gone = outline["channels"].keys() - run.program.topology.channels.keys()
-    return next((key for key in (*writes_by_key(frame.finished()), *joins) if key in gone), None)
+    is_due = frame.tasks or frame.agenda
+    held = [key for key in outline["keys"] if key in frame.values and key in frame.versions]
+    wanted = (*writes_by_key(frame.finished()), *joins, *(held if is_due else ()))
+    return next((key for key in wanted if key in gone), None)

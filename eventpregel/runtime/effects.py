@@ -23,7 +23,9 @@ R = TypeVar("R")
 def recording_scope() -> Scope | None:
     """The current scope, if effects are recorded in it."""
     scope = CURRENT.get()
-    if scope is None or scope.attempt.is_task:
+    if scope is None or scope.is_on_its_own:
+        return None
+    if scope.attempt.is_task:
         return scope
     if scope.recorder.is_replay:
         raise Unrecorded  # A router of an edit: there is nothing to serve its call from.
@@ -86,6 +88,8 @@ def record(
     """The call's result: from the log, or from `body` and then in the log."""
     recorder = scope.recorder
     with recorder.activity.running(is_async=is_async):
+        if scope.is_on_its_own:  # Its task has finished just now.
+            return (yield Call(functools.partial(body, call)))
         let_go = yield from recorder.activity.hold(call.id)
         try:
             opened = yield from recorder.begin(call, scope.position())

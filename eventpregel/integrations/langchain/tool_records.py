@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from langchain_core.messages import ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
 
 from eventpregel.core.calls import TOOL_CALL, Call
@@ -90,10 +90,15 @@ def _tool_messages(value: Any) -> Iterator[ToolMessage]:
             yield from _tool_messages(item)
 
 
-def as_last_edited(sent: list[ToolCall], messages: Any, scope: Scope) -> list[ToolCall]:
-    """Calls that came by `Send` are copies, which an edit of the conversation does not reach."""
-    if not (scope.attempt.task.was_edited and isinstance(messages, list) and messages):
+def as_last_edited(sent: list[ToolCall], state: Any, key: str, scope: Scope) -> list[ToolCall]:
+    """Calls that came by `Send` are copies, so bring them up to date with any edit since."""
+    task, frame = scope.attempt.task, scope.attempt.run.frame
+    if not task.sent or frame.edited.get(key, 0) <= task.triggers[0].edits:
         return sent
-    current = {call["id"]: call for each in messages for call in getattr(each, "tool_calls", ())}
-    answered = {getattr(each, "tool_call_id", None) for each in messages} - {None}
-    return [current[call["id"]] for call in sent if call["id"] in current.keys() - answered]
+    standing: dict[str | None, ToolCall] = {}
+    for message in state.get(key) or ():
+        if isinstance(message, AIMessage):
+            standing = {call["id"]: call for call in message.tool_calls}
+        elif isinstance(message, ToolMessage):
+            standing.pop(message.tool_call_id, None)
+    return [standing[call["id"]] for call in sent if call["id"] in standing]

@@ -168,7 +168,7 @@ class ToolNode(Runnable[Any, Any]):
             # Not the run's own reader, which a call that outlives its step could leave stale.
             reader = Reader(run.frame, run.codec, run.overlay.values, run.writer.stencils)
             state = reader.read(run.program.shown)
-            return as_last_edited(sent, state.get(self._key), scope), state
+            return as_last_edited(sent, state, self._key, scope), state
         for message in reversed(_messages(given, self._key)):
             if isinstance(message, AIMessage):
                 return message.tool_calls, given
