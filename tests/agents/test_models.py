@@ -77,14 +77,14 @@ def test_the_log_shows_model_prompt_reply_and_usage(log, is_async):
 
 def test_it_is_a_copy_of_the_same_kind_and_plain_outside_a_run(log):
     original = Parrot()
-    model = record_model(record_model(original))
+    model = record_model(record_model(original, name="first"), name="writer")
     assert isinstance(model, Parrot)
     assert type(original) is Parrot
     assert model.invoke("a").content == "1: a"
     assert "".join(chunk.content for chunk in model.stream("b")) == "2: b"
     app = line(one=talker(original), two=talker(pickle.loads(pickle.dumps(model))))
     app.compile(checkpointer=log).invoke(HI, T)
-    assert [event.node for event in events(log, "effect_started")] == ["two"]
+    assert [event.name for event in events(log, "effect_started")] == ["model", "writer"]
 
 
 def test_what_is_not_a_chat_model_is_refused():

@@ -6,7 +6,8 @@ from typing import Any, Final, Self, TypeVar
 
 from eventpregel.integrations.http.exchange import Settings, send
 from eventpregel.integrations.http.wire import Wire
-from eventpregel.runtime.flow import adrive, drive
+from eventpregel.runtime import bridge
+from eventpregel.runtime.flow import Flow, adrive, drive
 
 C = TypeVar("C")
 
@@ -18,10 +19,15 @@ class RecordingTransport:
         self.wire, self._settings = wire, settings
 
     def handle_request(self, request: Any) -> Any:
-        return drive(send(self.wire, request, self._settings))
+        return drive(self._send(request))
 
     async def handle_async_request(self, request: Any) -> Any:
-        return await adrive(send(self.wire, request, self._settings))
+        return await adrive(self._send(request))
+
+    def _send(self, request: Any) -> Flow[Any]:
+        if bridge.is_in_model():  # The model's call is recorded, and this is part of it.
+            return (yield self.wire.send(request))
+        return (yield from send(self.wire, request, self._settings))
 
     def close(self) -> None:
         self.wire.transport.close()
@@ -88,5 +94,5 @@ def _find_http_client(client: Any) -> tuple[Any, Any]:
     given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
     raise TypeError(
         f"record_client takes a client of openai, anthropic, httpx or httpx2, not {given}."
-        " For a LangChain model, use record_model; for any other call, @effect."
+        " A LangChain model is recorded as it is. For any other call, use @effect."
     )

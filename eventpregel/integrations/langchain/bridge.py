@@ -12,6 +12,7 @@ from langchain_core.runnables.utils import AddableDict
 
 from eventpregel.core.errors import StoredTypeError, UnstorableValueError
 from eventpregel.integrations.langchain.handlers import Pulse, Tokens
+from eventpregel.integrations.langchain.replies import IN_MODEL
 from eventpregel.log.codec import ValueCodec, register_type
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
@@ -74,7 +75,7 @@ class _Carrier:
 
     def __init__(self, run: Run) -> None:
         self._must_edit = not run.config.keys().isdisjoint(("run_id", "run_name", "callbacks"))
-        self._ambient: dict[Attempt, Token[Any]] = {}
+        self._ambient: dict[Attempt, list[Token[Any]]] = {}
 
     def open(self) -> Request | None:
         return None
@@ -89,14 +90,17 @@ class _Carrier:
             config.pop("run_name", None)
             config["callbacks"] = None if attempt.node.timeout is None else [Pulse(attempt)]
         ambient: Any = _Deferred(attempt)
-        self._ambient[attempt] = var_child_runnable_config.set(ambient)
+        self._ambient[attempt] = [var_child_runnable_config.set(ambient)]
+        if IN_MODEL.get():  # A model runs this graph, whose own calls are recorded again.
+            self._ambient[attempt].append(IN_MODEL.set(False))
         return None
 
     def leave(self, attempt: Attempt, result: Any, error: BaseException | None) -> Request | None:
-        token = self._ambient.pop(attempt, None)
+        tokens = self._ambient.pop(attempt, ())
         # A flow that is being collected may be in any context.
-        if token is not None and not isinstance(error, GeneratorExit):
-            var_child_runnable_config.reset(token)
+        if not isinstance(error, GeneratorExit):
+            for token in tokens:
+                token.var.reset(token)
         return None
 
     def close(self, output: Any, error: BaseException | None) -> Request | None:

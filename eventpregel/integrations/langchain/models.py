@@ -1,125 +1,158 @@
-"""`record_model`: makes a LangChain chat model's calls effects.
+"""Makes each call of a LangChain chat model, inside a logged task, an effect.
 
-The copy that it returns is of a subclass of the model's own class. So the provider's `bind_tools`
-and `with_structured_output` bind to the recording model, and every call ends in a method below.
+LangChain's callbacks can watch a call but cannot answer it. So importing this module puts a
+descriptor on the few methods in which every call ends, in each class of chat model that exists or
+is defined later. Outside a logged task the descriptor hands out the method itself.
 """
 
-import copy
-from collections.abc import AsyncIterator, Iterator
-from functools import cache, partial
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import partial
+from inspect import getattr_static
+from typing import Any, Final, TypeVar
 
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models.chat_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableBinding
+from langchain_core.runnables.configurable import DynamicRunnable
 
-from eventpregel.integrations.langchain.prompts import describe_call
+from eventpregel.integrations.langchain.prompts import calling, describe_call
 from eventpregel.integrations.langchain.replies import IN_MODEL, streamed, whole
-from eventpregel.runtime.calls import EffectCall
 from eventpregel.runtime.effects import Effect, recording_scope
-from eventpregel.runtime.flow import Call, Flow, adrive, aiterate, drive, iterate
-from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.flow import Flow, adrive, aiterate, drive, iterate
+from eventpregel.runtime.scope import CURRENT, Scope, enclosing
 
 M = TypeVar("M", bound=Runnable[Any, Any])
 
-_ORIGINAL = "_eventpregel_original"
+_NAME: Final = "eventpregel_effect"
+"""The key of a model's `metadata` that names its effect. Copies and pickles keep it."""
+
+# These two sit above the model's cache and rate limiter, which a served call has no need of.
+_WHOLE: Final = ("_generate_with_cache", "_agenerate_with_cache")
+_STREAMS: Final = ("_stream", "_astream")
+_SHORTCUTS: Final = ("_stream_chat_model_events", "_astream_chat_model_events")
+"""These would go around `_stream`, so a logged task does not see them."""
 
 
 def record_model(model: M, *, name: str = "model") -> M:
-    """A copy of a chat model whose calls, inside a run, are logged and then served from the log.
+    """A copy of a chat model whose calls have this name in the log.
 
-    A task that fails asks again when it is retried. `name` is the effect's name in the log.
+    Inside a logged task, every chat model is recorded. Without this, its calls are named "model".
     """
     if isinstance(model, RunnableBinding):
         return model.model_copy(update={"bound": record_model(model.bound, name=name)})
-    if not isinstance(model, BaseChatModel):
-        raise TypeError(
-            f"record_model takes a LangChain chat model, not {type(model).__name__}. Record the"
-            " model first and build on that: record_model(model).with_structured_output(...)."
-        )
-    return _as(_recording(getattr(type(model), _ORIGINAL, type(model)), name), model)
+    if isinstance(model, DynamicRunnable):
+        changes: dict[str, Any] = {"default": record_model(model.default, name=name)}
+        if others := getattr(model, "alternatives", None):
+            changes["alternatives"] = {key: _other(each, name) for key, each in others.items()}
+        return model.model_copy(update=changes)
+    if isinstance(model, BaseChatModel):
+        return model.model_copy(update=_named(model.metadata, name))
+    if "_queued_declarative_operations" in getattr(model, "__dict__", ()):
+        # From `init_chat_model`. It builds a model for each call, and applies these steps to it.
+        twin: Any = object.__new__(type(model))
+        vars(twin).update(vars(model))
+        step = "model_copy", (), {"update": _named(twin._default_config.get("metadata"), name)}
+        steps = [each for each in twin._queued_declarative_operations if each[0] != step[0]]
+        twin._queued_declarative_operations = [step, *steps]
+        return twin  # type: ignore[no-any-return]
+    raise TypeError(
+        f"record_model takes a LangChain chat model, not {type(model).__name__}. Record the"
+        " model first and build on that: record_model(model).with_structured_output(...)."
+    )
 
 
-def _as(cls: type, model: M) -> M:
-    twin = copy.copy(model)
-    object.__setattr__(twin, "__class__", cls)
-    return twin
+def _named(metadata: dict[str, Any] | None, name: str) -> dict[str, Any]:
+    metadata = metadata or {}
+    return {} if metadata.get(_NAME, "model") == name else {"metadata": metadata | {_NAME: name}}
 
 
-@cache
-def _recording(original: Any, name: str) -> type:
-    effect = Effect(name, fresh_on_retry=True)
+def _other(model: Any, name: str) -> Any:
+    """An alternative is a model, or a function that makes one."""
+    if isinstance(model, Runnable):
+        return record_model(model, name=name)
+    return lambda: record_model(model(), name=name)
 
-    def identify(
-        model: Any, messages: list[BaseMessage], options: dict[str, Any], **more: Any
-    ) -> tuple[Scope, EffectCall] | None:
-        scope = None if IN_MODEL.get() else recording_scope()
-        if scope is None:
+
+def _is_recording() -> bool:
+    scope = CURRENT.get()
+    if scope is None or IN_MODEL.get():
+        return False
+    # Work that a finished node left running is on its own, unless it is an experiment's.
+    return _is_logged(scope) and (scope.is_isolated or enclosing(None) is not None)
+
+
+def _is_logged(scope: Scope) -> bool:
+    """A subgraph that keeps no log gives its calls to the task that called it."""
+    run = scope.attempt.run
+    return run.writer.durable or (run.parent is not None and _is_logged(run.parent))
+
+
+class _Recorded:
+    """Takes the place of a method in a model's class."""
+
+    def __init__(self, name: str, method: Any) -> None:
+        self._name, self._method = name, method
+
+    def __get__(self, model: Any, owner: type) -> Any:
+        method = self._method.__get__(model, owner)
+        if not _is_recording():
+            return method
+        if self._name in _SHORTCUTS:
             return None
-        return scope, effect.call(scope, (), describe_call(model, messages, options) | more)
+        return method if model is None else partial(_call, self._name, model, method)
 
-    def generate(
-        method: str, model: Any, messages: list[BaseMessage], options: dict[str, Any]
-    ) -> Flow[Any]:
-        plain = partial(getattr(original, method), model, messages, **options)
-        if (found := identify(model, messages, options)) is None:
-            return (yield Call(plain))
-        return (yield from whole(*found, plain, is_async=method == "_agenerate_with_cache"))
 
-    def stream(
-        method: str, model: Any, messages: list[BaseMessage], options: dict[str, Any]
-    ) -> Any:
-        plain = partial(getattr(original, method), model, messages, **options)
-        if (found := identify(model, messages, options, stream=True)) is None:
+def _call(
+    name: str,
+    model: Any,
+    method: Callable[..., Any],
+    /,
+    messages: list[BaseMessage],
+    *args: Any,
+    **options: Any,
+) -> Any:
+    plain = partial(method, messages, *args, **options)
+    if (scope := recording_scope()) is None:
+        return plain()
+    is_async, streams = name.startswith("_a"), name in _STREAMS
+    options = dict(zip(("stop", "run_manager"), args, strict=False)) | options
+
+    def start() -> Any:
+        token = IN_MODEL.set(True)  # `_stream` may return that of its base class.
+        try:
             return plain()
-        is_async = method == "_astream"
-        return (aiterate if is_async else iterate)(streamed(*found, plain, is_async=is_async))
+        finally:
+            IN_MODEL.reset(token)
 
-    # These two sit above the model's cache and rate limiter, which a served call has no need of.
+    def flow() -> Flow[Any]:
+        described = describe_call(model, messages, options)
+        effect = Effect((model.metadata or {}).get(_NAME, "model"), fresh_on_retry=True)
+        call = effect.call(scope, (), described.args | ({"stream": True} if streams else {}))
+        with calling(model):
+            if streams:
+                return (yield from streamed(scope, call, start, is_async=is_async))
+            return (yield from whole(scope, call, plain, is_async=is_async))
 
-    def _generate_with_cache(self: Any, messages: list[BaseMessage], **options: Any) -> Any:
-        return drive(generate("_generate_with_cache", self, messages, options))
-
-    async def _agenerate_with_cache(self: Any, messages: list[BaseMessage], **options: Any) -> Any:
-        return await adrive(generate("_agenerate_with_cache", self, messages, options))
-
-    def _stream(
-        self: Any,
-        messages: list[BaseMessage],
-        stop: Any = None,
-        run_manager: Any = None,
-        **more: Any,
-    ) -> Iterator[Any]:
-        return stream("_stream", self, messages, _options(stop, run_manager, more))  # type: ignore[no-any-return]
-
-    def _astream(
-        self: Any,
-        messages: list[BaseMessage],
-        stop: Any = None,
-        run_manager: Any = None,
-        **more: Any,
-    ) -> AsyncIterator[Any]:
-        return stream("_astream", self, messages, _options(stop, run_manager, more))  # type: ignore[no-any-return]
-
-    def __reduce__(self: Any) -> tuple[Any, ...]:
-        return partial(record_model, name=name), (_as(original, self),)
-
-    methods: list[Any] = [_generate_with_cache, _agenerate_with_cache, __reduce__]
-    # LangChain takes an override to mean that the model can stream.
-    methods += [
-        method
-        for method in (_stream, _astream)
-        if getattr(original, method.__name__) is not getattr(BaseChatModel, method.__name__)
-    ]
-    # Under the original's name, from which LangChain derives the provider's.
-    namespace = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    namespace |= {method.__name__: method for method in methods}
-    cls: type = type(original)(original.__name__, (original,), namespace)
-    setattr(cls, _ORIGINAL, original)
-    for native in ("_stream_chat_model_events", "_astream_chat_model_events"):
-        setattr(cls, native, None)  # They would go around `_stream`.
-    return cls
+    if streams:
+        return (aiterate if is_async else iterate)(flow())
+    return (adrive if is_async else drive)(flow())
 
 
-def _options(stop: Any, run_manager: Any, more: dict[str, Any]) -> dict[str, Any]:
-    return {"stop": stop, **({} if run_manager is None else {"run_manager": run_manager}), **more}
+def _record_class(cls: type[Any]) -> None:
+    for name in (*_WHOLE, *_STREAMS, *_SHORTCUTS):
+        method = getattr_static(cls, name, None)
+        # LangChain's own `_astream` calls `_stream`, and its own `_stream` only raises.
+        is_default = name in _STREAMS and method is vars(BaseChatModel)[name]
+        if hasattr(method, "__get__") and not is_default and not isinstance(method, _Recorded):
+            setattr(cls, name, _Recorded(name, method))
+    for subclass in cls.__subclasses__():
+        _record_class(subclass)
+
+
+def _on_subclass(cls: Any, /, **options: Any) -> None:
+    super(BaseChatModel, cls).__init_subclass__(**options)
+    _record_class(cls)
+
+
+BaseChatModel.__init_subclass__ = classmethod(_on_subclass)  # type: ignore[assignment]
+_record_class(BaseChatModel)

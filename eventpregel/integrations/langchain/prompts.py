@@ -1,18 +1,27 @@
-"""A model call as the log shows it: who was asked, what, and with which settings."""
+"""A model call as the log shows it: who was asked, what, and with which settings.
 
-import re
-from collections.abc import Mapping, Sequence
-from enum import Enum
-from typing import Any, Final
+Some models keep state in their fields, as a fake one counts its calls. State differs between a
+call and its repetition, so it must not tell them apart. It is known by changing during a call.
+"""
 
-from langchain_core.language_models import BaseChatModel
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from threading import RLock
+from typing import Any, Final, NamedTuple
+from weakref import WeakKeyDictionary, finalize
+
 from langchain_core.messages import BaseMessage
-from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_openai_tool
-from pydantic import BaseModel
 
-# Of a model's own fields, only these are read. Any other might hold a credential.
-_SETTINGS: Final = (
+from eventpregel.integrations.langchain.settings import (
+    credentials_in,
+    fields_of,
+    in_full,
+    outline,
+    said,
+)
+
+# These are arguments of their own, whether they are the model's fields or the call's options.
+_SAMPLING: Final = (
     "temperature",
     "top_p",
     "top_k",
@@ -30,72 +39,87 @@ _SETTINGS: Final = (
     "reasoning_effort",
     "thinking",
 )
-_TRANSPORT: Final = frozenset({"stream", "stream_usage", "timeout", "extra_query", "run_manager"})
-_SECRET: Final = re.compile(
-    r"(key|token|secret|password|credentials?|auth|authorization|cookies?|headers)$", re.IGNORECASE
-)
-_SCHEMA_PARTS: Final = ("properties", "$defs")
-_ROLES: Final = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
-_SAID: Final = ("name", "tool_calls", "invalid_tool_calls", "tool_call_id", "additional_kwargs")
+_NOT_SENT: Final = frozenset({"stream", "stream_usage", "timeout", "extra_query", "run_manager"})
+
+
+class Description(NamedTuple):
+    args: dict[str, Any]
+    implied: frozenset[str]
+    """The arguments that format 1 did not log. It logged the others just as they are here."""
+    credentials: list[str]
 
 
 def describe_call(
-    model: BaseChatModel, messages: Sequence[BaseMessage], options: Mapping[str, Any]
-) -> dict[str, Any]:
-    own = {name: getattr(model, name, None) for name in _SETTINGS}
+    model: Any, messages: Sequence[BaseMessage], options: Mapping[str, Any]
+) -> Description:
     given = {name: value for name, value in options.items() if value is not None}
-    settings = {
-        name: value
-        for name, value in (own | given).items()
-        if value is not None and name not in _TRANSPORT
-    }
+    chosen = {name: getattr(model, name, None) for name in _SAMPLING} | given
     name = model._get_ls_params().get("ls_model_name") or type(model).__name__
-    return {"model": name, "messages": [_said(each) for each in messages]} | _plain(settings)
-
-
-def _said(message: BaseMessage) -> dict[str, Any]:
-    """Without its id or usage, which a model does not read and which differ between branches."""
-    # Not by `getattr`, which is slow to find that a pydantic model lacks a field.
-    fields = vars(message) | (message.__pydantic_extra__ or {})
-    role = fields.get("role") or _ROLES.get(message.type, message.type)
-    said = {name: value for name in _SAID if (value := fields.get(name))}
-    if fields.get("status") == "error":
-        said["status"] = "error"
-    content = message.content
-    blocks = content if isinstance(content, str) else [_block(each) for each in content]
-    return {"role": role, "content": blocks, **said}
-
-
-def _block(block: Any) -> Any:
-    """LangChain makes up a random id for a content block too."""
-    if isinstance(block, dict) and str(block.get("id")).startswith("lc_"):
-        return {name: value for name, value in block.items() if name != "id"}
-    return block
-
-
-def _plain(settings: Mapping[Any, Any], *, names: bool = False) -> dict[str, Any]:
-    """As JSON, without secrets. With `names`, the keys are a schema's field names, and all stay."""
-    return {
-        str(key): _value(value, names=not names and key in _SCHEMA_PARTS)
-        for key, value in settings.items()
-        if names or not _SECRET.search(str(key))
+    args = {"model": name, "messages": [said(each) for each in messages]} | outline(
+        {key: value for key, value in chosen.items() if value is not None and key not in _NOT_SENT}
+    )
+    # An option replaces the field of its name, though a provider may merge two dicts.
+    fields = {
+        k: v for k, v in _watch(model).read(model).items() if k not in given or type(v) is dict
     }
+    shown = {"model_name": name} | args
+    rest = {
+        part: more
+        for part, settings in (("model_fields", fields), ("call_options", in_full(given)))
+        if (more := {key: value for key, value in settings.items() if shown.get(key) != value})
+    }
+    credentials = dict.fromkeys(credentials_in(model) + credentials_in(given))
+    return Description(args | rest, frozenset(rest), list(credentials))
 
 
-def _value(value: Any, *, names: bool = False) -> Any:
-    if isinstance(value, Enum):
-        return _value(value.value)
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if isinstance(value, Mapping):
-        return _plain(value, names=names)
-    if isinstance(value, list | tuple):
-        return [_value(each) for each in value]
-    if isinstance(value, type) and issubclass(value, BaseModel):
-        return _plain(value.model_json_schema())
-    if isinstance(value, BaseTool):
-        return _plain(convert_to_openai_tool(value))
-    if isinstance(value, BaseModel):
-        return _plain({name: field for name, field in value if field is not None})
-    # Only its name: the text of an object may hold a secret, or an address that always differs.
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+class _Watch:
+    """One model's fields. Those that are state keep the value that they had before any call."""
+
+    def __init__(self, counters: set[str]) -> None:
+        self._fields: dict[str, Any] = {}
+        self._state: set[str] = set()
+        self._counters = counters  # state that began empty, which holds for the whole class
+        self.calls = 0  # under way
+
+    def _now(self, model: Any) -> dict[str, Any]:
+        state = self._state | self._counters
+        kept = {name: self._fields[name] for name in self._state if name in self._fields}
+        return in_full({k: v for k, v in fields_of(model).items() if k not in state}) | kept
+
+    def read(self, model: Any) -> dict[str, Any]:
+        with _LOCK:
+            if not self.calls:
+                self._fields = self._now(model)
+            return self._fields
+
+    def note_changes(self, model: Any) -> None:
+        now = self._now(model)
+        self._counters.update(now.keys() - self._fields.keys())
+        self._state.update(name for name, value in self._fields.items() if now.get(name) != value)
+
+
+_LOCK: Final = RLock()
+_WATCHES: Final[dict[int, _Watch]] = {}  # by id, since a model cannot be hashed
+_COUNTERS: Final[WeakKeyDictionary[type, set[str]]] = WeakKeyDictionary()
+
+
+def _watch(model: Any) -> _Watch:
+    with _LOCK:
+        if id(model) not in _WATCHES:
+            _WATCHES[id(model)] = _Watch(_COUNTERS.setdefault(type(model), set()))
+            finalize(model, _WATCHES.pop, id(model))
+        return _WATCHES[id(model)]
+
+
+@contextmanager
+def calling(model: Any) -> Iterator[None]:
+    """Around a call that has been described, to see which of the model's fields it changes."""
+    with _LOCK:
+        watch = _watch(model)
+        watch.calls += 1
+    try:
+        yield
+    finally:
+        with _LOCK:
+            watch.calls -= 1
+            watch.note_changes(model)
