@@ -51,10 +51,10 @@ from eventpregel.log.codec import StoredError, StoredObject, register_type
 from eventpregel.log.event import Event
 from eventpregel.log.eventlog import EventLog
 from eventpregel.replay.report import Divergence, ReplayReport
-from eventpregel.runtime.forks import WhatIf
 from eventpregel.runtime.caching import InMemoryCache
 from eventpregel.runtime.edits import StateUpdate
 from eventpregel.runtime.effects import effect, idempotency_key
+from eventpregel.runtime.forks import WhatIf
 from eventpregel.runtime.futures import task
 from eventpregel.runtime.interrupts import interrupt
 from eventpregel.runtime.options import Durability

@@ -185,6 +185,7 @@ def _task_failed(thread: Projection, event: ev.TaskFailed) -> None:
             task.children[call] = task.children[call]._replace(error=None)
         else:
             task.effects[call] = task.effects[call]._replace(status="forgotten", value=None)
+    for call in event.reclaimed:
         task.children[call] = task.children[call]._replace(taken_over=False)
 
 

@@ -18,7 +18,7 @@ def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | No
     if not frame.agenda or (frame.tasks and not frame.replan):
         return None
     stem = f"{seed}/{frame.ns}/{frame.plans}/"
-    node, via, source, _, sent, _ = frame.agenda[0]
+    node, via, source, _, sent, _, _ = frame.agenda[0]
     if len(frame.agenda) == 1 and not (frame.tasks or sent):  # the usual step: nothing to sort
         task = {"id": short_id(stem + node), "node": node, "triggers": [(via, source, 0)]}
         return StepPlanned(frame.ns, frame.step + 1, [task])

@@ -3,9 +3,7 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING, NoReturn
 
-import attrs
-
-from eventpregel.core.call_matcher import args_as_logged, differences
+from eventpregel.core.call_matcher import differences
 from eventpregel.core.calls import Call, Evidence, Serve, decide
 from eventpregel.core.commands import MISSING
 from eventpregel.core.events import Body
@@ -16,7 +14,7 @@ from eventpregel.replay.diffing import alike, without
 from eventpregel.replay.script import Moment
 from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
 from eventpregel.runtime.flow import Flow, Sleep, current_task
-from eventpregel.runtime.recorder import CallRecorder, logged_args
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.signals import Paused, Unrecorded
 
 if TYPE_CHECKING:
@@ -42,7 +40,11 @@ class ReplayRecorder:
     def __init__(self, verdict: "Verdict", run: "Run", task: Task, attempt: int) -> None:
         self.run, self.task, self.verdict, self.check = run, task, verdict, verdict.check
         live = self._live = CallRecorder(run, task, attempt)
-        self.activity, self.questions, self.subgraphs = live.activity, live.questions, live.subgraphs
+        self.activity, self.questions, self.subgraphs = (
+            live.activity,
+            live.questions,
+            live.subgraphs,
+        )
         self.ran_out = False
         self.served = 0
         self.met: set[str] = set()  # of the recorded effects and subgraph calls

@@ -22,9 +22,14 @@ from eventpregel.replay.script import Check, Script
 from eventpregel.replay.verdict import Verdict
 from eventpregel.runtime import bridge
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.subgraph_calls import ChildCall
 from eventpregel.runtime.flow import Flow
-from eventpregel.runtime.launch import Result, call_unlogged_subgraph, child_input, finished_call, new_crew
+from eventpregel.runtime.launch import (
+    Result,
+    call_unlogged_subgraph,
+    child_input,
+    finished_call,
+    new_crew,
+)
 from eventpregel.runtime.options import Options, merge_configs
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.overlay import Overlay
@@ -32,6 +37,7 @@ from eventpregel.runtime.program import Program
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import CURRENT, Scope
 from eventpregel.runtime.signals import Abort, Paused, Unrecorded
+from eventpregel.runtime.subgraph_calls import ChildCall
 
 
 @attrs.define

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from eventpregel.core import events as ev
 from eventpregel.core.barrier import Rejected
+from eventpregel.core.call_matcher import args_as_logged, differences, is_inside
+from eventpregel.core.calls import Call
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.fold import writes_by_key
@@ -18,10 +20,8 @@ from eventpregel.replay.diffing import alike, describe_changes, without
 from eventpregel.replay.report import Divergence, What
 from eventpregel.replay.script import Check, Moment
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.core.calls import Call
-from eventpregel.core.call_matcher import args_as_logged, differences, is_inside
-from eventpregel.runtime.recorder import logged_args
 from eventpregel.runtime.outputs import PACKAGE_FOLDER, Output
+from eventpregel.runtime.recorder import logged_args
 from eventpregel.runtime.signals import GraphInterrupt
 from eventpregel.runtime.task import what_next
 
@@ -76,9 +76,7 @@ class Verdict:
         )
         return was, now
 
-    def changed_call(
-        self, call: Call, missed: Sequence[tuple[str, EffectRecord, Moment]]
-    ) -> None:
+    def changed_call(self, call: Call, missed: Sequence[tuple[str, EffectRecord, Moment]]) -> None:
         """`call` matches no recorded one. Of several candidates, the most similar is shown."""
         _, record, moment = min(
             missed[:50], key=lambda entry: len(describe_changes(entry[1].args, call.args))

@@ -14,13 +14,13 @@ from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Task
 from eventpregel.runtime.caching import through_cache, uses_cache
 from eventpregel.runtime.calls import Recorder
-from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.flow import Call, Flow, Join, Request, call_on, current_task
 from eventpregel.runtime.injection import bind, config_for, runtime_for
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import TimeoutPolicy
 from eventpregel.runtime.program import Action, Glimpse, Node, Router
 from eventpregel.runtime.reading import present
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.scope import (
     CURRENT,
     Runtime,
@@ -155,7 +155,7 @@ class Attempt:
                     raise verdict
                 yield from restore_items(self)
             self.has_finished = True  # A call that began before this is in flight by now.
-            if self._journal is not None:
+            if self._recorder is not None:
                 yield from self.wait_for_stragglers()
         except GeneratorExit:
             raise

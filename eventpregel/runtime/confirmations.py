@@ -34,7 +34,8 @@ class Confirmations:
             value["earlier_args"] = ask.earlier.args
             value["idempotency_key"] = ask.earlier.idempotency_key
         scope = f"{call.id}:{self._tries(call.id)}:{call.scope}"
-        self._questions.ask_anew(scope, value | {"answer_with": _CHOICES}, not position.in_order)
+        value["answer_with"] = _CHOICES
+        raise self._questions.ask_anew(scope, value, not position.in_order)
 
     def _tries(self, call: str) -> int:
         record = self._task.effects.get(call)

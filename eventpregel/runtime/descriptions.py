@@ -104,7 +104,11 @@ class Effect:
             tree, credentials = tree | defaults, credentials + found.credentials
             more |= {"implied": [*defaults], "receiver": found.shown, "runs_on_logged_args": True}
             if text is None:  # Else the key says which call it is.
-                more |= {"traits": found.traits, "hints": found.hints, "is_closure": self.is_closure}
+                more |= {
+                    "traits": found.traits,
+                    "hints": found.hints,
+                    "is_closure": self.is_closure,
+                }
         if credentials and text is None:
             more["hints"] = {**more.get("hints", {}), CREDENTIALS: fingerprint(credentials)}
         about = tree, digest(tree), self.kind, text, self.fresh_on_retry
@@ -260,5 +264,3 @@ def describe(function: Callable[..., Any], name: str | None, **options: Any) -> 
             f" calls apart by that argument, write key=lambda {', '.join(parameters)}: {key}."
         )
     return effect
-
-

@@ -132,7 +132,9 @@ class Fork:
         for _, body, after in self._scan(segment):
             if type(body) is EffectFinished and body.outcome in ("returned", "raised"):
                 task, is_reused = _task(after, body), body.origin == "reused"
-                made = _Made(task.effects[body.call], _who(task), _answers(task, body.call), is_reused)
+                made = _Made(
+                    task.effects[body.call], _who(task), _answers(task, body.call), is_reused
+                )
                 found.append((made, list(_outwards(after, body.ns, body.task, body.call))))
                 latest[after.seed, body.task, body.call] = made
                 self._counters.update(after.counters)
@@ -199,7 +201,10 @@ class Fork:
                 is_alike = given == answers and is_same(call, record, counters, edited=True)
                 if is_alike and has_same_args(call, record, redigest):
                     # The same task's result if there is one, so that no race decides who gets it.
-                    distances[at] = maker != who, len(differences(record.hints, call.hints, counters))
+                    distances[at] = (
+                        maker != who,
+                        len(differences(record.hints, call.hints, counters)),
+                    )
                     if not any(distances[at]):
                         break
             if distances:
@@ -208,7 +213,9 @@ class Fork:
 
     def reuse(self, record: EffectRecord) -> Ending:
         for entries in (pool.get(record.name, []) for pool in self._pools):
-            if (at := next((i for i, m in enumerate(entries) if m.record is record), None)) is not None:
+            if (
+                at := next((i for i, m in enumerate(entries) if m.record is record), None)
+            ) is not None:
                 del entries[at]
         if self._what_if is not None:
             with self._what_if._lock:

@@ -9,10 +9,10 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import attrs
 
+from eventpregel.core import calls
 from eventpregel.core.ids import new_seed
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.caching import cached
-from eventpregel.core import calls
 from eventpregel.runtime.calls import Position, RecordedResult, StartedCall
 from eventpregel.runtime.descriptions import SELF, Effect, describe
 from eventpregel.runtime.effects import (
@@ -110,7 +110,9 @@ class _Task:
             raise
         return future
 
-    def _run(self, scope: Scope, call: calls.Call, args: Any, kwargs: Any, in_order: bool) -> Flow[Any]:
+    def _run(
+        self, scope: Scope, call: calls.Call, args: Any, kwargs: Any, in_order: bool
+    ) -> Flow[Any]:
         if scope.attempt.recorder.activity.is_stopping or scope.attempt.run.is_cancelled():
             raise Cancelled
         let_go = yield from scope.recorder.activity.hold(call.id)
@@ -119,7 +121,9 @@ class _Task:
         finally:
             let_go()
 
-    def _attempts(self, scope: Scope, call: calls.Call, args: Any, kwargs: Any, in_order: bool) -> Flow[Any]:
+    def _attempts(
+        self, scope: Scope, call: calls.Call, args: Any, kwargs: Any, in_order: bool
+    ) -> Flow[Any]:
         recorder, run, number = scope.recorder, scope.attempt.run, 1
         position = Position(recorder.activity.strand(), in_order)
         while True:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from eventpregel.core.projection import Task
-from eventpregel.runtime.effects import Injected
+from eventpregel.runtime.descriptions import Injected
 from eventpregel.runtime.program import Action
 from eventpregel.runtime.scope import (
     SCOPE_KEY,

@@ -65,14 +65,14 @@ class InterruptMatcher:
             if found.status == "answered":
                 self._answered[scope, fingerprint] = found
                 return found
-        self._pause_on(found, aside)
+        raise self._pause_on(found, aside)
 
-    def ask_anew(self, scope: str, value: Tree, aside: bool) -> NoReturn:
-        """Pause on a question of the engine's, whatever answers this scope has had."""
+    def ask_anew(self, scope: str, value: Tree, aside: bool) -> Paused:
+        """The pause for a question of the engine's, whatever answers this scope has had."""
         self.enter(scope)
         is_open = (q for q in self._questions(scope) if q.status == "open")
         found = next((q for q in is_open if q.digest == digest(value)), None)
-        self._pause_on(found or self._make(scope, value, digest(value), None), aside)
+        return self._pause_on(found or self._make(scope, value, digest(value), None), aside)
 
     def _make(self, scope: str, value: Tree, fingerprint: str, schema: Tree) -> Question:
         new = self._new.setdefault(scope, Counter())
@@ -83,12 +83,12 @@ class InterruptMatcher:
 
     def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
         self._complaint = error
-        self._pause_on(self._answered[scope, digest(value)]._replace(edits=-1), aside)
+        raise self._pause_on(self._answered[scope, digest(value)]._replace(edits=-1), aside)
 
-    def _pause_on(self, question: Question, aside: bool) -> NoReturn:
+    def _pause_on(self, question: Question, aside: bool) -> Paused:
         if all(question.id != asked.question.id for asked in self.asked):
             self.asked.append(Asked(question, aside))
-        raise Paused((shown(question, self.codec),))
+        return Paused((shown(question, self.codec),))
 
     def _questions(self, scope: str) -> list[Question]:
         scopes = (scope,) if scope else (scope, IMPORTED)

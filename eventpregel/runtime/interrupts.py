@@ -9,8 +9,8 @@ from eventpregel.core.errors import UnknownInterruptError
 from eventpregel.core.ids import uuid_text
 from eventpregel.core.projection import Frame, Projection, Task, Waiting
 from eventpregel.core.trees import Codec
-from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.interrupt_matcher import shown
+from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import require_scope
 
 _ID = re.compile("[0-9a-f]{32}")

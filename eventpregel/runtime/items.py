@@ -8,10 +8,10 @@ a write that was served is made again at the end, if an attempt that went elsewh
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
+from eventpregel.core.calls import Call
 from eventpregel.core.deltas import same
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.trees import TAG, Tree
-from eventpregel.core.calls import Call
 
 _WRITES: Final = ("store.put", "store.delete", "PutOp")
 _PLACES: Final = frozenset({"namespace", "namespace_prefix", "match_conditions"})

@@ -22,8 +22,6 @@ from eventpregel.core.trees import Tree
 from eventpregel.log.eventlog import EventLog, ledger_of
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime import bridge
-from eventpregel.runtime.subgraph_calls import ChildCall
-from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.crew import Crew, ThreadCrew
 from eventpregel.runtime.ending import execute
 from eventpregel.runtime.flow import Flow, Sleep
@@ -39,10 +37,12 @@ from eventpregel.runtime.options import Options
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.reading import Reader, ResultReader
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
 from eventpregel.runtime.signals import Abort, GraphBubbleUp, ParentCommand, Paused
 from eventpregel.runtime.streams import Listener
+from eventpregel.runtime.subgraph_calls import ChildCall
 
 T = TypeVar("T")
 

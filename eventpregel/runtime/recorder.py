@@ -37,6 +37,7 @@ NAMES: Final = "names"
 
 class CallRecorder:
     is_replay = False
+    calls: CallMatcher
 
     def __init__(self, run: "Run", task: Task, attempt: int) -> None:
         self.run, self.task, self.writer = run, task, run.writer
@@ -45,7 +46,7 @@ class CallRecorder:
         self._counts: dict[str, Counter[str]] = {}
         self._asking: set[str] = set()  # the scopes in which a call waits for a person
         outer = run.parent.recorder if run.parent else None
-        self.activity = Activity(outer and outer.activity)
+        self.activity = Activity(outer.activity if outer else None)
         around = outer.calls if isinstance(outer, CallRecorder) else None
         self.calls = CallMatcher(self.writer.thread, task, self.redigest, around)
         self.questions = InterruptMatcher(run, task, attempt, self.digest_today)
@@ -196,7 +197,13 @@ class CallRecorder:
         self.writer.append(
             EffectStarted(
                 *self._place,
-                *(call.id, call.name, args, call.digest, key, call.scope, call.key),
+                call.id,
+                call.name,
+                args,
+                call.digest,
+                key,
+                call.scope,
+                call.key,
                 fresh_on_retry=call.fresh_on_retry,
                 at_most_once=call.kind == "at_most_once",
                 read_only=call.kind == "read_only",
@@ -224,7 +231,13 @@ class CallRecorder:
             self.writer.append(
                 EffectFinished(
                     *self._place,
-                    *(call.id, call.name, ending.outcome, ms, result, error, origin),
+                    call.id,
+                    call.name,
+                    ending.outcome,
+                    ms,
+                    result,
+                    error,
+                    origin,
                     failed=ending.failed and ending.outcome == "returned",
                     changed=[n for n in ending.changed if n not in self.writer.thread.counters],
                     lane=lane,

@@ -20,11 +20,11 @@ from eventpregel.runtime.calls import Recorder
 from eventpregel.runtime.crew import Crew, Slots
 from eventpregel.runtime.flow import Commit, Flow
 from eventpregel.runtime.forks import Fork
-from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.options import Durability, Options
 from eventpregel.runtime.overlay import Overlay
 from eventpregel.runtime.program import Executor, Program
 from eventpregel.runtime.reading import Reader
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.scope import Observer, Scope
 from eventpregel.runtime.streams import Streams
 

@@ -2,21 +2,20 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Final
 
 import attrs
 
+from eventpregel.core import calls
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime import items
-from eventpregel.core import calls
-from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.descriptions import Effect, Injected
 from eventpregel.runtime.effects import record, recording_scope
 from eventpregel.runtime.flow import Call, Flow, adrive, current_task, drive
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.scope import CURRENT, Scope
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ from eventpregel.core.barrier import Rejected
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import TaskFailed, TaskWrote
 from eventpregel.core.invalidation import to_forget
-from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Task
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Cancelled, Flow, Join, Sleep
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import retry_delay
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, GraphInterrupt
 
 if TYPE_CHECKING:

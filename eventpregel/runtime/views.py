@@ -13,9 +13,9 @@ from eventpregel.core.planner import upcoming
 from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.log.checkpoints import Past, checkpoint_id
+from eventpregel.runtime.interrupt_matcher import shown as as_interrupt
 from eventpregel.runtime.interrupts import listed
 from eventpregel.runtime.program import Program, Reads
-from eventpregel.runtime.questions import shown as as_interrupt
 from eventpregel.runtime.reading import Reader, shape
 
 

@@ -4,7 +4,6 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any, Final, NamedTuple
 
 from eventpregel.core.errors import GraphWarning, LogError
@@ -14,9 +13,9 @@ from eventpregel.integrations.http.wire import Body, Wire
 from eventpregel.runtime.calls import Ending, StartedCall
 from eventpregel.runtime.descriptions import Effect
 from eventpregel.runtime.effects import log_result, recording_scope, unwrap
-from eventpregel.runtime.traits import mark
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.scope import Scope
+from eventpregel.runtime.traits import mark
 
 _FRAMING: Final = ("content-encoding", "content-length", "transfer-encoding")
 """These describe bytes on the wire, and the body that the client gets is already decoded."""
@@ -68,7 +67,9 @@ def _as_response(stored: Any) -> dict[str, Any]:
     """A logged response, or one for the body that a person gave in its place."""
     if isinstance(stored, dict) and {"status", "headers"} <= stored.keys():
         return stored
-    kind, field = ("text/plain", "text") if isinstance(stored, str) else ("application/json", "json")
+    kind, field = (
+        ("text/plain", "text") if isinstance(stored, str) else ("application/json", "json")
+    )
     return {"status": 200, "headers": [["content-type", kind]], field: stored}
 
 
@@ -193,7 +194,9 @@ class Recorded:
 class Recording:
     """A body that is passed on as it arrives, and logged when it ends, breaks or is left."""
 
-    def __init__(self, exchange: Exchange, live: StartedCall, response: Any, head: dict[str, Any]) -> None:
+    def __init__(
+        self, exchange: Exchange, live: StartedCall, response: Any, head: dict[str, Any]
+    ) -> None:
         self.kind = bodies.media_type(response.headers.get("content-type", ""))
         self._exchange, self._response, self._head = exchange, response, head
         self._live: StartedCall | None = live  # until there is nothing more to log

@@ -17,7 +17,8 @@ from langchain_core.runnables.configurable import DynamicRunnable
 
 from eventpregel.integrations.langchain.prompts import calling, describe_call
 from eventpregel.integrations.langchain.replies import IN_MODEL, streamed, whole
-from eventpregel.runtime.effects import Effect, recording_scope
+from eventpregel.runtime.descriptions import Effect
+from eventpregel.runtime.effects import recording_scope
 from eventpregel.runtime.flow import Flow, adrive, aiterate, drive, iterate
 from eventpregel.runtime.scope import CURRENT, Scope, enclosing
 
@@ -126,8 +127,14 @@ def _call(
 
     def flow() -> Flow[Any]:
         described = describe_call(model, messages, options)
-        effect = Effect((model.metadata or {}).get(_NAME, "model"), fresh_on_retry=True)
-        call = effect.call(scope, (), described.args | ({"stream": True} if streams else {}))
+        label = (model.metadata or {}).get(_NAME, "model")
+        call = Effect(label, fresh_on_retry=True, kind="read_only", is_data=True).call(
+            scope,
+            (),
+            described.args | ({"stream": True} if streams else {}),
+            credentials=described.credentials,
+            implied=described.implied,
+        )
         with calling(model):
             if streams:
                 return (yield from streamed(scope, call, start, is_async=is_async))

@@ -10,11 +10,11 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, mess
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
+from eventpregel.core import calls
 from eventpregel.core.errors import LogError
 from eventpregel.core.ids import uuid_text
 from eventpregel.core.trees import Tree
 from eventpregel.graph.messages import has_made_up_id
-from eventpregel.core import calls
 from eventpregel.runtime.calls import Ending, StartedCall
 from eventpregel.runtime.effects import record, unwrap
 from eventpregel.runtime.flow import Call, Cancelled, Deliver, Flow, adrive, drive
@@ -152,7 +152,9 @@ def streamed(
         )
 
 
-def _live(scope: Scope, live: StartedCall, start: Callable[[], Any], *, is_async: bool) -> Flow[None]:
+def _live(
+    scope: Scope, live: StartedCall, start: Callable[[], Any], *, is_async: bool
+) -> Flow[None]:
     recorder, call = scope.recorder, live.call
     pieces = _Pieces(scope, call, f"lc_run--{live.idempotency_key}")
     inner = scope.within(live)

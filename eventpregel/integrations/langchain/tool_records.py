@@ -28,7 +28,9 @@ class ToolRecords:
             only_reads = name in harmless or (tool.metadata or {}).get("readOnlyHint") is True
             function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
             self._effects[name] = Effect(
-                name, kind="read_only" if only_reads else "ordinary", is_closure=is_closure(function)
+                name,
+                kind="read_only" if only_reads else "ordinary",
+                is_closure=is_closure(function),
             )
 
     def claim(self, scope: Scope, call: ToolCall, injections: Injections, state: Any) -> Call:

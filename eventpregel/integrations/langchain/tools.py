@@ -13,6 +13,7 @@ from langchain_core.runnables.utils import gather_with_concurrency
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langchain_core.tools import tool as make_tool
 
+from eventpregel.core import calls as logged
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.arguments import refuse
@@ -22,10 +23,13 @@ from eventpregel.integrations.langchain.injection import (
     ToolRuntime,
     injections_of,
 )
+from eventpregel.integrations.langchain.tool_records import (
+    ToolRecords,
+    addressed_to,
+    as_last_edited,
+)
 from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
 from eventpregel.log.codec import ValueCodec
-from eventpregel.core import calls as logged
-from eventpregel.integrations.langchain.tool_records import ToolRecords, addressed_to, as_last_edited
 from eventpregel.runtime.effects import record, recording_scope
 from eventpregel.runtime.flow import Call, Flow, adrive, drive
 from eventpregel.runtime.reading import Reader

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from eventpregel.core.calls import HANDLER
 from eventpregel.core.digest import digest
 from eventpregel.core.events import InterruptAnswered, InterruptRaised
 from eventpregel.core.ids import long_id
@@ -10,7 +11,6 @@ from eventpregel.core.projection import IMPORTED
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.integrations.langgraph_import.steps import Work
 from eventpregel.log.writer import LogWriter
-from eventpregel.core.calls import HANDLER
 
 Place = tuple[str, int, str, str]
 

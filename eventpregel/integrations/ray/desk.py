@@ -8,18 +8,18 @@ from typing import Any
 
 import attrs
 
+from eventpregel.core.calls import Call
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.trees import Tree
 from eventpregel.integrations.ray.wire import Failure, dumps, loads
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.core.calls import Call
-from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
 from eventpregel.runtime.flow import Flow, adrive, aiterate
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.messages import show
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.program import Program
+from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.scope import Scope
 from eventpregel.runtime.stores import behind
 from eventpregel.runtime.streams import Listener
@@ -134,10 +134,14 @@ class Desk:
     async def on_end_call(self, started: StartedCall, ending: Ending) -> None:
         await adrive(self._recorder.end(started, ending))
 
-    async def on_ask(self, scope: str, value: Tree, schema: Tree, bind: bool, aside: bool) -> Answer:
+    async def on_ask(
+        self, scope: str, value: Tree, schema: Tree, bind: bool, aside: bool
+    ) -> Answer:
         return self._recorder.ask(scope, value, schema, bind=bind, aside=aside)
 
-    async def on_refuse_answer(self, scope: str, value: Tree, failure: Failure, aside: bool) -> None:
+    async def on_refuse_answer(
+        self, scope: str, value: Tree, failure: Failure, aside: bool
+    ) -> None:
         error = failure.error()
         assert isinstance(error, Exception)
         self._recorder.refuse_answer(scope, value, error, aside=aside)

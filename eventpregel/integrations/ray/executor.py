@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import wait
 from typing import Any, Final
 
-from eventpregel.core.errors import LiveCallError, did_you_mean
+from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.subgraphs import program_of
 from eventpregel.integrations.ray import shipping
 from eventpregel.integrations.ray.dispatch import WORK, Dispatch

@@ -7,8 +7,8 @@ from ray.exceptions import RayError
 
 from eventpregel.core.errors import LogError
 from eventpregel.integrations.ray.wire import Failure, dumps, loads
-from eventpregel.runtime.flow import Flow, Join, drive
 from eventpregel.runtime.activity import Activity
+from eventpregel.runtime.flow import Flow, Join, drive
 
 
 class Line:

@@ -8,17 +8,16 @@ from typing import Any, NoReturn
 
 import attrs
 
+from eventpregel.core.calls import Call
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import StoredTypeError
-from eventpregel.core.events import Origin, Outcome
 from eventpregel.core.foreign import Foreign
-from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.projection import Task
 from eventpregel.core.trees import Tree
 from eventpregel.integrations.ray.line import Line
 from eventpregel.integrations.ray.shipping import portable
 from eventpregel.integrations.ray.wire import Failure, try_dumps
 from eventpregel.log.codec import ValueCodec
-from eventpregel.core.calls import Call
 from eventpregel.runtime.activity import Activity
 from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
 from eventpregel.runtime.flow import Deliver, Flow, adrive
@@ -50,15 +49,13 @@ class RemoteRecorder:
         return attrs.evolve(call, id=self._line.call("recorder", "claim", self._portable(call)).id)
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
-        reply: tuple[RecordedResult | StartedCall, EffectRecord]
-        opened, record = reply = yield from self._line.request(
-            "begin_call", self._portable(call), position
-        )
+        opened: RecordedResult | StartedCall
+        opened, record = yield from self._line.request("begin_call", self._portable(call), position)
         if isinstance(opened, StartedCall):
             self.task.effects[opened.call.id] = record
             if opened.call.digest == call.digest:
                 return opened._replace(call=attrs.evolve(call, id=opened.call.id))
-        return reply[0]
+        return opened
 
     def end(self, started: StartedCall, ending: Ending) -> Flow[None]:
         if ending.outcome != "returned" and ending.value is not None:
