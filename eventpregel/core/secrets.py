@@ -224,23 +224,30 @@ class Secrets:
         return text
 
     def scrub(self, tree: Tree) -> Tree:
-        """An encoded error without the credentials. It still decodes."""
-        if not self._texts:
-            return tree
+        """An encoded error without the credentials, even those that only its attributes name."""
+        errors = [tree]
+        for error in errors:
+            if type(error) is dict and error.get(TAG) == "error":
+                errors += [error.get("cause"), *error.get("errors", ())]
+                for value in hide_credentials(error.get("attributes", {}))[1]:
+                    self.learn(value)
+        return self._scrub(tree) if self._texts else tree
+
+    def _scrub(self, tree: Tree) -> Tree:
         if type(tree) is str:
             return self.remove(tree)
         if type(tree) is list:
-            return [self.scrub(item) for item in tree]
+            return [self._scrub(item) for item in tree]
         if type(tree) is not dict or tree.get(TAG) == "enum":
             return tree
         if TAG not in tree:
-            return {self.remove(k, SHORTEST_IN_DATA): self.scrub(v) for k, v in tree.items()}
+            return {self.remove(k, SHORTEST_IN_DATA): self._scrub(v) for k, v in tree.items()}
         if tree[TAG] in ("bytes", "bytearray"):
             return tree | {"v": b64encode(self.remove(b64decode(tree["v"]))).decode()}
         if type(content := tree.get("v")) is str:
             # What is left of a UUID or a URL would not parse, so it becomes plain text.
             return tree if (shown := self.remove(content)) == content else shown
-        return {k: v if k in (TAG, "type", "bases") else self.scrub(v) for k, v in tree.items()}
+        return {k: v if k in (TAG, "type", "bases") else self._scrub(v) for k, v in tree.items()}
 
 
 def _as_bytes(text: str) -> bytes:

@@ -164,6 +164,14 @@ def test_a_credential_is_known_in_parts_and_escaped(value, quoted):
     assert knowing(value).scrub(f"refused {quoted}.") == f"refused {HIDDEN}."
 
 
+def test_an_error_may_itself_name_a_credential():
+    error = ValueError(f"refused {KEY}")
+    error.__cause__ = ConnectionError()
+    error.__cause__.headers = {"Authorization": f"Bearer {KEY}"}
+    error = codec.decode_error(Secrets().scrub(codec.encode_error(error)))
+    assert (str(error), error.__cause__.headers) == (f"refused {HIDDEN}", {"Authorization": HIDDEN})
+
+
 def test_ordinary_words_and_the_class_of_an_error_stay():
     secrets = knowing("none", "builtins")
     error = codec.decode_error(secrets.scrub(codec.encode_error(KeyError("none of builtins"))))
