@@ -16,7 +16,6 @@ from eventpregel import (
     ToolNode,
     idempotency_key,
     interrupt,
-    record_model,
     tools_condition,
 )
 from eventpregel.examples.running import command
@@ -43,7 +42,7 @@ def place_order(item: str, quantity: int) -> str:
 
 def build(model: BaseChatModel, log: EventLog) -> CompiledGraph:
     tools = [count_stock, place_order]
-    assistant = record_model(model).bind_tools(tools)
+    assistant = model.bind_tools(tools)
 
     def think(state: MessagesState) -> dict[str, Any]:
         prompt = [SystemMessage("You look after a warehouse. Be brief."), *state["messages"]]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypedDict
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
-from eventpregel import START, CompiledGraph, EventLog, Send, StateGraph, record_model
+from eventpregel import START, CompiledGraph, EventLog, Send, StateGraph
 from eventpregel.examples.running import command
 
 INPUT = {
@@ -26,19 +26,18 @@ class State(TypedDict, total=False):
 
 
 def build(model: BaseChatModel, log: EventLog) -> CompiledGraph:
-    writer = record_model(model)
 
     def fan_out(state: State) -> list[Send]:
         return [Send("summarise", report) for report in state["reports"]]
 
     def summarise(report: Any) -> State:
-        reply = writer.invoke(f"{report}\n\nWhat happened? Answer in one sentence.")
+        reply = model.invoke(f"{report}\n\nWhat happened? Answer in one sentence.")
         return {"summaries": [str(reply.text)]}
 
     def combine(state: State) -> State:
         # The summaries are in the order of the reports, whichever task finished first.
         points = "\n".join(state["summaries"])
-        reply = writer.invoke(f"{points}\n\nWhat is the news? Answer in one paragraph.")
+        reply = model.invoke(f"{points}\n\nWhat is the news? Answer in one paragraph.")
         return {"note": str(reply.text)}
 
     builder = StateGraph(State)

@@ -14,7 +14,6 @@ from eventpregel import (
     StateGraph,
     effect,
     interrupt,
-    record_model,
 )
 from eventpregel.examples.running import command
 
@@ -64,7 +63,6 @@ def writing_team(model: BaseChatModel) -> CompiledGraph:
 
 
 def build(model: BaseChatModel, log: EventLog) -> CompiledGraph:
-    model = record_model(model)
 
     def supervise(state: State) -> Command[Literal["research", "writing", "__end__"]]:
         if "approved" in state:

@@ -23,6 +23,25 @@ def test_a_models_tokens_stream_and_its_call_replays(on_ray, log):
     assert (report.ok, report.effects) == (True, 1), report
 
 
+def local_model():
+    """Of a class that is shipped whole. Pydantic sends the local names around it along."""
+    pytest.importorskip("langchain_core")
+    from langchain_core.language_models.fake_chat_models import FakeListChatModel
+
+    class Local(FakeListChatModel):
+        def _stream(self, *args, **kwargs):
+            yield from super()._stream(*args, **kwargs)
+
+    return Local(responses=["abc"])
+
+
+def test_a_model_that_the_worker_first_meets_is_recorded(on_ray, log):
+    model = local_model()
+    talk = "talk", lambda state: {"given": "".join(each.content for each in model.stream("hi"))}
+    assert invoke(on_ray(side_by_side(talk)), {"given": ""})["given"] == "abc"
+    assert [event.name for event in events(log, "effect_finished")] == ["model"]
+
+
 def test_a_tool_that_is_sent_one_call_can_read_the_state(on_ray, log):
     pytest.importorskip("langchain_core")
 
