@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Any, Final
 import attrs
 
 from eventpregel.runtime.flow import Call, Flow, Request, drive
-from eventpregel.runtime.threads import follow_threads
+from eventpregel.runtime.threads import EnginePool, follow_threads
 
 DEFAULT_THREADS: Final = 64
 
@@ -35,13 +35,13 @@ class Crew(ABC):
         self.running: dict[Any, str] = {}
         self._cancelled: set[Any] = set()
         self._done: deque[Any] = deque()
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: EnginePool | None = None
         self._workers: list[threading.Thread] = []
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         """Call `function` on one of this run's threads, in a copy of the current context."""
         if self._pool is None:
-            self._pool = ThreadPoolExecutor(self.threads, "eventpregel", _enlist, (self._workers,))
+            self._pool = EnginePool(self.threads, "eventpregel", _enlist, (self._workers,))
         return self._pool.submit(copy_context().run, function, *args)
 
     def ended(self) -> list[tuple[str, BaseException | None]]:

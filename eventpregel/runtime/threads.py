@@ -23,7 +23,7 @@ import attrs
 from eventpregel.runtime.callers import is_machinery
 from eventpregel.runtime.flow import current_task
 from eventpregel.runtime.scope import CURRENT, Scope
-from eventpregel.runtime.signals import Abort, GraphInterrupt
+from eventpregel.runtime.signals import Abort, Paused
 
 _INHERITED: Final = "_eventpregel_inherited_daemon"
 """Marks a thread that is a daemon only because the one that made it is, as in many web servers."""
@@ -32,6 +32,10 @@ _POOL_METHODS: Final = (
     *("apply_async", "imap", "imap_unordered"),
     *("map", "map_async", "starmap", "starmap_async"),
 )
+
+
+class EnginePool(ThreadPoolExecutor):
+    """A run's own pool. The engine sees how each job ends, and hands that to the node."""
 
 
 @attrs.frozen(eq=False)
@@ -118,18 +122,31 @@ def _is_unwinding(error: BaseException) -> bool:
     return not isinstance(error, Exception) and type(error).__module__.startswith("eventpregel.")
 
 
+def _pausing(scope: Scope, job: Callable[..., Any]) -> Callable[..., Any]:
+    """A job's question pauses its task, even if the node never looks at how the job ended."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return job(*args, **kwargs)
+        except Paused as pause:
+            if not scope.attempt.is_over:
+                with suppress(Abort):
+                    scope.abort(pause)
+            raise
+
+    return call
+
+
 def _unwatched(scope: Scope, function: Callable[..., Any]) -> Callable[..., None]:
     """A thread's body or a callback, whose exceptions never reach the node."""
-    job = _as_job(scope, function)
+    job = _pausing(scope, _as_job(scope, function))
 
     def call(*args: Any) -> None:
         try:
             job(*args)
-        except GraphInterrupt as pause:
+        except Paused:
             if scope.attempt.is_over:
                 raise
-            with suppress(Abort):
-                scope.abort(pause)  # The task pauses when its node ends.
         except BaseException as error:
             if not _is_unwinding(error):
                 raise
@@ -141,11 +158,15 @@ def _unwatched(scope: Scope, function: Callable[..., Any]) -> Callable[..., None
 
 
 def _submit(submit: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (scope := CURRENT.get()) is None:
+    # A job for another interpreter is pickled, and so cannot take its task along.
+    if (scope := CURRENT.get()) is None or type(pool).__name__ == "InterpreterPoolExecutor":
         return submit(pool, function, *args, **kwargs)
+    job = _as_job(scope, function)
+    if not isinstance(pool, EnginePool):
+        job = _pausing(scope, job)
     token = CURRENT.set(None)  # for the worker that this may start
     try:
-        return submit(pool, _as_job(scope, function), *args, **kwargs)
+        return submit(pool, job, *args, **kwargs)
     finally:
         CURRENT.reset(token)
 
@@ -203,7 +224,7 @@ def _hand_out(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
     bound = inspect.signature(method).bind(*args, **kwargs)
     given = bound.arguments
-    given["func"] = partial(_spare_worker, _as_job(scope, given["func"]))
+    given["func"] = partial(_spare_worker, _pausing(scope, _as_job(scope, given["func"])))
     for name in ("callback", "error_callback"):
         if given.get(name) is not None:
             given[name] = _unwatched(scope, given[name])

@@ -24,6 +24,11 @@ def in_pool(work):
         pool.submit(work).result()
 
 
+def in_pool_unread(work):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work)
+
+
 def in_nested_pools(work):
     in_pool(lambda: in_pool(work))
 
@@ -71,7 +76,7 @@ def in_thread_pool_apply(work):
 every_kind = pytest.mark.parametrize(
     "beside",
     [
-        *(in_pool, in_nested_pools, in_executor, in_callback),
+        *(in_pool, in_pool_unread, in_nested_pools, in_executor, in_callback),
         *(in_thread, in_subclass, in_timer, in_thread_pool_map, in_thread_pool_apply),
     ],
 )
