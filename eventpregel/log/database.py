@@ -17,7 +17,8 @@ DELETIONS: Final = "$deleted"
 
 SNAPSHOTS_KEPT: Final = 3
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
+"""An earlier log is read as it is, and takes this version in the commit that next adds to it."""
 
 Progress: TypeAlias = Callable[[int], object]
 """Called now and then during long work, with the number of events done since the last call."""
@@ -126,6 +127,9 @@ class Database(Protocol):
 
     def transaction(self) -> AbstractContextManager[Execute]:
         """Commit all the statements of a block or none. Such blocks run one at a time."""
+
+    def append(self, execute: Execute, rows: Sequence[Row]) -> None:
+        """Within a `transaction`, add events."""
 
     def remove(self, execute: Execute, thread: str) -> None:
         """Within a `transaction`, take a thread's events and snapshots past the triggers."""

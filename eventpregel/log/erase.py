@@ -27,7 +27,7 @@ def delete_thread(database: Database, thread: str, *, forks: bool = False) -> li
                 leases.callback(database.lock(fork).release)
             for name in family:
                 if last := sql.head(execute, name):
-                    _record(execute, last, sources.get(name))
+                    database.append(execute, [_record(execute, last, sources.get(name))])
                 database.remove(execute, name)
     if family:
         _scrub(database, thread)
@@ -46,12 +46,12 @@ def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
     return family
 
 
-def _record(execute: Execute, last: Row, source: Source | None) -> None:
+def _record(execute: Execute, last: Row, source: Source | None) -> Row:
     before = sql.head(execute, DELETIONS)
     previous, offset = (before[5], before[1] + 1) if before else (GENESIS, 0)
     payload = serialise(ThreadDeleted(last[0], last[1], last[5], source.hash if source else None))
     envelope = (DELETIONS, offset, ThreadDeleted.kind, now())
-    sql.append(execute, [(*envelope, payload.decode(), link(previous, *envelope, payload))])
+    return *envelope, payload.decode(), link(previous, *envelope, payload)
 
 
 def _scrub(database: Database, thread: str) -> None:

@@ -99,7 +99,7 @@ def load(database: Database, source: File, *, progress: Progress | None = None) 
                     if new[0][0] not in held:
                         leases.callback(database.lock(new[0][0]).release)
                         held.add(new[0][0])
-                    sql.append(execute, new)
+                    database.append(execute, new)
                 if progress:
                     progress(len(chunk))
             parser.check_branches(execute)

@@ -11,11 +11,12 @@ import orjson
 
 from eventpregel.core.errors import CorruptLogError, LogError
 from eventpregel.log import files
-from eventpregel.log.database import Database
+from eventpregel.log.database import FORMAT_VERSION, Database
 
 File: TypeAlias = str | os.PathLike[str] | IO[str]
 
-VERSION: Final = 1
+_VERSIONS: Final = {"export": FORMAT_VERSION, "seal": 1}
+"""The version that each kind of file is written in. Earlier ones are read too."""
 
 
 def line(**fields: object) -> str:
@@ -23,7 +24,7 @@ def line(**fields: object) -> str:
 
 
 def header(kind: str, **fields: object) -> str:
-    return line(format=f"eventpregel-{kind}", version=VERSION, **fields)
+    return line(format=f"eventpregel-{kind}", version=_VERSIONS[kind], **fields)
 
 
 def footer(kind: str, **fields: object) -> str:
@@ -88,10 +89,11 @@ class Reader:
                 f" {self._kind}. Check the path, and that the file is whole."
             )
         self.require(fields, version=int)
-        if fields["version"] != VERSION:
+        if not 1 <= fields["version"] <= (newest := _VERSIONS[self._kind]):
             raise LogError(
                 f"{self.name}, line {self.number}: this {self._kind} has format version"
-                f" {fields['version']}, and this eventpregel reads {VERSION}. Upgrade eventpregel."
+                f" {fields['version']}, and this eventpregel reads up to {newest}."
+                " Upgrade eventpregel."
             )
         return fields
 

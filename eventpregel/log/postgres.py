@@ -11,7 +11,7 @@ from psycopg_pool import PoolClosed, PoolTimeout
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import postgres_schema, sql
-from eventpregel.log.database import Batch, Execute, Lease, Row
+from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row
 from eventpregel.log.postgres_client import (
     FAILURES,
     POOL_SIZE,
@@ -45,6 +45,7 @@ class PostgresDatabase(sql.SqlDatabase):
         with connection:
             run = partial(self._execute, connection)
             self._id = postgres_schema.prepare(run, self.name, readonly=readonly)
+            self.version = postgres_schema.version(run)
         self._locks = AdvisoryLocks(server, self._id)
         self._finalizer = weakref.finalize(self, _let_go, server, self._locks)
 
@@ -72,7 +73,7 @@ class PostgresDatabase(sql.SqlDatabase):
             nonlocal attempts
             attempts += 1
             try:
-                self._store(connection, batches, sessions)
+                self._commit(connection, batches, sessions)
             except psycopg.Error as error:
                 if connection.closed:
                     raise
@@ -86,19 +87,23 @@ class PostgresDatabase(sql.SqlDatabase):
                 raise
 
         self._retry(attempt)
+        self.version = FORMAT_VERSION
 
-    def _store(
+    def _raise_version(self, execute: Execute) -> None:
+        execute(postgres_schema.RAISE_VERSION)
+
+    def _commit(
         self, connection: Connection, batches: Sequence[Batch], sessions: dict[int, str]
     ) -> None:
         run = partial(execute, connection)
-        if len(sessions) == 1 and (single := sql.as_one_statement(batches)):
+        if len(sessions) == 1 and (single := self._as_one_statement(batches)):
             statement = single[0] + " RETURNING eventpregel_fence(?)"
             execute_prepared(connection, statement, [*single[1], *sessions])
             return
         run("BEGIN")
         if any(batch.rows and sql.starts_fork(batch.rows[0]) for batch in batches):
             run(f"SELECT pg_advisory_xact_lock_shared({LOCK_CLASS}, ?)", (self._id,))
-        sql.store(run, batches)
+        self._store(run, batches)
         for session in sessions:
             run("SELECT eventpregel_fence(?)", (session,))
         run("COMMIT")

@@ -12,6 +12,9 @@ LEASE_LOST: Final = "EP002"
 LOCK_CLASS: Final = int.from_bytes(b"EvPg")
 """The first half of our two-part advisory locks. The second is 0 to create a log, else its id."""
 
+RAISE_VERSION: Final = f"""UPDATE eventpregel SET format_version = {FORMAT_VERSION}
+WHERE format_version < {FORMAT_VERSION}"""
+
 _EVENTS = (
     "CREATE TABLE eventpregel (format_version integer NOT NULL)",
     f"INSERT INTO eventpregel VALUES ({FORMAT_VERSION})",
@@ -90,6 +93,10 @@ def prepare(execute: Execute, name: str, *, readonly: bool) -> int:
     return tables["events"]
 
 
+def version(execute: Execute) -> int:
+    return int(execute("SELECT coalesce(max(format_version), 0) FROM eventpregel")[0][0])
+
+
 def _inspect(execute: Execute, name: str) -> dict[str, int]:
     tables = dict(execute(_TABLES))
     if tables and not tables.keys() >= {"eventpregel", "events"}:
@@ -98,6 +105,5 @@ def _inspect(execute: Execute, name: str) -> dict[str, int]:
             " another database, or another schema: add ?options=-csearch_path%3DNAME to the URL."
         )
     if tables:
-        [(version,)] = execute("SELECT coalesce(max(format_version), 0) FROM eventpregel")
-        check_version(name, version)
+        check_version(name, version(execute))
     return tables

@@ -58,7 +58,14 @@ DELETE FROM snapshots WHERE thread = ? AND "offset" NOT IN (
 
 
 class SqlDatabase(ABC):
-    """The reads of a `Database`."""
+    """The reads of a `Database`, and its writes within a transaction."""
+
+    version = FORMAT_VERSION
+    """The log's format version, when it was last seen."""
+
+    @abstractmethod
+    def _raise_version(self, execute: Execute) -> None:
+        """Within a transaction, give the log `FORMAT_VERSION` if it has an earlier one."""
 
     @abstractmethod
     def query(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]: ...
@@ -127,6 +134,37 @@ class SqlDatabase(ABC):
             yield found
             at = found.offset - 1
 
+    def append(self, execute: Execute, rows: Sequence[Row]) -> None:
+        if self.version < FORMAT_VERSION:
+            self._raise_version(execute)
+        # Many rows a statement, since each statement gives up the GIL or crosses a network.
+        done = 0
+        while left := len(rows) - done:
+            # Few distinct sizes, so that each statement stays prepared.
+            power = min(1 << left.bit_length() - 1, _LARGEST_INSERT)
+            size = left if left <= _SMALL_INSERT else power
+            execute(*_insert(rows[done : done + size]))
+            done += size
+
+    def _store(self, execute: Execute, batches: Sequence[Batch]) -> None:
+        """Write batches inside a transaction."""
+        self.append(execute, [row for batch in batches for row in batch.rows])
+        for _, rows, snapshot in batches:
+            if rows and starts_fork(rows[0]):
+                _require_source(execute, rows[0])
+            if snapshot:
+                execute(_SAVE_SNAPSHOT, snapshot)
+                execute(_DROP_OLD_SNAPSHOTS, (snapshot.thread, snapshot.thread))
+
+    def _as_one_statement(self, batches: Sequence[Batch]) -> tuple[str, list[Any]] | None:
+        """The single `INSERT` that stores these batches, if one is enough."""
+        rows: list[Row] = []
+        for batch in batches:
+            rows += batch.rows
+            if batch.snapshot or len(rows) > _SMALL_INSERT or starts_fork(batch.rows[0]):
+                return None
+        return _insert(rows) if rows and self.version == FORMAT_VERSION else None
+
 
 def head(execute: Execute, thread: str) -> Row | None:
     rows: list[Row] = execute(
@@ -159,37 +197,6 @@ def thread_of(batch: Batch) -> str:
 
 def starts_fork(row: Row) -> bool:
     return row[1] == 0 and row[2] == "branched"
-
-
-def as_one_statement(batches: Sequence[Batch]) -> tuple[str, list[Any]] | None:
-    """The single `INSERT` that stores these batches, if one is enough."""
-    rows: list[Row] = []
-    for batch in batches:
-        rows += batch.rows
-        if batch.snapshot or len(rows) > _SMALL_INSERT or starts_fork(batch.rows[0]):
-            return None
-    return _insert(rows) if rows else None
-
-
-def store(execute: Execute, batches: Sequence[Batch]) -> None:
-    """Write batches inside a transaction."""
-    append(execute, [row for batch in batches for row in batch.rows])
-    for _, rows, snapshot in batches:
-        if rows and starts_fork(rows[0]):
-            _require_source(execute, rows[0])
-        if snapshot:
-            execute(_SAVE_SNAPSHOT, snapshot)
-            execute(_DROP_OLD_SNAPSHOTS, (snapshot.thread, snapshot.thread))
-
-
-def append(execute: Execute, rows: Sequence[Row]) -> None:
-    """Insert many rows a statement, since each statement gives up the GIL or crosses a network."""
-    done = 0
-    while left := len(rows) - done:
-        # Few distinct sizes, so that each statement stays prepared.
-        size = left if left <= _SMALL_INSERT else min(1 << left.bit_length() - 1, _LARGEST_INSERT)
-        execute(*_insert(rows[done : done + size]))
-        done += size
 
 
 def _insert(rows: Sequence[Row]) -> tuple[str, list[Any]]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import locks, sql, sqlite_errors, sqlite_schema
-from eventpregel.log.database import Batch, Execute, Lease, Row
+from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row
 from eventpregel.log.sqlite_errors import FAILURES
 from eventpregel.log.sqlite_handles import Handle
 
@@ -73,11 +73,12 @@ class SqliteDatabase(sql.SqlDatabase):
             thread = sql.thread_of(batch)
             if holders.get(thread, False) is not getattr(batch.lease, "claim", None):
                 raise sql.lease_lost(thread)
-        if statement := sql.as_one_statement(batches):
+        if statement := self._as_one_statement(batches):
             self._run(*statement)
         else:
             for execute in self._turn():
-                sql.store(execute, batches)
+                self._store(execute, batches)
+            self.version = FORMAT_VERSION
 
     @contextmanager
     def transaction(self) -> Iterator[Execute]:
@@ -124,6 +125,10 @@ class SqliteDatabase(sql.SqlDatabase):
 
     def close(self) -> None:
         self._finalizer()
+
+    def _raise_version(self, execute: Execute) -> None:
+        if sqlite_schema.version(execute) < FORMAT_VERSION:
+            execute(sqlite_schema.SET_VERSION)
 
     def _run(self, statement: str, parameters: Sequence[Any] = ()) -> list[Any]:
         """Write with one statement, which commits by itself."""

@@ -24,9 +24,9 @@ def open_file(name: str, *, fsync: bool, timeout: float, readonly: bool) -> Sqli
     try:
         path = _resolve(name)
         refusal = OPENED_READONLY if readonly else _why_unwritable(path)
-        missing = _inspect(name, path, timeout) if os.path.exists(path) else None
+        missing, version = _inspect(name, path, timeout) if os.path.exists(path) else (None, 0)
         if not refusal:
-            return _open_writable(name, path, fsync, timeout, ready=missing == set())
+            return _open_writable(name, path, fsync, timeout, version, ready=missing == set())
     except (*sqlite_errors.FAILURES, ValueError) as error:
         raise sqlite_errors.explain(error, name, timeout) from error
     if missing is not None and "events" not in missing:
@@ -68,9 +68,11 @@ def _look_at(name: str, path: str, timeout: float) -> SqliteDatabase:
     return SqliteDatabase(name, handle, handle, locks.Locks(), timeout)
 
 
-def _inspect(name: str, path: str, timeout: float) -> set[str]:
+def _inspect(name: str, path: str, timeout: float) -> tuple[set[str], int]:
+    """The tables that the file lacks, and its format version."""
     with closing(_look_at(name, path, timeout)) as database:
         missing = sqlite_schema.missing_tables(database.query, name)
+        version = sqlite_schema.version(database.query)
         [(page_size,)] = database.query("PRAGMA page_size")
     # SQLite takes a file of one byte for an empty one, and pads a last page that was cut short.
     size = os.path.getsize(path)
@@ -78,11 +80,11 @@ def _inspect(name: str, path: str, timeout: float) -> set[str]:
         raise sqlite_errors.not_a_log(name)
     if size % page_size and not os.path.exists(path + "-wal"):
         raise sqlite_errors.truncated(name)
-    return missing
+    return missing, version
 
 
 def _open_writable(
-    name: str, path: str, fsync: bool, timeout: float, *, ready: bool
+    name: str, path: str, fsync: bool, timeout: float, version: int, *, ready: bool
 ) -> SqliteDatabase:
     pragmas = [
         f"synchronous = {'FULL' if fsync else 'NORMAL'}",
@@ -95,6 +97,7 @@ def _open_writable(
     # The writer never waits inside SQLite, where Ctrl-C cannot reach it.
     reader, writer = Handle(path, timeout), Handle(path, 0, pragmas)
     database = SqliteDatabase(name, reader, writer, locks.attach(path, write=True), timeout)
+    database.version = version
     try:
         if not ready:
             writer.creates = True

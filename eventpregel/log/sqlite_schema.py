@@ -9,6 +9,8 @@ from eventpregel.log.sql import check_version
 
 APPLICATION_ID: Final = int.from_bytes(b"EvPg")
 
+SET_VERSION: Final = f"PRAGMA user_version = {FORMAT_VERSION}"
+
 NO_DELETE: Final = """CREATE TRIGGER events_no_delete BEFORE DELETE ON events
 BEGIN SELECT RAISE(ABORT, 'events are append-only: use delete_thread'); END"""
 
@@ -30,15 +32,19 @@ FROM pragma_application_id, pragma_user_version"""
 
 def missing_tables(execute: Execute, name: str) -> set[str]:
     """The tables still to be made: both, in a blank file. Refuses any other file but a log."""
-    [(application, version, objects)] = execute(_MARKS)
-    if (application, version, objects) == (0, 0, "[]"):
+    [(application, found, objects)] = execute(_MARKS)
+    if (application, found, objects) == (0, 0, "[]"):
         return {"events", "snapshots"}
     if application != APPLICATION_ID or '"events"' not in objects:
         raise LogError(
             f"{name} is a SQLite database, but not an eventpregel log. Choose another path."
         )
-    check_version(name, version)
+    check_version(name, found)
     return set() if '"snapshots"' in objects else {"snapshots"}
+
+
+def version(execute: Execute) -> int:
+    return int(execute("PRAGMA user_version")[0][0])
 
 
 def create(connection: sqlite3.Connection, tables: set[str]) -> None:
@@ -58,4 +64,4 @@ def create(connection: sqlite3.Connection, tables: set[str]) -> None:
         for statement in (_BRANCHES, _AT_HEAD, _NO_UPDATE, NO_DELETE):
             connection.execute(statement)
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        connection.execute(SET_VERSION)

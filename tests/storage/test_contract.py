@@ -77,7 +77,7 @@ def test_a_half_read_thread_blocks_nothing(db):
 def test_threads_are_listed_in_code_point_order(db):
     names = ["b", "B", "a b", "é", "!", "😀", *(f"t{n}" for n in range(1100))]
     with db.transaction() as execute:
-        sql.append(execute, [row for name in [*names, DELETIONS] for row in chained(name, 2)])
+        db.append(execute, [row for name in [*names, DELETIONS] for row in chained(name, 2)])
     assert list(db.threads()) == sorted(names)
 
 
@@ -219,14 +219,14 @@ def test_reads_do_not_wait_for_a_writer(location):
     with closing(connect(location)) as db, ThreadPoolExecutor(1) as pool:
         rows = grow(db, "t", 1)
         with db.transaction() as execute:
-            sql.append(execute, chained("t", 1, rows[0]))
+            db.append(execute, chained("t", 1, rows[0]))
             assert pool.submit(db.head, "t").result(30) == rows[0]
 
 
 def test_a_held_write_lock_times_out_and_then_the_log_goes_on(location):
     with closing(connect(location)) as holder, closing(connect(location, timeout=0.05)) as db:
         with ThreadPoolExecutor(1) as pool, holder.transaction() as execute:
-            sql.append(execute, chained("t", 1))
+            holder.append(execute, chained("t", 1))
             with pytest.raises(LogBusyError, match=r"more than 0\.05 s"):
                 pool.submit(grow, db, "t", 1).result()
         assert grow(db, "t", 1)[0][1] == 1

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import pytest
 
 from eventpregel.core.errors import LogError, ThreadBusyError
-from eventpregel.log import sql, sqlite
+from eventpregel.log import sqlite
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Snapshot
 from eventpregel.log.erase import delete_thread
@@ -85,7 +85,7 @@ def test_the_bytes_are_gone_from_every_file(path):
     draw.shuffle(turns)
     with closing(connect(path, fsync=False)) as db:
         with db.transaction() as execute:
-            sql.append(execute, [next(rows) for rows in turns])
+            db.append(execute, [next(rows) for rows in turns])
         write(db, [], Snapshot("0", 0, "h", "SECRET0" * 5000, "sum"))
         for n in range(2, 10):
             for name in {"0", str(n)}:

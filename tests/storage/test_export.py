@@ -122,7 +122,7 @@ def test_any_line_dropped_doubled_or_swapped_is_refused(memory, sample):
         ('{"n":0.1}', '{"n":0.1},"note":"approved"', "line 4"),
         ('{"n":0.1}', '{"n":"\\ud800"}', "line 4"),
         ('{"n":0.1}', '{"n":' + "[" * 999 + "]" * 999 + "}", "line 4"),
-        ('"version":1', '"version":2', "format version 2.*Upgrade"),
+        ('"version":2', '"version":3', "format version 3.*Upgrade"),
     ],
 )
 def test_what_a_reviewer_would_misread_is_refused(memory, sample, old, new, message):

@@ -206,8 +206,8 @@ def test_wrong_databases_are_refused_untouched(postgres_url):
         connect(postgres_url).close()
         with pytest.raises(psycopg.Error, match="append-only"):
             other.execute("TRUNCATE events")
-        other.execute("UPDATE eventpregel SET format_version = 2")
-        with pytest.raises(LogError, match="format version 2"):
+        other.execute("UPDATE eventpregel SET format_version = 3")
+        with pytest.raises(LogError, match="format version 3"):
             connect(postgres_url)
 
 

@@ -43,7 +43,7 @@ def cut(size):
 
 def newer(path):
     make_log(path)
-    run_sql(path, "PRAGMA user_version = 2")
+    run_sql(path, "PRAGMA user_version = 3")
 
 
 @pytest.mark.parametrize("readonly", [False, True])
@@ -55,7 +55,7 @@ def newer(path):
         (lambda path: run_sql(path, "CREATE TABLE events (x)"), "not an eventpregel log"),
         (lambda path: run_sql(path, "PRAGMA application_id = 7"), "not an eventpregel log"),
         (lambda p: run_sql(p, "PRAGMA journal_mode=WAL; CREATE TABLE x(y)"), "not an eventpregel"),
-        (newer, "format version 2.*Upgrade"),
+        (newer, "format version 3.*Upgrade"),
         *[(cut(size), "truncated") for size in (50, 100, 4096, 20_000, -4096, -1)],
     ],
 )
@@ -237,7 +237,7 @@ def test_writing_to_a_log_that_was_removed_is_an_error(path, replaced):
 def test_the_format_marks_and_durability(path):
     with closing(connect(path)) as db, db.transaction() as execute:
         pragmas = ["application_id", "user_version", "journal_mode", "synchronous"]
-        assert [execute(f"PRAGMA {name}")[0][0] for name in pragmas] == [0x45765067, 1, "wal", 2]
+        assert [execute(f"PRAGMA {name}")[0][0] for name in pragmas] == [0x45765067, 2, "wal", 2]
 
 
 def instructions(db, action):
