@@ -1,18 +1,18 @@
-"""Telling what a path holds, without harm to a database that is open.
-
-Closing any descriptor of a file drops all the locks that the process has on it, SQLite's included.
-Another process would then take itself for the last user, and delete the WAL with its commits. So a
-path that a user gives is put to `is_database` before it is opened as a file.
-"""
+"""Telling what a path holds, and creating files that only their owner can read."""
 
 import io
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from contextlib import suppress
+from typing import Final, Literal, TypeAlias
 
 Path: TypeAlias = str | os.PathLike[str]
+
+guarded: Final[set[tuple[int, int]]] = set()
+"""The `identity` of each log file that this process has open. `sqlite_guards` keeps it."""
 
 
 def require(file: object, use: Literal["read", "write"]) -> None:
@@ -25,14 +25,36 @@ def require(file: object, use: Literal["read", "write"]) -> None:
         )
 
 
-def may_be_open(path: Path) -> bool:
-    """Whether SQLite may have this file open, here or elsewhere."""
-    from eventpregel.log.sqlite_handles import open_paths
+def private(path: Path, flags: int) -> int:
+    """An `opener` that creates its file with mode 0600."""
+    return os.open(path, flags, 0o600)
 
+
+def create_private(path: Path, *, like: Path | None = None) -> None:
+    """Create an empty file unless there is one: private, or open to the users of `like`."""
+    with suppress(FileExistsError), open(path, "xb", opener=private) as file:
+        if like is not None:
+            copy_access(like, file.fileno())
+
+
+def copy_access(model: Path, fd: int) -> None:
+    """Give an open file the mode, group and owner of `model`, as far as the system allows."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            stat = os.stat(model)
+            os.fchmod(fd, stat.st_mode & 0o777)
+            os.fchown(fd, stat.st_uid if os.geteuid() == 0 else -1, stat.st_gid)
+
+
+def identity(stat: os.stat_result) -> tuple[int, int]:
+    return stat.st_dev, stat.st_ino
+
+
+def may_be_open(path: Path) -> bool:
+    """Whether SQLite may have this file open. If so, reading it could drop SQLite's locks."""
     if os.path.exists(os.path.realpath(path) + "-shm"):
         return True
-    # A hard link has no -shm beside it.
-    return is_among(path, open_paths())
+    return os.path.exists(path) and identity(os.stat(path)) in guarded  # A hard link has no -shm.
 
 
 def is_among(path: Path, others: Iterable[str]) -> bool:

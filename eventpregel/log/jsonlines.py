@@ -55,9 +55,8 @@ def writing(database: Database, target: File) -> Iterator[Callable[[str], object
 def _replacing(path: str) -> Iterator[IO[str]]:
     temporary = os.path.join(os.path.dirname(path), f".eventpregel-{os.urandom(6).hex()}.tmp")
     try:
-        with open(temporary, "x", encoding="utf-8", newline="\n") as file:
-            with suppress(FileNotFoundError):
-                os.chmod(temporary, os.stat(path).st_mode)
+        with open(temporary, "x", encoding="utf-8", newline="\n", opener=files.private) as file:
+            files.copy_access(path, file.fileno())
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -158,7 +157,7 @@ class Reader:
 
 
 def _is_log(database: Database, path: files.Path) -> bool:
-    # Its own files first: `is_database` would open the lock file, and so drop the locks on it.
+    # Its own files first: `is_database` would open the lock file, and could drop the locks on it.
     is_own = os.path.realpath(path) in database.files or files.is_among(path, database.files)
     return is_own or files.is_database(path)
 

@@ -4,11 +4,9 @@ Byte 0 is the turn to write. A thread has two bytes, found from its name. Whoeve
 owns the thread, and then takes the second. Onlookers try only the second, so they can delay an
 owner for an instant but never turn one away.
 
-The system grants these locks to a process, and drops them all when it closes any descriptor of the
-file. So a process opens the file once, and settles its own contests in memory.
+A process opens the file once, and settles its own contests in memory.
 """
 
-import errno
 import os
 import sys
 import threading
@@ -18,35 +16,17 @@ from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 
+from eventpregel.log import byte_locks
+from eventpregel.log.files import create_private, identity
+
 _TURN = 0
-
-if sys.platform == "win32":
-    import msvcrt
-
-    def _take(fd: int, byte: int, shared: bool) -> None:
-        os.lseek(fd, byte, os.SEEK_SET)
-        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
-
-    def _drop(fd: int, byte: int) -> None:
-        os.lseek(fd, byte, os.SEEK_SET)
-        with suppress(PermissionError):  # It was not locked.
-            msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)
-
-else:
-    import fcntl
-
-    def _take(fd: int, byte: int, shared: bool) -> None:
-        fcntl.lockf(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, 1, byte)
-
-    def _drop(fd: int, byte: int) -> None:
-        fcntl.lockf(fd, fcntl.LOCK_UN, 1, byte)
 
 
 class Locks:
     """This process's locks on one database. With no file, there are no other processes."""
 
-    def __init__(self, fd: int | None = None) -> None:
-        self.fd = fd
+    def __init__(self, path: str | None = None, fd: int | None = None) -> None:
+        self.path, self.fd = path, fd
         self.users = 0
         self.reset()
         _all.add(self)
@@ -58,12 +38,19 @@ class Locks:
         self.writer: int | None = None
 
     def take(self, thread: str, claim: tuple[object]) -> bool:
-        byte = _first_byte(thread)
         with self._mutex:
             if self.holders.setdefault(thread, claim) is not claim:
                 return False
+            if self.lock_bytes(thread):
+                return True
+            del self.holders[thread]
+            return False
+
+    def lock_bytes(self, thread: str) -> bool:
+        """Take a thread from other processes. Done again, it restores a lock that was dropped."""
+        byte = _first_byte(thread)
+        with self._mutex:
             if not self._try(byte):
-                del self.holders[thread]
                 return False
             while not self._try(byte + 1):
                 time.sleep(0.0001)
@@ -107,18 +94,21 @@ class Locks:
                 self._free(_TURN)
 
     def _try(self, byte: int, *, shared: bool = False) -> bool:
-        try:
-            if self.fd is not None:
-                _take(self.fd, byte, shared)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                return False
-            raise
-        return True
+        if self.fd is None:
+            if self.path is None:
+                return True
+            with _files_mutex:  # This is a forked child.
+                self.fd = _open(self.path, write=False)
+        return byte_locks.take(self.fd, byte, shared=shared)
 
     def _free(self, byte: int) -> None:
         if self.fd is not None:
-            _drop(self.fd, byte)
+            byte_locks.drop(self.fd, byte)
+
+    def close_file(self) -> None:
+        fd, self.fd = self.fd, None
+        if fd is not None:
+            os.close(fd)
 
 
 class FileLease:
@@ -148,16 +138,17 @@ _files_mutex = threading.RLock()
 
 
 def attach(database: str, *, write: bool) -> Locks:
-    """The locks of the database at this real path. Only a writer creates their file."""
+    """The locks of the database at this real path. A writer creates both files, if need be."""
     path = database + "-lock"
     with _files_mutex:
-        try:
-            locks = _files.get(identity(os.stat(path)))
-        except FileNotFoundError:
-            locks = None
-        if locks is None:
-            fd = _open(path, database, write)
-            locks = _files[identity(os.fstat(fd))] = Locks(fd)
+        if write:  # In here, so that closing a new file drops no lock of another thread.
+            create_private(database)
+            create_private(path, like=database)
+        key = identity(os.stat(path))
+        locks = _files.get(key)
+        # With no descriptor to keep it, a file may be gone and its identity given to another.
+        if locks is None or (locks.fd is None and locks.path != path):
+            locks = _files[key] = Locks(path, _open(path, write=write))
         locks.users += 1
         return locks
 
@@ -165,10 +156,11 @@ def attach(database: str, *, write: bool) -> Locks:
 def detach(locks: Locks) -> None:
     with _files_mutex:
         locks.users -= 1
-        if locks.fd is not None and not locks.users:
-            fd, locks.fd = locks.fd, None
-            del _files[identity(os.fstat(fd))]
-            os.close(fd)
+        if not locks.users:
+            for key in [key for key, each in _files.copy().items() if each is locks]:
+                del _files[key]
+            locks.path = None
+            locks.close_file()
 
 
 def peek(database: str, thread: str) -> bool:
@@ -183,34 +175,24 @@ def peek(database: str, thread: str) -> bool:
         detach(locks)
 
 
-def _open(path: str, database: str, write: bool) -> int:
+def _open(path: str, *, write: bool) -> int:
     if not write:
-        try:
+        with suppress(OSError):
             return os.open(path, os.O_RDWR)  # A writer in this process may come to share it.
-        except OSError:
-            return os.open(path, os.O_RDONLY)
-    try:
-        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
-    except FileExistsError:
-        return os.open(path, os.O_RDWR)
-    if sys.platform != "win32":
-        with suppress(OSError):  # Whoever may write the database must be able to lock it.
-            like = os.stat(database)
-            os.fchmod(fd, like.st_mode & 0o666)
-            os.fchown(fd, like.st_uid, like.st_gid)
-    return fd
-
-
-def identity(stat: os.stat_result) -> tuple[int, int]:
-    return stat.st_dev, stat.st_ino
+    return os.open(path, os.O_RDWR if write else os.O_RDONLY)
 
 
 def _start_child() -> None:
-    global _files_mutex
-    _files_mutex = threading.RLock()
+    """Let go of the parent's descriptors, through which its locks would outlive it."""
+    _files_mutex.release()
     for locks in _all:
         locks.reset()
+        locks.close_file()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_start_child)
+    os.register_at_fork(
+        before=_files_mutex.acquire,
+        after_in_parent=_files_mutex.release,
+        after_in_child=_start_child,
+    )

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from eventpregel.core.errors import LogError
-from eventpregel.log import locks, sql, sqlite_errors, sqlite_schema
+from eventpregel.log import byte_locks, locks, sql, sqlite_errors, sqlite_schema
 from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row
+from eventpregel.log.files import identity
 from eventpregel.log.sqlite_errors import FAILURES
 from eventpregel.log.sqlite_handles import Handle
 
@@ -72,6 +73,8 @@ class SqliteDatabase(sql.SqlDatabase):
         for batch in batches:
             thread = sql.thread_of(batch)
             if holders.get(thread, False) is not getattr(batch.lease, "claim", None):
+                raise sql.lease_lost(thread)
+            if not (byte_locks.SURVIVE_CLOSE or self._locks.lock_bytes(thread)):
                 raise sql.lease_lost(thread)
         if statement := self._as_one_statement(batches):
             self._run(*statement)
@@ -159,9 +162,12 @@ class SqliteDatabase(sql.SqlDatabase):
                     with writer.mutex:
                         connection = writer.connection()
                         try:
+                            writer.guard.begin_write()
                             yield connection.execute(statement, parameters).fetchall()
+                            writer.guard.check()
                         finally:
                             connection.rollback()
+                            writer.guard.end_write()
                     held.end_turn()
                     return
                 held.end_turn()
@@ -180,6 +186,7 @@ class SqliteDatabase(sql.SqlDatabase):
             connection = self._writer.connection()
             if not connection.in_transaction:  # It would commit by itself.
                 raise LogError(f"The transaction on {self.name} has ended, after a failure in it.")
+            self._writer.guard.check()
             return connection.execute(statement, parameters).fetchall()
         except FAILURES as error:
             raise self._explain(error) from error
@@ -220,7 +227,7 @@ class SqliteDatabase(sql.SqlDatabase):
     def _require_in_place(self) -> None:
         """SQLite would go on writing to a file that has lost its name, and so lose the events."""
         with suppress(OSError):
-            if not self.identity or self.identity == locks.identity(os.stat(self.files[0])):
+            if not self.identity or self.identity == identity(os.stat(self.files[0])):
                 return
         raise LogError(
             f"The log {self.name} was moved, deleted or replaced while it was open. Open it again."

@@ -5,17 +5,25 @@ from typing import Final
 
 from eventpregel.core.errors import CorruptLogError, LogError
 from eventpregel.log.sql import busy, closed, not_at_head
+from eventpregel.log.sqlite_guards import LocksLostError
 
 FAILURES: Final = (sqlite3.Error, OSError, UnicodeError, OverflowError)
 
 
 def is_busy(error: BaseException) -> bool:
-    return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
+    codes = sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL
+    return isinstance(error, BlockingIOError) or _code(error) in codes
 
 
 def explain(error: BaseException, name: str, timeout: float) -> LogError:
     if is_busy(error):
         return busy(name, timeout)
+    if isinstance(error, LocksLostError):
+        return LogError(
+            f"The log {name} lost its locks, because this process read or copied its files, and"
+            " another process has used it since. What was committed is safe. Close the log and"
+            " open it again, and make copies from another process."
+        )
     match _code(error):
         case sqlite3.SQLITE_FULL:
             return LogError(

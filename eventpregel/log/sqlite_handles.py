@@ -1,5 +1,6 @@
 """SQLite connections that are safe across threads and `fork`, and one that leaves no trace."""
 
+import atexit
 import os
 import sqlite3
 import sys
@@ -10,6 +11,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
+
+from eventpregel.log import sqlite_guards
+from eventpregel.log.files import create_private
 
 T = TypeVar("T")
 
@@ -22,7 +26,7 @@ class Handle:
 
     def __init__(self, path: str | None, timeout: float, pragmas: Sequence[str] = ()) -> None:
         self.path, self.writes = path, bool(pragmas)
-        self.creates = False  # Whether the next connection may make the file.
+        self.guard = sqlite_guards.NO_GUARD
         self.mutex = threading.RLock()
         self._timeout, self._pragmas = min(timeout, 2e6), pragmas
         self._connection: sqlite3.Connection | None = None
@@ -39,13 +43,18 @@ class Handle:
 
     def read(self, action: Callable[[sqlite3.Connection], T]) -> T:
         with self.mutex:
-            return action(self.connection())
+            connection = self.connection()
+            self.guard.hold(connection, self._timeout)  # The file may only now be in WAL mode.
+            try:
+                self.guard.begin_read(self, self._timeout)
+                return action(connection)
+            finally:
+                self.guard.end_read(self)
 
     def disconnect(self) -> None:
         with self.mutex:
             connection, self._connection = self._connection, None
-            if connection is not None:
-                connection.close()
+            self._close(connection)
 
     def close(self) -> None:
         with self.mutex:
@@ -53,25 +62,35 @@ class Handle:
             self.disconnect()
 
     def _open(self) -> sqlite3.Connection:
-        connection = self._connect(self.path, "mode=rwc" if self.creates else "mode=rw")
-        self.creates = False
-        return connection
+        return self._connect(self.path, "mode=rw", guarded=True)
 
-    def _connect(self, path: str | None, options: str) -> sqlite3.Connection:
-        connection = sqlite3.connect(
-            ":memory:" if path is None else f"{Path(path).as_uri()}?{options}",
-            timeout=self._timeout,
-            isolation_level=None,
-            check_same_thread=False,
-            uri=True,
-        )
+    def _connect(
+        self, path: str | None, options: str, *, guarded: bool = False
+    ) -> sqlite3.Connection:
+        connection = None
         try:
-            for pragma in self._pragmas:
+            if guarded and path is not None:
+                self.guard = sqlite_guards.join(path, self)
+            connection = sqlite3.connect(
+                ":memory:" if path is None else f"{Path(path).as_uri()}?{options}",
+                timeout=self._timeout,
+                isolation_level=None,
+                check_same_thread=False,
+                uri=True,
+            )
+            self.guard.hold(connection, self._timeout)
+            # Whichever connection closes last moves everyone's commits, so all must sync in full.
+            for pragma in ("checkpoint_fullfsync = ON", *self._pragmas):
                 connection.execute(f"PRAGMA {pragma}")
+            self.guard.hold(connection, self._timeout)  # A pragma may have turned on the WAL.
         except BaseException:
-            connection.close()
+            self._close(connection)
             raise
         return connection
+
+    def _close(self, connection: sqlite3.Connection | None) -> None:
+        guard, self.guard = self.guard, sqlite_guards.NO_GUARD
+        guard.leave(self, connection)
 
 
 class Onlooker(Handle):
@@ -94,7 +113,7 @@ class Onlooker(Handle):
                 self.disconnect()
             while True:
                 try:
-                    result = action(self.connection())
+                    result = super().read(action)
                 except (sqlite3.DatabaseError, FileNotFoundError):
                     if self._retired or self._unchanged():
                         raise
@@ -126,7 +145,7 @@ class Onlooker(Handle):
     def _open(self) -> sqlite3.Connection:
         self._seen = self._stamp()
         if self._seen is None:
-            return self._connect(self._file, "mode=ro")
+            return self._connect(self._file, "mode=ro", guarded=True)
         wal, modified, *_ = self._seen
         self._settled = bool(wal) or abs(time.time() - modified / 1e9) > _CLOCK_TICK
         if wal:
@@ -140,6 +159,7 @@ class Onlooker(Handle):
 
         copy = os.path.join(self._scratch.enter_context(tempfile.TemporaryDirectory()), "log")
         for suffix in ("", "-wal"):
+            create_private(copy + suffix)
             shutil.copyfile(self._file + suffix, copy + suffix)
         return copy
 
@@ -152,10 +172,17 @@ _handles_mutex = threading.RLock()
 _paused = ExitStack()
 
 
-def open_paths() -> set[str]:
-    """The files to which this process has a connection."""
+@atexit.register
+def _disconnect_at_exit() -> None:
+    """Left to the interpreter, a guarded connection would close without emptying its WAL."""
     with _handles_mutex:
-        return {handle.path for handle in _handles if handle.path and handle._connection}
+        handles = [handle for handle in _handles if handle.path is not None]
+    for handle in handles:
+        if handle.mutex.acquire(blocking=False):
+            try:
+                handle.disconnect()
+            finally:
+                handle.mutex.release()
 
 
 def _before_fork() -> None:

@@ -5,6 +5,7 @@ from contextlib import closing
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import locks, sqlite_errors, sqlite_schema
+from eventpregel.log.files import identity
 from eventpregel.log.sql import OPENED_READONLY
 from eventpregel.log.sqlite import SqliteDatabase
 from eventpregel.log.sqlite_handles import Handle, Onlooker
@@ -88,6 +89,7 @@ def _open_writable(
 ) -> SqliteDatabase:
     pragmas = [
         f"synchronous = {'FULL' if fsync else 'NORMAL'}",
+        f"fullfsync = {'ON' if fsync else 'OFF'}",  # Plain fsync on macOS stops at the drive.
         # A sync is cheaper once the WAL is being reused; without syncs, checkpoints are the cost.
         f"wal_autocheckpoint = {256 if fsync else 4000}",
         "secure_delete = ON",
@@ -100,9 +102,8 @@ def _open_writable(
     database.version = version
     try:
         if not ready:
-            writer.creates = True
             database.prepare()
-        database.identity = locks.identity(os.stat(path))
+        database.identity = identity(os.stat(path))
     except BaseException:
         database.close()
         raise

@@ -9,7 +9,7 @@ from tests.storage.postgres_server import postgres_server, postgres_url  # noqa:
 def _location(request, tmp_path):
     if request.param == "postgres":
         return request.getfixturevalue("postgres_url")
-    return {"memory": None, "sqlite": tmp_path / "log.db"}[request.param]
+    return None if request.param == "memory" else tmp_path / "log.db"
 
 
 @pytest.fixture(params=["memory", "sqlite", "postgres"])
@@ -19,9 +19,11 @@ def db(request, tmp_path):
         yield database
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def location(request, tmp_path):
+@pytest.fixture(params=["sqlite", "sqlite without OFD locks", "postgres"])
+def location(request, tmp_path, monkeypatch):
     """A place where several connections and processes can meet."""
+    if "OFD" in request.param:
+        monkeypatch.setattr("eventpregel.log.byte_locks.SURVIVE_CLOSE", False)
     return _location(request, tmp_path)
 
 

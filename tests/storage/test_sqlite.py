@@ -289,3 +289,11 @@ def test_opening_a_log_imports_nothing_heavy(path):
         "print({'sqlite_utils', 'psycopg'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("fsync", [True, False])
+def test_a_sync_reaches_the_drive_on_macos(path, fsync):
+    with closing(connect(path, fsync=fsync)) as db, db.transaction() as execute:
+        assert execute("PRAGMA fullfsync") == [(fsync,)]
+        for run in execute, db.query:
+            assert run("PRAGMA checkpoint_fullfsync") == [(1,)]

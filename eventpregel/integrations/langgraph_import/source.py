@@ -127,6 +127,7 @@ def _copy(path: Path, target: Path) -> None:
             for part in _PARTS:
                 Path(f"{target}{part}").unlink(missing_ok=True)
                 if part in before:
+                    files.create_private(f"{target}{part}")
                     copy(f"{path}{part}", f"{target}{part}")
         except FileNotFoundError:
             continue
