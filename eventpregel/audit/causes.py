@@ -183,7 +183,8 @@ def explanation_lines(
     yield paint(found.key, "strong") + f" = {found.summary}"
     yield paint(f"in {found.thread} at offset {found.offset}; newest cause first, UTC", "faint")
     if not found.causes:
-        yield "\nNothing has written to it: this is the value that the graph declared."
+        yield ""
+        yield "Nothing has written to it: this is the value that the graph declared."
     digits = max((len(str(e.offset)) for c in found.causes for e in (c, *c.used)), default=0)
     indent, thread = " " * (digits + 23), found.thread
 

@@ -27,9 +27,13 @@ class Exit(IntEnum):
     PIPE_CLOSED = 141
 
 
+BAR: Final = "  | "
+"""Starts each further line of a text that may hold a log's line breaks, so none passes for ours."""
+
 # The library's messages give their cure in Python.
 _IN_A_SHELL: Final = {
     "forks=True": "--forks",
+    "force=True": "--force",
     "in the config: {'recursion_limit': 100}": "with --recursion-limit",
     "invoke it with None": "use `eventpregel resume`",
     "pass None as the input": "leave out --answer",
@@ -55,10 +59,14 @@ def without_passwords(text: str) -> str:
     return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
 
 
-def fit_to_show(message: str) -> str:
+def in_a_shell(message: str) -> str:
     for python, shell in _IN_A_SHELL.items():
         message = message.replace(python, shell)
-    return "\n".join(map(printable, without_passwords(message).split("\n")))
+    return without_passwords(message)
+
+
+def fit_to_show(message: str) -> str:
+    return f"\n{BAR}".join(map(printable, in_a_shell(message).rstrip("\n").split("\n")))
 
 
 def failure_of(error: Exception | SystemExit, code: Exit = Exit.MISTAKE) -> Failure:

@@ -13,17 +13,18 @@ import click
 from eventpregel.audit import status
 from eventpregel.audit.text import counted
 from eventpregel.cli import logs, parameters
-from eventpregel.cli.failures import Exit, Failure
+from eventpregel.cli.failures import Exit, Failure, in_a_shell
 from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import (
     command_line,
     document_stream,
     note,
+    paint,
     progress,
+    say,
     say_json,
     tell,
-    tell_lines,
 )
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.deletions import fork_points
@@ -32,11 +33,14 @@ from eventpregel.log.files import is_export
 from eventpregel.log.ledger import snapshot_faults
 
 _WITHOUT_A_SEAL: Final = (
-    "Without a seal, this cannot catch a cut tail, a vanished thread or a chain\n"
-    "rewritten from its start. Write one with `eventpregel seal`, and keep it elsewhere."
+    "Without a seal, this cannot catch a cut tail, a vanished thread or a chain",
+    "rewritten from its start. Write one with `eventpregel seal`, and keep it elsewhere.",
 )
 
 file_argument = click.argument("file", required=False)
+force_option = click.option(
+    "--force", is_flag=True, help="Also bring back threads that were deleted from the log."
+)
 
 
 @command("verify", "agent.db", "agent.db --seal monday.seal")
@@ -48,7 +52,7 @@ def verify(db: str, thread: str | None, seal: str | None, as_json: bool) -> None
 
     Names each thread's first changed, missing, inserted or reordered event, and any snapshot that
     disagrees with the events. Only with --seal does it also catch a cut tail, a vanished thread,
-    and a chain rewritten from its start.
+    a chain rewritten from its start, and a thread that was deleted and run again.
     """
     from eventpregel.log.verify import verify
 
@@ -67,12 +71,10 @@ def verify(db: str, thread: str | None, seal: str | None, as_json: bool) -> None
     if as_json:
         say_json({"ok": found.ok, **attrs.asdict(found)})
     else:
-        verdict, _, details = str(found).partition("\n")
-        tell(verdict, "good" if found.ok else "bad")
-        if details:
-            tell_lines(details)
+        verdict, *details = str(found).split("\n")
+        say(paint(verdict, "good" if found.ok else "bad"), *details)
         if found.ok and seal is None:
-            tell_lines(_WITHOUT_A_SEAL, "faint")
+            say(*(paint(line, "faint") for line in _WITHOUT_A_SEAL))
     if not found.ok:
         raise click.exceptions.Exit(Exit.FAILED)
 
@@ -138,7 +140,8 @@ def export(db: str, thread: str, file: str | None, output: str | None, as_json: 
 @command("import", "agent.db refund-1.jsonl")
 @parameters.database
 @click.argument("file")
-def import_(db: str, file: str, as_json: bool) -> None:
+@force_option
+def import_(db: str, file: str, force: bool, as_json: bool) -> None:
     """Verify an export, and add all of it or nothing.
 
     DB is created if need be. The two arguments may come in either order.
@@ -151,7 +154,7 @@ def import_(db: str, file: str, as_json: bool) -> None:
         with logs.unpacked(file):  # A file that is refused must not leave an empty log behind.
             pass
     with logs.writing(db, create=True) as log:
-        threads, name = logs.load(log, file), ledger_of(log).database.name
+        threads, name = logs.load(log, file, force=force), ledger_of(log).database.name
         is_unfinished = status(log, threads[-1]).status == "crashed"
         forked = fork_points(ledger_of(log).database)
         stretches = [each for each in threads[:-1] if ledger_of(log).locate(each)[5] in forked]
@@ -171,15 +174,25 @@ def import_(db: str, file: str, as_json: bool) -> None:
         )
 
 
-@command("delete", "agent.db refund-1")
+@command("delete", "agent.db refund-1 --actor ann --reason 'erasure request 17'")
 @parameters.database
 @parameters.thread
 @click.option("--forks", is_flag=True, help="Also erase the threads that were forked from it.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first, even on a terminal.")
-def delete(db: str, thread: str, forks: bool, yes: bool, as_json: bool) -> None:
+@parameters.actor
+@click.option("--reason", metavar="TEXT", help="Why, for the record.")
+def delete(
+    db: str,
+    thread: str,
+    forks: bool,
+    yes: bool,
+    actor: str | None,
+    reason: str | None,
+    as_json: bool,
+) -> None:
     """Erase a thread for good.
 
-    The log keeps a record that it was erased, with none of its content.
+    The log keeps a record of when it was erased, by whom and why, with none of its content.
     """
     with logs.writing(db) as log:
         events = counted(ledger_of(log).locate(thread)[1] + 1, "event")
@@ -187,7 +200,7 @@ def delete(db: str, thread: str, forks: bool, yes: bool, as_json: bool) -> None:
             also = " and all its forks" if forks else ""
             click.confirm(f"Erase thread {thread!r} ({events}){also}?", abort=True, err=True)
         with progress("Erasing"):
-            erased = log.delete_thread(thread, forks=forks)
+            erased = log.delete_thread(thread, forks=forks, actor=actor, reason=reason)
     say_json({"deleted": erased}) if as_json else tell(f"Erased {', '.join(erased)}.")
 
 
@@ -195,7 +208,8 @@ def delete(db: str, thread: str, forks: bool, yes: bool, as_json: bool) -> None:
 @click.argument("old", metavar="OLD.db")
 @click.argument("new", metavar="NEW.db")
 @click.option("--graph", metavar="MODULE:GRAPH", help="The graph that will go on with the threads.")
-def import_langgraph(old: str, new: str, graph: str | None, as_json: bool) -> None:
+@force_option
+def import_langgraph(old: str, new: str, graph: str | None, force: bool, as_json: bool) -> None:
     """Bring threads over from a LangGraph SqliteSaver file.
 
     OLD.db is never changed, and whatever cannot be carried is listed. A thread that was paused can
@@ -212,12 +226,13 @@ def import_langgraph(old: str, new: str, graph: str | None, as_json: bool) -> No
         pass
     try:
         with logs.writing(new, create=True) as log, progress("Importing") as step:
-            report = import_langgraph(old, log, graph=compiled, progress=step)
+            report = import_langgraph(old, log, graph=compiled, force=force, progress=step)
     except ModuleNotFoundError as error:  # It names the extra to install.
         raise Failure(str(error)) from error
     skipped: list[dict[str, Any]] = [{"thread": t, "what": what} for t, what in report.skipped]
-    say_json({"threads": report.threads, "skipped": skipped}) if as_json else tell_lines(
-        str(report)
-    )
+    if as_json:
+        say_json({"threads": report.threads, "skipped": skipped})
+    else:
+        say(*in_a_shell(str(report)).split("\n"))
     if report.left_whole:
         raise click.exceptions.Exit(Exit.FAILED)

@@ -51,12 +51,12 @@ def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[s
             yield log, log.threads() if thread is None else [ledger_of(log).locate(thread)[0]]
 
 
-def load(log: EventLog, export: str) -> list[str]:
+def load(log: EventLog, export: str, *, force: bool = False) -> list[str]:
     from eventpregel.log.export import load
 
     total = (lambda: _count_lines(export)) if os.path.isfile(export) else None
     with progress(f"Reading {os.path.basename(export)}", total) as advance:
-        return load(ledger_of(log).database, export, progress=advance)
+        return load(ledger_of(log).database, export, force=force, progress=advance)
 
 
 def _count_lines(path: str) -> int:

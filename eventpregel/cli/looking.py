@@ -11,7 +11,7 @@ from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import document_stream, progress, say_json, tell, tell_lines
+from eventpregel.cli.terminal import document_stream, progress, say, say_json, tell
 from eventpregel.core.events import RunStarted
 from eventpregel.graph.drawing import Drawing, draw
 from eventpregel.log import jsonlines
@@ -36,7 +36,7 @@ def draw_(source: str, thread: str | None, xray: bool, as_json: bool) -> None:
     else:
         with logs.chosen(source, thread) as (log, threads):
             drawing = _recorded(ledger_of(log), threads, xray)
-    say_json(drawing.to_json()) if as_json else tell_lines(drawing.draw_mermaid().rstrip("\n"))
+    say_json(drawing.to_json()) if as_json else say(*drawing.draw_mermaid().split("\n")[:-1])
 
 
 def _recorded(ledger: Ledger, threads: list[str], xray: bool) -> Drawing:

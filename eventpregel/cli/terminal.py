@@ -1,4 +1,9 @@
-"""Everything that a command prints goes through here."""
+"""Everything that a command prints goes through here.
+
+Whoever talked to the agent may have written the text in a log, so it must not forge a line or act
+on a terminal. `say` and `tell` print one line for each string, and spell out its control
+characters. `tell_lines`, `note` and errors keep line breaks, but put a bar after each.
+"""
 
 import io
 import json
@@ -18,7 +23,7 @@ import attrs
 import click
 
 from eventpregel.audit.text import Role
-from eventpregel.cli.failures import Failure, fit_to_show, without_passwords
+from eventpregel.cli.failures import BAR, Failure, fit_to_show, without_passwords
 from eventpregel.log.plain import printable
 
 PATIENCE: Final = 0.5
@@ -33,6 +38,11 @@ _STYLES: Final[dict[Role, dict[str, Any]]] = {
     "outside": {"fg": "cyan"},
     "person": {"fg": "magenta"},
 }
+
+_PAINTED: Final = "".join(click.style("", **style) for style in _STYLES.values())
+_STYLE_CODE: Final = re.compile(
+    "({})".format("|".join(map(re.escape, re.findall(r"\x1b\[\d+m", _PAINTED))))
+)
 
 _bars_in_the_way: Final[list[Callable[[], None]]] = []
 
@@ -81,9 +91,11 @@ def columns() -> int | None:
 
 
 def say(*lines: str) -> None:
-    """Print lines that are already painted. Not `click.echo`, which flushes each one."""
+    """Print lines, which may be painted. Not `click.echo`, which flushes each one."""
     for line in lines or ("",):
-        _write(line + "\n")
+        parts = _STYLE_CODE.split(line) if _takes_colour(sys.stdout) else [line]
+        parts[::2] = map(printable, parts[::2])
+        _write("".join(parts) + "\n")
 
 
 def _write(text: str) -> None:
@@ -102,8 +114,8 @@ def tell(line: str, role: Role = "plain") -> None:
 
 
 def tell_lines(report: str, role: Role = "plain") -> None:
-    """For text whose line breaks are our own, and not the log's."""
-    say(*(paint(line, role) for line in report.split("\n")))
+    """Print the details of the line before, such as an error or a diff, behind a bar."""
+    say(*(line and BAR + paint(line, role) for line in report.split("\n")))
 
 
 def note(text: str) -> None:
@@ -122,7 +134,7 @@ def _jsonable(value: Any) -> Any:
 
 
 def say_json(value: Any) -> None:
-    say(as_json(value, indent=2))
+    _write(as_json(value, indent=2) + "\n")
 
 
 def say_json_array(items: Iterable[Any]) -> None:
@@ -131,7 +143,7 @@ def say_json_array(items: Iterable[Any]) -> None:
     for item in items:
         _write(f"{opening}  {as_json(item)}")
         opening = ",\n"
-    say("[]" if opening == "[\n" else "\n]")
+    _write("[]\n" if opening == "[\n" else "\n]\n")
 
 
 def document_stream() -> IO[str]:
@@ -176,7 +188,7 @@ def progress(
         if finished.wait(PATIENCE):
             return
         length = total() if total else None
-        bar = click.progressbar(count(), length, label, file=sys.stderr, show_eta=False)
+        bar = click.progressbar(count(), length, printable(label), file=sys.stderr, show_eta=False)
         while not finished.wait(0.1):
             bar.update(max(done - bar.pos, 0) if length else 1)
         sys.stderr.write("\r\x1b[K\x1b[?25h")  # Erase the bar, and show the cursor again.

@@ -236,6 +236,8 @@ class ThreadDeleted:
     last_offset: int
     last_hash: str
     source_hash: str | None = None
+    reason: str | None = None
+    metadata: Mapping[str, Tree] = EMPTY
 
 
 Body: TypeAlias = (

@@ -2,31 +2,48 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import orjson
 
-from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
-from eventpregel.log.chain import Source
 from eventpregel.log.database import DELETIONS, Database
 
 
-def _recorded(database: Database, start: int = 0) -> Iterator[tuple[int, ThreadDeleted]]:
-    for row in database.read(DELETIONS, start):
+class Deletion(NamedTuple):
+    """A `thread_deleted` event, at `offset` of the record."""
+
+    offset: int
+    at: str
+    name: str
+    last_offset: int
+    last_hash: str
+    source_hash: str | None
+    actor: str | None
+    reason: str | None
+
+    def __str__(self) -> str:
+        """When, by whom and why, to follow the word "deleted"."""
+        by = f" by {self.actor!r}" if self.actor else ""
+        return f"on {self.at[:10]}{by}" + (f" ({self.reason!r})" if self.reason else "")
+
+
+def _recorded(database: Database, start: int = 0) -> Iterator[Deletion]:
+    for _, offset, _, at, payload, _ in database.read(DELETIONS, start):
         try:
-            said = orjson.loads(row[4])
-            last = int(said["last_offset"]), str(said["last_hash"])
-            source = said.get("source_hash")
-            record = ThreadDeleted(str(said["name"]), *last, str(source) if source else None)
-        except (ValueError, KeyError, TypeError):  # The chain's own check reports it.
-            continue
-        yield row[1], record
+            said = orjson.loads(payload)
+            erased = str(said["name"]), int(said["last_offset"]), str(said["last_hash"])
+            source = str(said.get("source_hash") or "") or None
+            actor = said.get("metadata", {}).get("actor")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            continue  # The chain's own check reports it.
+        yield Deletion(offset, str(at), *erased, source, actor, said.get("reason"))
 
 
 def fork_points(database: Database) -> dict[str, str]:
     """The hash of each event from which a fork went on, with that fork's name. Deleted ones too."""
     points = {source.hash: fork for fork, source in sql.forks(database.query)}
-    for _, record in _recorded(database):
+    for record in _recorded(database):
         if record.source_hash:
             points.setdefault(record.source_hash, record.name)
     return points
@@ -35,16 +52,13 @@ def fork_points(database: Database) -> dict[str, str]:
 class Deletions:
     """The deletions recorded from an offset of their thread on."""
 
-    def __init__(self, database: Database, start: int) -> None:
+    def __init__(self, database: Database, start: int = 0) -> None:
         self._database, self._next = database, start
-        self._last: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        self._by_name: dict[str, list[Deletion]] = defaultdict(list)
 
-    def explain(self, head: Source) -> bool:
-        """Whether the thread was erased at this sealed head, or after growing beyond it."""
-        for offset, record in _recorded(self._database, self._next):
-            self._next = offset + 1
-            self._last[record.name].append((record.last_offset, record.last_hash))
-        return any(
-            offset > head.offset or (offset, last) == (head.offset, head.hash)
-            for offset, last in self._last.get(head.thread, ())
-        )
+    def of(self, thread: str) -> list[Deletion]:
+        """Each time that a thread of this name was erased, up to now and oldest first."""
+        for record in _recorded(self._database, self._next):
+            self._next = record.offset + 1
+            self._by_name[record.name].append(record)
+        return self._by_name.get(thread, [])

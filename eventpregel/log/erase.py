@@ -13,8 +13,17 @@ from eventpregel.log.database import DELETIONS, Database, Execute, Row
 from eventpregel.log.records import serialise
 
 
-def delete_thread(database: Database, thread: str, *, forks: bool = False) -> list[str]:
+def delete_thread(
+    database: Database,
+    thread: str,
+    *,
+    forks: bool = False,
+    actor: str | None = None,
+    reason: str | None = None,
+) -> list[str]:
     """Erase a thread, and with `forks` all that descend from it. Returns the names erased."""
+    _require_text(actor=actor, reason=reason)
+    metadata = {} if actor is None else {"actor": actor}
     with ExitStack() as leases:
         leases.callback(database.lock(thread).release)
         # A fork is written in a transaction that checks its source: it is seen here, or refused.
@@ -27,11 +36,21 @@ def delete_thread(database: Database, thread: str, *, forks: bool = False) -> li
                 leases.callback(database.lock(fork).release)
             for name in family:
                 if last := sql.head(execute, name):
-                    database.append(execute, [_record(execute, last, sources.get(name))])
+                    source = sources[name].hash if name in sources else None
+                    event = ThreadDeleted(name, last[1], last[5], source, reason, metadata)
+                    database.append(execute, [_record(execute, event)])
                 database.remove(execute, name)
     if family:
         _scrub(database, thread)
     return family
+
+
+def _require_text(**given: object) -> None:
+    for name, value in given.items():
+        if value is not None and not isinstance(value, str):
+            raise TypeError(f"A deletion's {name} is text, not {type(value).__name__}. Use str().")
+        if value and value.encode(errors="ignore").decode() != value:
+            raise LogError(f"The {name} {value!r} holds a lone surrogate. Remove that.")
 
 
 def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
@@ -46,10 +65,10 @@ def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
     return family
 
 
-def _record(execute: Execute, last: Row, source: Source | None) -> Row:
+def _record(execute: Execute, event: ThreadDeleted) -> Row:
     before = sql.head(execute, DELETIONS)
     previous, offset = (before[5], before[1] + 1) if before else (GENESIS, 0)
-    payload = serialise(ThreadDeleted(last[0], last[1], last[5], source.hash if source else None))
+    payload = serialise(event)
     envelope = (DELETIONS, offset, ThreadDeleted.kind, now())
     return *envelope, payload.decode(), link(previous, *envelope, payload)
 

@@ -74,7 +74,7 @@ class EventLog:
         return self._events(thread_name(thread), start, stop)
 
     def deletions(self) -> Iterator[Event]:
-        """The `thread_deleted` events: which threads were erased, and when."""
+        """The `thread_deleted` events: which threads were erased, when, by whom and why."""
         return self._events(DELETIONS, 0, None)
 
     def _events(self, thread: str, start: int, stop: int | None) -> Iterator[Event]:
@@ -167,25 +167,48 @@ class EventLog:
 
         return export(self._ledger.database, self._ledger.locate(thread_name(thread))[0], path)
 
-    def load(self, path: Path) -> list[str]:
-        """Verify an export and take all of it or nothing. Returns its threads, ancestors first."""
+    def load(self, path: Path, *, force: bool = False) -> list[str]:
+        """Verify an export and take all of it or nothing. Returns its threads, ancestors first.
+
+        It adds no events under the name of a thread that was erased here, unless given `force`.
+        """
         from eventpregel.log.export import load
 
-        return load(self._ledger.database, path)
+        return load(self._ledger.database, path, force=force)
 
-    def delete_thread(self, thread: object, *, forks: bool = False) -> list[str]:
-        """Erase a thread, and with `forks` those forked from it. Returns the names erased."""
+    def delete_thread(
+        self,
+        thread: object,
+        *,
+        forks: bool = False,
+        actor: str | None = None,
+        reason: str | None = None,
+    ) -> list[str]:
+        """Erase a thread, and with `forks` those forked from it. Returns the names erased.
+
+        The record of the deletion keeps the name, `actor` and `reason` for good.
+        """
         from eventpregel.log.erase import delete_thread
 
+        database, name = self._ledger.database, thread_name(thread)
         try:
-            return delete_thread(self._ledger.database, thread_name(thread), forks=forks)
+            return delete_thread(database, name, forks=forks, actor=actor, reason=reason)
         finally:
             self._ledger.drop_cache()
 
-    async def adelete_thread(self, thread: object, *, forks: bool = False) -> list[str]:
+    async def adelete_thread(
+        self,
+        thread: object,
+        *,
+        forks: bool = False,
+        actor: str | None = None,
+        reason: str | None = None,
+    ) -> list[str]:
         import asyncio
 
-        return await asyncio.to_thread(self.delete_thread, thread, forks=forks)
+        return await asyncio.to_thread(
+            self.delete_thread, thread, forks=forks, actor=actor, reason=reason
+        )
 
 
 def ledger_of(log: EventLog) -> Ledger:

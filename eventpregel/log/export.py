@@ -11,6 +11,7 @@ from eventpregel.core.errors import LogError
 from eventpregel.log import files, jsonlines, sql
 from eventpregel.log.chain import GENESIS, Source, check, damaged, link, source_of
 from eventpregel.log.database import Database, Execute, Progress, Row
+from eventpregel.log.deletions import Deletion, Deletions
 from eventpregel.log.jsonlines import File, Reader
 
 _FIELDS = {"thread": str, "offset": int, "kind": str, "at": str, "payload": dict, "hash": str}
@@ -87,23 +88,34 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield chunk
 
 
-def load(database: Database, source: File, *, progress: Progress | None = None) -> list[str]:
+def load(
+    database: Database, source: File, *, force: bool = False, progress: Progress | None = None
+) -> list[str]:
     """Verify an export and take all of it or nothing. Returns its threads, ancestors first."""
     files.require(source, "read")
     with closing(Reader(database, source, "export")) as reader, ExitStack() as leases:
-        parser = _Parser(reader)
+        parser, deletions = _Parser(reader), Deletions(database)
         held: set[str] = set()
         with database.transaction() as execute:
             for chunk in _chunks(parser.rows()):
                 if new := _not_yet_stored(execute, chunk, reader.name):
-                    if new[0][0] not in held:
-                        leases.callback(database.lock(new[0][0]).release)
-                        held.add(new[0][0])
+                    if (thread := new[0][0]) not in held:
+                        if not force and (erased := deletions.of(thread)):
+                            raise _was_erased(erased[-1], reader.name)
+                        leases.callback(database.lock(thread).release)
+                        held.add(thread)
                     database.append(execute, new)
                 if progress:
                     progress(len(chunk))
             parser.check_branches(execute)
     return list(parser.lengths)
+
+
+def _was_erased(deletion: Deletion, file: str) -> LogError:
+    return LogError(
+        f"Cannot load {file}: thread {deletion.name!r} was deleted from this log {deletion}. Load"
+        " the file into another log, or bring the thread back with force=True."
+    )
 
 
 def _not_yet_stored(execute: Execute, chunk: list[Row], file: str) -> list[Row]:
@@ -116,7 +128,7 @@ def _not_yet_stored(execute: Execute, chunk: list[Row], file: str) -> list[Row]:
         if row[5] != found:
             raise LogError(
                 f"Cannot load {file}: the log already has a thread {thread!r}, which differs from"
-                f" offset {row[1]} on. Load the file into another log, or delete that thread."
+                f" offset {row[1]} on. Load the file into another log."
             )
     return chunk[len(stored) :]
 

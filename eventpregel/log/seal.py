@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import chain
 
 from eventpregel.log import files, jsonlines, sql
 from eventpregel.log.chain import Source, now
-from eventpregel.log.database import DELETIONS, Database
+from eventpregel.log.database import DELETIONS, Database, Row
+from eventpregel.log.deletions import Deletions
 from eventpregel.log.jsonlines import File, Reader
 
 
@@ -16,14 +16,25 @@ def seal(database: Database, path: File) -> int:
     count = deletions = 0
     with jsonlines.writing(database, path) as write:
         write(jsonlines.header("seal", at=now()))
-        # The record of deletions goes first: whatever is erased from here on follows its head.
-        for thread in chain([DELETIONS], database.threads()):
-            if head := database.head(thread):
-                write(jsonlines.line(thread=thread, offset=head[1], hash=head[5]))
-                count += 1
-                deletions += thread == DELETIONS
+        for thread, offset, _, _, _, hashed in _heads(database):
+            write(jsonlines.line(thread=thread, offset=offset, hash=hashed))
+            count += 1
+            deletions += thread == DELETIONS
         write(jsonlines.footer("seal", heads=count))
     return count - deletions
+
+
+def _heads(database: Database) -> Iterator[Row]:
+    """The head of the record of deletions, and then of each thread that no later deletion names.
+
+    So whatever deletion follows the first head happened after its thread was sealed.
+    """
+    if last := database.head(DELETIONS):
+        yield last
+    meanwhile = Deletions(database, last[1] + 1 if last else 0)
+    for thread in database.threads():
+        if (head := database.head(thread)) and not meanwhile.of(thread):
+            yield head
 
 
 def sealed_heads(database: Database, path: File) -> Iterator[Source]:

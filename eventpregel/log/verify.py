@@ -11,8 +11,9 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.log import sql
 from eventpregel.log.chain import GENESIS, Source, link, source_of
 from eventpregel.log.database import DELETIONS, Database, Progress, Row
-from eventpregel.log.deletions import Deletions
+from eventpregel.log.deletions import Deletion, Deletions
 from eventpregel.log.jsonlines import File
+from eventpregel.log.plain import printable
 from eventpregel.log.seal import seal, sealed_heads
 
 __all__ = ["Problem", "Verification", "seal", "verify"]
@@ -50,6 +51,10 @@ class Verification:
     """How many threads were compared with a seal, if one was given."""
     deleted: list[str] = attrs.Factory(list)
     """The sealed threads that were since erased by `delete_thread`."""
+    restored: list[str] = attrs.Factory(list)
+    """Those of `deleted` that were imported again, with every event that they had."""
+    past_seal: int | None = None
+    """How many events the seal does not cover, if one was given."""
 
     @property
     def ok(self) -> bool:
@@ -64,8 +69,12 @@ class Verification:
         summary += f" in {_count(self.threads, 'thread')}"
         if self.sealed is not None:
             summary += f", {self.sealed:,} compared with the seal"
-        erased = [f"Thread {name!r} was deleted on record since the seal." for name in self.deleted]
-        return "\n".join([summary + ".", *map(str, self.problems), *erased])
+            summary += f"; {_count(self.past_seal or 0, 'event')} past the seal"
+        lines = [summary + ".", *map(str, self.problems)]
+        for name in self.deleted:
+            back = ", and imported again" if name in self.restored else ""
+            lines.append(f"Thread {name!r} was deleted on record since the seal{back}.")
+        return "\n".join(map(printable, lines))
 
 
 def verify(
@@ -79,7 +88,7 @@ def verify(
     """Check every thread, or one and as much of its ancestors as it rests on."""
     audit = _Audit(database, check_snapshots, progress)
     if thread is None:
-        for name in chain(database.threads(), [DELETIONS]):
+        for name in _all_threads(database):
             audit.check(name)
     else:
         audit.check_with_ancestors(thread)
@@ -87,7 +96,15 @@ def verify(
     if thread is not None and not sealed and database.head(thread) is None:
         raise sql.unknown_thread(database, thread)
     problems = audit.problems + audit.consequences
-    return Verification(problems, audit.threads, audit.events, sealed, audit.deleted)
+    threads = _all_threads(database) if thread is None else [thread]
+    past_seal = None if seal is None else audit.past_seal(threads)
+    return Verification(
+        problems, audit.threads, audit.events, sealed, audit.deleted, audit.restored, past_seal
+    )
+
+
+def _all_threads(database: Database) -> Iterable[str]:
+    return chain(database.threads(), [DELETIONS])
 
 
 class _Audit:
@@ -98,8 +115,10 @@ class _Audit:
         self.problems: list[Problem] = []
         self.consequences: list[Problem] = []  # Listed last, as they follow from damage elsewhere.
         self.deleted: list[str] = []
+        self.restored: list[str] = []
         self.threads = self.events = 0
         self._broken: set[str] = set()
+        self._covered: dict[str, int] = {}  # By thread: how many of its events match the seal.
 
     def check(
         self, thread: str, stop: int | None = None, rests_on: dict[str, int] | None = None
@@ -162,22 +181,58 @@ class _Audit:
     def compare(self, seal: File, only: str | None) -> int:
         """Hold the log to a seal, and return how many of its threads that concerned."""
         database, count = self._database, 0
-        deletions = Deletions(database, 0)
+        deletions = Deletions(database)
         for head in sealed_heads(database, seal):
             if head.thread == DELETIONS:
                 deletions = Deletions(database, head.offset + 1)
-            if only not in (None, head.thread):
-                continue
-            count += head.thread != DELETIONS
-            if sql.hash_at(database.query, head.thread, head.offset) == head.hash:
-                continue
-            if head.thread != DELETIONS and deletions.explain(head):
-                self.deleted.append(head.thread)
-            elif head.thread not in self._broken:
-                self.problems.append(_against_seal(database, head))
+            if only in (None, head.thread):
+                count += head.thread != DELETIONS
+                problem = self._compare_head(head, deletions)
+                if problem and head.thread not in self._broken:
+                    self.problems.append(problem)
+        if only is not None and not count:
+            self.problems.append(Problem(only, 0, "starts a thread that is not in the seal"))
         if only is not None and self.deleted:
             self.check(DELETIONS)
         return count
+
+    def _compare_head(self, sealed: Source, deletions: Deletions) -> Problem | None:
+        """A sealed thread must be whole, or deleted on record, or back with all that it had."""
+        database, thread = self._database, sealed.thread
+        is_whole = sql.hash_at(database.query, thread, sealed.offset) == sealed.hash
+        if is_whole:
+            self._covered[thread] = sealed.offset + 1
+        erased = deletions.of(thread)
+        if erased and database.head(thread):
+            self.deleted.append(thread)
+            if is_whole and all(_is_undone(database, each) for each in erased):
+                self.restored.append(thread)
+                return None
+            what = f"starts a thread that replaced the sealed one, which was deleted {erased[0]}"
+            return Problem(thread, 0, what)
+        if any(_accounts_for(each, sealed) for each in erased):
+            self.deleted.append(thread)
+            return None
+        return None if is_whole else _against_seal(database, sealed)
+
+    def past_seal(self, threads: Iterable[str]) -> int:
+        """How many events of these threads the seal that was compared does not cover."""
+        heads = filter(None, map(self._database.head, threads))
+        return sum(
+            max(offset + 1 - self._covered.get(thread, 0), 0)
+            for thread, offset, *_ in heads
+            if type(offset) is int
+        )
+
+
+def _accounts_for(deletion: Deletion, sealed: Source) -> bool:
+    """Whether the thread was erased at its sealed head, or after growing beyond it."""
+    return deletion.last_offset > sealed.offset or deletion.last_hash == sealed.hash
+
+
+def _is_undone(database: Database, deletion: Deletion) -> bool:
+    """Whether the log again has every event that this deletion erased."""
+    return sql.hash_at(database.query, deletion.name, deletion.last_offset) == deletion.last_hash
 
 
 def _fits(row: Row, previous: str, offset: int) -> bool:

@@ -98,6 +98,30 @@ def test_delete_takes_forks_only_when_told_and_leaves_a_record(db):
     assert "erased thread paid" in out("log", db, "--kind", "thread_deleted")
 
 
+def test_delete_records_who_and_why_and_import_needs_force(db):
+    cli("export", db, "paid", "a.jsonl")
+    cli("seal", db, "a.seal")
+    cli("delete", db, "paid", "--actor", "ann", "--reason", "request 17")
+    assert "bring the thread back with --force" in error("import", db, "a.jsonl")
+    cli("import", db, "a.jsonl", "--force")
+    assert "offset 42: 'request 17' by ann" in out("log", db, "--actor", "ann")
+    [record] = events(db, "--kind", "thread_deleted")
+    assert (record["actor"], record["reason"]) == ("ann", "request 17")
+    assert "and imported again" in out("verify", db, "--seal", "a.seal")
+
+
+def test_a_seal_fails_for_a_thread_that_ran_again_or_that_it_lacks(db):
+    cli("seal", db, "a.seal")
+    cli("delete", db, "paid")
+    with EventLog(db) as log:
+        record_refund(log, "paid", True)
+        record_refund(log, "new")
+    assert "replaced the sealed one" in out("verify", db, "--seal", "a.seal", code=1)
+    assert "not in the seal" in out("verify", db, "new", "--seal", "a.seal", code=1)
+    assert data("verify", db, "paid", "--seal", "a.seal", code=1)["past_seal"] == 43
+    assert "0 events past the seal" in out("verify", db, "waiting", "--seal", "a.seal")
+
+
 def test_delete_asks_first_on_a_terminal(db):
     assert "Erase thread 'paid' (43 events)?" in on_a_terminal("delete", db, "paid", typed="n\n")
     assert len(data("threads", db)) == 2
@@ -122,7 +146,7 @@ def test_the_commands_work_on_postgres_and_show_no_password(postgres_url, folder
         cli("draw", url),
         cli("view", url, "-o", "a.html"),
         cli("delete", url, "u"),
-        cli("import", url, "u.jsonl"),
+        cli("import", url, "u.jsonl", "--force"),
         cli("demo", url),
         cli("state", url, "nobody", code=2),
     ]
@@ -146,6 +170,10 @@ def test_a_paused_langgraph_thread_is_imported_and_resumed(folder):
     assert data("import-langgraph", "old.db", "new.db") == {"threads": ["t"], "skipped": []}
     assert data("resume", "agent:graph", "new.db", "t", "--answer", 2)["state"] == {"a": 2, "b": 1}
     assert "answered 2" in out("why", "new.db", "t", "a")
+    cli("delete", "new.db", "t")
+    assert "back with --force" in out("import-langgraph", "old.db", "new.db", code=1)
+    assert data("threads", "new.db") == []
+    assert data("import-langgraph", "old.db", "new.db", "--force")["threads"] == ["t"]
     assert "Will not write over" in error("import-langgraph", "old.db", "old.db")
     assert "new.db" in error("import-langgraph", "new.db", "newer.db")
     assert not (folder / "newer.db").exists()

@@ -1,5 +1,7 @@
 """What holds for every command."""
 
+import json
+import os
 import re
 import shlex
 import subprocess
@@ -12,9 +14,10 @@ import click
 import pytest
 
 from eventpregel import START, Command, EventLog, StateGraph, effect, interrupt
+from eventpregel.cli import terminal
 from eventpregel.cli.main import main
 from tests.audit.support import State, config, counter
-from tests.cli.support import GRAPH, cli, data, error, on_a_terminal, out, spawn
+from tests.cli.support import GRAPH, cli, data, error, module, on_a_terminal, out, spawn
 
 MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
 READERS = [
@@ -149,10 +152,60 @@ def test_text_from_the_log_cannot_act_on_a_terminal(hostile):
     for words in *READERS[:-2], "log", "log --full", "diff t u", "fork u", "why u a":
         printed += [cli(*with_db(words, "a.db"), *more).output for more in ([], ["--json"])]
     printed += [on_a_terminal(*with_db(words, "a.db")) for words in READERS[-2:]]
-    printed.append(out("delete", "a.db", hostile, "--forks"))
+    cli("seal", "a.db", "a.seal")
+    cli("export", "a.db", "u", "u.jsonl")
+    printed += [
+        out("delete", "a.db", hostile, "--forks", "--actor", hostile, "--reason", hostile),
+        out("log", "a.db", "--kind", "thread_deleted"),
+        error("import", "a.db", "u.jsonl"),
+        cli("import", "a.db", "u.jsonl", "--force").output,
+        out("verify", "a.db", "--seal", "a.seal"),
+    ]
     for text in printed:
-        assert text.replace("\n", "").isprintable(), text
-        assert "\nforged" not in text, text
+        assert_forges_no_line(text)
+
+
+def assert_forges_no_line(text):
+    assert text.replace("\n", "").isprintable(), text
+    assert not re.search(r"(?m)^ *forged", text), text
+
+
+def test_an_error_or_a_warning_that_quotes_the_log_forges_no_line(hostile):
+    source = """
+        import warnings
+        def work(state):
+            if state["b"] == "crash" and "RECOVER" not in os.environ: os._exit(9)
+            warnings.warn(state["a"])
+            raise ValueError(state["a"] + {})
+        graph = side_by_side(work)
+    """
+    module(source.format("''"))
+    module(source.format("'!'"), "changed.py")
+    run = "run", "agent:graph", "b.db", hostile, "--input", json.dumps({"a": hostile, "b": 0})
+    crash = *run[:3], "c", "--input", json.dumps({"a": hostile, "b": "crash"})
+    with spawn(*crash) as crashed:
+        crashed.communicate()
+    printed = []
+    for words in [
+        run,
+        ("--traceback", "resume", *run[1:4]),
+        ("recover", "agent:graph", "b.db"),
+        ("replay", "changed:graph", "b.db"),
+    ]:
+        with spawn(*words, env={**os.environ, "RECOVER": "1"}) as process:
+            printed.append("\n".join(process.communicate()))
+    for text in printed:
+        assert "forged" in text
+        assert_forges_no_line(text)
+
+
+@pytest.mark.parametrize("colour", [False, True])
+def test_a_command_that_forgets_to_escape_still_prints_one_line(capsys, monkeypatch, colour):
+    monkeypatch.setattr(terminal, "_takes_colour", lambda _: colour)
+    painted = terminal.paint("ours", "good")
+    terminal.say(painted + "\x1b[8m\x1b[1A\r\n\x85\u2028")
+    assert capsys.readouterr().out == painted + r"\x1b[8m\x1b[1A\r\n\x85\u2028" + "\n"
+    assert ("\x1b" in painted) == colour
 
 
 def test_colour_and_clipping_only_on_a_terminal(db):

@@ -114,7 +114,7 @@ def test_a_file_in_a_package_can_import_its_neighbours():
         ("agent:needy", "needs the argument 'model'"),
         ("agnet:graph", "There is no module 'agnet'"),
         ("gone.py:graph", "There is no file gone.py"),
-        ("broken:graph", "No module named 'not_installed'\n  at "),
+        ("broken:graph", "No module named 'not_installed'\n  |   at "),
         ("json.py:graph", "already loaded"),
         ("a.db", "MODULE:GRAPH comes first"),
     ],

@@ -1,3 +1,5 @@
+import asyncio
+import io
 import json
 import random
 import re
@@ -7,11 +9,14 @@ from contextlib import closing, suppress
 
 import pytest
 
+from eventpregel import EventLog
 from eventpregel.core.errors import LogError, ThreadBusyError
 from eventpregel.log import sqlite
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Snapshot
 from eventpregel.log.erase import delete_thread
+from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.export import export, load
 from eventpregel.log.verify import verify
 from tests.storage.support import branch, chained, erase, grow, write
 
@@ -29,6 +34,46 @@ def test_a_deletion_leaves_a_record_and_frees_the_name(db):
     assert list(db.snapshots("t")) == []
     assert grow(db, "t", 1)[0][1] == 0
     assert verify(db)
+
+
+def test_a_deletion_records_who_and_why_for_each_thread():
+    with EventLog() as log:
+        db = ledger_of(log).database
+        branch(db, "fork", grow(db, "t", 1)[0])
+        grow(db, "u", 1)
+        grow(db, "v", 1)
+        log.delete_thread("t", forks=True, actor="ann", reason="request 17")
+        asyncio.run(log.adelete_thread("u", actor="bo", reason="expired"))
+        log.delete_thread("v")
+        assert [(each.name, each.actor, each.reason) for each in log.deletions()] == [
+            ("t", "ann", "request 17"),
+            ("fork", "ann", "request 17"),
+            ("u", "bo", "expired"),
+            ("v", None, None),
+        ]
+
+
+@pytest.mark.parametrize("field", ["actor", "reason"])
+@pytest.mark.parametrize(("value", "error"), [(7, TypeError), ("\udc80", LogError)])
+def test_nothing_goes_if_who_or_why_cannot_be_recorded(memory, field, value, error):
+    grow(memory, "t", 1)
+    with pytest.raises(error, match=field):
+        erase(memory, "t", **{field: value})
+    assert list(memory.threads()) == ["t"]
+
+
+@pytest.mark.parametrize("erased", ["root", "fork"])
+def test_an_erased_thread_is_imported_only_by_force_and_its_record_stays(db, erased):
+    branch(db, "fork", grow(db, "root", 2)[0])
+    export(db, "fork", file := io.StringIO())
+    erase(db, erased, forks=True, actor="ann", reason="request 17")
+    left, record = list(db.threads()), list(db.read(DELETIONS))
+    with pytest.raises(LogError, match=rf"'{erased}' was deleted.*'ann'.*request 17.*force=True"):
+        load(db, io.StringIO(file.getvalue()))
+    assert list(db.threads()) == left
+    assert load(db, io.StringIO(file.getvalue()), force=True) == ["root", "fork"]
+    assert (list(db.threads()), list(db.read(DELETIONS))) == (["fork", "root"], record)
+    assert load(db, io.StringIO(file.getvalue())) == ["root", "fork"]  # It adds nothing.
 
 
 def test_forks_go_only_when_told(db):

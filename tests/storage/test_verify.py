@@ -1,3 +1,4 @@
+import io
 import tracemalloc
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from eventpregel.core.errors import LogError, UnknownThreadError
 from eventpregel.log.database import DELETIONS
 from eventpregel.log.verify import seal, verify
-from tests.storage.support import branch, chained, erase, grow, rewrite, tamper
+from tests.storage.support import branch, chained, erase, grow, rewrite, tamper, write
 
 
 def found(db, thread=None, **options):
@@ -124,10 +125,91 @@ def test_a_recorded_deletion_is_told_apart(db, tmp_path):
     grow(db, "t", 2)
     seal(db, tmp_path / "seal")
     erase(db, "t")
-    grow(db, "t", [{"again": 1}])
-    result = verify(db, seal=tmp_path / "seal")
-    assert (result.ok, result.deleted) == (True, ["t"])
-    assert "'t' was deleted on record" in str(result)
+    for thread in None, "t":
+        result = verify(db, thread, seal=tmp_path / "seal")
+        assert (result.ok, result.deleted, result.restored) == (True, ["t"], [])
+        assert "'t' was deleted on record" in str(result)
+
+
+@pytest.mark.parametrize("thread", [None, "t"])
+@pytest.mark.parametrize(
+    "again",
+    [
+        lambda rows: chained("t", [{"again": 1}]),
+        lambda rows: chained("t", [{"again": 1}] * 9),
+        lambda rows: rows[:1],
+        lambda rows: rows[:2],
+        lambda rows: rows[:2] + chained("t", [{"again": 1}] * 2, rows[1]),
+    ],
+    ids=["shorter", "longer", "a part", "the sealed part", "the sealed part with another end"],
+)
+def test_a_sealed_thread_that_was_replaced_fails(db, tmp_path, again, thread):
+    rows = grow(db, "t", 2)
+    seal(db, tmp_path / "seal")
+    rows += grow(db, "t", 2)
+    erase(db, "t", actor="ann", reason="tidying")
+    write(db, again(rows))
+    only(found(db, thread, seal=tmp_path / "seal"), "t", 0, "replaced the sealed one")
+    result = verify(db, thread, seal=tmp_path / "seal")
+    assert (result.deleted, result.restored) == (["t"], [])
+    assert "by 'ann' ('tidying')" in str(result)
+
+
+@pytest.mark.parametrize("thread", [None, "t"])
+def test_a_thread_that_is_back_whole_passes_and_its_deletion_shows(db, tmp_path, thread):
+    rows = grow(db, "t", 2)
+    seal(db, tmp_path / "seal")
+    erase(db, "t")
+    write(db, rows)
+    result = verify(db, thread, seal=tmp_path / "seal")
+    assert (result.ok, result.deleted, result.restored) == (True, ["t"], ["t"])
+    assert "deleted on record since the seal, and imported again" in str(result)
+    grow(db, "t", 1)
+    erase(db, "t")
+    write(db, rows)
+    only(found(db, thread, seal=tmp_path / "seal"), "t", 0, "replaced the sealed one")
+
+
+def test_a_named_thread_must_be_in_the_seal(db, tmp_path):
+    seal(db, tmp_path / "seal")
+    grow(db, "new", 2)
+    assert found(db, seal=tmp_path / "seal") == []
+    only(found(db, "new", seal=tmp_path / "seal"), "new", 0, "not in the seal")
+    with pytest.raises(UnknownThreadError):
+        verify(db, "nobody", seal=tmp_path / "seal")
+
+
+def test_the_events_past_the_seal_are_counted(db, tmp_path):
+    file = tmp_path / "seal"
+    for thread in "t", "u", "gone":
+        grow(db, thread, 3)
+    erase(db, "gone")
+    seal(db, file)
+    assert (verify(db).past_seal, verify(db, seal=file).past_seal) == (None, 0)
+    grow(db, "t", 2)
+    grow(db, "new", 4)
+    assert [verify(db, each, seal=file).past_seal for each in (None, "t", "u")] == [6, 2, 0]
+    assert str(verify(db, seal=file)).endswith("2 compared with the seal; 6 events past the seal.")
+
+
+def test_a_name_that_is_used_again_before_or_during_the_sealing_is_no_fault(memory):
+    def reuse(thread):
+        grow(memory, thread, 5)
+        erase(memory, thread)
+        grow(memory, thread, [{"again": 1}])
+
+    class Interrupted(io.StringIO):
+        def write(self, text):
+            if '"thread":"before"' in text:
+                reuse("during")
+            return super().write(text)
+
+    reuse("before")
+    grow(memory, "during", 1)
+    file = Interrupted()
+    assert seal(memory, file) == 1
+    result = verify(memory, seal=io.StringIO(file.getvalue()))
+    assert (result.ok, result.deleted, result.past_seal) == (True, [], 2)
 
 
 def test_an_earlier_deletion_excuses_nothing(memory, tmp_path):

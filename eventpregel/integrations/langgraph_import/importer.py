@@ -17,8 +17,10 @@ from eventpregel.integrations.langgraph_import.fitting import check_fit
 from eventpregel.integrations.langgraph_import.source import Source, Uncarried, open_source
 from eventpregel.log import snapshots
 from eventpregel.log.database import Batch, Progress
+from eventpregel.log.deletions import Deletions
 from eventpregel.log.eventlog import EventLog, ledger_of
 from eventpregel.log.ledger import Ledger
+from eventpregel.log.plain import printable
 from eventpregel.log.records import thread_name
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.program import Program
@@ -46,7 +48,7 @@ class ImportReport:
         if self.skipped:
             lines.append("Not carried over:")
             lines += [f"  {_label(thread)}: {what}." for thread, what in self.skipped]
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 def _label(thread: str | None) -> str:
@@ -58,6 +60,7 @@ def import_langgraph(
     log: EventLog,
     *,
     graph: Any = None,
+    force: bool = False,
     progress: Progress | None = None,
 ) -> ImportReport:
     """Bring the threads of a LangGraph `SqliteSaver` file into `log`, each whole or not at all.
@@ -68,6 +71,7 @@ def import_langgraph(
         graph: The graph, compiled with eventpregel. Only threads with a `DeltaChannel`, a channel
             class of your own or a bare `Pregel` need it. With it, a thread whose values do not fit
             their classes is listed now, and does not fail later.
+        force: Also bring over the threads that were deleted from `log`.
         progress: Called after each new thread, with the number of its events.
     """
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
@@ -80,11 +84,12 @@ def import_langgraph(
     program = program_of(graph)
     if graph is not None and program is None:
         raise TypeError(f"graph= takes a graph compiled with eventpregel, not {graph!r:.80}.")
-    report = ImportReport()
+    report, ledger = ImportReport(), ledger_of(log)
+    deletions = None if force else Deletions(ledger.database)
     with open_source(Path(source_path)) as source:
         for thread in source.threads():
             try:
-                notes = _import_thread(source, thread, ledger_of(log), program, progress)
+                notes = _import_thread(source, thread, ledger, program, deletions, progress)
             except Uncarried as reason:
                 notes = [f"the whole thread, as {str(reason).rstrip('.')}"]
             else:
@@ -96,7 +101,12 @@ def import_langgraph(
 
 
 def _import_thread(
-    source: Source, thread: str, ledger: Ledger, program: Program | None, progress: Progress | None
+    source: Source,
+    thread: str,
+    ledger: Ledger,
+    program: Program | None,
+    deletions: Deletions | None,
+    progress: Progress | None,
 ) -> list[str]:
     try:
         name = thread_name(thread)
@@ -111,6 +121,10 @@ def _import_thread(
             if ledger.database.head(name) is not None:
                 _check_same(source, thread, ledger)
                 return []
+            if deletions and (erased := deletions.of(name)):
+                raise Uncarried(
+                    f"it was deleted from the log {erased[-1]}. Bring it back with force=True"
+                )
             notes = _transcribe(source, thread, writer, program)
             rows = list(writer.ledger.database.read(name, 0, None))
             is_due = snapshots.is_due(writer.thread, sum(len(row[4]) for row in rows), 0)
@@ -131,7 +145,7 @@ def _check_same(source: Source, thread: str, ledger: Ledger) -> None:
     if about["fingerprint"] != source.fingerprint(thread):
         raise Uncarried(
             "it has changed in the source since it was imported. To import it again, first delete"
-            " it from the log"
+            " it from the log, then import with force=True"
         )
 
 
