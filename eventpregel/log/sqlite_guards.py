@@ -22,7 +22,7 @@ from typing import Final
 
 from eventpregel.log import byte_locks
 from eventpregel.log.byte_locks import drop, take
-from eventpregel.log.files import guarded, identity
+from eventpregel.log.files import create_private, guarded, identity
 from eventpregel.log.sql import pauses
 
 if sys.platform != "win32":
@@ -37,6 +37,7 @@ _MODE, _WAL_MODE = 18, b"\2"  # Not a lock, but the header's journal mode.
 _IN_USE: Final = 128  # While another holds this, no connection resets the file.
 _READ_0: Final = 123  # While another holds this, no connection checkpoints.
 
+_LONGEST_RESET: Final = 1.0  # In seconds. Whoever keeps the turn for longer is writing.
 _OPEN_WAL: Final = "PRAGMA schema_version"  # Any read makes a connection open -wal and -shm.
 
 
@@ -47,7 +48,7 @@ class LocksLostError(OSError):
 class Guard:
     """What a connection tells its guard. This one does nothing: some connections need none."""
 
-    def hold(self, connection: sqlite3.Connection, timeout: float) -> None:
+    def hold(self, user: object, connection: sqlite3.Connection, timeout: float) -> None:
         """Take the locks, if the file is in WAL mode. Raises `BlockingIOError` if it is busy."""
 
     def check(self) -> None:
@@ -79,29 +80,36 @@ class _FileGuard(Guard, ABC):
         self.users: set[object] = set()
         self.fds = {"": os.open(path, os.O_RDONLY)}  # by the suffix of their file
         self._mutex = threading.RLock()
-        self._held = False
+        self._holders: set[object] = set()  # The users whose connection has the WAL open.
 
-    def hold(self, connection: sqlite3.Connection, timeout: float) -> None:
+    def hold(self, user: object, connection: sqlite3.Connection, timeout: float) -> None:
         with self._mutex:
-            if self._held:
-                self.check()
-            elif os.pread(self.fds[""], 1, _MODE) == _WAL_MODE:
-                _wait_for(self._take_database, timeout)
+            self.check()
+            if user in self._holders:
+                return
+            if self._holders:
                 connection.execute(_OPEN_WAL).fetchall()
-                self._open("-shm")
-                self._open("-wal")
-                _wait_for(self._take_shm, timeout)
-                self._held = True
+            elif os.pread(self.fds[""], 1, _MODE) == _WAL_MODE:
+                self._first_open(connection, timeout)
+            else:
+                return
+            self._holders.add(user)
 
     def leave(self, user: object, connection: sqlite3.Connection | None) -> None:
         with self._mutex, ExitStack() as after:
             after.callback(self.users.discard, user)
-            if self.users == {user}:
+            after.callback(self._holders.discard, user)
+            if self._holders <= {user}:
                 self._before_last_close(after)
-                self._held = False
             if connection is not None:
                 connection.close()
         _close_unused()
+
+    def _first_open(self, connection: sqlite3.Connection, timeout: float) -> None:
+        _wait_for(self._take_database, timeout)
+        connection.execute(_OPEN_WAL).fetchall()
+        self._open("-shm")
+        _wait_for(self._take_shm, timeout)
 
     @abstractmethod
     def _before_last_close(self, after: ExitStack) -> None: ...
@@ -130,7 +138,7 @@ class _OfdGuard(_FileGuard):
     def begin_read(self, user: object, timeout: float) -> None:
         """Hold off checkpoints, which could overwrite the pages that the query has yet to read."""
         with self._mutex:
-            if not self._held:
+            if not self._holders:
                 return
             self._readers.add(user)
         if not self._take_read():
@@ -140,7 +148,7 @@ class _OfdGuard(_FileGuard):
     def end_read(self, user: object) -> None:
         with self._mutex:
             self._readers.discard(user)
-            if self._held and not self._readers:
+            if self._holders and not self._readers:
                 drop(self.fds["-shm"], _READ_0)
 
     def _take_read(self) -> bool:
@@ -159,40 +167,87 @@ class _OfdGuard(_FileGuard):
 
 
 class _PosixGuard(_FileGuard):
-    """Takes back locks that were dropped, and finds out whether it is too late."""
+    """Takes back locks that were dropped, and finds out whether it is too late.
+
+    The locks can be dropped again at any moment, so a check alone would prove nothing. But a
+    process deletes the WAL only in its last close, and resets -shm only in its first open. Those
+    two and every write take turns, under a `flock` on the WAL, which a copy does not drop. So what
+    a write checks at its start stays true until it has committed.
+    """
 
     _lost = False
+    _shm_size = 0
 
     def check(self) -> None:
         if self._is_lost():
             raise LocksLostError
 
     def begin_write(self) -> None:
-        """Exclude other writers with `flock`, which survives a copy made in mid-commit."""
+        if self._holders and not self._take_turn():
+            raise BlockingIOError
         self.check()
-        if self._held:
-            fcntl.flock(self.fds["-wal"], fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def end_write(self) -> None:
-        if self._held:
+        if self._holders:
+            self._end_turn()
+
+    def _take_turn(self) -> bool:
+        try:
+            fcntl.flock(self.fds["-wal"], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _end_turn(self) -> None:
+        if "-wal" in self.fds:
             fcntl.flock(self.fds["-wal"], fcntl.LOCK_UN)
 
+    def _first_open(self, connection: sqlite3.Connection, timeout: float) -> None:
+        def take_turn_on_current_wal() -> bool:
+            create_private(self.path + "-wal", like=self.path)
+            try:
+                self._open("-wal")
+            except FileNotFoundError:
+                return False
+            if not (self._take_turn() and self._take_database()):
+                return False
+            return os.fstat(self.fds["-wal"]).st_nlink > 0
+
+        self._lost, self._shm_size = False, 0
+        try:
+            _wait_for(take_turn_on_current_wal, timeout)
+            super()._first_open(connection, timeout)
+            self._shm_size = os.fstat(self.fds["-shm"]).st_size
+        finally:
+            self._end_turn()
+
     def _is_lost(self) -> bool:
-        if self._held and not self._lost:
-            is_locked = self._take_database() and self._take_shm()
-            self._lost = not (is_locked and all(os.fstat(fd).st_nlink for fd in self.fds.values()))
-        return self._lost
+        with self._mutex:
+            if not self._holders:
+                return False
+            if not self._lost:
+                is_locked = self._take_database() and self._take_shm()
+                wal, shm = os.fstat(self.fds["-wal"]), os.fstat(self.fds["-shm"])
+                was_reset = shm.st_size < self._shm_size  # To touch what was cut off would crash.
+                self._lost = was_reset or not (is_locked and wal.st_nlink and shm.st_nlink)
+                self._shm_size = shm.st_size
+            return self._lost
 
     def _before_last_close(self, after: ExitStack) -> None:
-        """A stale connection must not close last: it would delete a WAL that is not its own.
+        """Out of turn, or with a stale WAL, closing last could delete another's commits.
 
-        A read-only one deletes nothing, so one is opened to outlast it.
+        A read-only connection deletes nothing, so then one is opened to outlast ours.
         """
-        if self._is_lost():
+        if not self._holders:
+            return
+        after.callback(self._end_turn)
+        has_turn = self._take_turn()
+        if self._is_lost() or not has_turn:
+            if self._lost:  # A newcomer may be resetting -shm, which cannot be read meanwhile.
+                any(self._take_turn() for _ in pauses(_LONGEST_RESET))
             with suppress(sqlite3.Error):
                 last = sqlite3.connect(f"{Path(self.path).as_uri()}?mode=ro", uri=True)
                 after.enter_context(closing(last)).execute(_OPEN_WAL).fetchall()
-        self._lost = False
 
 
 def _wait_for(attempt: Callable[[], bool], timeout: float) -> None:

@@ -44,7 +44,9 @@ class Handle:
     def read(self, action: Callable[[sqlite3.Connection], T]) -> T:
         with self.mutex:
             connection = self.connection()
-            self.guard.hold(connection, self._timeout)  # The file may only now be in WAL mode.
+            self.guard.hold(
+                self, connection, self._timeout
+            )  # The file may only now be in WAL mode.
             try:
                 self.guard.begin_read(self, self._timeout)
                 return action(connection)
@@ -78,11 +80,11 @@ class Handle:
                 check_same_thread=False,
                 uri=True,
             )
-            self.guard.hold(connection, self._timeout)
+            self.guard.hold(self, connection, self._timeout)
             # Whichever connection closes last moves everyone's commits, so all must sync in full.
             for pragma in ("checkpoint_fullfsync = ON", *self._pragmas):
                 connection.execute(f"PRAGMA {pragma}")
-            self.guard.hold(connection, self._timeout)  # A pragma may have turned on the WAL.
+            self.guard.hold(self, connection, self._timeout)  # A pragma may have turned on the WAL.
         except BaseException:
             self._close(connection)
             raise

@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pytest
 
@@ -316,6 +316,35 @@ class TestWithoutOfdLocks:
         with closing(connect(path)) as db:
             grow(db, "again", 1)
         assert threads_in(path) == ["again", "before", "other"]
+
+    def test_a_process_that_closes_in_mid_commit_spares_the_wal(self, path):
+        with closing(connect(path)) as db:
+            with ExitStack() as other:
+                other.enter_context(meanwhile(path, "grow(db, 'other', 1)"))
+                with db.transaction() as execute:
+                    db.append(execute, chained("own", 1))
+                    copy_folder(path)
+                    other.close()
+            assert os.path.exists(f"{path}-wal")
+        assert threads_in(path) == ["other", "own"]
+
+    def test_no_process_opens_the_log_in_mid_commit(self, path):
+        with closing(connect(path)) as db, db.transaction() as execute:
+            db.append(execute, chained("own", 1))
+            copy_folder(path)
+            assert "LogBusyError" in elsewhere(path, "", timeout=0)
+        assert threads_in(path) == ["own"]
+
+    def test_the_log_stops_once_a_newcomer_has_cut_its_shared_memory(self, path):
+        with closing(connect(path)) as db:
+            grow(db, "before", 1)
+            with open(f"{path}-shm", "ab") as shm:
+                shm.write(b"as if the WAL had once been long")
+            assert db.head("before")
+            copy_folder(path)
+            with meanwhile(path, "db.head('t')"), pytest.raises(ep.LogError, match="lost its"):
+                db.head("before")
+        assert threads_in(path) == ["before"]
 
     def test_a_transaction_does_not_commit_to_a_wal_that_is_gone(self, path):
         def load():
