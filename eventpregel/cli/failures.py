@@ -27,9 +27,13 @@ class Exit(IntEnum):
     PIPE_CLOSED = 141
 
 
+BAR: Final = "  | "
+"""Starts each further line of a text that may hold a log's line breaks, so none passes for ours."""
+
 # The library's messages give their cure in Python.
 _IN_A_SHELL: Final = {
     "forks=True": "--forks",
+    "force=True": "--force",
     "in the config: {'recursion_limit': 100}": "with --recursion-limit",
     "invoke it with None": "use `eventpregel resume`",
     "pass None as the input": "leave out --answer",
@@ -59,12 +63,11 @@ def without_passwords(text: str) -> str:
 def in_a_shell(message: str) -> str:
     for python, shell in _IN_A_SHELL.items():
         message = message.replace(python, shell)
-    return _ALLOW_HOSTS.sub(r"--allow-host \1", message)
+    return without_passwords(_ALLOW_HOSTS.sub(r"--allow-host \1", message))
 
 
 def fit_to_show(message: str) -> str:
-    message = in_a_shell(message)
-    return "\n".join(map(printable, without_passwords(message).split("\n")))
+    return f"\n{BAR}".join(map(printable, in_a_shell(message).rstrip("\n").split("\n")))
 
 
 def failure_of(error: Exception | SystemExit, code: Exit = Exit.MISTAKE) -> Failure:

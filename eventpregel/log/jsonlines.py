@@ -11,11 +11,12 @@ import orjson
 
 from eventpregel.core.errors import CorruptLogError, LogError
 from eventpregel.log import files
-from eventpregel.log.database import Database
+from eventpregel.log.database import FORMAT_VERSION, Database
 
 File: TypeAlias = str | os.PathLike[str] | IO[str]
 
-VERSION: Final = 1
+_VERSIONS: Final = {"export": FORMAT_VERSION, "seal": 1}
+"""The version that each kind of file is written in. Earlier ones are read too."""
 
 
 def line(**fields: object) -> str:
@@ -23,7 +24,7 @@ def line(**fields: object) -> str:
 
 
 def header(kind: str, **fields: object) -> str:
-    return line(format=f"eventpregel-{kind}", version=VERSION, **fields)
+    return line(format=f"eventpregel-{kind}", version=_VERSIONS[kind], **fields)
 
 
 def footer(kind: str, **fields: object) -> str:
@@ -54,9 +55,8 @@ def writing(database: Database, target: File) -> Iterator[Callable[[str], object
 def _replacing(path: str) -> Iterator[IO[str]]:
     temporary = os.path.join(os.path.dirname(path), f".eventpregel-{os.urandom(6).hex()}.tmp")
     try:
-        with open(temporary, "x", encoding="utf-8", newline="\n") as file:
-            with suppress(FileNotFoundError):
-                os.chmod(temporary, os.stat(path).st_mode)
+        with open(temporary, "x", encoding="utf-8", newline="\n", opener=files.private) as file:
+            files.copy_access(path, file.fileno())
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -88,10 +88,11 @@ class Reader:
                 f" {self._kind}. Check the path, and that the file is whole."
             )
         self.require(fields, version=int)
-        if fields["version"] != VERSION:
+        if not 1 <= fields["version"] <= (newest := _VERSIONS[self._kind]):
             raise LogError(
                 f"{self.name}, line {self.number}: this {self._kind} has format version"
-                f" {fields['version']}, and this eventpregel reads {VERSION}. Upgrade eventpregel."
+                f" {fields['version']}, and this eventpregel reads up to {newest}."
+                " Upgrade eventpregel."
             )
         return fields
 
@@ -156,7 +157,7 @@ class Reader:
 
 
 def _is_log(database: Database, path: files.Path) -> bool:
-    # Its own files first: `is_database` would open the lock file, and so drop the locks on it.
+    # Its own files first: `is_database` would open the lock file, and could drop the locks on it.
     is_own = os.path.realpath(path) in database.files or files.is_among(path, database.files)
     return is_own or files.is_database(path)
 
