@@ -74,6 +74,12 @@ def keyed_id(scope: str, name: str, key: str | None) -> str:
     return short_id(f"{'' if scope == HANDLER else scope}/{name}#{key}")
 
 
+def _may_have_acted(record: EffectRecord, call: Call) -> bool:
+    """An ordinary call may be made again once it has failed, or a retry has dropped it."""
+    is_void = record.failed or record.status == "forgotten"
+    return record.status != "suspended" and (call.kind == "at_most_once" or not is_void)
+
+
 class CallMatcher:
     """The claims of one attempt. `outer` is the matcher of the task that called its subgraph."""
 
@@ -87,7 +93,7 @@ class CallMatcher:
         # The unclaimed records, oldest first: by name, and by scope, name and digest.
         self._free: dict[str | tuple[str, str, str], dict[str, None]] = {}
         self._occurrences: dict[str, int] = {}
-        self._last_tries: dict[tuple[object, ...], str] = {}
+        self._failed: dict[tuple[str, str, str], list[str]] = {}  # and not yet tried again
         self._doubted: set[str] = set()  # the rivals over which this attempt has paused
         self._guessed: dict[tuple[str, str, str], list[str]] = {}  # claimed despite their hints
         self._misclaimed: set[str] = set()
@@ -136,7 +142,7 @@ class CallMatcher:
             for call in filter(claimed.__contains__, (*self.task.effects, *self.task.children)):
                 self._set_free(call)
             self._occurrences.clear()
-            self._last_tries = {key: c for key, c in self._last_tries.items() if c not in claimed}
+            self._failed = {what: ids for what, ids in self._failed.items() if what[0] != scope}
 
     def claim(self, call: Call) -> str:
         """The id of the record that the call repeats, or else a new one."""
@@ -206,25 +212,37 @@ class CallMatcher:
 
     # Evidence
 
-    def evidence(self, call: Call, strand: int) -> Evidence:
+    def evidence(self, call: Call) -> Evidence:
         """What the task, and the runs before it, hold about a call that has been claimed."""
-        if call.kind == "read_only":
-            return Evidence(self.task.effects.get(call.id), call.id in self.spoiled)
-        what = call.scope, call.name, call.key or call.digest, strand
-        tried = self.task.effects.get(self._last_tries.get(what, ""))
-        if (record := self.task.effects.get(call.id)) is not None:
-            self._last_tries[what] = call.id
+        record = self.task.effects.get(call.id)
+        if record is not None or call.kind == "read_only":
             return Evidence(record, call.id in self.spoiled)
-        if tried is not None and tried.status == "raised":
+        for other in self._failed.get((call.scope, call.name, call.key or call.digest), ()):
+            tried = self.task.effects[other]
             marks = {**call.traits, **call.hints}, {**(tried.traits or {}), **tried.hints}
-            if call.key is not None or not differences(*marks, self.thread.counters):
+            if not differences(*marks, (*self.thread.counters, AFTER)):
                 return Evidence(failed_try=tried)
         return Evidence(rival=self._rival(call), left=self.among(call, self.thread.left))
 
-    def note_start(self, call: Call, strand: int) -> None:
-        self.spoiled.discard(call.id)
-        self._last_tries[call.scope, call.name, call.key or call.digest, strand] = call.id
-        self.enter(call.id)
+    def note_outcome(self, call: str) -> None:
+        """The attempt has got this far with a call. A failure is open until the next try."""
+        effects = self.task.effects
+        record = effects[call]
+        what = record.scope, record.name, record.key or record.digest
+        key, earlier = record.idempotency_key, self._failed.pop(what, ())
+        failed = [other for other in earlier if effects[other].idempotency_key != key]
+        if record.status == "raised":
+            failed.append(call)
+        if failed:
+            self._failed[what] = failed
+
+    def has_passed_on_key(self, failed: EffectRecord) -> bool:
+        """Whether a later call, taken for its next try, has got through under its key."""
+        return any(
+            other.idempotency_key == failed.idempotency_key and other.status == "returned"
+            for other in self.task.effects.values()
+            if other is not failed
+        )
 
     def among(self, call: Call, left: Collection[EffectRecord]) -> EffectRecord | None:
         """The same call in a history that was left, unless a person has been asked about it."""
@@ -260,18 +278,20 @@ class CallMatcher:
 
     def _rivals(self, call: Call) -> Iterator[tuple[Self, str, EffectRecord]]:
         """Each with the matcher that would claim it, and the id under which."""
-        is_wary = call.kind == "at_most_once"
         for other in self.unclaimed(call.name):
             record = self.task.effects[other]
-            has_acted = is_wary or not (record.failed or record.status == "forgotten")
-            if has_acted and record.status != "suspended" and self._is_near(other, call):
+            as_now = record._replace(status="forgotten") if other in self.spoiled else record
+            if _may_have_acted(as_now, call) and self._is_near(other, call):
                 yield self, other, record
         matcher: Self | None = self
         while matcher is not None:  # A subgraph call that is not claimed has left its calls behind.
             for other in matcher.unclaimed(SUBGRAPHS):
                 if matcher._is_open(other):
                     changes = matcher.task.children[other].changes.values()
-                    yield from ((matcher, other, r) for r in changes if r.name == call.name)
+                    rivals = (
+                        r for r in changes if r.name == call.name and _may_have_acted(r, call)
+                    )
+                    yield from ((matcher, other, record) for record in rivals)
             matcher = matcher.outer
 
     def _is_open(self, call: str) -> bool:

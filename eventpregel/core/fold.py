@@ -194,15 +194,14 @@ def _tick(task: Task) -> int:
     return task.clock
 
 
-def _tell_callers(thread: Projection, frame: Frame, change: EffectRecord | None = None) -> None:
+def _tell_callers(thread: Projection, frame: Frame, change: EffectRecord) -> None:
     """The subgraph has acted. Its callers keep note of that, since its frame will be dropped."""
     while frame.caller:
         ns, task_id, call, _ = frame.caller
         frame = thread.frames[ns]
         task = frame.tasks[task_id]
         child = task.children[call] = task.children[call]._replace(acted=_tick(task))
-        if change is not None:
-            child.changes[change.idempotency_key] = change
+        child.changes[change.idempotency_key] = change._replace(value=None)
 
 
 def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
@@ -235,16 +234,18 @@ def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
 
 
 def _effect_finished(thread: Projection, event: ev.EffectFinished) -> None:
-    task = thread.frames[event.ns].tasks[event.task]
-    value = event.error
+    frame = thread.frames[event.ns]
+    task, value = frame.tasks[event.task], event.error
     if event.outcome == "returned":
         value = unpack(
             event.result, thread.recent, slot("result", event.node, event.name), event.lane
         )
     failed = event.failed or event.outcome == "raised"
-    task.effects[event.call] = task.effects[event.call]._replace(
+    record = task.effects[event.call] = task.effects[event.call]._replace(
         status=event.outcome, value=value, failed=failed, ended=_tick(task)
     )
+    if frame.caller and not record.read_only:
+        _tell_callers(thread, frame, record)
     if event.changed:
         thread.counters = sorted({*thread.counters, *event.changed})
     if event.origin == "replaced":
@@ -260,9 +261,8 @@ def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
     for stale in event.replaces:
         task.questions[stale] = task.questions[stale]._replace(status="replaced")
     value = unpack(event.value, thread.recent, slot("question", event.node), event.lane)
-    about = event.alone, thread.edits, event.response_schema, _tick(task)
+    about = event.alone, thread.edits, event.response_schema
     task.questions[event.id] = Question(event.id, event.scope, value, event.digest, *about)
-    _tell_callers(thread, frame)
     if not task.handling:
         task.error = None
 

@@ -31,7 +31,7 @@ def to_forget(task: Task, causes: Collection[str], scope: str = "") -> list[str]
 
 
 class _Progress:
-    """When the task last did what a retry cannot take back: asked, or changed something."""
+    """When the task last did what a retry cannot take back: a change, or a whole subgraph."""
 
     def __init__(self, task: Task) -> None:
         self._succeeded: dict[tuple[str, str], int] = {}
@@ -41,8 +41,7 @@ class _Progress:
                 moments[_what(record)] = record.began
             if not (record.failed or record.status == "forgotten"):
                 self._succeeded[_what(record)] = record.began
-        others = [question.began for question in task.questions.values()]
-        moments[None] = max([0, *others, *(child.acted for child in task.children.values())])
+        moments[None] = max((child.acted for child in task.children.values()), default=0)
         # Two are enough, since at most one of them is a try of any given call.
         self._latest = sorted(moments.items(), key=lambda item: item[1])[-2:]
         self.last = self._latest[-1][1]

@@ -69,7 +69,6 @@ class Question(NamedTuple):
     alone: bool
     edits: int  # of the thread, when it was last shown
     response_schema: Tree = None
-    began: int = 0  # by its task's clock
     status: Literal["open", "answered", "replaced"] = "open"
     answer: Tree = None
     answer_seed: str = ""  # of the branch on which it was answered
@@ -91,7 +90,7 @@ class Child(NamedTuple):
     edits: int  # of the thread, when it began
     changes: dict[str, EffectRecord]
     """Its calls that were not read only, at any depth, by idempotency key."""
-    acted: int = 0  # by its task's clock: when it last made such a call, asked, or finished
+    acted: int = 0  # by its task's clock: when it last made such a call, or finished
     ended: int = 0
     values: Mapping[str, Tree] | None = None
     escape: Sequence[Any] | None = None  # see Frame.escape
@@ -115,7 +114,7 @@ class Task:
     effects: dict[str, EffectRecord] = attrs.Factory(dict)
     questions: dict[str, Question] = attrs.Factory(dict)
     children: dict[str, Child] = attrs.Factory(dict)
-    clock: int = 0  # orders its calls and questions; offsets would not, as a fork's start anew
+    clock: int = 0  # orders its calls; offsets would not, as a fork's start anew
 
     @property
     def sent(self) -> bool:

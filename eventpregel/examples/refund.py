@@ -33,7 +33,7 @@ class Refund(TypedDict, total=False):
 # The outside world
 
 
-@effect
+@effect(read_only=True)
 def scripted_model(prompt: str) -> Any:
     """Stands in for a language model, with a fixed rule for each of this agent's prompts."""
     task, _, text = prompt.partition(": ")
@@ -47,7 +47,7 @@ def scripted_model(prompt: str) -> Any:
     return f"Thank you for writing. {text}"
 
 
-@effect
+@effect(read_only=True)
 def get_order(order_id: str) -> dict[str, Any]:
     time.sleep(0.03)
     if order_id not in ORDERS:
@@ -55,13 +55,13 @@ def get_order(order_id: str) -> dict[str, Any]:
     return ORDERS[order_id]
 
 
-@effect
+@effect(read_only=True)
 def get_policy(reason: str) -> dict[str, int]:
     time.sleep(0.02)
     return POLICIES[reason]
 
 
-@effect
+@effect(read_only=True)
 def get_refunds(order_id: str) -> int:
     time.sleep(0.04)
     return EARLIER_REFUNDS.get(order_id, 0)

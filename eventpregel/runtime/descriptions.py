@@ -12,6 +12,7 @@ from eventpregel.core.call_matcher import differences, keyed_id
 from eventpregel.core.calls import CREDENTIALS, Call, Kind
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import UnstorableValueError
+from eventpregel.core.events import EMPTY
 from eventpregel.core.secrets import fingerprint, hide_credentials
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.origins import place_of
@@ -69,6 +70,7 @@ class Effect:
     kind: Kind = "ordinary"
     origin: str | None = None  # which function it is, if the name is only its default
     function: Any = None  # None for a model, a tool, a request or a store's method
+    defaults: Mapping[str, Any] = EMPTY
     is_closure: bool = False
     is_data: bool = False  # its arguments are kept whole, as state is
 
@@ -131,16 +133,11 @@ class Effect:
     def _encoded_defaults(self, codec: Codec, given: Collection[str]) -> dict[str, Tree]:
         """A default that cannot be stored, such as a sentinel, is the same in every call."""
         trees = {}
-        for name, value in self._defaults.items():
+        for name, value in self._split(self.defaults)[0].items() if self.defaults else ():
             if name not in given:
                 with suppress(UnstorableValueError):
                     trees[name] = codec.encode(value)
         return trees
-
-    @functools.cached_property
-    def _defaults(self) -> dict[str, Any]:
-        parameters = self.signature.parameters.values() if self.signature else ()
-        return self._split({p.name: p.default for p in parameters if p.default is not p.empty})[0]
 
     def _traits(self, args: Sequence[Any]) -> Traits:
         found = traits_of(self.name, self.function, self._receiver(args))
@@ -250,11 +247,17 @@ def describe(function: Callable[..., Any], name: str | None, **options: Any) -> 
             "A partial has no name, and its bound arguments are not logged. Give it a name= that"
             " says what they are, or mark the function itself and bind the arguments afterwards."
         )
-    options |= {"function": function, "is_closure": is_closure(function)}
+    parameters = signature.parameters if signature else {}
+    # As they are now: a function may keep a tally or a cache in a default of its own.
+    defaults = {
+        p.name: p.default.copy() if type(p.default) in (list, dict, set) else p.default
+        for p in parameters.values()
+        if p.default is not p.empty
+    }
+    options |= {"function": function, "defaults": defaults, "is_closure": is_closure(function)}
     effect = Effect(
         name or label, signature, origin=None if name else place_of(function), **options
     )
-    parameters = signature.parameters if signature else {}
     is_open = not signature or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if not is_open and (unknown := [n for n in effect.ignore if n not in (*parameters, *SELF)]):
         raise TypeError(f"{label} has no argument {unknown[0]!r} to ignore: {list(parameters)}.")

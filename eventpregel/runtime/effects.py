@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar, overload
 
 from eventpregel.core import calls
@@ -30,6 +30,21 @@ def recording_scope() -> Scope | None:
     if scope.recorder.is_replay:
         raise Unrecorded  # A router of an edit: there is nothing to serve its call from.
     return None
+
+
+def unrecorded(name: str, kind: calls.Kind) -> AbstractContextManager[None]:
+    """Surrounds a call that no event can record, such as a router's during an edit."""
+    scope = CURRENT.get()
+    if scope is None or not scope.is_isolated or scope.recorder.is_replay:
+        return nullcontext()
+    if kind != "read_only":
+        scope.abort(
+            LiveCallError(
+                f"An edit of an experiment has a router call {name}(), and cannot pause to ask"
+                " about that. Mark the call read_only=True, or move it into a node."
+            )
+        )
+    return Scope(scope.attempt, scope.recorder, scope.path, may_reach_out=True).entered()
 
 
 def unwrap(scope: Scope, call: calls.Call, recorded: RecordedResult) -> Any:
@@ -121,7 +136,8 @@ def _wrap(function: Callable[..., Any], spec: Effect) -> Callable[..., Any]:
     def flow(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flow[Any]:
         scope = recording_scope()
         if scope is None:
-            return (yield Call(functools.partial(function, *args, **kwargs)))
+            with unrecorded(spec.name, spec.kind):
+                return (yield Call(functools.partial(function, *args, **kwargs)))
         call = spec.call(scope, args, kwargs)
 
         def body(logged: calls.Call) -> Any:

@@ -16,7 +16,7 @@ from eventpregel.runtime.flow import Call, Flow, Join, Request, adrive, call_on,
 from eventpregel.runtime.policies import TimeoutPolicy
 from eventpregel.runtime.scope import CURRENT
 
-_PATIENCE: Final = 30.0
+_PATIENCE: Final = 10.0
 """Seconds to wait for a paused node's other coroutines, one of which may run for ever."""
 
 

@@ -85,7 +85,7 @@ class CallRecorder:
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         with self.writer.lock:
-            seen = self.calls.evidence(call, position.strand)
+            seen = self.calls.evidence(call)
             if isinstance(decide(call, seen), Serve):
                 return self.serve(call.id)
             self._check_may_go_on(call)
@@ -100,6 +100,7 @@ class CallRecorder:
         record = self.task.effects[call]
         assert record.settled
         self.calls.served.add(call)
+        self.calls.note_outcome(call)
         return RecordedResult(record.settled, record.value, record.starts)
 
     def _check_may_go_on(self, call: Call) -> None:
@@ -187,7 +188,12 @@ class CallRecorder:
     ) -> StartedCall:
         record = self.task.effects.get(call.id)
         earlier = record or repeats
-        if earlier is None or (earlier.fresh_on_retry and earlier.status == "forgotten"):
+        is_dropped = earlier and earlier.fresh_on_retry and earlier.status == "forgotten"
+        if (
+            earlier is None
+            or is_dropped
+            or (earlier.failed and self.calls.has_passed_on_key(earlier))
+        ):
             stem = call.id if call.key is None else keyed_id(call.scope, call.name, call.key)
             starts = record.starts if record else 0
             key = uuid_text(f"{self.writer.thread.seed}/{self.task.id}/{stem}/{starts}")
@@ -214,7 +220,8 @@ class CallRecorder:
                 lane=lane,
             )
         )
-        self.calls.note_start(call, position.strand)
+        self.calls.spoiled.discard(call.id)
+        self.calls.note_outcome(call.id)
         self.enter(call.id)
         return StartedCall(call, key, time.perf_counter())
 
@@ -243,6 +250,7 @@ class CallRecorder:
                     lane=lane,
                 )
             )
+            self.calls.note_outcome(call.id)
         yield Commit(self.writer)
 
     def check_open(self, too_late: bool = False) -> None:
@@ -251,6 +259,7 @@ class CallRecorder:
             raise RuntimeError(
                 f"A call outlived its task, {self.task.node!r}, and cannot be logged."
                 " Wait for the threads and coroutines that a node starts before it returns."
+                " Start a thread that serves many tasks with daemon=True."
             )
 
     def retry(self, scope: str, causes: Collection[str]) -> None:

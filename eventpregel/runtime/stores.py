@@ -178,7 +178,7 @@ class RecordedStore(Injected):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`, by which a tool checks the store that it is given."""
-        return type(self._store)
+        return _target(self).__class__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_target(self), name)

@@ -37,8 +37,8 @@ def test_each_call_is_made_once_and_logged_with_its_arguments(run, log):
     app = pausing(lambda: [fetch("A"), fetch("A"), fetch("B", full=True)]).compile(log)
     assert twice(run, app) == [1, 2, 3]
     assert [(event.name, event.args) for event in events(log, "effect_started")] == [
-        ("fetch", {"order": "A"}),
-        ("fetch", {"order": "A"}),
+        ("fetch", {"order": "A", "full": False}),
+        ("fetch", {"order": "A", "full": False}),
         ("fetch", {"order": "B", "full": True}),
     ]
 

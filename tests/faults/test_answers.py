@@ -157,11 +157,40 @@ def test_an_unbound_question_takes_the_answer(way, log):
     assert way.run(app, Command(resume="yes"))["out"] == (11, "yes")
 
 
-def test_an_edit_frees_the_answer_from_the_question(flat, log):
-    app = chain(lambda state: {"out": (state["value"], interrupt(state["value"]))}).compile(log)
+def showing_the_value(log):
+    return chain(lambda state: {"out": (state["value"], interrupt(state["value"]))}).compile(log)
+
+
+@pytest.mark.parametrize("by_id", [False, True], ids=["without an id", "by its id"])
+def test_an_answer_does_not_outlive_an_edit_of_its_question(flat, log, by_id):
+    app = showing_the_value(log)
+    [shown] = flat.run(app, {"value": 10})["__interrupt__"]
+    app.update_state(T, {"value": 9000})
+    result = flat.run(app, Command(resume={shown.id: "yes"} if by_id else "yes"))
+    assert ("out" in result, list(questions(result))) == (False, [9000])
+    assert flat.run(app, Command(resume="no"))["out"] == (9000, "no")
+    assert app.replay(log, "t").ok
+
+
+def test_an_answer_may_bring_its_own_edit(flat, log):
+    app = showing_the_value(log)
     flat.run(app, {"value": 10})
-    app.update_state(T, {"value": 5})
-    assert flat.run(app, Command(resume="yes"))["out"] == (5, "yes")
+    assert flat.run(app, Command(resume="yes", update={"value": 5}))["out"] == (5, "yes")
+    assert app.replay(log, "t").ok
+
+
+def test_an_answer_with_an_edit_does_not_cover_an_earlier_edit(flat, log):
+    app = showing_the_value(log)
+    flat.run(app, {"value": 10})
+    app.update_state(T, {"value": 9000})
+    assert list(questions(flat.run(app, Command(resume="yes", update={"items": [1]})))) == [9000]
+
+
+def test_an_answer_with_an_edit_does_not_cover_a_later_edit(flat, log):
+    app = chain(lambda state: {"out": [interrupt(state["value"]), interrupt("sure?")]}).compile(log)
+    flat.run(app, {"value": 10})
+    flat.run(app, Command(resume="yes", update={"value": 5}))
+    assert list(questions(flat.run(app, Command(resume="yes", update={"value": 9000})))) == [9000]
 
 
 async def on_coroutines(state):

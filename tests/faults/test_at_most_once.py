@@ -106,7 +106,7 @@ def test_other_arguments_pause(way, log, bank, pay, first_call):
 
 
 def test_other_arguments_pause_inside_another_effect_too(way, log, bank, pay):
-    amounts, checkout = iter([10, 11]), task(lambda amount: pay(amount))
+    amounts, checkout = iter([10, 11]), task(read_only=True)(lambda amount: pay(amount))
 
     def node(state):
         return {"out": (checkout(next(amounts)).result(), interrupt("go on?"))}
@@ -130,11 +130,13 @@ def test_a_crash_in_a_call_that_was_allowed_asks_again(way, log, bank, pay):
     assert bank.calls == [10, 11]
 
 
-def test_other_arguments_after_an_edit_are_meant(flat, log, bank, pay):
+def test_other_arguments_after_an_edit_are_asked_about_too(flat, log, bank, pay):
     app = chain(lambda state: {"out": (pay(state["value"]), interrupt("go on?"))}).compile(log)
     flat.run(app, {"value": 10})
     app.update_state(T, {"value": 11})
-    assert flat.run(app, Command(resume=True))["out"] == ("receipt 2", True)
+    doubt(flat.run(app, Command(resume=True)))
+    assert bank.calls == [10]
+    assert flat.run(app, Command(resume="call"))["out"] == ("receipt 2", True)
 
 
 def test_a_series_of_payments_goes_on_without_a_question(way, log, bank, pay):

@@ -117,6 +117,22 @@ def test_a_retry_may_turn_to_another_graph_of_the_same_shape(log, bank):
     assert app.invoke({}, T)["out"] == "receipt 2"
 
 
+@pytest.mark.parametrize("nested", [False, True], ids=["root", "subgraph"])
+def test_a_key_that_holds_a_value_cannot_vanish_under_a_paused_thread(log, bank, nested):
+    def deploy(key):
+        state, pay = TypedDict("Order", {key: int, "out": str}, total=False), ep.effect(bank.pay)
+        builder = chain(lambda s: {"out": ep.interrupt("pay?") and pay(s.get(key, 0))}, state=state)
+        inner = builder.compile()
+        return (chain(lambda _: inner.invoke({"amount": 40})) if nested else builder).compile(log)
+
+    deploy("amount").invoke({"amount": 40} if not nested else {}, T)
+    with pytest.raises(ep.GraphChangedError, match="'amount'"):
+        deploy("cents").invoke(YES, T)
+    assert bank.calls == []
+    deploy("amount").invoke(None if nested else YES, T)
+    assert bank.calls == [40]
+
+
 def test_a_finished_write_to_a_key_that_has_gone_is_not_dropped_unasked(log):
     def deploy(key):
         state = TypedDict("Shop", {key: str, "items": list}, total=False)
@@ -124,7 +140,7 @@ def test_a_finished_write_to_a_key_that_has_gone_is_not_dropped_unasked(log):
 
     deploy("receipt").invoke({}, T)
     app = deploy("receipt_id")
-    with pytest.raises(ep.GraphChangedError, match="a finished task's write to 'receipt'"):
+    with pytest.raises(ep.GraphChangedError, match="a value for the key 'receipt'"):
         app.invoke(YES, T)
     log.fork("t", into="kept")
     assert (

@@ -24,12 +24,14 @@ def in_turns(checkout, order):
     """A node that checks out 10 and 20 concurrently. They get their turns as `order` says."""
 
     async def node(state):
-        done = []
+        ended = []
 
         async def one(amount):
-            await soon(lambda: len(done) == order.index(amount))
-            done.append((await checkout.ainvoke({"value": amount}))["out"])
-            return done[-1]
+            await soon(lambda: len(ended) == order.index(amount))
+            try:
+                return (await checkout.ainvoke({"value": amount}))["out"]
+            finally:
+                ended.append(amount)
 
         results = await asyncio.gather(*map(one, sorted(order)))
         return {"out": results, "value": interrupt("go on?")}

@@ -287,7 +287,7 @@ def test_a_fork_inherits_the_key_of_a_call_in_flight_and_no_other(way, log, bank
     pay = effect(bank.pay)
     app = way.compile(chain(lambda state: {"out": [pay(10), pay(20), pay(30)]}), log)
     way.run(app, {})
-    log.fork("t", at=events(log, "effect_started")[1].offset, into="fork")
+    log.fork("t", at=events(log, "effect_started")[1].offset, into="fork", live=True)
     assert way.run(app, None, on("fork"))["out"] == ["receipt 1", "receipt 4", "receipt 5"]
     assert bank.keys[3] == bank.keys[1]
     assert len(set(bank.keys)) == 4

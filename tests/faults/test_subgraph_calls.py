@@ -8,14 +8,24 @@ import pytest
 from eventpregel import (
     START,
     Command,
-    GraphWarning,
+    GraphChangedError,
     InvalidUpdateError,
     StateGraph,
     effect,
     interrupt,
     task,
 )
-from tests.faults.support import AT_ONCE, State, T, chain, failing, marker, prefixes, soon
+from tests.faults.support import (
+    AT_ONCE,
+    State,
+    T,
+    chain,
+    failing,
+    marker,
+    prefixes,
+    questions,
+    soon,
+)
 
 
 def paying(bank, *, asks=False):
@@ -43,8 +53,7 @@ def test_an_edit_that_adds_a_payee_pays_that_one_and_no_other(log, bank):
     app = pays_each(paying(bank)).compile(log)
     app.invoke({"value": ["ann", "bob"]}, T)
     app.update_state(T, {"value": ["cy", "ann", "bob"]})
-    with pytest.warns(GraphWarning, match="runs anew"):
-        assert app.invoke(Command(resume=True), T)["out"] == ["cy", "ann", "bob"]
+    assert app.invoke(Command(resume=True), T)["out"] == ["cy", "ann", "bob"]
     assert bank.calls == ["ann", "bob", "cy"]
     assert app.replay(log, "t").ok
 
@@ -57,78 +66,74 @@ def test_a_retry_that_reads_the_unpaid_rows_again(log, bank):
             assert inner.invoke({"value": payee})["out"][0] == payee
             fail()
 
-    with pytest.warns(GraphWarning, match="runs anew"):
-        chain(node, retry_policy=AT_ONCE).compile(log).invoke({}, T)
+    app = chain(node, retry_policy=AT_ONCE).compile(log)
+    [doubt] = app.invoke({}, T)["__interrupt__"]
+    assert (doubt.value["args"], doubt.value["earlier_args"]) == (
+        {"amount": "bob"},
+        {"amount": "ann"},
+    )
+    app.invoke(Command(resume="call"), T)
     assert bank.calls == ["ann", "bob"]
 
 
-@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
-def test_a_paused_subgraph_goes_on_after_an_edit_and_then_through_any_crash(log, bank):
-    builder = pays_each(paying(bank, asks=True))
-    app = builder.compile(log)
+def test_a_paused_subgraph_is_not_given_to_another_input(log, bank):
+    app = pays_each(paying(bank, asks=True)).compile(log)
     app.invoke({"value": ["ann"]}, T)
     app.update_state(T, {"value": ["anne"]})
-    with pytest.warns(GraphWarning, match="goes on with the input that it had"):
-        app.invoke(Command(resume=True), T)
-    assert app.invoke(Command(resume=True), T)["out"] == ["ann"]
+    assert list(questions(app.invoke(None, T))) == ["anne"]
+    app.invoke(Command(resume=True), T)
+    assert app.invoke(Command(resume=True), T)["out"] == ["anne"]
+    assert bank.calls == ["ann", "anne"]
     assert app.replay(log, "t").ok
-    for cut in prefixes(log):
-        if any(event.kind == "interrupt_answered" for event in cut.events("t")):
-            builder.compile(cut).invoke(None, T)
+
+
+def test_a_subgraph_that_starts_anew_asks_before_it_repeats_a_call(log, bank):
+    inner = paying(bank, asks=True)
+    app = chain(lambda state: {"out": inner.invoke(state)["out"]}).compile(log)
+    app.invoke({"value": "ann"}, T)
+    [doubt] = app.invoke(Command(resume=True, update={"items": ["a note"]}), T)["__interrupt__"]
+    assert (doubt.value["effect"], bank.calls) == ("pay", ["ann"])
+    app.invoke(Command(resume={"result": "receipt 1"}), T)
+    assert app.invoke(Command(resume=True), T)["out"] == ("ann", "receipt 1")
     assert bank.calls == ["ann"]
 
 
-@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
-@pytest.mark.parametrize("order", [["ann", "cy"], ["cy", "ann"]], ids="-".join)
-def test_a_paused_call_that_is_pushed_back_is_an_error_with_a_cure(log, bank, order):
+def test_a_paused_call_that_is_pushed_back_keeps_its_answer(log, bank):
     app = pays_each(paying(bank, asks=True)).compile(log)
     app.invoke({"value": ["ann"]}, T)
     app.update_state(T, {"value": ["cy", "ann"]})
-    with pytest.raises(InvalidUpdateError, match="Invoke the thread with None"):
-        app.invoke(Command(resume=True), T)
-    if order != ["cy", "ann"]:
-        app.update_state(T, {"value": order})
-    app.invoke(None, T)
-    app.invoke(Command(resume=True), T)
-    assert app.invoke(Command(resume=True), T)["out"] == order
+    assert list(questions(app.invoke(Command(resume=True), T))) == ["cy"]
+    assert list(questions(app.invoke(Command(resume=True), T))) == ["close?"]
+    assert app.invoke(Command(resume=True), T)["out"] == ["cy", "ann"]
     assert bank.calls == ["ann", "cy"]
 
 
-@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
-def test_subgraphs_that_ask_get_through_though_their_input_varies(log, bank):
-    inner, attempts = paying(bank, asks=True), []
+@pytest.mark.parametrize("beside", [False, True], ids=["in the node", "beside it"])
+def test_an_input_that_varies_is_an_error_with_a_cure_and_repeats_nothing(log, bank, beside):
+    inner, attempts = paying(bank, asks=True), iter(range(9))
 
-    def node(state):
-        attempts.append(True)
-        for payee in "ann", "bob":
-            inner.invoke({"value": payee, "items": [len(attempts)]})
+    async def node(state):
+        call = inner.ainvoke({"value": "ann", "items": [next(attempts)]})
+        return await (asyncio.create_task(call) if beside else call)
 
     app = chain(node).compile(log)
-    for given in {}, Command(resume=True), Command(resume=True):
-        app.invoke(given, T)
-    assert (app.get_state(T).next, bank.calls) == ((), ["ann", "bob"])
+    asyncio.run(app.ainvoke({}, T))
+    with pytest.raises(GraphChangedError, match="take whatever varies from an @effect"):
+        asyncio.run(app.ainvoke(Command(resume=True), T))
+    assert bank.calls == ["ann"]
 
 
-@pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
-def test_a_paused_call_is_reached_past_a_finished_one_that_runs_anew(log, bank):
-    pay, attempts = effect(bank.pay), []
-
-    def settle(state):
-        pay(state["value"])
-        if state["value"] == "bob":
-            interrupt("send a receipt?")
-
-    inner = chain(settle).compile()
+def test_a_finished_subgraph_whose_input_varies_does_not_pay_again(log, bank):
+    inner, attempts = paying(bank), iter(range(9))
 
     def node(state):
-        attempts.append(True)
-        for payee in "ann", "bob":
-            inner.invoke({"value": payee, "items": [len(attempts)]})
+        inner.invoke({"value": "ann", "items": [next(attempts)]})
+        interrupt("send a receipt?")
 
     app = chain(node).compile(log)
     app.invoke({}, T)
-    app.invoke(Command(resume=True), T)
-    assert (app.get_state(T).next, bank.calls) == ((), ["ann", "bob", "ann"])
+    [doubt] = app.invoke(Command(resume=True), T)["__interrupt__"]
+    assert (doubt.value["effect"], bank.calls) == ("pay", ["ann"])
 
 
 def graph_of(node, label, checkpointer=None, **options):
@@ -138,12 +143,14 @@ def graph_of(node, label, checkpointer=None, **options):
 
 def side_by_side(graphs, order):
     async def node(state):
-        done = []
+        ended = []
 
         async def one(name):
-            await soon(lambda: len(done) == order.index(name))
-            done.append((await graphs[name].ainvoke({"value": 5}))["out"])
-            return done[-1]
+            await soon(lambda: len(ended) == order.index(name))
+            try:
+                return (await graphs[name].ainvoke({"value": 5}))["out"]
+            finally:
+                ended.append(name)
 
         results = await asyncio.gather(*map(one, sorted(order)))
         return {"out": results, "items": [interrupt("close?")]}
@@ -251,9 +258,7 @@ def test_a_call_that_overtakes_a_paused_one_does_not_leave_the_thread_stuck(log,
     app = chain(node).compile(log)
     asyncio.run(app.ainvoke({}, T))
     order.insert(0, "bob")
-    with pytest.warns(GraphWarning), pytest.raises(InvalidUpdateError, match="with None"):
-        asyncio.run(app.ainvoke(Command(resume=True), T))
-    paused = asyncio.run(app.ainvoke(None, T))
+    paused = asyncio.run(app.ainvoke(Command(resume=True), T))
     assert [question.value for question in paused["__interrupt__"]] == ["bob"]
     assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ["ann", "bob"]
     assert bank.calls == ["ann", "bob"]
@@ -307,19 +312,6 @@ def fail_in(fail):
     return confirm
 
 
-def test_a_lone_call_beside_its_node_goes_on_though_its_input_varies(log, bank):
-    inner, attempts = paying(bank, asks=True), iter(range(9))
-
-    async def node(state):
-        return await asyncio.create_task(inner.ainvoke({"value": "ann", "items": [next(attempts)]}))
-
-    app = chain(node).compile(log)
-    asyncio.run(app.ainvoke({}, T))
-    with pytest.warns(GraphWarning, match="goes on with the input that it had"):
-        assert asyncio.run(app.ainvoke(Command(resume=True), T))["out"] == ("ann", "receipt 1")
-    assert bank.calls == ["ann"]
-
-
 def test_a_served_error_on_which_nothing_rests_does_not_stick(log):
     inner = chain(fail_in(failing(ConnectionError()))).compile()
 
@@ -337,7 +329,7 @@ def test_a_served_error_on_which_nothing_rests_does_not_stick(log):
 
 
 @pytest.mark.filterwarnings("ignore::eventpregel.GraphWarning")
-def test_a_wrong_takeover_is_undone_though_the_subgraph_then_failed(log):
+def test_a_paused_call_that_is_pushed_back_gets_its_own_error(log):
     fail = failing(ConnectionError())
     inner = chain(
         lambda state: {"out": state["value"] == "cy" or (interrupt("?") and fail())}
@@ -352,9 +344,7 @@ def test_a_wrong_takeover_is_undone_though_the_subgraph_then_failed(log):
 
     app = chain(node).compile(log)
     app.invoke({"value": ["ann"]}, T)
-    with pytest.raises(InvalidUpdateError, match="with None"):
-        app.invoke(Command(resume=True, update={"value": ["cy", "ann"]}), T)
-    assert app.invoke(None, T)["out"] == ["cy", "ann"]
+    assert app.invoke(Command(resume=True, update={"value": ["cy", "ann"]}), T)["out"] == ["cy"]
 
 
 @pytest.mark.filterwarnings("error::eventpregel.GraphWarning")

@@ -1,6 +1,8 @@
 """The graphs behind the golden logs. Their paused threads are resumed, so these must not change."""
 
+import itertools
 import operator
+import threading
 from contextlib import suppress
 from typing import Annotated, Any, TypedDict
 
@@ -264,3 +266,31 @@ def payees():
     return sequence(
         each=lambda s: {"items": [inner.invoke({"value": v})["text"] for v in s["value"]]}
     )
+
+
+def doubts():
+    """A receiver that counts, a failed request, an unstorable result and an argument that drifts."""
+    import httpx
+
+    attempts = itertools.count()
+    client = record_client(
+        httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(503)))
+    )
+
+    class Safe:
+        def __init__(self):
+            self.name, self.uses = "front", 0
+
+        @effect
+        def lock(self, api_key):
+            self.uses += 1
+            return threading.Lock()
+
+    note = effect(lambda attempt: attempt, name="note")
+
+    def node(state):
+        client.post("http://127.0.0.1/orders")
+        note(next(attempts) > 1)
+        return {"items": [Safe().lock("made-up-key")]}
+
+    return StateGraph(State).add_node(node).add_edge(START, "node")

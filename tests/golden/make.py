@@ -6,7 +6,6 @@ format gains a kind, a field or a tag, exercise it here and write a new folder b
 
 import json
 import sys
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +14,8 @@ from eventpregel import (
     Command,
     EventLog,
     InMemoryStore,
-    InvalidUpdateError,
     QuestionChangedError,
+    UnstorableValueError,
     WhatIf,
 )
 from tests.golden import graphs
@@ -71,19 +70,19 @@ def write_edits(log):
     app.invoke(None, config)
 
 
-def write_takeover(log):
-    app, config = graphs.payments([]).compile(log), on("takeover")
-    app.invoke({"value": "before"}, config)
-    app.update_state(config, {"value": "after"})
-    app.invoke(Command(resume="one"), config)
-
-
-def write_reclaimed(log):
-    app, config = graphs.payees().compile(log), on("reclaimed")
+def write_displaced(log):
+    app, config = graphs.payees().compile(log), on("displaced")
     app.invoke({"value": ["ann"]}, config)
-    with suppress(InvalidUpdateError), warnings.catch_warnings(action="ignore"):
-        app.invoke(Command(resume="yes", update={"value": ["cy", "ann"]}), config)
-    app.invoke(None, config)
+    app.invoke(Command(resume="yes", update={"value": ["cy", "ann"]}), config)
+
+
+def write_doubts(log):
+    app, config = graphs.doubts().compile(log), on("doubts")
+    with suppress(UnstorableValueError):
+        app.invoke({}, config)
+    for given in None, Command(resume={"result": "locked by hand"}), Command(resume="call"):
+        app.invoke(given, config)
+    log.fork("doubts", into="live fork", live=True)
 
 
 def write_lanes(log):
@@ -119,15 +118,15 @@ def write(log):
         write_deltas,
         write_failures,
         write_edits,
-        write_takeover,
-        write_reclaimed,
+        write_displaced,
+        write_doubts,
         write_lanes,
         write_payments,
         write_outside,
     ):
         part(log)
     log.fork("deleted", into="deleted too")
-    log.delete_thread("deleted", forks=True)
+    log.delete_thread("deleted", forks=True, actor="ops", reason="the customer asked")
 
 
 def main(folder):

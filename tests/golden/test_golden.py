@@ -186,4 +186,5 @@ def test_the_golden_logs_hold_the_whole_format():
 
 def test_the_script_still_writes_the_whole_format(tmp_path):
     main(tmp_path / "new")
-    assert set(the_format()) - held_by([tmp_path / "new"]) == set()
+    only_format_1 = {"run_started.takes_over", "task_failed.reclaimed"}
+    assert set(the_format()) - held_by([tmp_path / "new"]) == only_format_1

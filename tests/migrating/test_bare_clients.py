@@ -229,12 +229,13 @@ def test_one_servers_success_does_not_stand_for_anothers(client, server, other, 
     rig.replays_without(server)
 
 
-def test_a_resume_that_turns_to_another_server_calls_it(client, server, other, rig):
+def test_a_resume_that_turns_to_another_server_asks_and_then_calls_it(client, server, other, rig):
     server.will(as_json({"on": "staging"}))
     other.will(as_json({"on": "prod"}))
     rig.run(lambda: [client.post("/deploy").json(), interrupt("ok?")])
     rig.build(lambda: [client.post(f"{other.url}/deploy").json(), interrupt("ok?")])
-    assert rig.invoke(Command(resume=1)) == [{"on": "prod"}, 1]
+    assert rig.invoke(Command(resume=1)) is None
+    assert rig.invoke(Command(resume="call")) == [{"on": "prod"}, 1]
 
 
 @pytest.mark.parametrize("goes_on", [True, False])
@@ -359,19 +360,28 @@ def test_a_post_that_failed_over_is_not_made_on_both_servers(client, server, oth
     assert (len(server.requests), len(other.requests)) == (1, 1)
 
 
-def test_a_request_that_was_never_sent_is_tried_again_whatever_followed(httpx, rig):
-    refuse, alert = failing(httpx.ConnectError("refused")), effect(lambda: None)
-    transport = httpx.MockTransport(lambda request: refuse() or httpx.Response(201))
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_failed_request_is_tried_again_unless_the_node_went_on(httpx, rig, falls_back):
+    refuse, crash, sent = failing(httpx.ConnectError("refused")), failing(OSError()), []
+
+    def serve(request):
+        refuse()
+        sent.append(request.url.path)
+        return httpx.Response(201)
+
+    transport = httpx.MockTransport(serve)
     client = record_client(httpx.Client(transport=transport, base_url="http://127.0.0.1"))
 
     def node():
         try:
-            return client.post("/orders").status_code
+            client.post("/card")
         except httpx.ConnectError:
-            alert()
-        raise RuntimeError("no order")
+            if falls_back:
+                client.post("/wire")
+        crash()
 
-    assert rig.run(node, retry_policy=AT_ONCE) == 201
+    rig.run(node, retry_policy=AT_ONCE)
+    assert sent == ["/wire" if falls_back else "/card"]
 
 
 @pytest.mark.filterwarnings("error::eventpregel.GraphWarning")

@@ -349,12 +349,13 @@ def error_handler(b):
     return "__error_handler__a" in builder.compile().get_graph().nodes
 
 
-@differs(1, 2)
+@differs(1, "it asks")
 def task_identity(b):
     numbers, echo = iter([1, 2]), b.task(name="echo")(lambda n: n)
     flow = b.entrypoint(b.checkpointer)(lambda _: (echo(next(numbers)).result(), b.interrupt(0))[0])
     flow.invoke(1, T)
-    return b.resume(flow, "yes")
+    result = b.resume(flow, "yes")
+    return "it asks" if isinstance(result, dict) and "__interrupt__" in result else result
 
 
 @differs(0, 2)

@@ -20,7 +20,7 @@ def state_with(reducer):
 
 
 def shop(calls, log=None, *, prompt="price of", reducer=add, **swapped):
-    @effect
+    @effect(read_only=True)
     def quote(prompt):
         calls.append(prompt)
         return 40

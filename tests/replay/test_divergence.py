@@ -108,7 +108,9 @@ def test_turns_edits_rewinds_and_forks_replay(tmp_path):
     app.update_state(THREAD, {"price": 5})
     log.fork("t", into="f")
     fork = {"configurable": {"thread_id": "f"}}
-    assert app.invoke(Command(resume="yes"), fork)["notes"][-1] == "receipt 5"
+    for given in None, Command(resume="yes"):
+        app.invoke(given, fork)
+    assert app.invoke(Command(resume="call"), fork)["notes"][-1] == "receipt 5"
     log.export("f", tmp_path / "f.jsonl")
     assert shop([]).replay(tmp_path / "f.jsonl").ok
     changed = shop([], pay=lambda q, c: lambda s: {"notes": [c(40)]})

@@ -24,6 +24,8 @@ from tests.replay.shop import (
     state_with,
 )
 
+CALL = Command(resume="call")
+
 
 def forked(kind="versions_bumped", node=None):
     log = recorded()
@@ -52,10 +54,12 @@ def test_a_refused_call_is_not_made_and_the_fork_can_go_on():
     calls = []
     app = shop(calls, forked("interrupt_raised"))
     app.update_state(FORK, {"price": 9})
+    app.invoke(None, FORK)
     with pytest.raises(LiveCallError, match=r"charge\(\{amount: 9\}\)"):
         app.invoke(Command(resume="yes"), FORK, what_if=WhatIf(allow_live=False))
     assert calls == []
-    assert app.invoke(None, FORK)["notes"][-1] == "receipt 9"
+    assert app.invoke(None, FORK)["__interrupt__"][0].value["args"] == {"amount": 9}
+    assert app.invoke(CALL, FORK)["notes"][-1] == "receipt 9"
 
 
 def test_each_result_is_reused_once():
@@ -73,14 +77,28 @@ def test_a_fork_of_a_fork_reuses_from_further_back():
     assert calls == []
 
 
-def test_a_rewind_reuses_the_branch_it_left():
+def test_a_rewind_of_a_real_thread_is_no_what_if():
     calls = []
     app = shop(calls, recorded())
-    before = next(s for s in app.get_state_history(THREAD) if s.next == ("pay",))
-    app.invoke(None, before.config, what_if=WhatIf(allow_live=False))
-    assert calls == []
-    app.invoke(None, before.config)
+    before, history = before_paying(app, THREAD), list(app.checkpointer.events("t"))
+    with pytest.raises(ValueError, match="what_if is for a fork"):
+        app.invoke(None, before, what_if=WhatIf(allow_live=False))
+    assert (calls, len(list(app.checkpointer.events("t")))) == ([], len(history))
+    app.invoke(None, before)
     assert calls == [40]
+
+
+def before_paying(app, config):
+    return next(s for s in app.get_state_history(config) if s.next == ("pay",)).config
+
+
+def test_an_experiment_that_is_rewound_past_its_cut_is_still_one():
+    calls, log = [], recorded()
+    log.fork("t", into="f")
+    app = shop(calls, log)
+    assert app.invoke(None, before_paying(app, FORK))["notes"][-1] == "receipt 40"
+    app.invoke(Command(update={"price": 1}), before_paying(app, FORK))
+    assert calls == []
 
 
 @pytest.mark.parametrize("kind", ["effect_started", "effect_finished"])
@@ -118,7 +136,8 @@ def test_a_call_with_another_key_is_not_reused():
     charge = effect(lambda item: f"paid {item}", key=lambda item: item, ignore=["item"])
     builder = nodes((START, "a"), a=lambda s: {"notes": [charge(s["item"])]})
     app = fork_before_it_ran(builder, {"item": "tea"}, {"item": "jam"})
-    assert app.invoke(None, FORK, what_if=WhatIf())["notes"] == ["paid jam"]
+    assert app.invoke(None, FORK, what_if=WhatIf())["notes"] == []
+    assert app.invoke(CALL, FORK)["notes"] == ["paid jam"]
 
 
 def test_a_result_that_a_fork_has_used_is_not_served_to_its_own_fork():
@@ -162,5 +181,6 @@ def test_a_node_cannot_swallow_a_refusal():
     app = fork_before_it_ran(nodes((START, "a"), a=pay), {"item": "tea"}, {"item": "jam"})
     with pytest.raises(LiveCallError):
         app.invoke(None, FORK, what_if=WhatIf(allow_live=False))
-    assert app.invoke(None, FORK)["notes"] == ["paid jam"]
+    assert app.invoke(None, FORK)["notes"] == []  # Nor the question that takes its place.
+    assert app.invoke(CALL, FORK)["notes"] == ["paid jam"]
     assert app.replay(app.checkpointer, "f").ok

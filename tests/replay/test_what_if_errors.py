@@ -4,7 +4,7 @@ from operator import add
 
 import pytest
 
-from eventpregel import START, LiveCallError, RetryPolicy, StateGraph, WhatIf, effect
+from eventpregel import START, Command, LiveCallError, RetryPolicy, StateGraph, WhatIf, effect
 from tests.replay.shop import FORK, THREAD, fork_before_it_ran, state_with
 
 
@@ -101,4 +101,5 @@ def test_an_error_that_has_failed_the_fork_is_used_up():
     careless = alone(card.pay).compile(log)
     with pytest.raises(ConnectionError, match="declined 1"):
         careless.invoke(None, FORK, what_if=WhatIf())
-    assert careless.invoke(None, FORK, what_if=WhatIf())["notes"] == ["paid"]
+    assert careless.invoke(None, FORK, what_if=WhatIf())["notes"] == []
+    assert careless.invoke(Command(resume="call"), FORK)["notes"] == ["paid"]

@@ -12,7 +12,7 @@ from eventpregel.integrations.http.secrets import HIDDEN, Secrets
 from eventpregel.integrations.http.wire import Body, Wire
 from eventpregel.runtime.calls import Ending, StartedCall
 from eventpregel.runtime.descriptions import Effect
-from eventpregel.runtime.effects import log_result, recording_scope, unwrap
+from eventpregel.runtime.effects import log_result, recording_scope, unrecorded, unwrap
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.scope import Scope
 from eventpregel.runtime.traits import mark
@@ -44,7 +44,8 @@ def send(wire: Wire, request: Any, settings: Settings) -> Flow[Any]:
     secrets = Secrets(settings.secret_names)
     shown = requests.describe(request, content, secrets)
     if requests.asks_token(shown):
-        return (yield wire.send(request))
+        with unrecorded("a token request", "read_only"):
+            return (yield wire.send(request))
     with scope.recorder.activity.running(is_async=wire.is_async):
         try:
             exchange = Exchange(scope, wire, secrets, shown, request, settings.fresh_on_retry)

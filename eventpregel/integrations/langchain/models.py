@@ -18,8 +18,8 @@ from langchain_core.runnables.configurable import DynamicRunnable
 from eventpregel.integrations.langchain.prompts import calling, describe_call
 from eventpregel.integrations.langchain.replies import IN_MODEL, streamed, whole
 from eventpregel.runtime.descriptions import Effect
-from eventpregel.runtime.effects import recording_scope
-from eventpregel.runtime.flow import Flow, adrive, aiterate, drive, iterate
+from eventpregel.runtime.effects import recording_scope, unrecorded
+from eventpregel.runtime.flow import Call, Flow, adrive, aiterate, drive, iterate
 from eventpregel.runtime.scope import CURRENT, Scope, enclosing
 
 M = TypeVar("M", bound=Runnable[Any, Any])
@@ -113,9 +113,11 @@ def _call(
     **options: Any,
 ) -> Any:
     plain = partial(method, messages, *args, **options)
-    if (scope := recording_scope()) is None:
-        return plain()
     is_async, streams = name.startswith("_a"), name in _STREAMS
+    if (scope := recording_scope()) is None:
+        return plain() if streams else (adrive if is_async else drive)(_in_an_edit(plain))
+    if _was_logged_as_a_request(scope):
+        return plain()
     options = dict(zip(("stop", "run_manager"), args, strict=False)) | options
 
     def start() -> Any:
@@ -143,6 +145,18 @@ def _call(
     if streams:
         return (aiterate if is_async else iterate)(flow())
     return (adrive if is_async else drive)(flow())
+
+
+def _in_an_edit(plain: Callable[[], Any]) -> Flow[Any]:
+    with unrecorded("model", "read_only"):
+        return (yield Call(plain))
+
+
+def _was_logged_as_a_request(scope: Scope) -> bool:
+    """Format 1 has no record of a model that nobody wrapped, only of its client's requests."""
+    old = [r for r in scope.recorder.task.effects.values() if r.traits is None]
+    names = {record.name for record in old if record.scope == scope.path}
+    return "model" not in names and any(name.startswith("POST /") for name in names)
 
 
 def _record_class(cls: type[Any]) -> None:

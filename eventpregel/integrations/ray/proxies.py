@@ -12,7 +12,7 @@ from eventpregel.core.calls import Call
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import StoredTypeError
 from eventpregel.core.foreign import Foreign
-from eventpregel.core.projection import Task
+from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
 from eventpregel.integrations.ray.line import Line
 from eventpregel.integrations.ray.shipping import portable
@@ -50,12 +50,15 @@ class RemoteRecorder:
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         opened: RecordedResult | StartedCall
+        record: EffectRecord
         opened, record = yield from self._line.request("begin_call", self._portable(call), position)
-        if isinstance(opened, StartedCall):
-            self.task.effects[opened.call.id] = record
-            if opened.call.digest == call.digest:
-                return opened._replace(call=attrs.evolve(call, id=opened.call.id))
-        return opened
+        if not isinstance(opened, StartedCall):
+            return RecordedResult(*opened)
+        self.task.effects[opened.call.id] = record
+        is_as_sent = opened.call.digest == call.digest
+        return StartedCall(
+            attrs.evolve(call, id=opened.call.id) if is_as_sent else opened.call, *opened[1:]
+        )
 
     def end(self, started: StartedCall, ending: Ending) -> Flow[None]:
         if ending.outcome != "returned" and ending.value is not None:
