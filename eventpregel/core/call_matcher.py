@@ -21,6 +21,8 @@ from eventpregel.core.trees import Tree
 SUBGRAPHS: Final = ""
 """The name under which subgraph calls are claimed. No effect has it."""
 
+_Index = str | tuple[str, str, str]
+
 Redigest = Callable[[EffectRecord], str]
 """The digest that a record's arguments would get today, if their classes have moved or grown."""
 
@@ -91,7 +93,7 @@ class CallMatcher:
         self.spoiled: set[str] = set()  # by a retry inside this attempt
         self._claimed: dict[str, set[str]] = {}  # by scope
         # The unclaimed records, oldest first: by name, and by scope, name and digest.
-        self._free: dict[str | tuple[str, str, str], dict[str, None]] = {}
+        self._free: dict[_Index, dict[str, None]] = {}
         self._occurrences: dict[str, int] = {}
         self._failed: dict[tuple[str, str, str], list[str]] = {}  # and not yet tried again
         self._doubted: set[str] = set()  # the rivals over which this attempt has paused
@@ -100,20 +102,22 @@ class CallMatcher:
         # What an attempt that ran just before has learnt about records (see `follow`):
         self._spoken_for: set[str] = set()  # their own calls will come, so they are no rivals
         self._reserved: set[str] = set()  # a call that has their very hints will come
-        for call in (*task.effects, *task.children):
-            self._set_free(call)
+        self._set_free([*task.effects, *task.children])
 
     # Claims
 
-    def _indexes(self, call: str) -> list[dict[str, None]]:
+    def _keys(self, call: str) -> tuple[_Index, ...]:
         if (record := self.task.effects.get(call)) is None:
-            return [self._free.setdefault(SUBGRAPHS, {})] if call in self.task.children else []
-        keys = record.name, (record.scope, record.name, record.digest)
-        return [self._free.setdefault(key, {}) for key in keys]
+            return (SUBGRAPHS,) if call in self.task.children else ()
+        return record.name, (record.scope, record.name, record.digest)
 
-    def _set_free(self, call: str) -> None:
-        for index in self._indexes(call):
-            index[call] = None
+    def _set_free(self, calls: Collection[str]) -> None:
+        keys = {key for call in calls for key in self._keys(call)}
+        free = {*calls, *(call for key in keys for call in self._free.pop(key, ()))}
+        for call in filter(free.__contains__, (*self.task.effects, *self.task.children)):
+            for key in keys.intersection(self._keys(call)):
+                self._free.setdefault(key, {})[call] = None
+        self._occurrences.clear()
 
     def unclaimed(self, name: str) -> Collection[str]:
         return self._free.get(name, ())
@@ -127,21 +131,18 @@ class CallMatcher:
 
     def take(self, scope: str, call: str) -> None:
         self._claimed.setdefault(scope, set()).add(call)
-        for index in self._indexes(call):
-            index.pop(call, None)
+        for key in self._keys(call):
+            self._free.get(key, {}).pop(call, None)
 
     def release(self, scope: str, call: str) -> None:
         """Let the next equal call claim this one."""
         self._claimed.get(scope, set()).discard(call)
-        self._set_free(call)
-        self._occurrences.clear()
+        self._set_free([call])
 
     def enter(self, scope: str) -> None:
         """A scope's code starts from the top."""
         if claimed := self._claimed.pop(scope, None):
-            for call in filter(claimed.__contains__, (*self.task.effects, *self.task.children)):
-                self._set_free(call)
-            self._occurrences.clear()
+            self._set_free(claimed)
             self._failed = {what: ids for what, ids in self._failed.items() if what[0] != scope}
 
     def claim(self, call: Call) -> str:
@@ -263,10 +264,13 @@ class CallMatcher:
 
     def _rival(self, call: Call) -> Rival | None:
         """The rival that gives the most cause for doubt."""
-        if call.key is not None and call.kind == "ordinary":
-            return None  # The key says that it is another call.
         found: dict[str, EffectRecord] = {}
         for _, _, record in self._rivals(call):
+            if call.key is not None and call.kind == "ordinary":
+                # The key says that it is another call, unless its class has changed its digest.
+                if record.digest != call.digest and has_same_args(call, record, self._redigest):
+                    return None if self._is_replaced(record) else Rival(record, "lookalike")
+                continue
             relation = "drifted" if record.edits == self.thread.edits else "edited"
             is_alike = record.hints.get(AFTER) == call.hints.get(AFTER) and call.key == record.key
             if is_alike and has_same_args(call, record, self._redigest):

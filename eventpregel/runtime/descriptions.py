@@ -102,8 +102,9 @@ class Effect:
             self._check_namesakes(scope, text)
         credentials = [*credentials, *hidden]
         if self.function is not None:
-            defaults, found = self._encoded_defaults(scope.codec, bound), self._traits(args)
-            tree, credentials = tree | defaults, credentials + found.credentials
+            defaults, in_defaults = self._encoded_defaults(scope.codec, bound)
+            found = self._traits(args)
+            tree, credentials = tree | defaults, credentials + in_defaults + found.credentials
             more |= {"implied": [*defaults], "receiver": found.shown, "runs_on_logged_args": True}
             if text is None:  # Else the key says which call it is.
                 more |= {
@@ -130,14 +131,14 @@ class Effect:
         texts = [v for v in ignored.values() if type(v) is str and len(v.split(maxsplit=2)) < 3]
         return named, credentials, texts
 
-    def _encoded_defaults(self, codec: Codec, given: Collection[str]) -> dict[str, Tree]:
-        """A default that cannot be stored, such as a sentinel, is the same in every call."""
-        trees = {}
-        for name, value in self._split(self.defaults)[0].items() if self.defaults else ():
-            if name not in given:
-                with suppress(UnstorableValueError):
-                    trees[name] = codec.encode(value)
-        return trees
+    def _encoded_defaults(self, codec: Codec, given: Collection[str]) -> tuple[Tree, list[str]]:
+        """Those that apply, and their credentials. One that cannot be stored is left out."""
+        used = {name: value for name, value in self.defaults.items() if name not in given}
+        trees, (named, credentials, _) = {}, self._split(used)
+        for name, value in named.items():
+            with suppress(UnstorableValueError):
+                trees[name] = codec.encode(value)
+        return trees, credentials
 
     def _traits(self, args: Sequence[Any]) -> Traits:
         found = traits_of(self.name, self.function, self._receiver(args))

@@ -88,7 +88,7 @@ class CallRecorder:
             seen = self.calls.evidence(call)
             if isinstance(decide(call, seen), Serve):
                 return self.serve(call.id)
-            self._check_may_go_on(call)
+            self._check_may_go_on(call, position)
             started, ending, origin = self._open(call, seen, position)
         if ending is None:
             yield Commit(self.writer)
@@ -103,9 +103,11 @@ class CallRecorder:
         self.calls.note_outcome(call)
         return RecordedResult(record.settled, record.value, record.starts)
 
-    def _check_may_go_on(self, call: Call) -> None:
-        if self.activity.aborted is not None:
-            raise Abort(self.activity.aborted)
+    def _check_may_go_on(self, call: Call, position: Position) -> None:
+        aborted, is_the_nodes = self.activity.aborted, position.in_order and not call.scope
+        # A pool job's question stops the node, but not the jobs beside it.
+        if aborted is not None and (is_the_nodes or not isinstance(aborted, Paused)):
+            raise Abort(aborted)
         self.check_open(self.activity.is_over)
         if self.calls.has_misclaimed:
             self._hold_back(call.scope, call.id, Paused())

@@ -266,7 +266,28 @@ def test_an_error_in_a_stream_is_logged_and_the_call_made_again(log, is_async):
     with pytest.raises(ConnectionError):
         invoke(is_async, app, HI, T)
     assert invoke(is_async, app, None, T)["messages"][1].content == "2: hi there"
-    assert [event.outcome for event in events(log, "effect_finished")] == ["raised", "returned"]
+    assert [event.failed for event in events(log, "effect_finished")] == [True, False]
+
+
+def test_a_stream_that_broke_is_served_as_far_as_it_came(log):
+    def drop(word):
+        if word == "there":
+            raise ConnectionError("dropped")
+
+    model = AsyncParrot(before_token=drop)
+
+    def read(state):
+        words = []
+        try:
+            words.extend(chunk.content for chunk in model.stream("hi there"))
+        except ConnectionError:
+            interrupt("".join(words))
+        return {"messages": "".join(words)}
+
+    app = line(read=read).compile(checkpointer=log)
+    [question] = app.invoke(HI, T)["__interrupt__"]
+    assert app.invoke(Command(resume=True), T)["messages"][-1].content == question.value != ""
+    assert len(model.calls) == 1
 
 
 def test_a_cancelled_stream_is_not_served(log):

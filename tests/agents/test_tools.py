@@ -496,3 +496,110 @@ def test_a_retried_task_does_not_take_a_reused_id_for_the_call_that_failed(log):
 
     app = line(agent=lambda state: {"messages": " ".join(agent().result())}).compile(log)
     assert app.invoke({"messages": []}, T)["messages"][0].content == "ann bob"
+
+
+def weather_and_question(log, looked_up, **options):
+    def weather(city: str) -> str:
+        """Look up the weather."""
+        looked_up.append(city)
+        return f"sunny in {city}"
+
+    return line(tools=ToolNode([weather, confirm], **options)).compile(log)
+
+
+def trip(city, ids=("c0", "c1")):
+    given = calling(("weather", {"city": city}), ("confirm", {"what": "book"}), ids=ids)
+    given["messages"][0].id = "m"
+    return given
+
+
+def test_an_edited_call_is_a_new_one_though_it_keeps_its_id(log, is_async):
+    looked_up = []
+    app = weather_and_question(log, looked_up)
+    invoke(is_async, app, trip("Paris"), T)
+    app.update_state(T, trip("Rome"))
+    assert answers(invoke(is_async, app, Command(resume="yes"), T)) == [
+        "sunny in Rome",
+        "book: yes",
+    ]
+    assert looked_up == ["Paris", "Rome"]
+
+
+def test_a_call_with_a_new_id_is_served_and_answered_under_that_id(log, is_async):
+    looked_up = []
+    app = weather_and_question(log, looked_up)
+    invoke(is_async, app, trip("Paris"), T)
+    app.update_state(T, trip("Paris", ids=("x", "y")))
+    messages = invoke(is_async, app, Command(resume="yes"), T)["messages"]
+    assert ([m.tool_call_id for m in messages[1:]], looked_up) == (["x", "y"], ["Paris"])
+
+
+@pytest.mark.parametrize("how", ["not at all", "by name", "by its own hint"])
+def test_an_experiment_runs_only_the_tools_that_are_read_only(log, how):
+    ran = []
+
+    @tool
+    def search(text: str) -> str:
+        """Search."""
+        ran.append(text)
+        return "found"
+
+    search.metadata = {"readOnlyHint": how == "by its own hint"}
+    node = ToolNode([search], read_only=["search"] if how == "by name" else ())
+    app, fork = line(tools=node).compile(log), {"configurable": {"thread_id": "f"}}
+    app.invoke(calling(("search", {"text": "tea"})), T, interrupt_before="*")
+    log.fork("t", into="f")
+    result = app.invoke(None, fork)
+    if how == "not at all":
+        assert (answers(app.invoke(Command(resume={"result": "as if"}), fork)), ran) == (
+            ["as if"],
+            [],
+        )
+    else:
+        assert (answers(result), ran) == (["found"], ["tea"])
+
+
+def test_read_only_must_name_a_tool():
+    with pytest.raises(ValueError, match="Did you mean 'echo'"):
+        ToolNode([echo], read_only=["ecko"])
+
+
+def test_a_tool_is_in_doubt_once_the_state_that_it_was_given_is_edited(log):
+    def spend(credit: Annotated[int, InjectedState("credit")]) -> str:
+        """Spend it all."""
+        return f"spent {credit}"
+
+    builder = StateGraph(Shop).add_node(ToolNode([spend, confirm])).add_edge(START, "tools")
+    app = builder.compile(log)
+    app.invoke(calling(("spend", {}), ("confirm", {"what": "ok"})) | {"credit": 5}, T)
+    result = app.invoke(Command(resume="yes", update={"credit": 9}), T)
+    assert result["__interrupt__"][0].value["effect"] == "spend"
+    assert answers(app.invoke(Command(resume="call"), T)) == ["spent 9", "ok: yes"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (None, ["asked"]),
+        (AIMessage("No.", id="m"), []),
+        (ToolMessage("refused", tool_call_id="c0"), ["refused"]),
+        (
+            calling(("echo", {"text": "edited"}))["messages"][0].model_copy(update={"id": "m"}),
+            ["edited"],
+        ),
+    ],
+    ids=["untouched", "removed", "answered", "changed"],
+)
+def test_a_sent_call_follows_a_reviewers_edit(log, edit, said):
+    def agent(state):
+        [message] = calling(("echo", {"text": "asked"}))["messages"]
+        message.id = "m"
+        return Command(update={"messages": [message]}, goto=Send("tools", message.tool_calls))
+
+    builder = StateGraph(MessagesState).add_node(agent, destinations=("tools",))
+    builder.add_node(ToolNode([echo])).add_edge(START, "agent")
+    app = builder.compile(log, interrupt_before=["tools"])
+    app.invoke({"messages": "hi"}, T)
+    if edit is not None:
+        app.update_state(T, {"messages": [edit]})
+    assert answers(app.invoke(None, T)) == said

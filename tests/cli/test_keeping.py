@@ -135,7 +135,7 @@ def test_the_commands_work_on_postgres_and_show_no_password(postgres_url, folder
     shown = [
         cli("threads", url),
         cli("log", url, "t"),
-        cli("fork", url, "t", "--into", "u"),
+        cli("fork", url, "t", "--into", "u", "--live"),
         cli("resume", GRAPH, url, "u", "--answer", "true"),
         cli("why", url, "u", "receipt"),
         cli("seal", url, "a.seal"),

@@ -184,7 +184,9 @@ def test_fork_with_an_edit(db):
     edit = ["--graph", GRAPH, "--set", "amount=40", "--actor", "ann"]
     assert data("fork", db, "paid", "--at", 27, *edit)["thread"] == "paid-fork-1"
     assert data("fork", db, "paid")["thread"] == "paid-fork-2"
-    assert "amount=40" in out("resume", GRAPH, db, "paid-fork-1", "--answer", "true")
+    assert "Refund $40" in out("resume", GRAPH, db, "paid-fork-1")
+    assert "is an experiment" in out("resume", GRAPH, db, "paid-fork-1", "--answer", "true")
+    assert "amount=40" in out("resume", GRAPH, db, "paid-fork-1", "--answer", "call")
     assert "amount = 40 → approve by ann" in out("why", db, "paid-fork-1", "receipt")
     assert data("state", db, "paid")["amount"] == 80
 

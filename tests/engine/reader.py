@@ -73,6 +73,7 @@ class Frame:
         self.persistent, self.graph, self.caller = persistent, None, None
         self.values, self.saved, self.versions, self.tasks = {}, {}, {}, {}
         self.agenda, self.intent, self.clears = [], [], False
+        self.call, self.is_displaced = None, False
 
 
 class Thread:
@@ -93,7 +94,7 @@ class Thread:
             if task.writes is None:
                 yield from (key for key, (status, _) in task.questions.items() if status == "open")
                 for child in self.called_by(ns, task_id):
-                    yield from self.waiting(child)
+                    yield from () if self.frames[child].is_displaced else self.waiting(child)
 
     def called_by(self, ns, task_id):
         return [name for name, frame in self.frames.items() if frame.caller == [ns, task_id]]
@@ -146,7 +147,11 @@ class Thread:
     def run_started(self, frame, event):
         frame = self.frames[event["ns"]] = frame or Frame(event.get("persistent", False))
         self.adopt(frame, event["graph"])
-        frame.caller = event.get("caller", [])[:2]
+        frame.caller, frame.call = event.get("caller", [])[:2], event.get("caller", [])[2:3]
+        frame.is_displaced = False
+        for call in event.get("displaces", []):
+            for other in self.frames.values():
+                other.is_displaced |= (other.caller, other.call) == (frame.caller, [call])
         if event["mode"] == "input":
             frame.clears = True
             given = self.unpack(event.get("input"), event.get("lane"), "input", event["graph"])

@@ -126,7 +126,7 @@ def test_a_key_that_holds_a_value_cannot_vanish_under_a_paused_thread(log, bank,
         return (chain(lambda _: inner.invoke({"amount": 40})) if nested else builder).compile(log)
 
     deploy("amount").invoke({"amount": 40} if not nested else {}, T)
-    with pytest.raises(ep.GraphChangedError, match="'amount'"):
+    with pytest.raises(ep.GraphChangedError, match="another input" if nested else "'amount'"):
         deploy("cents").invoke(YES, T)
     assert bank.calls == []
     deploy("amount").invoke(None if nested else YES, T)

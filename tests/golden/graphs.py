@@ -269,7 +269,7 @@ def payees():
 
 
 def doubts():
-    """A receiver that counts, a failed request, an unstorable result and an argument that drifts."""
+    """A receiver that counts, a failed request, an unstorable result and a drifting argument."""
     import httpx
 
     attempts = itertools.count()

@@ -39,7 +39,7 @@ class Recording:
         assert rows(log, "t")[: offset + 1] == self.rows[: offset + 1]
 
     def fork(self, offset):
-        name = self.log.fork("t", offset, into=f"fork-{offset}")
+        name = self.log.fork("t", offset, into=f"fork-{offset}", live=True)
         assert picture(self.log.state(name)) == picture(self.log.state("t", offset))
         self._finish(self.log, name, offset)
         assert rows(self.log, "t") == self.rows

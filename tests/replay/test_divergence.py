@@ -1,6 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from eventpregel import END, Command, EventLog, LogError, interrupt
+from eventpregel import END, Command, EventLog, LogError, effect, interrupt
+from tests.faults.support import chain
 from tests.replay.shop import THREAD, line, offset_of, recorded, shop, state_with
 
 
@@ -147,3 +150,46 @@ def test_mistakes_in_the_call_are_named():
     log.fork("t", into="other")
     with pytest.raises(LogError, match="2 threads"):
         shop([]).replay(log)
+
+
+def replayed(old, new):
+    log = EventLog()
+    chain(old).compile(log).invoke({}, THREAD)
+    return chain(new).compile().replay(log, "t").divergence
+
+
+def test_calls_that_change_places_diverge():
+    charge, ship = (effect(lambda: None, name=name) for name in ("charge", "ship"))
+    found = replayed(lambda _: charge() or ship(), lambda _: ship() or charge())
+    assert found.summary == "it now calls charge() after ship(), not before"
+
+
+def test_pool_jobs_that_change_places_do_not():
+    note = effect(lambda text: None, name="note")
+
+    def noting(texts):
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(note, texts))
+
+    assert replayed(lambda _: noting("ab"), lambda _: noting("ba")) is None
+
+
+def test_a_changed_default_diverges():
+    yen, dollars = (effect(lambda n, currency=c: None, name="wire") for c in ("JPY", "USD"))
+    assert "USD" in replayed(lambda _: yen(100), lambda _: dollars(100)).diff
+
+
+def test_another_receiver_diverges_and_another_key_does_not():
+    class Account:
+        def __init__(self, name, api_key):
+            self.name, self.api_key = name, api_key
+
+        @effect
+        def pay(self):
+            return None
+
+    def paying(*about):
+        return lambda _: Account(*about).pay()
+
+    assert replayed(paying("ann", "a-key"), paying("ann", None)) is None
+    assert "Account.name" in replayed(paying("ann", "a-key"), paying("bob", "a-key")).summary

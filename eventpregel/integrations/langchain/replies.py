@@ -15,7 +15,7 @@ from eventpregel.core.errors import LogError
 from eventpregel.core.ids import uuid_text
 from eventpregel.core.trees import Tree
 from eventpregel.graph.messages import has_made_up_id
-from eventpregel.runtime.calls import Ending, StartedCall
+from eventpregel.runtime.calls import Ending, RecordedResult, StartedCall
 from eventpregel.runtime.effects import record, unwrap
 from eventpregel.runtime.flow import Call, Cancelled, Deliver, Flow, adrive, drive
 from eventpregel.runtime.outputs import encode
@@ -144,6 +144,8 @@ def streamed(
         yield Deliver([ChatGenerationChunk(message=AIMessageChunk(**fields))])
         return None
     yield Deliver([*map(_Pieces(scope, call).read, opened.value["chunks"])])
+    if "error" in opened.value:
+        unwrap(scope, call, RecordedResult("raised", opened.value["error"]))
     if logged.get("unfinished"):
         raise RuntimeError(
             f"An earlier attempt left this model's stream after {len(logged['chunks'])} chunks, so"
@@ -181,7 +183,11 @@ def _live(
         loose_ends.remove(give_up)
         if not isinstance(error, LogError):
             recorder.activity.blame([call.id], error)
-            yield from recorder.end(live, Ending("raised", scope.codec.encode_error(error)))
+            ending = Ending("raised", scope.codec.encode_error(error))
+            if pieces.trees:  # The node may keep what had come, so a later attempt needs that too.
+                stored = {"error": recorder.run.writer.scrub(ending.value)}
+                ending = Ending("returned", pieces.result(unfinished=True) | stored, failed=True)
+            yield from recorder.end(live, ending)
         raise
     last = []
     if pieces.trees and not pieces.has_ended:  # LangChain would add this one, with a random id.
