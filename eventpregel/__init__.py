@@ -96,7 +96,7 @@ if TYPE_CHECKING:
     )
     from eventpregel.log.verify import Verification
 
-# Loaded on first use: they are slow to import, or need an optional extra.
+# CachedProjection on first use: they are slow to import, or need an optional extra.
 _LAZY = {
     "Verification": "log.verify",
     **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),

@@ -13,7 +13,7 @@ import pytest
 
 import eventpregel as ep
 from benchmarks.workloads import sample
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from tests.replay.shop import THREAD, line
 
 
@@ -90,7 +90,7 @@ def test_bytes_grow_with_what_changed(shape):
     for turn in range(90):
         app.invoke({key: [message(turn)] if key == "messages" else "next"}, THREAD)
         if turn % 30 == 29:
-            sizes += ledger_of(log).database.query("SELECT sum(length(payload)) FROM events")[0]
+            sizes += repository_of(log).database.query("SELECT sum(length(payload)) FROM events")[0]
     assert len(log.state("t")["messages"]) >= 90
     assert sizes[3] - sizes[2] < 1.1 * (sizes[1] - sizes[0])
 
@@ -142,7 +142,7 @@ def test_bytes_stay_linear_where_values_take_turns(shape):
         if "__interrupt__" in app.invoke(given, THREAD):
             app.invoke(ep.Command(resume=histories(given)[1]), THREAD)
         if turn % 10 == 9:
-            sizes += ledger_of(log).database.query("SELECT sum(length(payload)) FROM events")[0]
+            sizes += repository_of(log).database.query("SELECT sum(length(payload)) FROM events")[0]
     assert sizes[3] - sizes[2] < 1.1 * (sizes[1] - sizes[0])
     assert app.replay(log, "t").ok
 
@@ -152,11 +152,11 @@ def test_values_that_never_recur_do_not_pile_up_in_the_projection():
     app = line(Turns, log, a=lambda s: {"other": [message((s["turn"], n)) for n in range(9)]})
     for turn in range(20):
         app.invoke({"turn": turn}, THREAD)
-    assert sum("write:other" in name for name in ledger_of(log).latest("t").thread.recent) == 3
+    assert sum("write:other" in name for name in repository_of(log).latest("t").thread.recent) == 3
 
 
 def assert_snapshots_weigh_no_more_than_events(log):
-    database = ledger_of(log).database
+    database = repository_of(log).database
     [(events,)] = database.query("SELECT sum(length(payload)) FROM events")
     assert sum(len(snapshot.body) for snapshot in database.snapshots("t")) <= events
 
@@ -190,7 +190,7 @@ def test_a_chat_of_a_thousand_turns_fits_in_seven_megabytes():
 @pytest.mark.parametrize(("durability", "commits"), [("sync", 6), ("exit", 1)])
 def test_a_sequential_graph_commits_once_a_step(monkeypatch, durability, commits):
     log = ep.EventLog()
-    database, writes = ledger_of(log).database, []
+    database, writes = repository_of(log).database, []
     write = database.write
     monkeypatch.setattr(database, "write", lambda batches: writes.append(write(batches)))
     app = line(Appended, log, **{name: lambda s: {"messages": [1]} for name in "abcde"})

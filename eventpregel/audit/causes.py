@@ -11,10 +11,10 @@ from eventpregel.audit.text import Paint, Role, Span, fitted, moment, path, unpa
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.errors import EventPregelError, did_you_mean
-from eventpregel.core.projection import Due, Projection
+from eventpregel.core.projection import Projection, Trigger
 from eventpregel.log.database import Progress
-from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
-from eventpregel.log.ledger import Ledger
+from eventpregel.log.eventlog import EventLog, project, repository_of, shown
+from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name
 
@@ -87,11 +87,11 @@ def why(
     """
     if depth is not None and (type(depth) is not int or depth < 0):
         raise ValueError(f"depth is a number of steps, 0 or more, or None for all, not {depth!r}.")
-    return explain(ledger_of(log), thread_name(thread), key, at, ns=ns, depth=depth)
+    return explain(repository_of(log), thread_name(thread), key, at, ns=ns, depth=depth)
 
 
 def explain(
-    ledger: Ledger,
+    repository: ThreadRepository,
     thread: str,
     key: str,
     at: int | None,
@@ -101,14 +101,14 @@ def explain(
     width: int = WIDTH,
     progress: Progress | None = None,
 ) -> Explanation:
-    now = project(ledger, thread, at)
+    now = project(repository, thread, at)
     state = shown(now, ns)
     if key not in state:
         raise _no_value(now, ns, key)
     version, links = now.frames[ns].versions.get(key), []
     if version is not None:
         tracer = Tracer(key, depth)
-        for body, after in _history(ledger, now, progress):
+        for body, after in _history(repository, now, progress):
             tracer.feed(body, after)
             is_barrier = type(body) is ev.VersionsBumped and body.ns == ns
             if is_barrier and after.frames[ns].versions.get(key) == version:
@@ -127,9 +127,9 @@ def _no_value(now: Projection, ns: str, key: str) -> UnknownKeyError:
 
 
 def _history(
-    ledger: Ledger, now: Projection, progress: Progress | None
+    repository: ThreadRepository, now: Projection, progress: Progress | None
 ) -> Iterator[tuple[ev.Body, Projection]]:
-    for _, body, after in ledger.retrace(now.thread, now.offset):
+    for _, body, after in repository.retrace(now.thread, now.offset):
         yield body, after
         if progress:
             progress(1)
@@ -165,7 +165,7 @@ def _event(seen: Seen, width: int) -> Cause:
     return Cause(seen.thread, seen.offset, seen.at, body.kind, *where, *said)
 
 
-def _trigger(due: Due) -> str:
+def _trigger(due: Trigger) -> str:
     if due.via == "channel" and due.source.startswith("join:"):
         return "the join of " + due.source.split(":")[1].replace("|", ", ")
     if due.via == "channel":

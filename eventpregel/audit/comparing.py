@@ -8,7 +8,7 @@ import attrs
 from eventpregel.audit.text import Paint, Role, unpainted
 from eventpregel.core.deltas import same
 from eventpregel.core.trees import Tree
-from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
+from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name
 from eventpregel.replay.diffing import describe_changes
@@ -57,10 +57,10 @@ def diff(
 
     The other thread defaults to the same one, and each offset to its thread's head.
     """
-    ledger = ledger_of(log)
-    first = project(ledger, thread_name(thread), at)
+    repository = repository_of(log)
+    first = project(repository, thread_name(thread), at)
     second = project(
-        ledger, thread_name(thread if other_thread is None else other_thread), other_at
+        repository, thread_name(thread if other_thread is None else other_thread), other_at
     )
     changes = list(_changes(shown(first, ns), shown(second, ns)))
     return StateDiff(first.thread, first.offset, second.thread, second.offset, changes)

@@ -12,7 +12,7 @@ import attrs
 
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
-from eventpregel.core.projection import Due, Frame, Projection
+from eventpregel.core.projection import Frame, Projection, Trigger
 from eventpregel.core.trees import TAG
 from eventpregel.log.event import resolve
 
@@ -34,7 +34,7 @@ class Link:
 
     event: Seen
     causes: Sequence["Link"] = ()
-    triggers: Sequence[Due] = ()
+    triggers: Sequence[Trigger] = ()
     used: Sequence[Seen] = ()
     origin: "Link | None" = attrs.field(init=False)  # the latest input that it goes back to
     contributes: bool = False  # to the value being traced

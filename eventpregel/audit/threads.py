@@ -9,8 +9,8 @@ from eventpregel.audit.text import moment, path
 from eventpregel.core.events import Branched, RunEnded
 from eventpregel.core.projection import Frame, Projection
 from eventpregel.log.chain import source_of
-from eventpregel.log.eventlog import EventLog, ledger_of, project
-from eventpregel.log.ledger import Ledger
+from eventpregel.log.eventlog import EventLog, project, repository_of
+from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import brief, plain, printable
 from eventpregel.log.records import parse, thread_name
 
@@ -65,28 +65,28 @@ class ThreadStatus:
 
 def status(log: EventLog, thread: object) -> ThreadStatus:
     """Whether a thread is done, paused, failed, cancelled, running or crashed, and on what."""
-    ledger, name = ledger_of(log), thread_name(thread)
+    repository, name = repository_of(log), thread_name(thread)
     while True:
-        now = project(ledger, name)
-        standing = _standing(ledger, now)
+        now = project(repository, name)
+        standing = _standing(repository, now)
         # A run that ended between the two looks has let go of its lock, and has not crashed.
-        if standing != "crashed" or ledger.locate(name)[5] == now.hash:
+        if standing != "crashed" or repository.locate(name)[5] == now.hash:
             break
     waiting = [
         OpenQuestion(asked.id, frame.ns, task.node, plain(asked.value), brief(asked.value, 400))
         for frame, task, asked in now.waiting(now.root)
     ]
-    error = _last_error(ledger, now) if standing == "failed" else None
-    first = ledger.locate(name, 0)
+    error = _last_error(repository, now) if standing == "failed" else None
+    first = repository.locate(name, 0)
     source = source_of(first)[:2] if first[2] == Branched.kind else None
     about = _next(now.root), waiting, error, source, now.is_experiment
     return ThreadStatus(name, standing, now.offset, now.at, *about)
 
 
-def _standing(ledger: Ledger, now: Projection) -> Standing:
+def _standing(repository: ThreadRepository, now: Projection) -> Standing:
     root = now.root
     if root.status == "running":
-        return "running" if ledger.database.is_locked(now.thread) else "crashed"
+        return "running" if repository.database.is_locked(now.thread) else "crashed"
     if root.status == "idle" or root.status == "done":  # A fork or an edit may leave work to do.
         return "paused" if root.tasks or root.agenda or root.intent else "done"
     return root.status
@@ -98,10 +98,10 @@ def _next(frame: Frame) -> list[str]:
     return list(dict.fromkeys(nodes or [due.node for due in frame.agenda] + routed))
 
 
-def _last_error(ledger: Ledger, now: Projection) -> str | None:
-    for segment in ledger.lineage(now.thread, now.offset):
-        for row in ledger.database.read(*segment, kind=RunEnded.kind, reverse=True):
-            body = parse(row, ledger.locate(row[0], row[1] - 1)[5], row[1])
+def _last_error(repository: ThreadRepository, now: Projection) -> str | None:
+    for segment in repository.lineage(now.thread, now.offset):
+        for row in repository.database.read(*segment, kind=RunEnded.kind, reverse=True):
+            body = parse(row, repository.locate(row[0], row[1] - 1)[5], row[1])
             if isinstance(body, RunEnded) and not body.ns:
                 return summaries.error(body.error, 400) if body.error else None
     return None

@@ -13,7 +13,7 @@ from eventpregel.core import events as ev
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.log.database import Progress, Row
 from eventpregel.log.event import Event, resolve
-from eventpregel.log.ledger import Ledger, Loaded
+from eventpregel.log.ledger import CachedProjection, ThreadRepository
 from eventpregel.log.plain import plain
 
 _ENVELOPE: Final = ("thread", "offset", "kind", "at", "hash", "actor")
@@ -74,7 +74,7 @@ def _nodes(body: ev.Body) -> list[str | None]:
 class Timeline:
     """A place in a thread. Each `read` goes on from where the last one ended."""
 
-    ledger: Ledger
+    repository: ThreadRepository
     thread: str
     next: int = 0
     stop: int | None = None
@@ -85,15 +85,17 @@ class Timeline:
         return self.stop is not None and self.next > self.stop
 
     def read(self, progress: Progress | None = None) -> Iterator[Entry]:
-        head = self.ledger.database.head(self.thread)
+        head = self.repository.database.head(self.thread)
         if head is None or self.next > head[1] or self.is_finished:
             return
         last = head[1] if self.stop is None else min(self.stop, head[1])
-        for row, body, after in self.ledger.scan(self.thread, self.next, last):
+        for row, body, after in self.repository.scan(self.thread, self.next, last):
             self.next = row[1] + 1
             if self.filter.accepts(row, body):
                 yield Entry(row, body, resolve(body, after))
             if progress:
                 progress(1)
             if row[1] == last:
-                self.ledger.remember(Loaded(after))  # So the next read folds only what is new.
+                self.repository.remember(
+                    CachedProjection(after)
+                )  # So the next read folds only what is new.

@@ -18,7 +18,7 @@ from eventpregel.cli.running import drive, narrator
 from eventpregel.cli.terminal import command_line, note, paint, say, say_json, tell
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import LogError
-from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.eventlog import EventLog, repository_of
 
 FILE: Final = "demo.db"
 GRAPH: Final = "eventpregel.examples.refund:graph"
@@ -100,7 +100,7 @@ class _Story:
         from eventpregel.examples.refund import graph
 
         first = logs.count_events(self._log, thread) if start is None else start
-        narrate = narrator(Timeline(ledger_of(self._log), thread, first))
+        narrate = narrator(Timeline(repository_of(self._log), thread, first))
         config = {"configurable": {"thread_id": thread}, "metadata": {"actor": actor}}
         drive(on_log(graph, self._log), given, config, (lambda: None) if self._quiet else narrate)
 

@@ -17,7 +17,7 @@ from eventpregel.cli.showing import remarks
 from eventpregel.cli.terminal import say, say_json, tell
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
-from eventpregel.log.eventlog import EventLog, ledger_of, open_effect, project
+from eventpregel.log.eventlog import EventLog, open_effect, project, repository_of
 
 
 @command(
@@ -79,10 +79,10 @@ def fork(
     metadata = {} if actor is None else {"actor": actor}
     with logs.writing(db) as log:
         # Checked first, since a fork that has been made cannot be taken back without a trace.
-        at = ledger_of(log).locate(thread, at)[1]
+        at = repository_of(log).locate(thread, at)[1]
         if results:
             effect = effect or getattr(next(log.events(thread, start=at)), "call", None)
-            open_effect(project(ledger_of(log), thread, at), effect)
+            open_effect(project(repository_of(log), thread, at), effect)
         if compiled is not None:
             _check_edit(compiled, edits, as_node)
         into = into or _free_name(log, thread)
@@ -111,7 +111,7 @@ def fork(
 
 def _free_name(log: EventLog, thread: str) -> str:
     names = (f"{thread}-fork-{number}" for number in count(1))
-    return next(name for name in names if ledger_of(log).database.head(name) is None)
+    return next(name for name in names if repository_of(log).database.head(name) is None)
 
 
 def _check_edit(graph: CompiledGraph, edits: Sequence[tuple[str, Any]], node: str | None) -> None:

@@ -28,7 +28,7 @@ from eventpregel.cli.terminal import (
 )
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.deletions import fork_points
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.ledger import snapshot_faults
 
@@ -58,11 +58,11 @@ def verify(db: str, thread: str | None, seal: str | None, as_json: bool) -> None
 
     try:
         with logs.reading(db) as log:
-            ledger, total = ledger_of(log), partial(logs.count_events, log, thread)
+            repository, total = repository_of(log), partial(logs.count_events, log, thread)
             with progress("Verifying", total) as step:
-                faults = partial(snapshot_faults, ledger)
+                faults = partial(snapshot_faults, repository)
                 found = verify(
-                    ledger.database, thread, seal=seal, check_snapshots=faults, progress=step
+                    repository.database, thread, seal=seal, check_snapshots=faults, progress=step
                 )
     except CorruptLogError as error:
         if as_json:
@@ -105,7 +105,7 @@ def seal(db: str, file: str | None, output: str | None, as_json: bool) -> None:
     from eventpregel.log.seal import seal
 
     with logs.reading(db) as log, progress("Sealing"):
-        target, count = _write(db, file, output, partial(seal, ledger_of(log).database))
+        target, count = _write(db, file, output, partial(seal, repository_of(log).database))
     if target and as_json:
         say_json({"file": target, "threads": count})
     elif target:
@@ -129,7 +129,7 @@ def export(db: str, thread: str, file: str | None, output: str | None, as_json: 
         logs.reading(db) as log,
         progress("Exporting", lambda: logs.count_events(log, thread)) as step,
     ):
-        write = partial(export, ledger_of(log).database, thread, progress=step)
+        write = partial(export, repository_of(log).database, thread, progress=step)
         target, count = _write(db, file, output, write)
     if target and as_json:
         say_json({"file": target, "thread": thread, "events": count})
@@ -154,10 +154,10 @@ def import_(db: str, file: str, force: bool, as_json: bool) -> None:
         with logs.unpacked(file):  # A file that is refused must not leave an empty log behind.
             pass
     with logs.writing(db, create=True) as log:
-        threads, name = logs.load(log, file, force=force), ledger_of(log).database.name
+        threads, name = logs.load(log, file, force=force), repository_of(log).database.name
         is_unfinished = status(log, threads[-1]).status == "crashed"
-        forked = fork_points(ledger_of(log).database)
-        stretches = [each for each in threads[:-1] if ledger_of(log).locate(each)[5] in forked]
+        forked = fork_points(repository_of(log).database)
+        stretches = [each for each in threads[:-1] if repository_of(log).locate(each)[5] in forked]
     if as_json:
         say_json({"threads": threads})
     else:
@@ -195,7 +195,7 @@ def delete(
     The log keeps a record of when it was erased, by whom and why, with none of its content.
     """
     with logs.writing(db) as log:
-        events = counted(ledger_of(log).locate(thread)[1] + 1, "event")
+        events = counted(repository_of(log).locate(thread)[1] + 1, "event")
         if not yes and sys.stdin.isatty():
             also = " and all its forks" if forks else ""
             click.confirm(f"Erase thread {thread!r} ({events}){also}?", abort=True, err=True)

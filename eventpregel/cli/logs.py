@@ -7,7 +7,7 @@ from typing import Final
 
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.terminal import progress
-from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_export
 
 LARGEST_IN_MEMORY: Final = 8 << 20
@@ -36,7 +36,7 @@ def unpacked(export: str) -> Iterator[tuple[EventLog, str]]:
         log = stack.enter_context(EventLog(scratch, fsync=False))
         threads = load(log, export)
         with suppress(AttributeError):
-            ledger_of(log).database.name = export  # type: ignore[misc]
+            repository_of(log).database.name = export  # type: ignore[misc]
         yield log, threads[-1]
 
 
@@ -48,7 +48,7 @@ def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[s
             yield log, [exported]
     else:
         with reading(location) as log:
-            yield log, log.threads() if thread is None else [ledger_of(log).locate(thread)[0]]
+            yield log, log.threads() if thread is None else [repository_of(log).locate(thread)[0]]
 
 
 def load(log: EventLog, export: str, *, force: bool = False) -> list[str]:
@@ -56,7 +56,7 @@ def load(log: EventLog, export: str, *, force: bool = False) -> list[str]:
 
     total = (lambda: _count_lines(export)) if os.path.isfile(export) else None
     with progress(f"Reading {os.path.basename(export)}", total) as advance:
-        return load(ledger_of(log).database, export, force=force, progress=advance)
+        return load(repository_of(log).database, export, force=force, progress=advance)
 
 
 def _count_lines(path: str) -> int:
@@ -76,7 +76,7 @@ def writing(location: str, *, create: bool = False) -> EventLog:
 
 
 def count_events(log: EventLog, thread: str | None = None) -> int:
-    database = ledger_of(log).database
+    database = repository_of(log).database
     heads = map(database.head, database.threads() if thread is None else [thread])
     return sum(head[1] + 1 for head in heads if head)
 
@@ -89,4 +89,4 @@ def check_target(target: str, *sources: str) -> None:
 
 def name_of(log: EventLog) -> str:
     """Where the log is, with no password."""
-    return ledger_of(log).database.name
+    return repository_of(log).database.name

@@ -15,8 +15,8 @@ from eventpregel.cli.terminal import document_stream, progress, say, say_json, t
 from eventpregel.core.events import RunStarted
 from eventpregel.graph.drawing import Drawing, draw
 from eventpregel.log import jsonlines
-from eventpregel.log.eventlog import EventLog, ledger_of, project
-from eventpregel.log.ledger import Ledger
+from eventpregel.log.eventlog import EventLog, project, repository_of
+from eventpregel.log.ledger import ThreadRepository
 
 
 @command("draw", "agent:graph", "agent.db refund-1")
@@ -35,20 +35,20 @@ def draw_(source: str, thread: str | None, xray: bool, as_json: bool) -> None:
         drawing = load_graph(source).get_graph(xray=xray)
     else:
         with logs.chosen(source, thread) as (log, threads):
-            drawing = _recorded(ledger_of(log), threads, xray)
+            drawing = _recorded(repository_of(log), threads, xray)
     say_json(drawing.to_json()) if as_json else say(*drawing.draw_mermaid().split("\n")[:-1])
 
 
-def _recorded(ledger: Ledger, threads: list[str], xray: bool) -> Drawing:
+def _recorded(repository: ThreadRepository, threads: list[str], xray: bool) -> Drawing:
     if not threads:
-        raise Failure(f"{ledger.database.name} has no threads, and so no graph.")
-    now = project(ledger, threads[0])
+        raise Failure(f"{repository.database.name} has no threads, and so no graph.")
+    now = project(repository, threads[0])
     for other in threads[1:]:
-        if project(ledger, other).root.graph != now.root.graph:
+        if project(repository, other).root.graph != now.root.graph:
             raise Failure(f"{now.thread!r} and {other!r} ran different graphs. Name a THREAD.")
     inside: dict[str, dict[str, str]] = {}  # by graph and node: the subgraph that it calls
-    for segment in reversed(list(ledger.lineage(now.thread, now.offset))) if xray else ():
-        for _, body, after in ledger.scan(*segment):
+    for segment in reversed(list(repository.lineage(now.thread, now.offset))) if xray else ():
+        for _, body, after in repository.scan(*segment):
             if isinstance(body, RunStarted) and body.caller:
                 outer = after.frames[body.caller[0]]
                 inside.setdefault(outer.graph, {})[outer.tasks[body.caller[1]].node] = body.graph
@@ -66,7 +66,7 @@ def write_page(log: EventLog, thread: str | None, target: str, divergence: Any =
     with progress("Drawing"):
         page = render(log, thread, divergence=divergence, source=logs.name_of(log))
     file = document_stream() if target == "-" else target
-    with jsonlines.writing(ledger_of(log).database, file) as write:
+    with jsonlines.writing(repository_of(log).database, file) as write:
         write(page)
 
 
@@ -81,7 +81,7 @@ def view(db: str, thread: str | None, output: str | None, as_json: bool) -> None
     """
     with logs.reading(db) as log:
         if thread is not None:
-            ledger_of(log).locate(thread)
+            repository_of(log).locate(thread)
         target = output or _private_file()
         logs.check_target(target, db)
         write_page(log, thread, target)

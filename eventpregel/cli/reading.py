@@ -24,9 +24,9 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.database import DELETIONS
 from eventpregel.log.deletions import fork_points
-from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
+from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.files import is_export
-from eventpregel.log.ledger import Ledger
+from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import plain, printable
 
 POLL_SECONDS: Final = 0.2
@@ -72,7 +72,7 @@ def threads(db: str, wanted: Sequence[str], experiments: bool, as_json: bool) ->
     """
     damaged: list[str] = []
     with logs.reading(db) as log:
-        database = ledger_of(log).database
+        database = repository_of(log).database
         names, forked = database.threads, fork_points(database)
         with progress("Reading", lambda: sum(1 for _ in names())) as advance:
 
@@ -169,14 +169,14 @@ def log(
         raise click.UsageError(f"--to {stop} is before --from {start}.")
     wanted = Filter(kinds, nodes, actors, since, until)
     with logs.reading(db) as opened:
-        ledger = ledger_of(opened)
+        repository = repository_of(opened)
         if thread is not None and not follow:
-            ledger.locate(thread, start)
+            repository.locate(thread, start)
         printer = EventPrinter(logs.count_events(opened, thread) - 1 if thread else 0, full=full)
         printed = 0
         with progress("Reading", lambda: logs.count_events(opened, thread), hidden=follow) as step:
-            for name in [thread] if thread else _all_threads(ledger):
-                timeline = Timeline(ledger, name, start or 0, stop, wanted)
+            for name in [thread] if thread else _all_threads(repository):
+                timeline = Timeline(repository, name, start or 0, stop, wanted)
                 for _ in _polls(timeline) if follow else [None]:
                     for entry in timeline.read(step):
                         printed += 1
@@ -188,18 +188,18 @@ def log(
         note("No events match.")
 
 
-def _all_threads(ledger: Ledger) -> Iterator[str]:
-    yield from ledger.database.threads()
+def _all_threads(repository: ThreadRepository) -> Iterator[str]:
+    yield from repository.database.threads()
     yield DELETIONS
 
 
 def _polls(timeline: Timeline) -> Iterator[None]:
-    database, thread = timeline.ledger.database, timeline.thread
+    database, thread = timeline.repository.database, timeline.thread
     if database.head(thread) is None:
-        note(f"Waiting for thread {thread!r} to begin. Press Ctrl-C to stop.")
-    while (first := timeline.ledger.row(thread, 0)) is None:
+        note(f"Waiting for thread {thread!r} to begin. BatchCopier Ctrl-C to stop.")
+    while (first := timeline.repository.row(thread, 0)) is None:
         time.sleep(POLL_SECONDS)
-    while timeline.ledger.row(thread, 0) == first:
+    while timeline.repository.row(thread, 0) == first:
         yield
         sys.stdout.flush()
         if timeline.is_finished:
@@ -219,7 +219,7 @@ def state(db: str, thread: str, at: int | None, ns: str, as_json: bool) -> None:
     This is the state as of the last barrier, at or before that offset.
     """
     with logs.reading(db) as log, progress("Reading"):
-        trees = shown(project(ledger_of(log), thread, at), ns)
+        trees = shown(project(repository_of(log), thread, at), ns)
     if as_json:
         say_json({key: plain(tree) for key, tree in trees.items()})
     elif trees:
@@ -267,7 +267,7 @@ def _sides(
     log: EventLog, others: Sequence[str], start: int | None, stop: int | None
 ) -> tuple[int | None, str | None, int | None]:
     are_numbers = all(word.isdecimal() for word in others)
-    if len(others) == 1 and (not are_numbers or ledger_of(log).database.head(others[0])):
+    if len(others) == 1 and (not are_numbers or repository_of(log).database.head(others[0])):
         return start, others[0], stop
     if not others and start is not None:
         return start, None, stop
@@ -309,6 +309,13 @@ def why(
         progress("Tracing", lambda: at or logs.count_events(log, thread)) as step,
     ):
         found = explain(
-            ledger_of(log), thread, key, at, ns=ns, depth=depth or None, width=width, progress=step
+            repository_of(log),
+            thread,
+            key,
+            at,
+            ns=ns,
+            depth=depth or None,
+            width=width,
+            progress=step,
         )
     say_json(found) if as_json else say(*explanation_lines(found, paint, room))

@@ -30,7 +30,7 @@ from eventpregel.cli.terminal import (
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
-from eventpregel.log.eventlog import EventLog, ledger_of, project, shown
+from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.plain import plain
 from eventpregel.runtime.options import merge_configs
 
@@ -220,7 +220,11 @@ def narrator(timeline: Timeline) -> Callable[[], None]:
 def _execute(request: Request, graph: CompiledGraph, log: EventLog, given: Any) -> None:
     thread, error = request.thread, None
     before = logs.count_events(log, thread)
-    each = (lambda: None) if request.as_json else narrator(Timeline(ledger_of(log), thread, before))
+    each = (
+        (lambda: None)
+        if request.as_json
+        else narrator(Timeline(repository_of(log), thread, before))
+    )
     more: dict[str, Any] = {"context": request.context, "allow_hosts": request.allow_hosts}
     if request.reuse or request.no_live:
         more["what_if"] = WhatIf(reuse=request.reuse, allow_live=not request.no_live)
@@ -238,7 +242,7 @@ def _execute(request: Request, graph: CompiledGraph, log: EventLog, given: Any) 
 
 def _report(request: Request, log: EventLog, what_if: Any) -> None:
     found = status(log, request.thread)
-    state = shown(project(ledger_of(log), request.thread))
+    state = shown(project(repository_of(log), request.thread))
     if request.as_json:
         counts = {} if what_if is None else {"reused": what_if.reused, "live": what_if.live}
         values = {key: plain(tree) for key, tree in state.items()}

@@ -11,7 +11,7 @@ from eventpregel.core.events import Source, VersionsBumped
 from eventpregel.core.fold import writes_by_key
 from eventpregel.core.merging import Merged, describe, merge
 from eventpregel.core.planner import take_match
-from eventpregel.core.projection import Due, Frame, Intent, Task
+from eventpregel.core.projection import Frame, PendingUpdate, Task, Trigger
 from eventpregel.core.topology import Topology
 from eventpregel.core.trees import Codec, Tree
 
@@ -55,7 +55,7 @@ class Barrier:
         return self._event(frame, source, authors, merged, woke)
 
     def apply_intent(
-        self, frame: Frame, intent: Intent, untracked: Collection[str] = ()
+        self, frame: Frame, intent: PendingUpdate, untracked: Collection[str] = ()
     ) -> VersionsBumped:
         """Apply an input, a command or an edit, and drop the pending work that it replaces."""
         cancelled, unscheduled = displaced(frame, intent, self.topology.deferred)
@@ -214,7 +214,7 @@ def _is_woken(task: Task) -> bool:
     return any(due.via == "channel" for due in task.triggers)
 
 
-def _triggering(dues: Iterable[Due]) -> dict[str, None]:
+def _triggering(dues: Iterable[Trigger]) -> dict[str, None]:
     """The channels among these reasons to run, in a fixed order."""
     return {due.source: None for due in dues if due.via == "channel"}
 
@@ -233,7 +233,7 @@ def blame(error: Exception, key: str, tasks: Sequence[Task]) -> Exception:
 
 
 def displaced(
-    frame: Frame, intent: Intent, deferred: Collection[str]
+    frame: Frame, intent: PendingUpdate, deferred: Collection[str]
 ) -> tuple[list[Task], list[int]]:
     """The open tasks, and the positions on the agenda, that `intent` does away with."""
     tasks, agenda = list(frame.tasks.values()), list(enumerate(frame.agenda))
@@ -247,7 +247,7 @@ def displaced(
     if intent.mode == "stand_in" and tasks:
         return [task for task in tasks if task.node in nodes or task.id in ids], []
 
-    def survives(due: Due) -> bool:
+    def survives(due: Trigger) -> bool:
         if intent.mode == "stand_in" and due.node in nodes:
             return False
         held = due.node in deferred and not due.sent and due.source not in nodes
@@ -256,6 +256,6 @@ def displaced(
     doomed = [task for task in tasks if not any(map(survives, task.triggers))]
     for author in intent.authors:
         for via, node, *arg in author.routes:
-            take_match(doomed, Due(node, via, author.node, "", bool(arg), *arg))
+            take_match(doomed, Trigger(node, via, author.node, "", bool(arg), *arg))
     # Halfway through a step, the agenda holds the routes of finished tasks, which must stay.
     return doomed, [] if frame.halfway else [index for index, due in agenda if not survives(due)]

@@ -86,9 +86,9 @@ class CallMatcher:
     """The claims of one attempt. `outer` is the matcher of the task that called its subgraph."""
 
     def __init__(
-        self, thread: Projection, task: Task, redigest: Redigest, outer: Self | None = None
+        self, projection: Projection, task: Task, redigest: Redigest, outer: Self | None = None
     ) -> None:
-        self.thread, self.task, self.outer, self._redigest = thread, task, outer, redigest
+        self.projection, self.task, self.outer, self._redigest = projection, task, outer, redigest
         self.served: set[str] = set()
         self.spoiled: set[str] = set()  # by a retry inside this attempt
         self._claimed: dict[str, set[str]] = {}  # by scope
@@ -179,15 +179,17 @@ class CallMatcher:
                 yield other
 
     def _distance(self, call: Call, other: str) -> int:
-        return len(differences(self.task.effects[other].hints, call.hints, self.thread.counters))
+        return len(
+            differences(self.task.effects[other].hints, call.hints, self.projection.counters)
+        )
 
     def _best(self, call: Call) -> str | None:
         """The oldest record of this very call, among those whose hints are closest."""
         distances: dict[str, int] = {}
         for other in self._equals(call):
             record = self.task.effects[other]
-            edited = record.edits != self.thread.edits
-            if is_same(call, record, self.thread.counters, edited=edited):
+            edited = record.edits != self.projection.edits
+            if is_same(call, record, self.projection.counters, edited=edited):
                 if not (distance := self._distance(call, other)):
                     return other
                 if other not in self._reserved:
@@ -201,7 +203,7 @@ class CallMatcher:
 
     def _new_id(self, call: Call) -> str:
         """It comes from all that identifies the call, so that no race decides whose it is."""
-        skip, marks = (*self.thread.counters, TOOL_CALL), {**call.traits, **call.hints}
+        skip, marks = (*self.projection.counters, TOOL_CALL), {**call.traits, **call.hints}
         marked = "".join(sorted(mark for name, mark in marks.items() if name not in skip))
         stem = f"{call.scope}/{call.name}{marked}/{call.digest}"
         for occurrence in count(self._occurrences.get(stem, 0)):
@@ -221,9 +223,9 @@ class CallMatcher:
         for other in self._failed.get((call.scope, call.name, call.key or call.digest), ()):
             tried = self.task.effects[other]
             marks = {**call.traits, **call.hints}, {**(tried.traits or {}), **tried.hints}
-            if not differences(*marks, (*self.thread.counters, AFTER)):
+            if not differences(*marks, (*self.projection.counters, AFTER)):
                 return Evidence(failed_try=tried)
-        return Evidence(rival=self._rival(call), left=self.among(call, self.thread.left))
+        return Evidence(rival=self._rival(call), left=self.among(call, self.projection.left))
 
     def note_outcome(self, call: str) -> None:
         """The attempt has got this far with a call. A failure is open until the next try."""
@@ -258,7 +260,7 @@ class CallMatcher:
         root = self
         while root.outer is not None:
             root = root.outer
-        others = [*self.thread.once, *root.task.effects.values()]
+        others = [*self.projection.once, *root.task.effects.values()]
         others += (each for child in root.task.children.values() for each in child.changes.values())
         return any(other.replaces == record.idempotency_key for other in others)
 
@@ -271,7 +273,7 @@ class CallMatcher:
                 if record.digest != call.digest and has_same_args(call, record, self._redigest):
                     return None if self._is_replaced(record) else Rival(record, "lookalike")
                 continue
-            relation = "drifted" if record.edits == self.thread.edits else "edited"
+            relation = "drifted" if record.edits == self.projection.edits else "edited"
             is_alike = record.hints.get(AFTER) == call.hints.get(AFTER) and call.key == record.key
             if is_alike and has_same_args(call, record, self._redigest):
                 relation = "lookalike"

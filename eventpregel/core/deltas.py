@@ -17,14 +17,14 @@ from zlib import crc32
 import orjson
 
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.core.foreign import Foreign, identity
+from eventpregel.core.foreign import SharedObject, identity
 from eventpregel.core.matching import Gap, gaps, spell
 from eventpregel.core.trees import TAG, Tree
 
 Op: TypeAlias = list[Any]
 _Path: TypeAlias = list[str | int]
 
-_BY_EQUALITY: Final = frozenset({str, int, bool, Foreign})
+_BY_EQUALITY: Final = frozenset({str, int, bool, SharedObject})
 _FEW_ITEMS: Final = 4
 _LONGEST_SLIDE: Final = 32
 _MOST_DICT_SPLICES: Final = 32  # Applying one rebuilds the dict.

@@ -19,15 +19,15 @@ from eventpregel.core.deltas import apply
 from eventpregel.core.packing import slot, unpack, unpack_routes, unpack_writes
 from eventpregel.core.projection import (
     Checkpoint,
-    Child,
     Declaration,
-    Due,
     EffectRecord,
     Frame,
-    Intent,
+    PendingUpdate,
     Projection,
     Question,
+    SubgraphRecord,
     Task,
+    Trigger,
 )
 from eventpregel.core.trees import TAG, Tree
 
@@ -35,76 +35,80 @@ _new = tuple.__new__
 """Makes a named tuple from all its fields, in a third of the time that calling its class takes."""
 
 
-def fold(thread: Projection, event: ev.Body) -> None:
+def fold(projection: Projection, event: ev.Body) -> None:
     """Apply one event. The caller has already moved `thread.offset` and `thread.at` to it.
 
     Before a `Branched`, the caller swaps in the projection of the event that it names.
     """
-    RULES[type(event)](thread, event)
+    RULES[type(event)](projection, event)
 
 
-def _graph_declared(thread: Projection, event: ev.GraphDeclared) -> None:
-    thread.graphs[event.graph] = Declaration(event.outline, dict(event.initial), dict(event.saved))
-    thread.seed = event.seed or thread.seed
-    if not thread.root.graph:
-        _adopt(thread, thread.root, event.graph)
+def _graph_declared(projection: Projection, event: ev.GraphDeclared) -> None:
+    projection.graphs[event.graph] = Declaration(
+        event.outline, dict(event.initial), dict(event.saved)
+    )
+    projection.seed = event.seed or projection.seed
+    if not projection.root.graph:
+        _adopt(projection, projection.root, event.graph)
 
 
-def _branched(thread: Projection, event: ev.Branched) -> None:
-    thread.seed = event.seed or thread.seed
-    thread.is_experiment = thread.is_experiment or event.experiment
-    _disown(thread)
-    _clear_breakpoints(thread)
+def _branched(projection: Projection, event: ev.Branched) -> None:
+    projection.seed = event.seed or projection.seed
+    projection.is_experiment = projection.is_experiment or event.experiment
+    _disown(projection)
+    _clear_breakpoints(projection)
 
 
-def _disown(thread: Projection) -> None:
+def _disown(projection: Projection) -> None:
     """A run that was cut or edited midway is no crash: whoever did that decides what follows."""
-    if thread.root.status == "running":
-        thread.root.status = "idle"
+    if projection.root.status == "running":
+        projection.root.status = "idle"
 
 
-def _clear_breakpoints(thread: Projection) -> None:
+def _clear_breakpoints(projection: Projection) -> None:
     """Someone has seen the pause. Until then, a crash must not let recovery run past it."""
-    for frame in thread.frames.values():
+    for frame in projection.frames.values():
         if frame.stopped:
             frame.stopped, frame.cleared = False, True
 
 
-def _adopt(thread: Projection, frame: Frame, graph: str) -> None:
+def _adopt(projection: Projection, frame: Frame, graph: str) -> None:
     """Run `frame` under `graph` from now on; keys that are new to it get their initial values."""
     if frame.graph != graph:
         frame.graph = graph
-        declared = thread.graphs[graph]
+        declared = projection.graphs[graph]
         for mine, initial in (frame.values, declared.initial), (frame.saved, declared.saved):
             for key, value in initial.items():
                 if key not in frame.versions:
                     mine[key] = value
 
 
-def _run_started(thread: Projection, event: ev.RunStarted) -> None:
-    frame = thread.frames.get(event.ns)
+def _run_started(projection: Projection, event: ev.RunStarted) -> None:
+    frame = projection.frames.get(event.ns)
     if frame is None:
-        frame = thread.frames[event.ns] = Frame(event.ns, persistent=event.persistent)
-    _adopt(thread, frame, event.graph)
+        frame = projection.frames[event.ns] = Frame(event.ns, persistent=event.persistent)
+    _adopt(projection, frame, event.graph)
     frame.status = "running"
     frame.metadata = dict(event.metadata)
     frame.last_step = frame.step + 2 + event.limit
     given = None
     if event.mode == "input":
-        given = unpack(event.input, thread.recent, slot("input", event.graph), event.lane)
-        if START in thread.graphs[event.graph].outline["nodes"]:
+        given = unpack(event.input, projection.recent, slot("input", event.graph), event.lane)
+        if START in projection.graphs[event.graph].outline["nodes"]:
             author = Task("", "", writes=(), routes=[("input", START, given)])
         else:
             author = Task("", "", writes=list(given.items()))
-        frame.intent = Intent("input", "clear", [author])
+        frame.intent = PendingUpdate("input", "clear", [author])
     elif event.writes or event.routes:
-        author = _author(thread, frame, "", "", event.writes, event.routes)
-        frame.intent = Intent("command" if frame.checkpoint else "input", "keep", [author])
+        author = _author(projection, frame, "", "", event.writes, event.routes)
+        frame.intent = PendingUpdate("command" if frame.checkpoint else "input", "keep", [author])
     if event.caller:
         ns, task, call, scope = frame.caller = event.caller
-        frame.metadata = thread.frames[ns].metadata
-        children = thread.frames[ns].tasks[task].children
-        child = children.get(call) or Child(event.ns, event.graph, scope, given, thread.edits, {})
+        frame.metadata = projection.frames[ns].metadata
+        children = projection.frames[ns].tasks[task].children
+        child = children.get(call) or SubgraphRecord(
+            event.ns, event.graph, scope, given, projection.edits, {}
+        )
         # The graph and scope too, since an import knows neither its name nor which tool called it.
         children[call] = child._replace(
             graph=event.graph,
@@ -118,31 +122,31 @@ def _run_started(thread: Projection, event: ev.RunStarted) -> None:
 
 
 def _author(
-    thread: Projection,
+    projection: Projection,
     frame: Frame,
     task: str,
     node: str,
     writes: Sequence[ev.Write],
     routes: Sequence[ev.Route],
 ) -> Task:
-    recent = thread.recent
+    recent = projection.recent
     return Task(task, node, (), unpack_writes(writes, frame, recent), unpack_routes(routes, recent))
 
 
-def _state_edited(thread: Projection, event: ev.StateEdited) -> None:
-    frame = thread.frames[event.ns]
-    _adopt(thread, frame, event.graph)
-    _disown(thread)
+def _state_edited(projection: Projection, event: ev.StateEdited) -> None:
+    frame = projection.frames[event.ns]
+    _adopt(projection, frame, event.graph)
+    _disown(projection)
     frame.metadata = dict(event.metadata)
     authors = [
-        _author(thread, frame, u.get("task", ""), u["node"], u["writes"], u["routes"])
+        _author(projection, frame, u.get("task", ""), u["node"], u["writes"], u["routes"])
         for u in event.updates
     ]
-    frame.intent = Intent("update", event.mode, authors)
+    frame.intent = PendingUpdate("update", event.mode, authors)
 
 
-def _step_planned(thread: Projection, event: ev.StepPlanned) -> None:
-    frame = thread.frames[event.ns]
+def _step_planned(projection: Projection, event: ev.StepPlanned) -> None:
+    frame = projection.frames[event.ns]
     agenda, before, tasks = frame.agenda, frame.tasks, {}
     taken = 0
     for planned in event.tasks:
@@ -161,23 +165,23 @@ def _step_planned(thread: Projection, event: ev.StepPlanned) -> None:
     frame.cleared = True
 
 
-def _held_back(agenda: Sequence[Due], event: ev.StepPlanned) -> list[Due]:
+def _held_back(agenda: Sequence[Trigger], event: ev.StepPlanned) -> list[Trigger]:
     taken = {trigger[2] for planned in event.tasks for trigger in planned["triggers"]}
     return [due for index, due in enumerate(agenda) if index not in taken]
 
 
-def _task_wrote(thread: Projection, event: ev.TaskWrote) -> None:
-    frame = thread.frames[event.ns]
+def _task_wrote(projection: Projection, event: ev.TaskWrote) -> None:
+    frame = projection.frames[event.ns]
     task = frame.tasks[event.task]
-    task.writes = unpack_writes(event.writes, frame, thread.recent, task)
-    task.routes = unpack_routes(event.routes, thread.recent)
+    task.writes = unpack_writes(event.writes, frame, projection.recent, task)
+    task.routes = unpack_routes(event.routes, projection.recent)
     task.to_parent = event.to_parent
     if not task.handling:
         task.error = None
 
 
-def _task_failed(thread: Projection, event: ev.TaskFailed) -> None:
-    task = thread.frames[event.ns].tasks[event.task]
+def _task_failed(projection: Projection, event: ev.TaskFailed) -> None:
+    task = projection.frames[event.ns].tasks[event.task]
     task.error = event.error
     task.handling = event.then == "handler"
     for call in event.forget:
@@ -194,24 +198,24 @@ def _tick(task: Task) -> int:
     return task.clock
 
 
-def _tell_callers(thread: Projection, frame: Frame, change: EffectRecord) -> None:
+def _tell_callers(projection: Projection, frame: Frame, change: EffectRecord) -> None:
     """The subgraph has acted. Its callers keep note of that, since its frame will be dropped."""
     while frame.caller:
         ns, task_id, call, _ = frame.caller
-        frame = thread.frames[ns]
+        frame = projection.frames[ns]
         task = frame.tasks[task_id]
         child = task.children[call] = task.children[call]._replace(acted=_tick(task))
         child.changes[change.idempotency_key] = change._replace(value=None)
 
 
-def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
-    frame = thread.frames[event.ns]
+def _effect_started(projection: Projection, event: ev.EffectStarted) -> None:
+    frame = projection.frames[event.ns]
     task = frame.tasks[event.task]
     earlier = task.effects.get(event.call)
     record = task.effects[event.call] = EffectRecord(
         event.name,
         event.scope,
-        unpack(event.args, thread.recent, slot("args", event.node, event.name), event.lane),
+        unpack(event.args, projection.recent, slot("args", event.node, event.name), event.lane),
         event.digest,
         event.idempotency_key,
         event.key,
@@ -221,145 +225,153 @@ def _effect_started(thread: Projection, event: ev.EffectStarted) -> None:
         dict(event.hints),
         event.strand,
         event.replaces or (earlier.replaces if earlier else None),
-        thread.edits,
+        projection.edits,
         earlier.starts + 1 if earlier else 1,
-        earlier.first_seed if earlier else thread.seed,
-        thread.seed,
+        earlier.first_seed if earlier else projection.seed,
+        projection.seed,
         _tick(task),
     )
     if not event.read_only:
-        _tell_callers(thread, frame, record)
+        _tell_callers(projection, frame, record)
     if event.at_most_once and earlier is None:
-        thread.once.append(record)
+        projection.once.append(record)
 
 
-def _effect_finished(thread: Projection, event: ev.EffectFinished) -> None:
-    frame = thread.frames[event.ns]
+def _effect_finished(projection: Projection, event: ev.EffectFinished) -> None:
+    frame = projection.frames[event.ns]
     task, value = frame.tasks[event.task], event.error
     if event.outcome == "returned":
         value = unpack(
-            event.result, thread.recent, slot("result", event.node, event.name), event.lane
+            event.result, projection.recent, slot("result", event.node, event.name), event.lane
         )
     failed = event.failed or event.outcome == "raised"
     record = task.effects[event.call] = task.effects[event.call]._replace(
         status=event.outcome, value=value, failed=failed, ended=_tick(task)
     )
     if frame.caller and not record.read_only:
-        _tell_callers(thread, frame, record)
+        _tell_callers(projection, frame, record)
     if event.changed:
-        thread.counters = sorted({*thread.counters, *event.changed})
+        projection.counters = sorted({*projection.counters, *event.changed})
     if event.origin == "replaced":
-        thread.edits += 1
+        projection.edits += 1
 
 
-def _interrupt_raised(thread: Projection, event: ev.InterruptRaised) -> None:
-    frame = thread.frames[event.ns]
+def _interrupt_raised(projection: Projection, event: ev.InterruptRaised) -> None:
+    frame = projection.frames[event.ns]
     if event.task is None or event.id is None or event.digest is None:
         frame.stopped = True
         return
     task = frame.tasks[event.task]
     for stale in event.replaces:
         task.questions[stale] = task.questions[stale]._replace(status="replaced")
-    value = unpack(event.value, thread.recent, slot("question", event.node), event.lane)
-    about = event.alone, thread.edits, event.response_schema
+    value = unpack(event.value, projection.recent, slot("question", event.node), event.lane)
+    about = event.alone, projection.edits, event.response_schema
     task.questions[event.id] = Question(event.id, event.scope, value, event.digest, *about)
     if not task.handling:
         task.error = None
 
 
-def _interrupt_answered(thread: Projection, event: ev.InterruptAnswered) -> None:
-    questions = thread.frames[event.ns].tasks[event.task].questions
-    answer = unpack(event.answer, thread.recent, slot("answer", event.node), event.lane)
+def _interrupt_answered(projection: Projection, event: ev.InterruptAnswered) -> None:
+    questions = projection.frames[event.ns].tasks[event.task].questions
+    answer = unpack(event.answer, projection.recent, slot("answer", event.node), event.lane)
     questions[event.id] = questions[event.id]._replace(
         status="answered",
         answer=answer,
-        answer_seed=thread.seed,
-        own_edit=-1 if event.bound else thread.edits,
+        answer_seed=projection.seed,
+        own_edit=-1 if event.bound else projection.edits,
     )
 
 
-def _writes_rejected(thread: Projection, event: ev.WritesRejected) -> None:
-    frame = thread.frames[event.ns]
+def _writes_rejected(projection: Projection, event: ev.WritesRejected) -> None:
+    frame = projection.frames[event.ns]
     frame.intent = None
     for task_id in event.tasks:
         task = frame.tasks[task_id]
         task.writes, task.routes, task.error, task.handling = None, (), event.error, False
 
 
-def _run_ended(thread: Projection, event: ev.RunEnded) -> None:
-    frame = thread.frames[event.ns]
+def _run_ended(projection: Projection, event: ev.RunEnded) -> None:
+    frame = projection.frames[event.ns]
     frame.status = event.status
     if event.status == "paused" and not event.ns:
-        _clear_breakpoints(thread)
+        _clear_breakpoints(projection)
     if event.status == "done" and not event.ns:
-        thread.once, thread.left = [], ()
+        projection.once, projection.left = [], ()
     if event.status in ("done", "failed") and frame.caller:
         ns, task_id, call, _ = frame.caller
-        task = thread.frames[ns].tasks[task_id]
+        task = projection.frames[ns].tasks[task_id]
         child, now = task.children[call], _tick(task)
         if event.status == "failed":
             task.children[call] = child._replace(error=event.error, ended=now)
         else:
             values, escape = dict(frame.values), frame.escape()
             task.children[call] = child._replace(values=values, escape=escape, acted=now)
-            _discard(thread, frame)
+            _discard(projection, frame)
 
 
-def _discard(thread: Projection, frame: Frame) -> None:
+def _discard(projection: Projection, frame: Frame) -> None:
     """Forget a subgraph whose call is over, unless it keeps its state between calls."""
     for task in frame.tasks.values():
-        _release(thread, task)
+        _release(projection, task)
     frame.caller = ()
     if not frame.persistent:
-        del thread.frames[frame.ns]
+        del projection.frames[frame.ns]
 
 
-def _release(thread: Projection, task: Task) -> None:
-    for child in list(thread.children(task)):
-        _discard(thread, child)
+def _release(projection: Projection, task: Task) -> None:
+    for child in list(projection.children(task)):
+        _discard(projection, child)
 
 
-def _versions_bumped(thread: Projection, event: ev.VersionsBumped) -> None:
-    frame, source = thread.frames[event.ns], event.source
+def _versions_bumped(projection: Projection, event: ev.VersionsBumped) -> None:
+    frame, source = projection.frames[event.ns], event.source
     intent, frame.intent = frame.intent, None
     closes_tasks = source == "loop" or source == "partial"
     authors = frame.finished() if closes_tasks else intent.authors if intent else ()
     _change_channels(frame, event, authors)
     if event.cancelled or event.unscheduled:
-        _drop_displaced(thread, frame, event)
+        _drop_displaced(projection, frame, event)
 
     agenda, nodes = frame.agenda, []
     for author in authors:
         for route in author.routes:
             sent = len(route) > 2
             arg = route[2] if sent else None
-            due = route[1], route[0], author.node, author.id, sent, arg, thread.edits
-            agenda.append(_new(Due, due))
+            due = route[1], route[0], author.node, author.id, sent, arg, projection.edits
+            agenda.append(_new(Trigger, due))
         if closes_tasks:
             nodes.append("" if author.handling else author.node)
             del frame.tasks[author.id]
             if author.children:
-                _release(thread, author)
+                _release(projection, author)
     if event.woke:
-        agenda += [Due(node, "channel", channel) for node, channel in event.woke]
+        agenda += [Trigger(node, "channel", channel) for node, channel in event.woke]
 
     if closes_tasks:
         _note_authors(frame, nodes)
     elif intent is not None:
-        _after_intent(thread, frame, intent)
+        _after_intent(projection, frame, intent)
     frame.stopped, frame.cleared = False, source != "loop" and source != "input"
     if source == "partial":
-        thread.edits += 1  # The tasks that remain now see another state.
+        projection.edits += 1  # The tasks that remain now see another state.
     elif source != "command":
         last, frame.step = frame.checkpoint, event.step
         parent = last and last[:2]
-        where = thread.thread, thread.offset, thread.at, event.step, source, frame.metadata, parent
+        where = (
+            projection.thread,
+            projection.offset,
+            projection.at,
+            event.step,
+            source,
+            frame.metadata,
+            parent,
+        )
         frame.checkpoint = _new(Checkpoint, where)
 
 
-def _drop_displaced(thread: Projection, frame: Frame, event: ev.VersionsBumped) -> None:
+def _drop_displaced(projection: Projection, frame: Frame, event: ev.VersionsBumped) -> None:
     for task_id in event.cancelled:
-        _release(thread, frame.tasks.pop(task_id))
+        _release(projection, frame.tasks.pop(task_id))
     for index in reversed(event.unscheduled):
         del frame.agenda[index]
 
@@ -370,16 +382,16 @@ def _note_authors(frame: Frame, nodes: list[str]) -> None:
     frame.halfway = len(frame.tasks) > 0
 
 
-def _after_intent(thread: Projection, frame: Frame, intent: Intent) -> None:
+def _after_intent(projection: Projection, frame: Frame, intent: PendingUpdate) -> None:
     source, mode, authors = intent
     if source == "update" or (source == "command" and authors[0].writes):
-        thread.edits += 1
-        frame.edited = {**frame.edited, **dict.fromkeys(writes_by_key(authors), thread.edits)}
+        projection.edits += 1
+        frame.edited = {**frame.edited, **dict.fromkeys(writes_by_key(authors), projection.edits)}
     nodes = [author.node for author in authors if author.node]
     if mode == "clear":
         frame.ran, frame.halfway = (), False
-        if source == "input" and thread.once and not frame.ns:
-            thread.once, thread.left = [], [*thread.left, *thread.once]
+        if source == "input" and projection.once and not frame.ns:
+            projection.once, projection.left = [], [*projection.left, *projection.once]
     elif mode == "stand_in" or frame.halfway:
         _note_authors(frame, nodes)
     elif mode == "reroute":

@@ -4,7 +4,7 @@ from typing import Any, final
 
 
 @final
-class Foreign:
+class SharedObject:
     """An object that a tree shares instead of copying. It equals only itself."""
 
     __slots__ = ("value",)
@@ -13,15 +13,15 @@ class Foreign:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Foreign and other.value is self.value
+        return type(other) is SharedObject and other.value is self.value
 
     def __hash__(self) -> int:
         return id(self.value)
 
     def __repr__(self) -> str:
-        return f"Foreign({self.value!r})"
+        return f"SharedObject({self.value!r})"
 
 
 def identity(leaf: object) -> dict[str, Any]:
     """JSON that stands for a foreign leaf for as long as the leaf lives."""
-    return {"$": "foreign", "v": id(leaf.value if type(leaf) is Foreign else leaf)}
+    return {"$": "foreign", "v": id(leaf.value if type(leaf) is SharedObject else leaf)}

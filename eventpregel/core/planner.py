@@ -6,7 +6,7 @@ from typing import Any
 from eventpregel.core.deltas import same
 from eventpregel.core.events import StepPlanned
 from eventpregel.core.ids import short_id
-from eventpregel.core.projection import Due, Frame, Task
+from eventpregel.core.projection import Frame, Task, Trigger
 
 
 def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | None:
@@ -23,7 +23,7 @@ def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | No
         task = {"id": short_id(stem + node), "node": node, "triggers": [(via, source, 0)]}
         return StepPlanned(frame.ns, frame.step + 1, [task])
     pulls: dict[str, list[Any]] = {}
-    pushes: list[tuple[Due, list[Any]]] = []
+    pushes: list[tuple[Trigger, list[Any]]] = []
     for index, due in enumerate(frame.agenda):
         trigger = (due.via, due.source, index)
         if due.sent:
@@ -61,7 +61,7 @@ def _join_open_step(frame: Frame, tasks: list[dict[str, Any]]) -> list[dict[str,
     )
 
 
-def take_match(tasks: list[Task], due: Due) -> Task | None:
+def take_match(tasks: list[Task], due: Trigger) -> Task | None:
     """Remove and return the task that `due` asks for again, if there is one."""
     for index, task in enumerate(tasks):
         if task.node == due.node and task.sent == due.sent and same(task.arg, due.arg):

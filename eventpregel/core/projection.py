@@ -15,7 +15,7 @@ IMPORTED: Final = "imported"
 """Marks what another engine ran: a key of the graph's outline, and the scope of its questions."""
 
 
-class Due(NamedTuple):
+class Trigger(NamedTuple):
     """A reason for a node to run in a coming step."""
 
     node: str
@@ -80,7 +80,7 @@ class Question(NamedTuple):
         return ":" in self.scope
 
 
-class Child(NamedTuple):
+class SubgraphRecord(NamedTuple):
     """One call of a subgraph. Once it is done, it holds the result and the frame is dropped."""
 
     ns: str
@@ -105,7 +105,7 @@ class Task:
 
     id: str
     node: str
-    triggers: Sequence[Due] = ()
+    triggers: Sequence[Trigger] = ()
     writes: Sequence[Write] | None = None
     routes: Sequence[Route] = ()
     to_parent: bool = False
@@ -113,7 +113,7 @@ class Task:
     handling: bool = False
     effects: dict[str, EffectRecord] = attrs.Factory(dict)
     questions: dict[str, Question] = attrs.Factory(dict)
-    children: dict[str, Child] = attrs.Factory(dict)
+    children: dict[str, SubgraphRecord] = attrs.Factory(dict)
     clock: int = 0  # orders its calls; offsets would not, as a fork's start anew
 
     @property
@@ -136,7 +136,7 @@ class Task:
         )
 
 
-class Intent(NamedTuple):
+class PendingUpdate(NamedTuple):
     """An input, command or edit that is logged, and whose barrier is not yet."""
 
     source: Source
@@ -164,8 +164,8 @@ class Frame:
     saved: dict[str, Tree] = attrs.Factory(dict)
     versions: dict[str, int] = attrs.Factory(dict)
     tasks: dict[str, Task] = attrs.Factory(dict)
-    agenda: list[Due] = attrs.Factory(list)
-    intent: Intent | None = None
+    agenda: list[Trigger] = attrs.Factory(list)
+    intent: PendingUpdate | None = None
     checkpoint: Checkpoint | None = None
     step: int = -2
     last_step: int = 0

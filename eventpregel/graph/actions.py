@@ -10,7 +10,7 @@ from typing import Any, Final, Literal, get_args, get_origin, get_type_hints
 from eventpregel.core.commands import Command
 from eventpregel.graph.bytecode import is_instant
 from eventpregel.runtime.effects import is_async_callable
-from eventpregel.runtime.program import Action
+from eventpregel.runtime.program import NodeCallable
 from eventpregel.runtime.scope import NodeError
 
 _INJECTED: Final = ("config", "runtime", "writer", "store")
@@ -30,10 +30,10 @@ def name_of(thing: Any) -> str:
     return str(getattr(thing, "__name__", type(thing).__name__))
 
 
-def to_action(thing: Any, name: str, also: Collection[str] = ()) -> Action:
+def to_action(thing: Any, name: str, also: Collection[str] = ()) -> NodeCallable:
     """Parameters after the first are filled in by name: config, runtime, writer, store, `also`."""
     if is_runnable(thing):
-        return Action(name, thing.invoke, thing.ainvoke, [("config", "config")])
+        return NodeCallable(name, thing.invoke, thing.ainvoke, [("config", "config")])
     if not callable(thing):
         raise TypeError(f"{name!r} must be a function, a Runnable or a graph, not {thing!r}.")
     if inspect.isgeneratorfunction(thing) or inspect.isasyncgenfunction(thing):
@@ -47,8 +47,8 @@ def to_action(thing: Any, name: str, also: Collection[str] = ()) -> Action:
             elif "error" in also and hints_of(thing).get(parameter.name) is NodeError:
                 wants.append((parameter.name, "error"))
     if is_async_callable(thing):
-        return Action(name, None, thing, wants)
-    return Action(name, thing, None, wants, is_instant(thing))
+        return NodeCallable(name, None, thing, wants)
+    return NodeCallable(name, thing, None, wants, is_instant(thing))
 
 
 def _is_ours(function: Any, parameter: inspect.Parameter) -> bool:

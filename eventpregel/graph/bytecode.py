@@ -13,7 +13,7 @@ from operator import eq
 from types import CodeType
 from typing import Any, Final
 
-from eventpregel.runtime.program import Glimpse, Reads
+from eventpregel.runtime.program import Glimpse, InputSpec
 
 _SEES_LOCALS: Final = frozenset(
     {"locals", "vars", "eval", "exec", "breakpoint", "set_trace", "currentframe", "_getframe"}
@@ -46,7 +46,7 @@ def _is_instant(code: CodeType) -> bool:
     return sum(step.opname.startswith("CALL") for step in steps) <= harmless
 
 
-def glimpse(function: Any, reads: Reads) -> Glimpse | None:
+def glimpse(function: Any, reads: InputSpec) -> Glimpse | None:
     """The part of a dict state that a function reads, if it only ever asks for keys by name.
 
     Nothing else can then tell that the other keys are absent, so they need not be copied.
@@ -57,7 +57,7 @@ def glimpse(function: Any, reads: Reads) -> Glimpse | None:
     if named is None or named.issuperset(reads.keys):
         return None
     managed = {key: compute for key, compute in reads.managed.items() if key in named}
-    part = Reads([key for key in reads.keys if key in named], managed=managed)
+    part = InputSpec([key for key in reads.keys if key in named], managed=managed)
     return Glimpse(function, function.__code__, part)
 
 

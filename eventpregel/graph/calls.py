@@ -14,7 +14,7 @@ from eventpregel.log.eventlog import EventLog
 from eventpregel.runtime.forks import WhatIf
 from eventpregel.runtime.launch import Result
 from eventpregel.runtime.options import Durability
-from eventpregel.runtime.program import Program, Reads
+from eventpregel.runtime.program import InputSpec, Program
 from eventpregel.runtime.reading import finish, shape
 from eventpregel.runtime.streams import INTERRUPT, Listener, StreamMode, typed
 
@@ -60,7 +60,7 @@ class GraphOutput(Generic[T]):
     interrupts: tuple[Interrupt, ...] = ()
 
 
-def chosen_keys(program: Program, keys: str | Sequence[str] | None) -> Reads | None:
+def chosen_keys(program: Program, keys: str | Sequence[str] | None) -> InputSpec | None:
     if keys is None:
         return None
     names = [keys] if isinstance(keys, str) else list(keys)
@@ -68,7 +68,7 @@ def chosen_keys(program: Program, keys: str | Sequence[str] | None) -> Reads | N
         if name not in program.writable:
             hint = did_you_mean(name, program.writable)
             raise ValueError(f"output_keys names {name!r}, which is not a key. {hint}")
-    return Reads(names, bare=isinstance(keys, str))
+    return InputSpec(names, bare=isinstance(keys, str))
 
 
 def hosts(arguments: CallArguments) -> tuple[str, ...]:
@@ -100,7 +100,7 @@ def listener_for(program: Program, arguments: CallArguments, default: StreamMode
     )
 
 
-def returned(result: Result, reads: Reads, version: str) -> Any:
+def returned(result: Result, reads: InputSpec, version: str) -> Any:
     state, interrupts, _ = result
     if state is not None:
         finish(state)

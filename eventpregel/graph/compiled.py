@@ -18,7 +18,7 @@ from eventpregel.graph.recovery import Recovery
 from eventpregel.graph.running import refuse_in_experiment
 from eventpregel.graph.subgraphs import family, graphs_in
 from eventpregel.graph.threads import ThreadAccess
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from eventpregel.replay.report import ReplayReport
 from eventpregel.runtime.flow import Flow, adrive, current_task, drive
 from eventpregel.runtime.scope import Config
@@ -70,7 +70,7 @@ class CompiledGraph(ThreadAccess):
                 " To finish one thread, call invoke(None, config)."
             )
         return recovery.recover(
-            self._program, options, ledger_of(log), self._drive, experiments=experiments
+            self._program, options, repository_of(log), self._drive, experiments=experiments
         )
 
     def _drive(self, make: Callable[..., Flow[T]]) -> T:

@@ -14,7 +14,7 @@ from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.messages import MessageTrees, is_add_messages
 from eventpregel.graph.schemas import ROOT, Channel, Schema, items_of, root_items, write_check
 from eventpregel.graph.spec import BranchSpec, GraphSpec
-from eventpregel.runtime.program import Items, Node, Program, Reads, Router
+from eventpregel.runtime.program import InputSpec, Items, Node, Program, Router
 
 
 def compile_spec(
@@ -46,9 +46,9 @@ def compile_spec(
         updates=root_items if bare else items_of,
         input_keys=frozenset(spec.input.channels),
         output=attrs.evolve(spec.output.reads, managed={}),
-        shown=Reads([ROOT], bare=True)
+        shown=InputSpec([ROOT], bare=True)
         if bare
-        else Reads(list(channels), False, _full(spec, channels)),
+        else InputSpec(list(channels), False, _full(spec, channels)),
         edges=list(dict.fromkeys(spec.arrows())),
         ignored_keys=frozenset(key for schema in schemas for key in schema.reads.managed),
         schemas=[schema.source for schema in schemas],

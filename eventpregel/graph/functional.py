@@ -21,7 +21,7 @@ from eventpregel.runtime.policies import (
     retry_policies,
     timeout_policy,
 )
-from eventpregel.runtime.program import Items, Node, Program, Reads
+from eventpregel.runtime.program import InputSpec, Items, Node, Program
 from eventpregel.runtime.run import PREVIOUS
 
 R = TypeVar("R", default=Any)
@@ -67,11 +67,11 @@ class entrypoint:
         self._retry, self._timeout = retry_policies(retry_policy), timeout_policy(timeout)
 
     def __call__(self, function: Callable[..., Any]) -> CompiledGraph:
-        name, output = name_of(function), Reads([END], bare=True)
+        name, output = name_of(function), InputSpec([END], bare=True)
         node = Node(
             name,
             to_action(function, name, also=["previous"]),
-            Reads([START], bare=True),
+            InputSpec([START], bare=True),
             _writes,
             retry=self._retry,
             timeout=self._timeout,

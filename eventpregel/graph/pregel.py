@@ -26,7 +26,15 @@ from eventpregel.runtime.policies import (
     retry_policies,
     timeout_policy,
 )
-from eventpregel.runtime.program import UNNAMED, Action, Executor, Items, Node, Program, Reads
+from eventpregel.runtime.program import (
+    UNNAMED,
+    Executor,
+    InputSpec,
+    Items,
+    Node,
+    NodeCallable,
+    Program,
+)
 from eventpregel.runtime.streams import StreamMode
 
 Keys = str | Sequence[str]
@@ -104,8 +112,8 @@ def _constant(value: Any) -> Callable[[Any], Any]:
     return lambda _: value
 
 
-def _reads(keys: Keys) -> Reads:
-    return Reads([keys], bare=True) if isinstance(keys, str) else Reads(list(keys))
+def _reads(keys: Keys) -> InputSpec:
+    return InputSpec([keys], bare=True) if isinstance(keys, str) else InputSpec(list(keys))
 
 
 def _node(name: str, given: NodeBuilder, retry: Retries, cache: CachePolicy | None) -> Node:
@@ -116,7 +124,7 @@ def _node(name: str, given: NodeBuilder, retry: Retries, cache: CachePolicy | No
     steps = [to_action(step, name) for step in given._steps]
     return Node(
         name,
-        steps[0] if steps else Action(name, lambda value: value),
+        steps[0] if steps else NodeCallable(name, lambda value: value),
         _reads(given._reads),
         lambda result: [(channel, compute(result)) for channel, compute in writes],
         then=steps[1:],
@@ -144,7 +152,7 @@ def _acceptor(keys: Keys) -> Callable[[Any], Items]:
 
 
 def _edges(
-    nodes: Mapping[str, NodeBuilder], inputs: Reads, outputs: Reads
+    nodes: Mapping[str, NodeBuilder], inputs: InputSpec, outputs: InputSpec
 ) -> list[tuple[str, str, str, str | None]]:
     writers = {name: [channel for channel, _ in node._writes] for name, node in nodes.items()}
     readers = {name: node._triggers for name, node in nodes.items()}

@@ -11,7 +11,7 @@ from eventpregel.core.errors import EventPregelError, GraphChangedError, ThreadB
 from eventpregel.core.events import RunEnded, RunStarted
 from eventpregel.core.projection import Projection
 from eventpregel.log.deletions import fork_points
-from eventpregel.log.ledger import Ledger
+from eventpregel.log.ledger import ThreadRepository
 from eventpregel.runtime.crew import DEFAULT_THREADS
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.options import Options, merge_configs
@@ -30,22 +30,22 @@ class Recovery:
 def recover(
     program: Program,
     options: Options,
-    ledger: Ledger,
+    repository: ThreadRepository,
     drive: Callable[[Any], Result],
     *,
     experiments: bool,
 ) -> list[Recovery]:
-    forked = fork_points(ledger.database)
+    forked = fork_points(repository.database)
 
     def finish(name: str) -> Recovery | None:
-        thread = ledger.latest(name).thread
-        if thread.root.status != "running" or (thread.is_experiment and not experiments):
+        projection = repository.latest(name).projection
+        if projection.root.status != "running" or (projection.is_experiment and not experiments):
             return None
-        start = last_start(ledger, thread)
-        if reason := reason_to_skip(program, thread, start, forked):
+        start = last_start(repository, projection)
+        if reason := reason_to_skip(program, projection, start, forked):
             return Recovery(name, "skipped", reason)
         result = drive(
-            partial(launch, program, as_it_ran(program, options, thread, start), None, None)
+            partial(launch, program, as_it_ran(program, options, projection, start), None, None)
         )
         return Recovery(name, "paused" if result.paused else "done")
 
@@ -58,14 +58,14 @@ def recover(
             return Recovery(name, "failed", error)
 
     # Listed first, so that a log which goes out of reach raises before any run is taken up.
-    names = list(unended(ledger))
+    names = list(unended(repository))
     with ThreadPoolExecutor(DEFAULT_THREADS, "eventpregel-recover") as pool:
         return [outcome for outcome in pool.map(try_to_finish, names) if outcome is not None]
 
 
-def unended(ledger: Ledger) -> Iterator[str]:
+def unended(repository: ThreadRepository) -> Iterator[str]:
     """The threads that no process holds, and whose last event is not the end of a run."""
-    database = ledger.database
+    database = repository.database
     for name in database.threads():
         head = database.head(name)
         if head is None or (head[2] == RunEnded.kind and '"ns":""' in str(head[4])[:9]):
@@ -74,23 +74,25 @@ def unended(ledger: Ledger) -> Iterator[str]:
             yield name
 
 
-def last_start(ledger: Ledger, thread: Projection) -> RunStarted:
-    rows = ledger.database.read(thread.thread, 0, thread.offset, kind=RunStarted.kind, reverse=True)
-    return next(b for b in map(ledger.body, rows) if isinstance(b, RunStarted) and not b.ns)
+def last_start(repository: ThreadRepository, projection: Projection) -> RunStarted:
+    rows = repository.database.read(
+        projection.thread, 0, projection.offset, kind=RunStarted.kind, reverse=True
+    )
+    return next(b for b in map(repository.body, rows) if isinstance(b, RunStarted) and not b.ns)
 
 
 def reason_to_skip(
-    program: Program, thread: Projection, start: RunStarted, forked: Mapping[str, str]
+    program: Program, projection: Projection, start: RunStarted, forked: Mapping[str, str]
 ) -> Exception | None:
-    left = f"Thread {thread.thread!r} was left."
-    if thread.hash in forked:  # as is the ancestry that comes with an imported fork
+    left = f"Thread {projection.thread!r} was left."
+    if projection.hash in forked:  # as is the ancestry that comes with an imported fork
         return EventPregelError(
-            f"{left} Fork {forked[thread.hash]!r} went on from its last event, and may have acted."
-            " To finish it all the same, invoke it with None."
+            f"{left} Fork {forked[projection.hash]!r} went on from its last event, and may have"
+            " acted. To finish it all the same, invoke it with None."
         )
     if start.what_if:
         return EventPregelError(f"{left} It was a what-if. Resume it yourself, with a WhatIf.")
-    theirs = thread.graphs[start.graph].outline
+    theirs = projection.graphs[start.graph].outline
     if start.graph == program.declaration.graph or _has_grown_from(program.outline, theirs):
         return None
     return GraphChangedError(
@@ -107,15 +109,17 @@ def _has_grown_from(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
     )
 
 
-def as_it_ran(program: Program, options: Options, thread: Projection, start: RunStarted) -> Options:
+def as_it_ran(
+    program: Program, options: Options, projection: Projection, start: RunStarted
+) -> Options:
     """The options of the dead run, with whatever the caller supplies on top."""
     decode = program.reading_codec.decode
     metadata: dict[str, Any] = {key: decode(tree) for key, tree in start.metadata.items()}
     config = merge_configs(
         {"recursion_limit": start.limit, "metadata": metadata | {"recovered": True}},
         options.config,
-        {"configurable": {"thread_id": thread.thread}},
+        {"configurable": {"thread_id": projection.thread}},
     )
     return attrs.evolve(
-        options, config=config, before=start.before, after=start.after, only_at=thread.hash
+        options, config=config, before=start.before, after=start.after, only_at=projection.hash
     )

@@ -10,7 +10,7 @@ from eventpregel.core.errors import LogError, did_you_mean
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.calls import Recording, ReplayArguments
 from eventpregel.graph.subgraphs import family
-from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.records import thread_name
 from eventpregel.replay.replayer import Replayer
@@ -55,9 +55,9 @@ def replay(
             raise LogError("The log has no threads, so there is nothing to replay.")
         if len(names) > 1:
             raise LogError(f"The log has {len(names)} threads. Say which: replay(log, thread).")
-        ledger = ledger_of(log)
-        ledger.locate(names[0])
-        declared = ledger.latest(names[0]).thread.graphs.values() if stub else ()
+        repository = repository_of(log)
+        repository.locate(names[0])
+        declared = repository.latest(names[0]).projection.graphs.values() if stub else ()
         nodes = {node for each in declared for node in each.outline["nodes"]}
         nodes.update(node for each in family(program) for node in each.nodes)
         for name in sorted(stub - nodes):
@@ -66,4 +66,6 @@ def replay(
             )
         replayer = Replayer(stub, _names(given.get("ignore")))
         options = attrs.evolve(options, parent=None, checkpointer=None)
-        return (yield from replayer.replay(program, options, ledger, names[0], is_async=is_async))
+        return (
+            yield from replayer.replay(program, options, repository, names[0], is_async=is_async)
+        )

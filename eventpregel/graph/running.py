@@ -19,7 +19,7 @@ from eventpregel.graph.calls import CallArguments
 from eventpregel.log.eventlog import EventLog
 from eventpregel.runtime import bridge
 from eventpregel.runtime.caching import InMemoryCache
-from eventpregel.runtime.crew import DEFAULT_THREADS, ThreadCrew
+from eventpregel.runtime.crew import DEFAULT_THREADS, ThreadScheduler
 from eventpregel.runtime.flow import Flow, adrive, aiterate, drive, iterate
 from eventpregel.runtime.launch import launch
 from eventpregel.runtime.options import Options, merge_configs
@@ -228,13 +228,13 @@ class Runner:
     ) -> list[Any]:
         """`invoke` for each input, side by side, with one config or one each."""
         configs, width = _spread(inputs, config)
-        crew = ThreadCrew(width or DEFAULT_THREADS)
+        scheduler = ThreadScheduler(width or DEFAULT_THREADS)
         try:
             invoke = partial(self.invoke, **arguments)
-            jobs = [crew.submit(invoke, *call) for call in zip(inputs, configs, strict=True)]
+            jobs = [scheduler.submit(invoke, *call) for call in zip(inputs, configs, strict=True)]
             return _gathered([job.exception() or [job.result()] for job in jobs], return_exceptions)
         finally:
-            crew.close()
+            scheduler.close()
 
     async def abatch(
         self,

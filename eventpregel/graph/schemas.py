@@ -13,7 +13,7 @@ from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, Last
 from eventpregel.core.commands import Interrupt, Overwrite, Send
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.trees import TAG, Codec, Tree
-from eventpregel.runtime.program import Items, Reads
+from eventpregel.runtime.program import InputSpec, Items
 
 ROOT: Final = "__root__"
 Channel: TypeAlias = BaseChannel[Any, Any, Any]
@@ -38,7 +38,7 @@ IsLastStep: TypeAlias = Annotated[bool, Managed(_is_last)]
 class Schema:
     source: Any
     channels: Mapping[str, Channel]
-    reads: Reads
+    reads: InputSpec
 
 
 def _is_pydantic(cls: Any) -> bool:
@@ -88,7 +88,7 @@ def read_schema(source: Any) -> Schema:
             raise TypeError(
                 f"A state schema is a class, such as a TypedDict or a dataclass, not {source!r}."
             )
-        return Schema(source, {ROOT: _channel(ROOT, source)}, Reads([ROOT], bare=True))
+        return Schema(source, {ROOT: _channel(ROOT, source)}, InputSpec([ROOT], bare=True))
     hints = _hints(cls)
     channels, managed = {}, {}
     for name in names:
@@ -101,7 +101,7 @@ def read_schema(source: Any) -> Schema:
         else:
             channels[name] = _channel(name, hint)
     build = None if is_plain_class else _builder(cls)
-    return Schema(source, channels, Reads(list(channels), False, build, managed))
+    return Schema(source, channels, InputSpec(list(channels), False, build, managed))
 
 
 def _bare(hint: Any) -> Any:

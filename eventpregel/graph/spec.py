@@ -7,7 +7,7 @@ import attrs
 
 from eventpregel.graph.schemas import Schema
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
-from eventpregel.runtime.program import Action
+from eventpregel.runtime.program import NodeCallable
 
 
 @attrs.frozen
@@ -15,7 +15,7 @@ class Policies:
     retry: Sequence[RetryPolicy] = ()
     cache: CachePolicy | None = None
     timeout: TimeoutPolicy | None = None
-    handler: Action | None = None
+    handler: NodeCallable | None = None
 
     def over(self, defaults: "Policies") -> "Policies":
         return Policies(
@@ -29,7 +29,7 @@ class Policies:
 @attrs.frozen
 class NodeSpec:
     source: Any
-    action: Action
+    action: NodeCallable
     schema: Schema
     policies: Policies
     defer: bool
@@ -40,7 +40,7 @@ class NodeSpec:
 
 @attrs.frozen
 class BranchSpec:
-    action: Action
+    action: NodeCallable
     schema: Schema | None
     targets: Mapping[Any, str] | None
 

@@ -46,7 +46,7 @@ def _names(code: Any) -> Iterator[str]:
             yield from _names(constant)
 
 
-def locate(program: Program, thread: Projection, ns: str) -> Program | None:
+def locate(program: Program, projection: Projection, ns: str) -> Program | None:
     """The program that runs in a namespace. Of a node's several, the one that the log names."""
     parts = ns.split("|") if ns else []
     for depth, part in enumerate(parts, 1):
@@ -57,8 +57,8 @@ def locate(program: Program, thread: Projection, ns: str) -> Program | None:
         if not candidates:
             return None
         is_numbered = depth < len(parts) and parts[depth].isdigit()
-        frame = thread.frames.get("|".join(parts[: depth + is_numbered]))
-        outline = thread.graphs[frame.graph].outline if frame else None
+        frame = projection.frames.get("|".join(parts[: depth + is_numbered]))
+        outline = projection.graphs[frame.graph].outline if frame else None
         program = next((p for p in candidates if p.outline == outline), candidates[0])
     return program
 

@@ -13,7 +13,7 @@ from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.projection import Projection
 from eventpregel.graph.running import Runner, refuse_in_experiment
 from eventpregel.graph.subgraphs import locate
-from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.runtime.edits import StateUpdate, edit
 from eventpregel.runtime.flow import Flow, adrive, drive
 from eventpregel.runtime.history import History
@@ -38,7 +38,7 @@ class ThreadAccess(Runner):
     def _history(self, config: Config, what: str) -> tuple[History, Options]:
         log, options = self._thread(config, what)
         find, codec = partial(locate, self._program), self._program.reading_codec
-        return History(ledger_of(log), options.thread, find, codec), options
+        return History(repository_of(log), options.thread, find, codec), options
 
     def get_state(self, config: Config, *, subgraphs: bool = False) -> StateSnapshot:
         """The thread's newest checkpoint, or the one that the config names."""
@@ -86,8 +86,8 @@ class ThreadAccess(Runner):
         refuse_in_experiment(config, f"edits thread {options.thread!r}")
         return edit(self._program, options, supersteps, self._program_in, is_async=is_async)
 
-    def _program_in(self, thread: Projection, ns: str) -> Program:
-        if (program := locate(self._program, thread, ns)) is None:
+    def _program_in(self, projection: Projection, ns: str) -> Program:
+        if (program := locate(self._program, projection, ns)) is None:
             raise InvalidUpdateError(
                 f"Cannot find the subgraph that runs in {ns!r}, whose reducers an edit needs."
                 " Add it as a node, or refer to it by name in the node's own code."

@@ -11,12 +11,12 @@ from eventpregel.core.events import Body, Branched, RunEnded, StepPlanned, Versi
 from eventpregel.core.projection import Declaration, Frame, Projection, Question, Task
 from eventpregel.log.chain import damaged
 from eventpregel.log.database import Row
-from eventpregel.log.ledger import Ledger, Segment
+from eventpregel.log.ledger import Segment, ThreadRepository
 
 _NOT_CHECKPOINTS = ("command", "partial")
 
 
-class Place(NamedTuple):
+class CheckpointRef(NamedTuple):
     """Where a checkpoint's barrier is, and how far the thread that asks can see past it."""
 
     thread: str
@@ -24,7 +24,7 @@ class Place(NamedTuple):
     horizon: int
 
 
-class Past(NamedTuple):
+class HistoricCheckpoint(NamedTuple):
     """A frame at a barrier, and what became of the tasks that followed."""
 
     frame: Frame
@@ -54,31 +54,33 @@ def _is_checkpoint(row: Row, ns: str) -> bool:
     return fields.get("ns") == ns and fields.get("source") not in _NOT_CHECKPOINTS
 
 
-def ancestry(ledger: Ledger, thread: str) -> Iterator[Segment]:
+def ancestry(repository: ThreadRepository, thread: str) -> Iterator[Segment]:
     """The whole of a thread, then as much of each ancestor as came before the fork."""
-    head = ledger.database.head(thread)
+    head = repository.database.head(thread)
     stop = head[1] if head else -1
     while stop >= 0:
         yield Segment(thread, 0, stop)
-        source = next(islice(ledger.lineage(thread, 0), 1, None), None)
+        source = next(islice(repository.lineage(thread, 0), 1, None), None)
         if source is None:
             return
         thread, stop = source.thread, source.stop
 
 
-def places(ledger: Ledger, thread: str, ns: str, before: Place | None = None) -> Iterator[Place]:
+def places(
+    repository: ThreadRepository, thread: str, ns: str, before: CheckpointRef | None = None
+) -> Iterator[CheckpointRef]:
     """The checkpoints of every branch, newest first."""
-    for name, _, horizon in ancestry(ledger, thread):
+    for name, _, horizon in ancestry(repository, thread):
         if before is not None and before.thread != name:
             continue
         stop, before = before.offset - 1 if before else horizon, None
-        for row in ledger.database.read(name, 0, stop, reverse=True):
+        for row in repository.database.read(name, 0, stop, reverse=True):
             if _is_checkpoint(row, ns):
-                yield Place(name, row[1], horizon)
+                yield CheckpointRef(name, row[1], horizon)
 
 
-def newest(ledger: Ledger, thread: str, ns: str) -> Place:
-    for place in places(ledger, thread, ns):
+def newest(repository: ThreadRepository, thread: str, ns: str) -> CheckpointRef:
+    for place in places(repository, thread, ns):
         return place
     raise UnknownOffsetError(
         f"Thread {thread!r} has no checkpoint in namespace {ns!r}."
@@ -86,15 +88,15 @@ def newest(ledger: Ledger, thread: str, ns: str) -> Place:
     )
 
 
-def find(ledger: Ledger, thread: str, ns: str, wanted: object) -> Place:
+def find(repository: ThreadRepository, thread: str, ns: str, wanted: object) -> CheckpointRef:
     digits, _, owner = str(wanted).partition("@")
     if digits.isascii() and digits.isdigit():
-        for name, _, horizon in ancestry(ledger, thread):
+        for name, _, horizon in ancestry(repository, thread):
             if name == (owner or thread) and int(digits) <= horizon:
-                row = ledger.row(name, int(digits))
+                row = repository.row(name, int(digits))
                 if row is not None and _is_checkpoint(row, ns):
-                    return Place(name, row[1], horizon)
-    ids = [checkpoint_id(thread, *place[:2]) for place in places(ledger, thread, ns)]
+                    return CheckpointRef(name, row[1], horizon)
+    ids = [checkpoint_id(thread, *place[:2]) for place in places(repository, thread, ns)]
     where = f"Thread {thread!r}" + (f", in namespace {ns!r}," if ns else "")
     valid = f"Its {len(ids)} run from {ids[-1]!r} to {ids[0]!r}" if ids else "It has none yet"
     raise UnknownOffsetError(
@@ -112,50 +114,56 @@ def _ends_step(body: Body, ns: str) -> bool:
     return type(body) is Branched or _starts_checkpoint(body, ns)
 
 
-def read(ledger: Ledger, ns: str, wanted: Iterator[Place], first: int = 16) -> Iterator[Past]:
+def read(
+    repository: ThreadRepository, ns: str, wanted: Iterator[CheckpointRef], first: int = 16
+) -> Iterator[HistoricCheckpoint]:
     """The checkpoints at `wanted`, newest first, folded a growing batch at a time."""
     size = first
     while batch := list(islice(wanted, size)):
         for _, group in groupby(batch, lambda place: place.thread):
-            yield from reversed(_read_forward(ledger, ns, list(group)[::-1]))
+            yield from reversed(_read_forward(repository, ns, list(group)[::-1]))
         size = min(size * 4, 16_384)
 
 
-def _read_forward(ledger: Ledger, ns: str, wanted: Sequence[Place]) -> list[Past]:
-    found: list[Past] = []
-    current: Past | None = None
+def _read_forward(
+    repository: ThreadRepository, ns: str, wanted: Sequence[CheckpointRef]
+) -> list[HistoricCheckpoint]:
+    found: list[HistoricCheckpoint] = []
+    current: HistoricCheckpoint | None = None
     offsets = {place.offset for place in wanted}
 
-    def close(past: Past) -> None:
+    def close(past: HistoricCheckpoint) -> None:
         found.append(past._replace(tasks=[task.copy() for task in past.tasks]))
 
-    for row, body, thread in ledger.scan(*wanted[0]):
+    for row, body, projection in repository.scan(*wanted[0]):
         if current is not None and _ends_step(body, ns):
             close(current)
             current = None
             if len(found) == len(wanted):
                 break
         if row[1] in offsets:
-            frame = thread.frames[ns]
+            frame = projection.frames[ns]
             live = list(frame.tasks.values())
-            current = Past(frame.copy(), thread.seed, thread.graphs[frame.graph], live, {})
+            current = HistoricCheckpoint(
+                frame.copy(), projection.seed, projection.graphs[frame.graph], live, {}
+            )
         elif current is not None and type(body) is StepPlanned and body.ns == ns:
-            current = current._replace(tasks=list(thread.frames[ns].tasks.values()))
+            current = current._replace(tasks=list(projection.frames[ns].tasks.values()))
         elif current is not None and type(body) is RunEnded and body.ns == ns:
             for task in current.tasks:
-                if waiting := [entry.question for entry in thread.waiting(current.frame, task)]:
+                if waiting := [entry.question for entry in projection.waiting(current.frame, task)]:
                     current.waited[task.id] = waiting
     if current is not None:
         close(current)
     return found
 
 
-def pauses(ledger: Ledger, ns: str, place: Place) -> Iterator[Projection]:
+def pauses(repository: ThreadRepository, ns: str, place: CheckpointRef) -> Iterator[Projection]:
     """The thread at each moment when the step after this checkpoint waited for an answer."""
-    for row, body, thread in ledger.scan(*place):
+    for row, body, projection in repository.scan(*place):
         if row[1] > place.offset and _ends_step(body, ns):
             return
         # An edit makes a checkpoint at which a question is open already.
         is_at_rest = row[1] == place.offset or (type(body) is RunEnded and not body.ns)
-        if is_at_rest and any(thread.waiting(thread.root)):
-            yield thread.copy()
+        if is_at_rest and any(projection.waiting(projection.root)):
+            yield projection.copy()

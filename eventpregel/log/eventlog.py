@@ -18,7 +18,7 @@ from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, WRITE, Batch
 from eventpregel.log.event import Event, view
 from eventpregel.log.files import Path
-from eventpregel.log.ledger import Ledger, snapshot_faults
+from eventpregel.log.ledger import ThreadRepository, snapshot_faults
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.records import serialise, thread_name
 from eventpregel.log.writer import LogWriter
@@ -47,11 +47,13 @@ class EventLog:
         timeout: float = 30.0,
         readonly: bool = False,
     ) -> None:
-        self._ledger = Ledger(connect(path, fsync=fsync, timeout=timeout, readonly=readonly))
+        self._repository = ThreadRepository(
+            connect(path, fsync=fsync, timeout=timeout, readonly=readonly)
+        )
         self._codec = ValueCodec(mode="read")
 
     def __repr__(self) -> str:
-        return f"<EventLog {self._ledger.database.name}>"
+        return f"<EventLog {self._repository.database.name}>"
 
     def __enter__(self) -> Self:
         return self
@@ -60,11 +62,11 @@ class EventLog:
         self.close()
 
     def close(self) -> None:
-        self._ledger.close()
+        self._repository.close()
 
     def threads(self) -> list[str]:
         """The names of the threads, sorted."""
-        return list(self._ledger.database.threads())
+        return list(self._repository.database.threads())
 
     def events(self, thread: object, *, start: int = 0, stop: int | None = None) -> Iterator[Event]:
         """The events from offset `start` to `stop`, both included; none for an unknown thread."""
@@ -79,11 +81,11 @@ class EventLog:
         return self._events(DELETIONS, 0, None)
 
     def _events(self, thread: str, start: int, stop: int | None) -> Iterator[Event]:
-        head = self._ledger.head(thread)
+        head = self._repository.head(thread)
         if head is not None and start <= head[1]:
-            self._ledger.locate(thread, start)
+            self._repository.locate(thread, start)
             last = head[1] if stop is None else stop
-            for _, body, after in self._ledger.scan(thread, start, last):
+            for _, body, after in self._repository.scan(thread, start, last):
                 yield view(body, after, self._codec)
 
     def state(self, thread: object, at: int | None = None, *, ns: str = "") -> dict[str, Any]:
@@ -91,7 +93,7 @@ class EventLog:
 
         With `ns`, that of a subgraph that is running or paused at that offset.
         """
-        projection = project(self._ledger, thread_name(thread), at)
+        projection = project(self._repository, thread_name(thread), at)
         return {key: self._codec.decode(tree) for key, tree in shown(projection, ns).items()}
 
     def fork(
@@ -111,10 +113,10 @@ class EventLog:
         fork is a real thread, whose calls are made.
         """
         sys.audit(WRITE, "forks a thread")
-        ledger, name = self._ledger, thread_name(into)
-        source, offset, _, _, _, source_hash = ledger.locate(thread_name(thread), at)
+        repository, name = self._repository, thread_name(into)
+        source, offset, _, _, _, source_hash = repository.locate(thread_name(thread), at)
         about = encode_metadata(metadata, ValueCodec())
-        if live and project(ledger, source).is_experiment:
+        if live and project(repository, source).is_experiment:
             raise ValueError(
                 f"Thread {source!r} is an experiment, whose results may be pretended, so no fork of"
                 " it can be live. Fork the real thread that it came from."
@@ -122,12 +124,12 @@ class EventLog:
         data = serialise(Branched(source, offset, source_hash, new_seed(), "cut", about, not live))
         at_time = now()
         chained = link(GENESIS, name, 0, Branched.kind, at_time, data)
-        lease = ledger.database.lock(name)
+        lease = repository.database.lock(name)
         try:
-            if ledger.database.head(name) is not None:
+            if repository.database.head(name) is not None:
                 raise LogError(f"Thread {name!r} already exists. Fork into a new name.")
             row = (name, 0, Branched.kind, at_time, data.decode(), chained)
-            ledger.committer.wait(ledger.committer.enqueue(Batch(lease, [row])))
+            repository.committer.wait(repository.committer.enqueue(Batch(lease, [row])))
         finally:
             lease.release()
         return name
@@ -147,9 +149,9 @@ class EventLog:
         """
         sys.audit(WRITE, "replaces a result in a log")
         name, codec = thread_name(thread), ValueCodec()
-        self._ledger.locate(name)
-        with closing(LogWriter(self._ledger, name)) as writer:
-            place, call, effect = open_effect(writer.thread, effect)
+        self._repository.locate(name)
+        with closing(LogWriter(self._repository, name)) as writer:
+            place, call, effect = open_effect(writer.projection, effect)
             packed, lane = writer.pack(codec.encode(result), slot("result", place[3], effect))
             about = encode_metadata(metadata, codec), lane
             writer.append(
@@ -164,20 +166,22 @@ class EventLog:
         from eventpregel.log.verify import verify
 
         name = None if thread is None else thread_name(thread)
-        faults = partial(snapshot_faults, self._ledger)
-        return verify(self._ledger.database, name, seal=seal, check_snapshots=faults)
+        faults = partial(snapshot_faults, self._repository)
+        return verify(self._repository.database, name, seal=seal, check_snapshots=faults)
 
     def seal(self, path: Path) -> None:
         """Write every thread's head to a small file, to keep elsewhere for `verify(seal=...)`."""
         from eventpregel.log.verify import seal
 
-        seal(self._ledger.database, path)
+        seal(self._repository.database, path)
 
     def export(self, thread: object, path: Path) -> int:
         """Write the thread, with its ancestry if it is a fork, as JSON Lines. Returns the count."""
         from eventpregel.log.export import export
 
-        return export(self._ledger.database, self._ledger.locate(thread_name(thread))[0], path)
+        return export(
+            self._repository.database, self._repository.locate(thread_name(thread))[0], path
+        )
 
     def load(self, path: Path, *, force: bool = False) -> list[str]:
         """Verify an export and take all of it or nothing. Returns its threads, ancestors first.
@@ -187,7 +191,7 @@ class EventLog:
         sys.audit(WRITE, "imports into a log")
         from eventpregel.log.export import load
 
-        return load(self._ledger.database, path, force=force)
+        return load(self._repository.database, path, force=force)
 
     def delete_thread(
         self,
@@ -204,11 +208,11 @@ class EventLog:
         from eventpregel.log.erase import delete_thread
 
         sys.audit(WRITE, "deletes a thread")
-        database, name = self._ledger.database, thread_name(thread)
+        database, name = self._repository.database, thread_name(thread)
         try:
             return delete_thread(database, name, forks=forks, actor=actor, reason=reason)
         finally:
-            self._ledger.drop_cache()
+            self._repository.drop_cache()
 
     async def adelete_thread(
         self,
@@ -225,39 +229,39 @@ class EventLog:
         )
 
 
-def ledger_of(log: EventLog) -> Ledger:
+def repository_of(log: EventLog) -> ThreadRepository:
     """The inside of a log, for the packages above this one."""
     if not isinstance(log, EventLog):
         raise TypeError(
             f"Expected an EventLog, not {type(log).__name__}. Open one with EventLog(path)."
         )
-    return log._ledger
+    return log._repository
 
 
-def project(ledger: Ledger, thread: str, at: int | None = None) -> Projection:
+def project(repository: ThreadRepository, thread: str, at: int | None = None) -> Projection:
     """A thread that must exist, as of an offset that must exist. Not to be changed."""
-    ledger.locate(thread, at)
-    return ledger.latest(thread).thread if at is None else ledger.project(thread, at)
+    repository.locate(thread, at)
+    return repository.latest(thread).projection if at is None else repository.project(thread, at)
 
 
-def shown(thread: Projection, ns: str = "") -> dict[str, Tree]:
+def shown(projection: Projection, ns: str = "") -> dict[str, Tree]:
     """A namespace's state, without the channels that only serve the engine."""
-    frame = thread.frames.get(ns)
+    frame = projection.frames.get(ns)
     if frame is None:
         raise UnknownOffsetError(
-            f"At offset {thread.offset}, thread {thread.thread!r} has no open namespace {ns!r}."
-            f" It has {list(thread.frames)}."
+            f"At offset {projection.offset}, thread {projection.thread!r} has no open namespace"
+            f" {ns!r}. It has {list(projection.frames)}."
         )
-    keys = thread.graphs[frame.graph].outline["keys"] if frame.graph else ()
+    keys = projection.graphs[frame.graph].outline["keys"] if frame.graph else ()
     return {key: frame.values[key] for key in keys if key in frame.values}
 
 
 def open_effect(
-    thread: Projection, wanted: str | None
+    projection: Projection, wanted: str | None
 ) -> tuple[tuple[str, int, str, str], str, str]:
     calls = [
         ((frame.ns, frame.step + 1, task.id, task.node), call, record.name)
-        for frame in thread.frames.values()
+        for frame in projection.frames.values()
         for task in frame.tasks.values()
         if task.writes is None
         for call, record in task.effects.items()
@@ -267,8 +271,8 @@ def open_effect(
         return matching[0]
     if not calls:
         raise LogError(
-            f"No unfinished task of thread {thread.thread!r} has called an effect."
+            f"No unfinished task of thread {projection.thread!r} has called an effect."
             " To replace a result, fork at the effect's own event first."
         )
     listed = ", ".join(f"{name} (call {call})" for _, call, name in calls)
-    raise LogError(f"Name just one of the effects open in thread {thread.thread!r}: {listed}.")
+    raise LogError(f"Name just one of the effects open in thread {projection.thread!r}: {listed}.")

@@ -17,7 +17,7 @@ from eventpregel.core.fold import fold
 from eventpregel.core.projection import Projection
 from eventpregel.log import snapshots
 from eventpregel.log.chain import GENESIS, damaged
-from eventpregel.log.codec.stencils import Stencils
+from eventpregel.log.codec.stencils import CopyPlans
 from eventpregel.log.committer import Committer
 from eventpregel.log.database import Database, Row
 from eventpregel.log.records import parse
@@ -29,24 +29,26 @@ _CACHE_THREADS: Final = 512
 
 
 @attrs.define
-class Loaded:
+class CachedProjection:
     """A projection, with what the snapshot policy and the next run can use of its past."""
 
-    thread: Projection
+    projection: Projection
     snapshot_size: int = 0
     bytes_since: int = 0
-    stencils: Stencils = attrs.Factory(Stencils)
+    copy_plans: CopyPlans = attrs.Factory(CopyPlans)
 
     def weight(self) -> int:
         size = self.snapshot_size + self.bytes_since
         return min(max(size, _CACHE_BYTES // _CACHE_THREADS), _CACHE_BYTES)
 
-    def copy(self) -> "Loaded":
-        return Loaded(self.thread.copy(), self.snapshot_size, self.bytes_since, self.useful())
+    def copy(self) -> "CachedProjection":
+        return CachedProjection(
+            self.projection.copy(), self.snapshot_size, self.bytes_since, self.useful()
+        )
 
-    def useful(self) -> Stencils:
-        """The stencils that the next run can use. Others would hold memory that is not weighed."""
-        return self.stencils.within(self.thread.root.graph, self.thread.root.values)
+    def useful(self) -> CopyPlans:
+        """The copy plans that the next run can use. Others would hold uncounted memory."""
+        return self.copy_plans.within(self.projection.root.graph, self.projection.root.values)
 
 
 class Segment(NamedTuple):
@@ -57,7 +59,7 @@ class Segment(NamedTuple):
     stop: int
 
 
-class Ledger:
+class ThreadRepository:
     """A database, its committer and its cache: what an `EventLog` is made of."""
 
     def __init__(self, database: Database) -> None:
@@ -69,12 +71,14 @@ class Ledger:
 
     def drop_cache(self) -> None:
         # A cached projection is never changed: whoever wants to fold takes a copy.
-        self._warm: LRUCache[str, Loaded] = LRUCache(_CACHE_BYTES, Loaded.weight)
+        self._warm: LRUCache[str, CachedProjection] = LRUCache(
+            _CACHE_BYTES, CachedProjection.weight
+        )
         self._warm_lock = threading.Lock()
 
-    def remember(self, loaded: Loaded) -> None:
+    def remember(self, loaded: CachedProjection) -> None:
         with self._warm_lock:
-            self._warm[loaded.thread.thread] = loaded
+            self._warm[loaded.projection.thread] = loaded
 
     def close(self) -> None:
         self.committer.close()
@@ -113,16 +117,16 @@ class Ledger:
 
     def project(self, thread: str, at: int) -> Projection:
         """The thread as of an offset that exists, or -1. The caller may fold onto it."""
-        return self._load(thread, at).thread
+        return self._load(thread, at).projection
 
-    def latest(self, thread: str) -> Loaded:
+    def latest(self, thread: str) -> CachedProjection:
         """The thread as of its head, not to be changed. Empty if there is no such thread."""
         head = self.head(thread)
         if head is None:
-            return Loaded(Projection(thread))
+            return CachedProjection(Projection(thread))
         with self._warm_lock:
             warm = self._warm.get(thread)
-        if warm is None or warm.thread.hash != head[5]:
+        if warm is None or warm.projection.hash != head[5]:
             warm = self._load(thread, head[1])
             self.remember(warm)
         return warm
@@ -195,12 +199,12 @@ class Ledger:
             raise _lost_source(row, body)
         return row, body
 
-    def _load(self, thread: str, at: int) -> Loaded:
+    def _load(self, thread: str, at: int) -> CachedProjection:
         # A loop, not recursion: forks of forks may go to any depth.
         later: list[tuple[Row, Branched, int]] = []
         while True:
             loaded = self._nearest(thread, at)
-            start = loaded.thread.offset + 1
+            start = loaded.projection.offset + 1
             branch = self._last_branch(thread, start, at) if start <= at else None
             if branch is None:
                 break
@@ -208,34 +212,34 @@ class Ledger:
             thread, at = branch[1].source, branch[1].source_offset
         self._fold_to(loaded, at)
         for row, body, stop in reversed(later):
-            advance(loaded.thread, row, body)
+            advance(loaded.projection, row, body)
             loaded.bytes_since += snapshots.MIN_BYTES // 4  # a hop costs several queries
             self._fold_to(loaded, stop)
         return loaded
 
-    def _fold_to(self, loaded: Loaded, stop: int) -> None:
-        thread, size = loaded.thread, 0
-        if thread.offset < stop:
-            for row in self.database.read(thread.thread, thread.offset + 1, stop):
-                advance(thread, row, parse(row, thread.hash, thread.offset + 1))
+    def _fold_to(self, loaded: CachedProjection, stop: int) -> None:
+        projection, size = loaded.projection, 0
+        if projection.offset < stop:
+            for row in self.database.read(projection.thread, projection.offset + 1, stop):
+                advance(projection, row, parse(row, projection.hash, projection.offset + 1))
                 size += len(row[4]) + ROW_OVERHEAD
-        if thread.offset != stop:
-            raise damaged(thread.thread, thread.offset + 1, "is missing")
+        if projection.offset != stop:
+            raise damaged(projection.thread, projection.offset + 1, "is missing")
         loaded.bytes_since += size
 
-    def _nearest(self, thread: str, at: int) -> Loaded:
+    def _nearest(self, thread: str, at: int) -> CachedProjection:
         """The latest cached or saved projection at or before `at` that still fits the log."""
         with self._warm_lock:
             warm = self._warm.get(thread)
-        if warm and not (warm.thread.offset <= at and self._is_in_log(warm.thread)):
+        if warm and not (warm.projection.offset <= at and self._is_in_log(warm.projection)):
             warm = None
-        floor = warm.thread.offset if warm else -1
+        floor = warm.projection.offset if warm else -1
         while at > floor and (saved := self.database.snapshot(thread, at)):
             restored = snapshots.restore(saved) if saved.offset > floor else None
             if restored is not None and self._is_in_log(restored):
-                return Loaded(restored, len(saved.body))
+                return CachedProjection(restored, len(saved.body))
             at = saved.offset - 1
-        return warm.copy() if warm else Loaded(Projection(thread))
+        return warm.copy() if warm else CachedProjection(Projection(thread))
 
     def _is_in_log(self, projection: Projection) -> bool:
         row = self.row(projection.thread, projection.offset)
@@ -261,13 +265,13 @@ def _lost_source(row: Row, body: Branched) -> Exception:
     return damaged(row[0], row[1], fault)
 
 
-def snapshot_faults(ledger: Ledger, thread: str) -> Iterator[tuple[int, str]]:
+def snapshot_faults(repository: ThreadRepository, thread: str) -> Iterator[tuple[int, str]]:
     """The snapshots of `thread` that are not what its events add up to."""
-    saved = {snapshot.offset: snapshot for snapshot in ledger.database.snapshots(thread)}
+    saved = {snapshot.offset: snapshot for snapshot in repository.database.snapshots(thread)}
     if not saved:
         return
     # Only earlier snapshots can feed this fold, at a branch, and those are checked first.
-    for row, _, projection in ledger.scan(thread, 0, max(saved)):
+    for row, _, projection in repository.scan(thread, 0, max(saved)):
         snapshot = saved.pop(row[1], None)
         if snapshot is None:
             continue
@@ -279,13 +283,13 @@ def snapshot_faults(ledger: Ledger, thread: str) -> Iterator[tuple[int, str]]:
         yield offset, "has a snapshot but no event"
 
 
-_LEDGERS: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+_LEDGERS: "weakref.WeakSet[ThreadRepository]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
     # Another thread of the parent may have held a cache's lock.
-    for ledger in _LEDGERS:
-        ledger.drop_cache()
+    for repository in _LEDGERS:
+        repository.drop_cache()
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,15 +9,15 @@ import orjson
 
 from eventpregel.core.projection import (
     Checkpoint,
-    Child,
     Declaration,
-    Due,
     EffectRecord,
     Frame,
-    Intent,
+    PendingUpdate,
     Projection,
     Question,
+    SubgraphRecord,
     Task,
+    Trigger,
 )
 from eventpregel.log.database import Snapshot
 
@@ -26,7 +26,18 @@ _FOLD_REVISION: Final = 2
 
 _FIELDS: Final = [
     *([field.name for field in attrs.fields(cls)] for cls in (Projection, Frame, Task)),
-    *(cls._fields for cls in (Checkpoint, Child, Declaration, Due, EffectRecord, Intent, Question)),
+    *(
+        cls._fields
+        for cls in (
+            Checkpoint,
+            SubgraphRecord,
+            Declaration,
+            Trigger,
+            EffectRecord,
+            PendingUpdate,
+            Question,
+        )
+    ),
 ]
 LAYOUT: Final = crc32(repr([_FOLD_REVISION, _FIELDS]).encode())
 """Snapshots of any other layout are ignored."""
@@ -35,7 +46,7 @@ MIN_BYTES: Final = 18_000
 _MAX_OPEN_ITEMS: Final = 64
 
 
-def is_due(thread: Projection, bytes_since: int, last_size: int, size: int = 0) -> bool:
+def is_due(projection: Projection, bytes_since: int, last_size: int, size: int = 0) -> bool:
     """Whether the events since the last snapshot outweigh it, which keeps their total linear.
 
     `size` is that of the new one, once it is taken.
@@ -43,11 +54,11 @@ def is_due(thread: Projection, bytes_since: int, last_size: int, size: int = 0) 
     if bytes_since < MIN_BYTES or bytes_since < 2 * last_size:
         return False
     # In mid-run they only shorten recovery, so there they are spaced more widely.
-    if bytes_since < 4 * MIN_BYTES and thread.frames[""].status == "running":
+    if bytes_since < 4 * MIN_BYTES and projection.frames[""].status == "running":
         return False
     # Open tasks can share one large value, which a snapshot would spell out for each of them.
     items = 0
-    for frame in thread.frames.values():
+    for frame in projection.frames.values():
         items += len(frame.tasks) + len(frame.agenda)
         if items <= _MAX_OPEN_ITEMS:
             items += sum(map(_parts, frame.tasks.values()))
@@ -73,10 +84,10 @@ def _checksum(offset: int, event_hash: str, body: bytes) -> str:
     return sha256(f"{offset}\n{event_hash}\n".encode() + body).hexdigest()
 
 
-def take(thread: Projection) -> Snapshot:
-    body = orjson.dumps([LAYOUT, thread], default=_plain)
-    checksum = _checksum(thread.offset, thread.hash, body)
-    return Snapshot(thread.thread, thread.offset, thread.hash, body.decode(), checksum)
+def take(projection: Projection) -> Snapshot:
+    body = orjson.dumps([LAYOUT, projection], default=_plain)
+    checksum = _checksum(projection.offset, projection.hash, body)
+    return Snapshot(projection.thread, projection.offset, projection.hash, body.decode(), checksum)
 
 
 def is_intact(snapshot: Snapshot) -> bool:
@@ -94,14 +105,18 @@ def restore(snapshot: Snapshot) -> Projection | None:
     if not is_intact(snapshot) or not is_current(snapshot):
         return None
     try:
-        thread = Projection(*orjson.loads(snapshot.body)[1])
-        thread.graphs = _each(Declaration, thread.graphs)
-        thread.frames = {ns: _frame(raw) for ns, raw in thread.frames.items()}
-        thread.once = [EffectRecord._make(raw) for raw in thread.once]
-        thread.left = [EffectRecord._make(raw) for raw in thread.left]
+        projection = Projection(*orjson.loads(snapshot.body)[1])
+        projection.graphs = _each(Declaration, projection.graphs)
+        projection.frames = {ns: _frame(raw) for ns, raw in projection.frames.items()}
+        projection.once = [EffectRecord._make(raw) for raw in projection.once]
+        projection.left = [EffectRecord._make(raw) for raw in projection.left]
     except (TypeError, ValueError, LookupError, AttributeError):
         return None
-    return thread if (thread.thread, thread.offset, thread.hash) == snapshot[:3] else None
+    return (
+        projection
+        if (projection.thread, projection.offset, projection.hash) == snapshot[:3]
+        else None
+    )
 
 
 def _each(cls: Any, raw: Any) -> dict[str, Any]:
@@ -111,27 +126,27 @@ def _each(cls: Any, raw: Any) -> dict[str, Any]:
 def _frame(raw: Any) -> Frame:
     frame = Frame(*raw)
     frame.tasks = {key: _task(task) for key, task in frame.tasks.items()}
-    frame.agenda = [Due._make(due) for due in frame.agenda]
+    frame.agenda = [Trigger._make(due) for due in frame.agenda]
     frame.checkpoint = frame.checkpoint and Checkpoint._make(frame.checkpoint)
     if frame.intent:
         source, mode, authors = frame.intent
-        frame.intent = Intent(source, mode, [_task(author) for author in authors])
+        frame.intent = PendingUpdate(source, mode, [_task(author) for author in authors])
     return frame
 
 
 def _task(raw: Any) -> Task:
     task = Task(*raw)
-    task.triggers = [Due._make(due) for due in task.triggers]
+    task.triggers = [Trigger._make(due) for due in task.triggers]
     task.effects = _each(EffectRecord, task.effects)
     task.questions = _each(Question, task.questions)
     task.children = {
         call: child._replace(changes=_each(EffectRecord, child.changes))
-        for call, child in _each(Child, task.children).items()
+        for call, child in _each(SubgraphRecord, task.children).items()
     }
     return task
 
 
-def agrees(snapshot: Snapshot, thread: Projection) -> bool:
+def agrees(snapshot: Snapshot, projection: Projection) -> bool:
     """Whether `snapshot` holds `thread`. Values are compared, since floats have many spellings."""
     restored = restore(snapshot)
-    return restored is not None and take(restored).body == take(thread).body
+    return restored is not None and take(restored).body == take(projection).body

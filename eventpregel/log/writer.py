@@ -14,9 +14,9 @@ from eventpregel.core.secrets import Secrets
 from eventpregel.core.trees import Tree
 from eventpregel.log import snapshots
 from eventpregel.log.chain import link, now
-from eventpregel.log.codec.stencils import Stencils
+from eventpregel.log.codec.stencils import CopyPlans
 from eventpregel.log.database import Batch, Row, Snapshot
-from eventpregel.log.ledger import ROW_OVERHEAD, Ledger, Loaded, Segment
+from eventpregel.log.ledger import ROW_OVERHEAD, CachedProjection, Segment, ThreadRepository
 from eventpregel.log.records import serialise
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ class Writer:
 
     durable = False
 
-    def __init__(self, thread: Projection, stencils: Stencils | None = None) -> None:
-        self.thread, self.stencils = thread, stencils or Stencils()
+    def __init__(self, projection: Projection, copy_plans: CopyPlans | None = None) -> None:
+        self.projection, self.copy_plans = projection, copy_plans or CopyPlans()
         self.lock = threading.RLock()
         """Held to append, and by a task while it reads what it is about to append from."""
         self.watchers: list[Watcher] = []
@@ -43,15 +43,15 @@ class Writer:
             if self.durable:
                 self._record(body)
             else:
-                self.thread.offset += 1
-                RULES[type(body)](self.thread, body)  # `fold`, a call sooner
+                self.projection.offset += 1
+                RULES[type(body)](self.projection, body)  # `fold`, a call sooner
             if self.watchers:
                 for watcher in self.watchers:
-                    watcher(body, self.thread)
+                    watcher(body, self.projection)
 
     def pack(self, tree: Tree, name: str) -> tuple[Tree, int]:
         """The one packed value of the next event, and its lane."""
-        return Packer(self.thread.recent).value(tree, name) if self.durable else (tree, 0)
+        return Packer(self.projection.recent).value(tree, name) if self.durable else (tree, 0)
 
     def scrub(self, error: Tree) -> Tree:
         return self.secrets.scrub(error) if self.durable else error
@@ -72,20 +72,20 @@ class LogWriter(Writer):
 
     durable = True
 
-    def __init__(self, ledger: Ledger, name: str) -> None:
-        self.ledger = ledger
+    def __init__(self, repository: ThreadRepository, name: str) -> None:
+        self.repository = repository
         self.clock: Callable[[], str] = now  # An import keeps its source's times.
-        self._lease = ledger.database.lock(name)
+        self._lease = repository.database.lock(name)
         try:
-            self._start_from(ledger.latest(name).copy())
-            super().__init__(self._loaded.thread, self._loaded.stencils)
+            self._start_from(repository.latest(name).copy())
+            super().__init__(self._loaded.projection, self._loaded.copy_plans)
         except BaseException:
             self._lease.release()
             raise
 
-    def _start_from(self, loaded: Loaded) -> None:
+    def _start_from(self, loaded: CachedProjection) -> None:
         self._loaded = loaded
-        self.thread = loaded.thread
+        self.projection = loaded.projection
         self._rows: list[Row] = []
         self._tickets: list[Ticket] = []
         self._refusal: str | None = None
@@ -93,16 +93,21 @@ class LogWriter(Writer):
 
     def _record(self, body: Body) -> None:
         if self._refusal is not None:
-            raise LogError(f"Cannot append to thread {self.thread.thread!r}: {self._refusal}.")
+            raise LogError(f"Cannot append to thread {self.projection.thread!r}: {self._refusal}.")
         data = serialise(body)
-        thread = self.thread
-        name, offset, at = thread.thread, thread.offset + 1, self.clock()
-        chained = link(thread.hash, name, offset, body.kind, at, data)
+        projection = self.projection
+        name, offset, at = projection.thread, projection.offset + 1, self.clock()
+        chained = link(projection.hash, name, offset, body.kind, at, data)
         self._refusal = "an append was cut short"  # stands if Ctrl-C lands in the next lines
         if type(body) is Branched:
-            thread = self.thread = self._loaded.thread = self._source
-        thread.thread, thread.offset, thread.at, thread.hash = name, offset, at, chained
-        fold(thread, body)
+            projection = self.projection = self._loaded.projection = self._source
+        projection.thread, projection.offset, projection.at, projection.hash = (
+            name,
+            offset,
+            at,
+            chained,
+        )
+        fold(projection, body)
         self._rows.append((name, offset, body.kind, at, data.decode(), chained))
         self._loaded.bytes_since += len(data) + ROW_OVERHEAD
         self._refusal = None
@@ -111,18 +116,18 @@ class LogWriter(Writer):
         self, source: str, at: int, mode: Literal["cut", "redo"], metadata: Mapping[str, Tree]
     ) -> None:
         """Go on from an earlier event of this thread, or of one that it was forked from."""
-        self._source, self._branched_from = self.ledger.project(source, at), (source, at)
+        self._source, self._branched_from = self.repository.project(source, at), (source, at)
         # An experiment stays one, even if it goes back to a checkpoint from before it was forked.
-        about = mode, metadata, self.thread.is_experiment
+        about = mode, metadata, self.projection.is_experiment
         self.append(Branched(source, at, self._source.hash, new_seed(), *about))
         self._loaded.bytes_since += snapshots.MIN_BYTES  # reaching the source may have been slow
 
     def lineage(self, head: int) -> list[Segment]:
-        """`Ledger.lineage` as of the committed `head`, and of any branch that is not yet."""
-        name = self.thread.thread
+        """The lineage as of the committed `head`, and of any branch that is not yet."""
+        name = self.projection.thread
         if self._branched_from is None:
-            return list(self.ledger.lineage(name, head))
-        return [Segment(name, head + 1, head), *self.ledger.lineage(*self._branched_from)]
+            return list(self.repository.lineage(name, head))
+        return [Segment(name, head + 1, head), *self.repository.lineage(*self._branched_from)]
 
     def flush(self) -> "Ticket | None":
         with self.lock:
@@ -130,7 +135,7 @@ class LogWriter(Writer):
             if self._rows:
                 rows, self._rows = self._rows, []
                 batch = Batch(self._lease, rows, self._snapshot())
-                self._tickets.append(self.ledger.committer.enqueue(batch))
+                self._tickets.append(self.repository.committer.enqueue(batch))
             return self._tickets[-1] if self._tickets else None
 
     def _check_tickets(self) -> None:
@@ -144,10 +149,10 @@ class LogWriter(Writer):
 
     def _snapshot(self) -> Snapshot | None:
         loaded = self._loaded
-        since = loaded.thread, loaded.bytes_since, loaded.snapshot_size
+        since = loaded.projection, loaded.bytes_since, loaded.snapshot_size
         if self._refusal or not snapshots.is_due(*since):
             return None
-        snapshot = snapshots.take(loaded.thread)
+        snapshot = snapshots.take(loaded.projection)
         loaded.snapshot_size = len(snapshot.body)  # Even if it is dropped, the next can wait.
         if not snapshots.is_due(*since, loaded.snapshot_size):
             return None
@@ -157,19 +162,24 @@ class LogWriter(Writer):
     def commit(self) -> None:
         """Flush, and block until it is committed."""
         if (ticket := self.flush()) is not None:
-            self.ledger.committer.wait(ticket)
+            self.repository.committer.wait(ticket)
 
     def resync(self) -> None:
         """Start again from what the log holds, after an interruption at an unknown point."""
         with self.lock:
             self.commit()
-            self._start_from(self.ledger.latest(self.thread.thread).copy())
+            self._start_from(self.repository.latest(self.projection.thread).copy())
 
     def close(self) -> None:
         with self.lock:
             committed = all(ticket.done and ticket.error is None for ticket in self._tickets)
-            if committed and not self._rows and self._refusal is None and self.thread.offset >= 0:
-                self._loaded.stencils = self._loaded.useful()
-                self.ledger.remember(self._loaded)
+            if (
+                committed
+                and not self._rows
+                and self._refusal is None
+                and self.projection.offset >= 0
+            ):
+                self._loaded.copy_plans = self._loaded.useful()
+                self.repository.remember(self._loaded)
             self._rows, self._refusal = [], "its run has ended"
         self._lease.release()

@@ -11,14 +11,14 @@ from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
 from eventpregel.log.writer import Writer
 from eventpregel.replay.diffing import alike, without
-from eventpregel.replay.script import Moment
-from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
+from eventpregel.replay.script import EventPosition
+from eventpregel.runtime.calls import Answer, CallOutcome, Position, RecordedResult, StartedCall
 from eventpregel.runtime.flow import Flow, Sleep, current_task
 from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.signals import Paused, Unrecorded
 
 if TYPE_CHECKING:
-    from eventpregel.replay.verdict import Verdict
+    from eventpregel.replay.verdict import Comparison
     from eventpregel.runtime.run import Run
 
 _PATIENCE = 60.0
@@ -37,8 +37,8 @@ class ReplayRecorder:
 
     is_replay = True
 
-    def __init__(self, verdict: "Verdict", run: "Run", task: Task, attempt: int) -> None:
-        self.run, self.task, self.verdict, self.check = run, task, verdict, verdict.check
+    def __init__(self, comparison: "Comparison", run: "Run", task: Task, attempt: int) -> None:
+        self.run, self.task, self.comparison, self.check = run, task, comparison, comparison.check
         live = self._live = CallRecorder(run, task, attempt)
         self.activity, self.questions, self.subgraphs = (
             live.activity,
@@ -51,7 +51,7 @@ class ReplayRecorder:
         self.suspended: set[str] = set()
         self._latest: dict[tuple[int, int], str] = {}  # by the strand now, and in the recording
 
-    def missed_effects(self) -> list[tuple[str, EffectRecord, Moment]]:
+    def missed_effects(self) -> list[tuple[str, EffectRecord, EventPosition]]:
         """The recorded attempt's calls not made so far. Those inside an effect never are."""
         effects = self.task.effects
         return [
@@ -79,7 +79,7 @@ class ReplayRecorder:
 
     def stop_if_through(self) -> None:
         """An attempt that was cut short may have hung next, so it gets no further than it did."""
-        if self.verdict.was_cut_short and not (self.missed_effects() or self.missed_subgraphs()):
+        if self.comparison.was_cut_short and not (self.missed_effects() or self.missed_subgraphs()):
             self.run_out()
 
     def claim(self, call: Call) -> Call:
@@ -99,7 +99,7 @@ class ReplayRecorder:
         if record.status == "suspended":
             self.suspended.add(found)
             raise Paused
-        if record.status == "started" and not self.verdict.was_cut_short and current_task():
+        if record.status == "started" and not self.comparison.was_cut_short and current_task():
             yield Sleep(_PATIENCE)
         self.run_out()
 
@@ -111,11 +111,11 @@ class ReplayRecorder:
         self._latest[strand, record.strand] = call
         if previous is not None and previous.began > record.began and previous.starts == 1:
             summary = f"it now calls {record.name}() after {previous.name}(), not before"
-            self.verdict.differ("effect", summary, moment=self.check.effects[call])
+            self.comparison.differ("effect", summary, moment=self.check.effects[call])
             raise Unrecorded
 
     def _agrees(self, call: Call, record: EffectRecord) -> bool:
-        return alike(*self.verdict.compared(call, record))
+        return alike(*self.comparison.compared(call, record))
 
     def _find(self, call: Call) -> str:
         """The recorded call that this one repeats."""
@@ -133,22 +133,24 @@ class ReplayRecorder:
                 return other
         missed = missed or [e for e in self.missed_effects() if e[1].name == call.name]
         if missed:
-            self.verdict.changed_call(call, missed)
-        elif self.verdict.was_cut_short:
+            self.comparison.changed_call(call, missed)
+        elif self.comparison.was_cut_short:
             self.run_out()
         else:
-            self.verdict.differ("effect", f"it now calls {call.name}()", MISSING, call.args)
+            self.comparison.differ("effect", f"it now calls {call.name}()", MISSING, call.args)
         raise Unrecorded
 
     def _has_traits(self, call: Call, record: EffectRecord) -> bool:
         if record.traits is None:
-            return call.key in (None, record.key) or bool(self.verdict.ignore)
-        changed = differences(record.traits, call.traits, self.run.writer.thread.counters)
-        is_keyed_alike = record.key == call.key or bool(self.verdict.ignore)
-        return is_keyed_alike and all(n.rpartition(".")[2] in self.verdict.ignore for n in changed)
+            return call.key in (None, record.key) or bool(self.comparison.ignore)
+        changed = differences(record.traits, call.traits, self.run.writer.projection.counters)
+        is_keyed_alike = record.key == call.key or bool(self.comparison.ignore)
+        return is_keyed_alike and all(
+            n.rpartition(".")[2] in self.comparison.ignore for n in changed
+        )
 
     def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Answer:
-        if ignore := self.verdict.ignore:
+        if ignore := self.comparison.ignore:
             wanted, free = without(value, ignore), self.questions.unclaimed(scope)
             value = next((q.value for q in free if alike(without(q.value, ignore), wanted)), value)
         return self._live.ask(scope, value, schema, bind=bind, aside=aside)
@@ -167,7 +169,7 @@ class ReplayRecorder:
 
     # A replay starts no call, so it has none to end, retry, doubt or cache.
 
-    def end(self, started: StartedCall, ending: Ending) -> Flow[None]:
+    def end(self, started: StartedCall, ending: CallOutcome) -> Flow[None]:
         raise AssertionError("A replay has made a call.")
 
     def retry(self, scope: str, causes: Collection[str]) -> None:

@@ -14,12 +14,12 @@ from eventpregel.core.errors import StoredTypeError
 from eventpregel.core.fold import fold, writes_by_key
 from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
-from eventpregel.log.ledger import Ledger
+from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import class_name
 from eventpregel.replay.recorder import NoWriter, ReplayRecorder
 from eventpregel.replay.report import Divergence, ReplayReport
-from eventpregel.replay.script import Check, Script
-from eventpregel.replay.verdict import Verdict
+from eventpregel.replay.script import Check, ReplayPlan
+from eventpregel.replay.verdict import Comparison
 from eventpregel.runtime import bridge
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Flow
@@ -28,11 +28,11 @@ from eventpregel.runtime.launch import (
     call_unlogged_subgraph,
     child_input,
     finished_call,
-    new_crew,
+    new_scheduler,
 )
 from eventpregel.runtime.options import Options, merge_configs
 from eventpregel.runtime.outputs import Output
-from eventpregel.runtime.overlay import Overlay
+from eventpregel.runtime.overlay import UntrackedValues
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import CURRENT, Scope
@@ -48,18 +48,24 @@ class Replayer:
     served: list[int] = attrs.Factory(list)  # for each attempt, the calls served
 
     def replay(
-        self, program: Program, options: Options, ledger: Ledger, thread: str, *, is_async: bool
+        self,
+        program: Program,
+        options: Options,
+        repository: ThreadRepository,
+        thread: str,
+        *,
+        is_async: bool,
     ) -> Flow[ReplayReport]:
-        root = Run(program, options, new_crew(options, is_async=is_async))
-        batches = iter(Script(ledger, thread))
+        root = Run(program, options, new_scheduler(options, is_async=is_async))
+        batches = iter(ReplayPlan(repository, thread))
         try:
             while not self.found:
-                batch = yield root.crew.blocking(partial(next, batches, None))
+                batch = yield root.scheduler.blocking(partial(next, batches, None))
                 if batch is None:
                     break
                 yield from self._run_checks(root, batch, options.config)
         finally:
-            root.crew.close()
+            root.scheduler.close()
         first = min(self.found, key=lambda entry: entry[0])[1] if self.found else None
         return ReplayReport(thread, first, len(self.served), sum(self.served))
 
@@ -72,22 +78,22 @@ class Replayer:
                 if isinstance(check.body, ev.RunStarted):
                     _new_turn(base, check, config)
                 else:
-                    verdict = Verdict(check, self.ignore)
-                    yield from self._frame(self._stage(base, verdict), verdict)
-                    self.found += verdict.found
+                    comparison = Comparison(check, self.ignore)
+                    yield from self._frame(self._stage(base, comparison), comparison)
+                    self.found += comparison.found
 
-    def _stage(self, base: Run, verdict: Verdict) -> Run:
+    def _stage(self, base: Run, comparison: Comparison) -> Run:
         """A run that stands where the recording stood."""
-        thread, frame = verdict.check.thread, verdict.check.frame
-        run = Run(base.program, base.options, base.crew, base.parent)
+        projection, frame = comparison.check.projection, comparison.check.frame
+        run = Run(base.program, base.options, base.scheduler, base.parent)
         session = Session(
-            NoWriter(thread),
-            recorder=partial(ReplayRecorder, verdict),
+            NoWriter(projection),
+            recorder=partial(ReplayRecorder, comparison),
             subgraphs=self._child,
             is_experiment=True,
         )
         run.attach(session, frame.ns)
-        run.overlay, run.executor = base.overlay, None
+        run.untracked, run.executor = base.untracked, None
         run.enter(frame)
         if (langchain := bridge.langchain()) is not None:
             run.observer = base.observer = base.observer or langchain.observe(run, None)
@@ -106,72 +112,72 @@ class Replayer:
             assert check.task is not None
             by_task.setdefault(check.task.id, []).append(check)
         flows = {task: self._in_turn(base, attempts) for task, attempts in by_task.items()}
-        for outcome in (yield from base.crew.run_all(flows)).values():
+        for outcome in (yield from base.scheduler.run_all(flows)).values():
             if outcome is not None:
                 raise outcome
 
     def _in_turn(self, base: Run, checks: Sequence[Check]) -> Flow[BaseException | None]:
         for check in checks:
-            verdict = Verdict(check, self.ignore)
-            yield from self._attempt(self._stage(base, verdict), verdict)
-            self.found += verdict.found
-            if verdict.found:
+            comparison = Comparison(check, self.ignore)
+            yield from self._attempt(self._stage(base, comparison), comparison)
+            self.found += comparison.found
+            if comparison.found:
                 break
         return None
 
-    def _attempt(self, run: Run, verdict: Verdict) -> Flow[None]:
-        check, task = verdict.check, verdict.check.task
+    def _attempt(self, run: Run, comparison: Comparison) -> Flow[None]:
+        check, task = comparison.check, comparison.check.task
         assert task is not None
         if task.node not in run.program.nodes:
-            verdict.differ("graph", "the graph no longer has this node")
+            comparison.differ("graph", "the graph no longer has this node")
             return
         if task.node in self.stub:
             if isinstance(check.body, ev.TaskWrote) and not (task.handling or check.body.to_parent):
-                yield from self._routes(run, verdict, task, check.fields)
+                yield from self._routes(run, comparison, task, check.fields)
             return
-        if verdict.was_cut_short and not (check.effects or check.calls):
+        if comparison.was_cut_short and not (check.effects or check.calls):
             return
         failure = run.codec.decode_error(task.error) if task.handling else None
         attempt = Attempt(run, task, check.attempt, failure)
         if failure is not None and attempt.node.handler is None:
-            verdict.differ("error", "it no longer has an error handler")
+            comparison.differ("error", "it no longer has an error handler")
             return
         recorder = attempt.recorder
         assert isinstance(recorder, ReplayRecorder)
         try:
             output = yield from attempt.execute()
         except (Exception, SystemExit) as error:
-            verdict.attempt(attempt, recorder, error)
+            comparison.attempt(attempt, recorder, error)
         except (Unrecorded, BaseExceptionGroup):
-            if not (recorder.ran_out or verdict.found):
+            if not (recorder.ran_out or comparison.found):
                 raise
         else:
-            verdict.attempt(attempt, recorder, output)
-            if isinstance(check.body, ev.TaskWrote) and not verdict.found:
-                run.overlay.add(attrs.evolve(task, routes=check.fields["routes"]), output)
+            comparison.attempt(attempt, recorder, output)
+            if isinstance(check.body, ev.TaskWrote) and not comparison.found:
+                run.untracked.add(attrs.evolve(task, routes=check.fields["routes"]), output)
         self.served.append(recorder.served)
 
-    def _routes(self, run: Run, verdict: Verdict, task: Task, recorded: Any) -> Flow[None]:
+    def _routes(self, run: Run, comparison: Comparison, task: Task, recorded: Any) -> Flow[None]:
         """Take a node's writes and Commands from the recording, and check where they lead."""
         attempt = Attempt(run, task)
         output = Output(run.program, run.codec, task.node, "", task.id)
         output.writes = [w for w in recorded["writes"] if not w[0].startswith("join:")]
         output.routes = [route for route in recorded["routes"] if route[0] == "command"]
-        attempt.is_task = verdict.check.task is not None
+        attempt.is_task = comparison.check.task is not None
         token = CURRENT.set(attempt.scope)
         try:
             yield from attempt.route(output)
         except Unrecorded:
             return
         except Abort as abort:
-            verdict.refused(abort.args[0])
+            comparison.refused(abort.args[0])
         except Exception as error:
             failure = run.codec.encode_error(error.error if isinstance(error, Rejected) else error)
-            verdict.differ(
+            comparison.differ(
                 "route", f"its router now raises {class_name(failure)}", MISSING, failure
             )
         else:
-            verdict.output(recorded["writes"], recorded["routes"], output)
+            comparison.output(recorded["writes"], recorded["routes"], output)
         finally:
             CURRENT.reset(token)
 
@@ -181,28 +187,28 @@ class Replayer:
             return (yield from call_unlogged_subgraph(run, parent, given))
         recorder = parent.attempt.recorder
         assert isinstance(recorder, ReplayRecorder)
-        verdict = recorder.verdict
+        comparison = recorder.comparison
         run.attach(parent.attempt.run.session)
         tree, output = child_input(run, given)
         name, _ = recorder.subgraphs.claim(ChildCall(run, parent.path, tree, by_position=True))
         child, call = recorder.task.children.get(name), recorder.check.calls.get(name)
         if child is None:
-            if not verdict.was_cut_short:
-                verdict.differ("graph", f"it now calls the subgraph {run.program.name!r}")
+            if not comparison.was_cut_short:
+                comparison.differ("graph", f"it now calls the subgraph {run.program.name!r}")
             recorder.run_out()
         recorder.met.add(name)
         if call is not None:
             summary = f"the input of the subgraph {run.program.name!r} changed"
-            if call.is_new and not verdict.compare(
+            if call.is_new and not comparison.compare(
                 "write", summary, child.input, tree, call.moment
             ):
                 raise Unrecorded
-            run.overlay.values.update(output.untracked)
+            run.untracked.values.update(output.untracked)
             known = len(self.found)
             try:
                 yield from self._run_checks(run, call.checks)
             finally:
-                run.crew.close()
+                run.scheduler.close()
             if len(self.found) > known and any(d.ns.startswith(child.ns) for _, d in self.found):
                 recorder.run_out()
         recorder.stop_if_through()
@@ -219,24 +225,24 @@ class Replayer:
 
     # Plans, barriers and edits
 
-    def _frame(self, run: Run, verdict: Verdict) -> Flow[None]:
-        check, frame = verdict.check, run.frame
+    def _frame(self, run: Run, comparison: Comparison) -> Flow[None]:
+        check, frame = comparison.check, run.frame
         match check.body:
             case ev.StepPlanned(tasks=tasks):
-                planned = plan(frame, run.program.topology.deferred, check.thread.seed)
+                planned = plan(frame, run.program.topology.deferred, check.projection.seed)
                 now = [task["node"] for task in planned.tasks] if planned else []
-                verdict.compare("route", "other nodes are due", [t["node"] for t in tasks], now)
+                comparison.compare("route", "other nodes are due", [t["node"] for t in tasks], now)
             case ev.StateEdited(mode="reroute" | "stand_in"):
                 for update in check.fields["updates"]:
-                    verdict.node = update["node"]
+                    comparison.node = update["node"]
                     if update["node"] not in run.program.nodes:
-                        verdict.differ("graph", "the graph no longer has this node")
+                        comparison.differ("graph", "the graph no longer has this node")
                     else:
-                        yield from self._routes(run, verdict, Task("", update["node"]), update)
+                        yield from self._routes(run, comparison, Task("", update["node"]), update)
             case ev.VersionsBumped(source=source) if source != "fork":
-                _barrier(run, verdict, source)
+                _barrier(run, comparison, source)
             case ev.WritesRejected():
-                _barrier(run, verdict, "loop")
+                _barrier(run, comparison, "loop")
 
 
 def _new_turn(base: Run, check: Check, config: Any) -> None:
@@ -248,43 +254,43 @@ def _new_turn(base: Run, check: Check, config: Any) -> None:
         "recursion_limit": check.fields["limit"],
     }
     base.options = attrs.evolve(base.options, config=merge_configs(recorded, config))
-    base.overlay = Overlay()
+    base.untracked = UntrackedValues()
 
 
-def _barrier(run: Run, verdict: Verdict, source: ev.Source) -> None:
-    check, frame = verdict.check, run.frame
+def _barrier(run: Run, comparison: Comparison, source: ev.Source) -> None:
+    check, frame = comparison.check, run.frame
     authors = frame.intent.authors if frame.intent else frame.finished()
     try:
         if frame.intent is not None:
             event = run.barrier.apply_intent(frame, frame.intent)
         else:
-            untracked = run.overlay.merge(run.program.topology, authors)
+            untracked = run.untracked.merge(run.program.topology, authors)
             event = run.barrier.close_step(frame, source, untracked)
     except Rejected as rejected:
         if isinstance(rejected.error, StoredTypeError):
             raise rejected.error from None
         if not isinstance(check.body, ev.WritesRejected):
-            verdict.node = next((task.node for task in rejected.tasks), None)
+            comparison.node = next((task.node for task in rejected.tasks), None)
             error = run.codec.encode_error(rejected.error)
-            verdict.differ(
+            comparison.differ(
                 "reducer", f"the writes to {rejected.keys} are now refused", actual=error
             )
         return
     if isinstance(check.body, ev.WritesRejected):
-        verdict.differ("reducer", "the writes are no longer refused", check.body.error)
+        comparison.differ("reducer", "the writes are no longer refused", check.body.error)
         return
     recorded, before = check.fields, dict(frame.values)
     writers = {key: task.node for task in authors for key in writes_by_key([task])}
     for task in frame.tasks.values():
         task.children.clear()  # Their frames are not part of this check.
-    fold(check.thread, event)
+    fold(check.projection, event)
     frame.step = recorded["step"] - 1
     for key in {**recorded["channels"], **event.channels}:
         if key in run.program.writable or key in recorded["values"]:
             after = recorded["values"] if key in recorded["channels"] else before
             was, now = ({key: held[key]} if key in held else {} for held in (after, frame.values))
-            verdict.node = writers.get(key) or None
-            verdict.compare("reducer", f"the writes to {key!r} merge to another value", was, now)
+            comparison.node = writers.get(key) or None
+            comparison.compare("reducer", f"the writes to {key!r} merge to another value", was, now)
     if not run.program.topology.untracked:
         woke, wakes = (sorted(n for n, _ in each) for each in (recorded["woke"], event.woke))
-        verdict.compare("route", "the changes wake other nodes", woke, wakes)
+        comparison.compare("route", "the changes wake other nodes", woke, wakes)

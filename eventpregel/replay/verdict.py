@@ -18,7 +18,7 @@ from eventpregel.core.trees import Tree
 from eventpregel.log.plain import class_name, plain
 from eventpregel.replay.diffing import alike, describe_changes, without
 from eventpregel.replay.report import Divergence, What
-from eventpregel.replay.script import Check, Moment
+from eventpregel.replay.script import Check, EventPosition
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.outputs import PACKAGE_FOLDER, Output
 from eventpregel.runtime.recorder import logged_args
@@ -34,7 +34,7 @@ _IMPOSED = ("eventpregel:NodeTimeoutError", "eventpregel:LiveCallError")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
-class Verdict:
+class Comparison:
     def __init__(self, check: Check, ignore: Collection[str]) -> None:
         self.check, self.ignore = check, ignore
         self.node = check.task.node if check.task else None
@@ -51,7 +51,7 @@ class Verdict:
         summary: str,
         expected: Tree = MISSING,
         actual: Tree = MISSING,
-        moment: Moment | None = None,
+        moment: EventPosition | None = None,
     ) -> None:
         order, thread, offset = moment or self.check.moment
         frame, diff = self.check.frame, "\n".join(describe_changes(expected, actual))
@@ -60,7 +60,12 @@ class Verdict:
         self.found.append((order, Divergence(*where, what, summary, diff, *shown)))
 
     def compare(
-        self, what: What, summary: str, expected: Tree, actual: Tree, moment: Moment | None = None
+        self,
+        what: What,
+        summary: str,
+        expected: Tree,
+        actual: Tree,
+        moment: EventPosition | None = None,
     ) -> bool:
         """Whether the two agree, apart from the ignored keys."""
         expected, actual = without(expected, self.ignore), without(actual, self.ignore)
@@ -76,14 +81,16 @@ class Verdict:
         )
         return was, now
 
-    def changed_call(self, call: Call, missed: Sequence[tuple[str, EffectRecord, Moment]]) -> None:
+    def changed_call(
+        self, call: Call, missed: Sequence[tuple[str, EffectRecord, EventPosition]]
+    ) -> None:
         """`call` matches no recorded one. Of several candidates, the most similar is shown."""
         _, record, moment = min(
             missed[:50], key=lambda entry: len(describe_changes(entry[1].args, call.args))
         )
         summary = f"the arguments of {call.name}() changed"
         if self.compare("effect", summary, *self.compared(call, record), moment):
-            traits = differences(record.traits or {}, call.traits, self.check.thread.counters)
+            traits = differences(record.traits or {}, call.traits, self.check.projection.counters)
             what = ", ".join(sorted(traits)) or "the key"
             self.differ("effect", f"{what} of a call of {call.name}() changed", moment=moment)
 

@@ -14,11 +14,11 @@ from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Task
 from eventpregel.runtime.caching import through_cache, uses_cache
 from eventpregel.runtime.calls import Recorder
-from eventpregel.runtime.flow import Call, Flow, Join, Request, call_on, current_task
+from eventpregel.runtime.flow import Execute, Flow, Join, Request, call_on, current_task
 from eventpregel.runtime.injection import bind, config_for, runtime_for
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.policies import TimeoutPolicy
-from eventpregel.runtime.program import Action, Glimpse, Node, Router
+from eventpregel.runtime.program import Glimpse, Node, NodeCallable, Router
 from eventpregel.runtime.reading import present
 from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.scope import (
@@ -38,7 +38,7 @@ class Attempt:
 
     was_cached = has_finished = False
     last_progress = 0.0
-    lane: object = None  # the asyncio task in which the node itself runs
+    asyncio_task: object = None  # the one in which the node itself runs
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Attempt:
         self.node: Node = run.program.nodes[task.node]
         self.step = run.frame.step + 1
         self.began = time.perf_counter_ns()
-        self.on_loop = run.crew.is_async and current_task() is not None
+        self.on_loop = run.scheduler.is_async and current_task() is not None
         self.path = "" if failure is None else HANDLER
         if (host := run.session.host) is not None:
             own = short_id(f"{host.path}/{task.id}/{self.path}")
@@ -115,24 +115,32 @@ class Attempt:
         run, task = self.run, self.task
         reads = glimpse.reads if glimpse and glimpse.holds() else self.node.reads
         if task.triggers and task.triggers[0].sent:
-            return run.overlay.arg(task.arg, run.codec)
+            return run.untracked.arg(task.arg, run.codec)
         state = run.reader.read(reads)
         return state if reads.is_plain else present(reads, state, run.frame.last_step - self.step)
 
-    def request(self, action: Action, given: Any, timeout: TimeoutPolicy | None = None) -> Request:
+    def request(
+        self, action: NodeCallable, given: Any, timeout: TimeoutPolicy | None = None
+    ) -> Request:
         """The request that calls user code, in the form that suits this attempt."""
         if self.on_loop and action.coroutine is not None:
             call = bind(self, action, action.coroutine, given)
-            self.lane = current_task()
+            self.asyncio_task = current_task()
             if timeout is None:
-                return Call(call)
+                return Execute(call)
             from eventpregel.runtime.loop import within
 
-            return Call(partial(within, timeout, self.node.name, lambda: self.last_progress, call))
+            return Execute(
+                partial(within, timeout, self.node.name, lambda: self.last_progress, call)
+            )
         if action.plain is None or timeout is not None:
             raise needs_loop(action.name)
         call = bind(self, action, action.plain, given)
-        return self.run.crew.blocking(call, outlast_cancel=True) if self.on_loop else Call(call)
+        return (
+            self.run.scheduler.blocking(call, outlast_cancel=True)
+            if self.on_loop
+            else Execute(call)
+        )
 
     def execute(self) -> Flow[Output]:
         """Run user code up to the point where its writes and routes are known."""
@@ -206,7 +214,7 @@ class Attempt:
             ) from signal
         raise signal
 
-    def _call_action(self, action: Action) -> Flow[Any]:
+    def _call_action(self, action: NodeCallable) -> Flow[Any]:
         if (executor := self.run.executor) is not None:
             result = yield from executor.call(self, action)
         else:
@@ -221,7 +229,7 @@ class Attempt:
         if type(result) is not dict and inspect.iscoroutine(result):
             result.close()
             raise needs_loop(node.name)
-        output = Output(run.program, run.codec, node.name, run.writer.thread.seed, self.task.id)
+        output = Output(run.program, run.codec, node.name, run.writer.projection.seed, self.task.id)
         if run.parent is not None:
             output.parent = run.parent.attempt.run.program
         output.take(node, result)
@@ -263,7 +271,7 @@ class Attempt:
             author = Task(self.task.id, self.task.node, (), writes)
             changed = run.barrier.preview(run.frame, [author], age=self.is_task)
         if output.untracked:
-            state = run.reader.read(reads, changed, run.overlay.values | dict(output.untracked))
+            state = run.reader.read(reads, changed, run.untracked.values | dict(output.untracked))
         else:
             state = run.reader.read(reads, changed)
         try:
@@ -285,7 +293,7 @@ class Attempt:
             if isinstance(error, Paused) and self.on_loop and self.recorder.awaits_claims():
                 from eventpregel.runtime.loop import outwait_coroutines
 
-                yield Call(partial(outwait_coroutines, self, self.recorder.awaits_claims))
+                yield Execute(partial(outwait_coroutines, self, self.recorder.awaits_claims))
             if not timed_out:  # A retry need not wait for them.
                 yield from self.wait_for_stragglers()
         finally:

@@ -9,7 +9,7 @@ from cachetools import TLRUCache
 
 from eventpregel.core.digest import digest
 from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.calls import Ending, StartedCall
+from eventpregel.runtime.calls import CallOutcome, StartedCall
 from eventpregel.runtime.descriptions import Effect
 from eventpregel.runtime.flow import Flow
 from eventpregel.runtime.origins import Identity
@@ -69,7 +69,7 @@ def cached(
     opened = yield from scope.recorder.begin(call, scope.position())
     if isinstance(opened, StartedCall):
         hit = encode(scope.codec, cache._get(entry), "the cached result", name)
-        yield from scope.recorder.end(opened, Ending("returned", hit))
+        yield from scope.recorder.end(opened, CallOutcome("returned", hit))
     else:
         hit = opened.value
     if found := scope.codec.decode(hit):

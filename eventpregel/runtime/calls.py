@@ -35,7 +35,7 @@ class StartedCall(NamedTuple):
     is_isolated: bool = False  # an experiment runs it only for the graph inside
 
 
-class Ending(NamedTuple):
+class CallOutcome(NamedTuple):
     """How a call ended. The value is its result, or its error."""
 
     outcome: Outcome
@@ -71,7 +71,7 @@ class Recorder(Protocol):
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         """Serve a claimed call, log that it starts, or pause the task to ask about it."""
 
-    def end(self, started: StartedCall, ending: Ending) -> Flow[None]: ...
+    def end(self, started: StartedCall, ending: CallOutcome) -> Flow[None]: ...
 
     def retry(self, scope: str, causes: Collection[str]) -> None:
         """Part of this attempt has failed by the errors of these calls, and will run again."""

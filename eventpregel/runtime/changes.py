@@ -21,8 +21,8 @@ def check_graph(run: Run, frame: Frame) -> None:
     for name in needed:
         if name not in run.program.nodes:
             raise GraphChangedError(
-                f"Thread {run.writer.thread.thread!r} is waiting to run node {name!r}, which the"
-                f" graph no longer has. {did_you_mean(name, set(run.program.nodes) - {START})}"
+                f"Thread {run.writer.projection.thread!r} is waiting to run node {name!r}, which"
+                f" the graph no longer has. {did_you_mean(name, set(run.program.nodes) - {START})}"
                 " Put the node back, or move the thread on with update_state(..., as_node=...)."
             )
     if frame.graph != run.declaration.graph and (lost := _lost_channel(run, frame)):
@@ -32,15 +32,15 @@ def check_graph(run: Run, frame: Frame) -> None:
             what = f"an arrival at the join of {sources.split('|')} into {target!r}"
         config = "the subgraph's config" if frame.ns else "config"
         raise GraphChangedError(
-            f"Thread {run.writer.thread.thread!r} holds {what}, which the graph no longer has. Put"
-            f" it back; or call update_state({config}, {{}}), with the value under its new key if"
+            f"Thread {run.writer.projection.thread!r} holds {what}, which the graph no longer has."
+            f" Put it back; or call update_state({config}, {{}}), with the value under its new key if"
             " it has one, and go on."
         )
 
 
 def _lost_channel(run: Run, frame: Frame) -> str | None:
     """A channel that has gone, and that holds a value or has one coming."""
-    outline = run.writer.thread.graphs[frame.graph].outline
+    outline = run.writer.projection.graphs[frame.graph].outline
     joins = [key for key, arrived in frame.saved.items() if key.startswith("join:") and arrived]
     gone = outline["channels"].keys() - run.program.topology.channels.keys()
     is_due = frame.tasks or frame.agenda

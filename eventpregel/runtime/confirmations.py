@@ -7,7 +7,7 @@ import attrs
 from eventpregel.core.calls import Ask, Call
 from eventpregel.core.digest import digest
 from eventpregel.core.projection import Question
-from eventpregel.runtime.calls import Ending, Position
+from eventpregel.runtime.calls import CallOutcome, Position
 from eventpregel.runtime.interrupt_matcher import InterruptMatcher
 
 _CHOICES: Final = "'call' to make the call, or {'result': value} to go on without it"
@@ -19,12 +19,12 @@ class Confirmations:
     def __init__(self, questions: InterruptMatcher) -> None:
         self._questions, self._task = questions, questions.task
 
-    def confirm(self, call: Call, ask: Ask, position: Position) -> tuple[Call, Ending | None]:
+    def confirm(self, call: Call, ask: Ask, position: Position) -> tuple[Call, CallOutcome | None]:
         """The call to make, or its pretended outcome. Pauses the task until there is an answer."""
         for question in self._task.questions.values():
             confirmed = self._is_unused(question) and self._shown(call, question, position)
             if confirmed and question.answer != "call":
-                return confirmed, Ending("returned", question.answer["result"])
+                return confirmed, CallOutcome("returned", question.answer["result"])
             if confirmed and self._may_be_made(call, confirmed, question):
                 return confirmed, None
         value: dict[str, Any] = {"effect": call.name, "args": call.args, "reason": ask.reason}
@@ -52,7 +52,7 @@ class Confirmations:
     def _shown(self, call: Call, question: Question, position: Position) -> Call | None:
         """The call as that question showed it, if the question was about this call."""
         (shown, _, *scope), args = question.scope.split(":"), question.value["args"]
-        is_edited = question.edits != self._questions.thread.edits
+        is_edited = question.edits != self._questions.projection.edits
         if shown == call.id and digest(args) == call.digest:
             return None if is_edited and call.is_closure else call
         # Arguments that differ on every attempt would never repeat their question. But where calls
@@ -64,8 +64,8 @@ class Confirmations:
 
     def _may_be_made(self, call: Call, shown: Call, question: Question) -> bool:
         """Only as the person saw it; and an experiment takes no leave from its ancestors."""
-        thread = self._questions.thread
-        is_inherited = thread.is_experiment and question.answer_seed != thread.seed
+        projection = self._questions.projection
+        is_inherited = projection.is_experiment and question.answer_seed != projection.seed
         receiver = question.value.get("receiver")
         has_receiver = shown.id == call.id or receiver in (None, call.receiver)
         has_args = shown.digest == call.digest or call.runs_on_logged_args

@@ -1,4 +1,4 @@
-"""Crews run the tasks of a step side by side: one on threads, one on an event loop."""
+"""Schedulers run the tasks of a step side by side: one on threads, one on an event loop."""
 
 import queue
 import threading
@@ -13,7 +13,7 @@ from typing import Any, Final
 
 import attrs
 
-from eventpregel.runtime.flow import Call, Flow, Request, drive
+from eventpregel.runtime.flow import Execute, Flow, Request, drive
 from eventpregel.runtime.threads import EnginePool, follow_threads
 
 DEFAULT_THREADS: Final = 64
@@ -24,7 +24,7 @@ def _enlist(workers: list[threading.Thread]) -> None:
     workers.append(threading.current_thread())
 
 
-class Crew(ABC):
+class Scheduler(ABC):
     """Starts flows and gathers how each ended: with `None`, or with an exception."""
 
     is_async: bool
@@ -60,7 +60,7 @@ class Crew(ABC):
         """Run flows side by side to their ends, a lone one on the caller's own thread."""
         if len(flows) == 1 and not self.is_async:
             [(label, flow)] = flows.items()
-            return {label: (yield Call(partial(copy_context().run, drive, flow)))}
+            return {label: (yield Execute(partial(copy_context().run, drive, flow)))}
         outcomes: dict[str, BaseException | None] = {}
         try:
             for label, flow in flows.items():
@@ -123,7 +123,7 @@ class Crew(ABC):
         """A request for a blocking call. With `outlast_cancel`, a cancellation is then dropped."""
 
 
-class ThreadCrew(Crew):
+class ThreadScheduler(Scheduler):
     is_async = False
 
     def __init__(self, max_concurrency: int | None) -> None:
@@ -137,7 +137,7 @@ class ThreadCrew(Crew):
         self._wakes.put(None)
 
     def pause(self, timeout: float | None) -> Request:
-        return Call(partial(self._pause, timeout))
+        return Execute(partial(self._pause, timeout))
 
     def _pause(self, timeout: float | None) -> None:
         with suppress(queue.Empty):
@@ -146,7 +146,7 @@ class ThreadCrew(Crew):
             self._wakes.get_nowait()
 
     def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
-        return Call(function)
+        return Execute(function)
 
 
 @attrs.define

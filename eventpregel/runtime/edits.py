@@ -15,8 +15,8 @@ from eventpregel.log import checkpoints
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Commit, Flow
-from eventpregel.runtime.launch import holding, new_crew, take_thread, when_free
-from eventpregel.runtime.opening import caller_metadata, meet_ancestors, settle
+from eventpregel.runtime.launch import holding, new_scheduler, take_thread, when_free
+from eventpregel.runtime.opening import apply_pending_update, caller_metadata, meet_ancestors
 from eventpregel.runtime.options import Options
 from eventpregel.runtime.outputs import Output
 from eventpregel.runtime.program import Program
@@ -49,7 +49,7 @@ def edit(
     """Apply each list of updates as one superstep. All of them are committed, or none."""
     if not supersteps or not all(supersteps):
         raise ValueError("bulk_update_state needs at least one superstep, each with an update.")
-    run = Run(program, options, new_crew(options, is_async=is_async))
+    run = Run(program, options, new_scheduler(options, is_async=is_async))
     with holding(run):
         went_back = yield from when_free(run, partial(_open, run, locate))
         if not went_back:
@@ -64,9 +64,9 @@ def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
     take_thread(run)
     writer, ns = run.writer, run.options.ns
     assert isinstance(writer, LogWriter)
-    head = writer.thread.offset
+    head = writer.projection.offset
     if (place := older_checkpoint(run)) is not None:
-        paused = next(checkpoints.pauses(writer.ledger, ns, place), None)
+        paused = next(checkpoints.pauses(writer.repository, ns, place), None)
         tasks = paused.frames[ns].tasks.values() if paused and ns in paused.frames else ()
         # Keep the step's question answerable, unless that would keep work which ignores the edit.
         if paused and tasks and all(t.writes is None and not t.children for t in tasks):
@@ -74,10 +74,10 @@ def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
         else:
             writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
     meet_ancestors(run, head)  # A router of an experiment must not reach the real store.
-    run.program = locate(writer.thread, ns)
+    run.program = locate(writer.projection, ns)
     run.attach(run.session, ns)
-    run.enter(writer.thread.frames[ns])
-    settle(run, inherited=True)
+    run.enter(writer.projection.frames[ns])
+    apply_pending_update(run, inherited=True)
     return place is not None
 
 
@@ -110,11 +110,11 @@ def _superstep(run: Run, updates: Sequence[StateUpdate]) -> Flow[None]:
         task = {"task": update.task_id} if update.task_id else {}
         logged.append((name, output, task))
     writer.append(StateEdited(run.ns, graph, mode, _packed(run, logged), caller_metadata(run)))
-    settle(run)
+    apply_pending_update(run)
 
 
 def _packed(run: Run, logged: Sequence[tuple[str, Output, Any]]) -> list[dict[str, Any]]:
-    packer, updates = Packer(run.writer.thread.recent), []
+    packer, updates = Packer(run.writer.projection.recent), []
     for name, output, task in logged:
         writes, routes = packer.writes(output.writes, run.frame), packer.routes(output.routes)
         updates.append({"node": name, "writes": writes, "routes": routes, **task})
@@ -146,7 +146,7 @@ def _apply_finished(run: Run) -> None:
 
 def _plan_for(run: Run, updates: Sequence[StateUpdate]) -> None:
     frame, writer = run.frame, run.writer
-    if (planned := plan(frame, run.program.topology.deferred, writer.thread.seed)) is not None:
+    if (planned := plan(frame, run.program.topology.deferred, writer.projection.seed)) is not None:
         writer.append(planned)
     for update in updates:
         if update.task_id and update.task_id not in frame.tasks:
@@ -158,7 +158,7 @@ def _plan_for(run: Run, updates: Sequence[StateUpdate]) -> None:
 def _decide(run: Run, updates: Sequence[StateUpdate]) -> tuple[EditMode, list[str]]:
     """How the edit treats the pending work, and as which nodes it writes ("" for none)."""
     frame = run.frame
-    tasks = upcoming(frame, run.program.topology.deferred, run.writer.thread.seed)
+    tasks = upcoming(frame, run.program.topology.deferred, run.writer.projection.seed)
     names = [u.as_node or (frame.tasks[u.task_id].node if u.task_id else "") for u in updates]
     if names == [END]:
         return "clear", [""]
@@ -190,10 +190,10 @@ def _infer(run: Run, frame: Frame, tasks: Sequence[Task]) -> tuple[EditMode, lis
 
 def edit_output(run: Run, values: Any, name: str, *, routed: bool) -> Flow[Output]:
     """What node `name` would have logged, had it returned `values`."""
-    thread, program = run.writer.thread, run.program
-    task = Task(f"edit/{thread.offset}/{name}", name)
+    projection, program = run.writer.projection, run.program
+    task = Task(f"edit/{projection.offset}/{name}", name)
     if not routed:
-        output = Output(program, run.codec, name, thread.seed, task.id)
+        output = Output(program, run.codec, name, projection.seed, task.id)
         output.take(program.nodes.get(name), values)
         return output
     attempt = Attempt(run, task, is_task=False)

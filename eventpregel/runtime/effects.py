@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar, overload
 
-from eventpregel.core import calls
+from eventpregel.core.calls import Call, Kind
 from eventpregel.core.errors import LiveCallError, LogError
 from eventpregel.core.trees import Tree
-from eventpregel.runtime.calls import Ending, RecordedResult, StartedCall
+from eventpregel.runtime.calls import CallOutcome, RecordedResult, StartedCall
 from eventpregel.runtime.descriptions import Effect, Watch, describe
-from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
+from eventpregel.runtime.flow import Execute, Flow, Request, adrive, drive
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import CURRENT, Scope, require_scope
 from eventpregel.runtime.signals import GraphInterrupt, Unrecorded
@@ -32,7 +32,7 @@ def recording_scope() -> Scope | None:
     return None
 
 
-def unrecorded(name: str, kind: calls.Kind) -> AbstractContextManager[None]:
+def unrecorded(name: str, kind: Kind) -> AbstractContextManager[None]:
     """Surrounds a call that no event can record, such as a router's during an edit."""
     scope = CURRENT.get()
     if scope is None or not scope.is_isolated or scope.recorder.is_replay:
@@ -47,7 +47,7 @@ def unrecorded(name: str, kind: calls.Kind) -> AbstractContextManager[None]:
     return Scope(scope.attempt, scope.recorder, scope.path, may_reach_out=True).entered()
 
 
-def unwrap(scope: Scope, call: calls.Call, recorded: RecordedResult) -> Any:
+def unwrap(scope: Scope, call: Call, recorded: RecordedResult) -> Any:
     if recorded.outcome == "raised":
         error = scope.codec.decode_error(recorded.value)
         scope.recorder.activity.blame([call.id], error)
@@ -65,14 +65,14 @@ def perform(scope: Scope, started: StartedCall, body: Request, watch: Watch = tu
         with scope.within(started).entered():
             result = yield body
     except GraphInterrupt:
-        yield from recorder.end(started, Ending("suspended", changed=watch()))
+        yield from recorder.end(started, CallOutcome("suspended", changed=watch()))
         raise
     except (LogError, LiveCallError):
         raise
     except Exception as error:
         recorder.activity.blame([call.id], error)
         stored = scope.codec.encode_error(error)
-        yield from recorder.end(started, Ending("raised", stored, changed=watch()))
+        yield from recorder.end(started, CallOutcome("raised", stored, changed=watch()))
         raise
     return (yield from log_result(scope, started, result, changed=watch()))
 
@@ -82,11 +82,11 @@ def log_result(scope: Scope, started: StartedCall, result: Any, **about: Any) ->
     where = f"the result of {started.call.name}()", scope.attempt.node.name
     try:
         tree = encode(scope.codec, result, *where)
-        yield from scope.recorder.end(started, Ending("returned", tree, **about))
+        yield from scope.recorder.end(started, CallOutcome("returned", tree, **about))
     except Exception as error:
         with suppress(Exception):  # The log itself may be what has failed.
             stored = scope.codec.encode_error(error)
-            yield from scope.recorder.end(started, Ending("unstorable", stored, **about))
+            yield from scope.recorder.end(started, CallOutcome("unstorable", stored, **about))
         scope.abort(error)
     scope.attempt.progress()
     return tree
@@ -94,8 +94,8 @@ def log_result(scope: Scope, started: StartedCall, result: Any, **about: Any) ->
 
 def record(
     scope: Scope,
-    call: calls.Call,
-    body: Callable[[calls.Call], Any],
+    call: Call,
+    body: Callable[[Call], Any],
     *,
     is_async: bool,
     watch: Callable[[], Watch] = lambda: tuple,
@@ -104,12 +104,12 @@ def record(
     recorder = scope.recorder
     with recorder.activity.running(is_async=is_async):
         if scope.is_on_its_own:  # Its task has finished just now.
-            return (yield Call(functools.partial(body, call)))
+            return (yield Execute(functools.partial(body, call)))
         let_go = yield from recorder.activity.hold(call.id)
         try:
             opened = yield from recorder.begin(call, scope.position())
             if isinstance(opened, StartedCall):
-                request = Call(functools.partial(body, call := opened.call))
+                request = Execute(functools.partial(body, call := opened.call))
                 tree = yield from perform(scope, opened, request, watch())
                 opened = RecordedResult("returned", tree)
         except BaseException as error:
@@ -137,10 +137,10 @@ def _wrap(function: Callable[..., Any], spec: Effect) -> Callable[..., Any]:
         scope = recording_scope()
         if scope is None:
             with unrecorded(spec.name, spec.kind):
-                return (yield Call(functools.partial(function, *args, **kwargs)))
+                return (yield Execute(functools.partial(function, *args, **kwargs)))
         call = spec.call(scope, args, kwargs)
 
-        def body(logged: calls.Call) -> Any:
+        def body(logged: Call) -> Any:
             given, named = spec.copies(scope.codec, logged, args, kwargs)
             return function(*given, **named)
 
@@ -202,7 +202,7 @@ def effect(
         ignore: Arguments that are neither logged nor part of a call's identity. With "self",
             the receiver is no part of it either.
         read_only: The call changes nothing, so it is made without asking, in experiments too.
-        fresh_on_retry: Call again after a failed attempt, as for a model whose answer was bad.
+        fresh_on_retry: Execute again after a failed attempt, as for a model whose answer was bad.
         at_most_once: Pause and ask, rather than repeat a call whose outcome is unknown.
     """
     if at_most_once and (fresh_on_retry or read_only):

@@ -20,7 +20,7 @@ def execute(run: Run) -> Flow[Ending]:
         status = yield from supersteps(run)
     except GeneratorExit:
         # Collected with its stream. It cannot yield any more, so it ends by blocking.
-        if not run.crew.is_async or not run.crew.running:
+        if not run.scheduler.is_async or not run.scheduler.running:
             with suppress(LogError):
                 drive(_end_by(run, Cancelled()))
         raise
@@ -35,26 +35,26 @@ def execute(run: Run) -> Flow[Ending]:
 def _end_by(run: Run, error: BaseException) -> Flow[None]:
     failed = isinstance(error, Exception)
     run.is_failing = True
-    run.was_cancelled = not failed or bool(run.crew.running)
+    run.was_cancelled = not failed or bool(run.scheduler.running)
     try:
-        yield from _wait_for_crew(run)
+        yield from _wait_for_tasks(run)
     finally:
         ended = _log_ending(run, error, failed)
     if ended:
         yield from _commit_end(run)
 
 
-def _wait_for_crew(run: Run) -> Flow[None]:
+def _wait_for_tasks(run: Run) -> Flow[None]:
     """A blocking node cannot be stopped, so its result is kept. A second Ctrl-C gives up."""
-    crew = run.crew
-    while crew.cancel():
+    scheduler = run.scheduler
+    while scheduler.cancel():
         try:
-            yield crew.pause(0.05)  # Ctrl-C may have cut short the call that would wake it.
+            yield scheduler.pause(0.05)  # Ctrl-C may have cut short the call that would wake it.
         except BaseException as again:
             if not _is_cancellation(again):
                 raise
-            crew.cancel(again=True)
-    crew.drain()
+            scheduler.cancel(again=True)
+    scheduler.drain()
 
 
 def _log_ending(run: Run, error: BaseException, failed: bool) -> bool:

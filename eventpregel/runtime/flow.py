@@ -33,7 +33,7 @@ class Cancelled(BaseException):
 
 
 @attrs.define
-class Call:
+class Execute:
     """Call a function: a plain one under a blocking driver, an async one under asyncio."""
 
     function: Callable[[], Any]
@@ -98,7 +98,7 @@ class Commit:
 
     async def wait(self) -> None:
         if isinstance(self.writer, LogWriter) and (ticket := self.writer.flush()) is not None:
-            await self.writer.ledger.committer.until(ticket)
+            await self.writer.repository.committer.until(ticket)
 
 
 @attrs.define

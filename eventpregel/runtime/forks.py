@@ -24,10 +24,10 @@ from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, EffectStarted, RunStarted, TaskFailed
 from eventpregel.core.projection import EffectRecord, Projection, Task
 from eventpregel.core.trees import Codec
-from eventpregel.log.ledger import Ledger, Segment
+from eventpregel.log.ledger import Segment, ThreadRepository
 from eventpregel.log.plain import brief
 from eventpregel.log.stores.overlay import OverlayStore
-from eventpregel.runtime.calls import Ending
+from eventpregel.runtime.calls import CallOutcome
 
 _FREE: Final = frozenset({"now", "random", "uuid4", "cache.get"})
 """Effects that reach nothing outside the process, and so are never refused."""
@@ -68,9 +68,12 @@ class Fork:
     """One run's view of its thread's ancestors. The caller holds the thread's lock."""
 
     def __init__(
-        self, ledger: Ledger, lineage: Callable[[], list[Segment]], what_if: WhatIf | None
+        self,
+        repository: ThreadRepository,
+        lineage: Callable[[], list[Segment]],
+        what_if: WhatIf | None,
     ) -> None:
-        self._ledger, self._lineage, self._what_if = ledger, lineage, what_if
+        self._repository, self._lineage, self._what_if = repository, lineage, what_if
         self._pools: list[_Pool] = []  # the nearest ancestor's first
         self._counters: set[str] = set()
         self._graph_callers: set[str] = set()
@@ -81,7 +84,7 @@ class Fork:
         for branch, parent in pairwise(self._lineage()):
             # A rewind's parent is the stretch of the same thread that it left behind.
             is_rewind = branch.thread == parent.thread
-            stop = branch.start - 1 if is_rewind else self._ledger.locate(parent.thread)[1]
+            stop = branch.start - 1 if is_rewind else self._repository.locate(parent.thread)[1]
             yield branch, Segment(parent.thread, parent.stop + 1, stop)
 
     def prepare(self, codec: Codec, *, is_experiment: bool) -> None:
@@ -118,7 +121,7 @@ class Fork:
             )
 
     def _scan(self, segment: Segment) -> Iterator[tuple[Any, Any, Projection]]:
-        return self._ledger.scan(*segment) if segment.start <= segment.stop else iter(())
+        return self._repository.scan(*segment) if segment.start <= segment.stop else iter(())
 
     def _finished(self, segment: Segment) -> list[_Made]:
         """Every outcome, in order. One that a failed attempt threw away does not stand.
@@ -170,8 +173,8 @@ class Fork:
     def add_evidence(
         self, call: Call, seen: Evidence, calls: CallMatcher, redigest: Redigest, codec: Codec
     ) -> Evidence:
-        thread, task, record = calls.thread, calls.task, seen.record
-        if not thread.is_experiment:
+        projection, task, record = calls.projection, calls.task, seen.record
+        if not projection.is_experiment:
             if call.kind == "at_most_once":
                 seen = seen._replace(left=seen.left or calls.among(call, self._left))
             return seen._replace(reusable=self._reusable(call, calls, redigest))
@@ -185,14 +188,14 @@ class Fork:
         return seen._replace(
             reusable=self._reusable(call, calls, redigest),
             is_experiment=True,
-            is_allowed=is_paused and record is not None and record.last_seed == thread.seed,
+            is_allowed=is_paused and record is not None and record.last_seed == projection.seed,
             runs_graph=call.name in self._graph_callers
             or (record is not None and any(is_inside(task, each, [call.id]) for each in scopes)),
         )
 
     def _reusable(self, call: Call, calls: CallMatcher, redigest: Redigest) -> EffectRecord | None:
         """The nearest ancestor that made a call speaks for it."""
-        counters = {*self._counters, *calls.thread.counters}
+        counters = {*self._counters, *calls.projection.counters}
         who, answers = _who(calls.task), _answers(calls.task, call.id)
         for pool in self._pools:
             distances: dict[int, tuple[bool, int]] = {}
@@ -211,7 +214,7 @@ class Fork:
                 return entries[min(distances, key=distances.__getitem__)].record
         return None
 
-    def reuse(self, record: EffectRecord) -> Ending:
+    def reuse(self, record: EffectRecord) -> CallOutcome:
         for entries in (pool.get(record.name, []) for pool in self._pools):
             if (
                 at := next((i for i, m in enumerate(entries) if m.record is record), None)
@@ -221,7 +224,7 @@ class Fork:
             with self._what_if._lock:
                 self._what_if.reused += 1
         assert record.settled
-        return Ending(record.settled, record.value, record.failed)
+        return CallOutcome(record.settled, record.value, record.failed)
 
     def _is_free(self, call: Call) -> bool:
         return call.name in _FREE or (self.overlay is not None and call.name.startswith("store."))
@@ -240,8 +243,8 @@ class Fork:
                 self._what_if.live += 1
 
 
-def _task(thread: Projection, body: EffectStarted | EffectFinished) -> Task:
-    return thread.frames[body.ns].tasks[body.task]
+def _task(projection: Projection, body: EffectStarted | EffectFinished) -> Task:
+    return projection.frames[body.ns].tasks[body.task]
 
 
 def _who(task: Task) -> tuple[str, str]:
@@ -275,8 +278,8 @@ def _remove(pool: _Pool, used: _Made) -> None:
         del entries[min(alike, key=distance)]
 
 
-def _outwards(thread: Projection, ns: str, task: str, call: str) -> Iterator[_Place]:
+def _outwards(projection: Projection, ns: str, task: str, call: str) -> Iterator[_Place]:
     """A call, its task, and the subgraph calls and tasks around them."""
-    yield from ((thread.seed, task, call), (thread.seed, task, ""))
-    if caller := thread.frames[ns].caller:
-        yield from _outwards(thread, *caller[:3])
+    yield from ((projection.seed, task, call), (projection.seed, task, ""))
+    if caller := projection.frames[ns].caller:
+        yield from _outwards(projection, *caller[:3])

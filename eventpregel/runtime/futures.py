@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import attrs
 
-from eventpregel.core import calls
+from eventpregel.core.calls import Call
 from eventpregel.core.ids import new_seed
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.caching import cached
@@ -21,8 +21,8 @@ from eventpregel.runtime.effects import (
     unwrap,
 )
 from eventpregel.runtime.flow import (
-    Call,
     Cancelled,
+    Execute,
     Flow,
     Join,
     Request,
@@ -101,18 +101,16 @@ class _Task:
                 future.set_exception(error)
 
         # A thread each, started once it has a slot: in a pool, nested tasks could deadlock.
-        thread = threading.Thread(target=work, name="eventpregel-task")
+        projection = threading.Thread(target=work, name="eventpregel-task")
         try:
             future.add_done_callback(_track(scope, turn, None))
-            turn.add_done_callback(lambda _: thread.start())
+            turn.add_done_callback(lambda _: projection.start())
         except BaseException:  # Ctrl-C, or no more threads: nobody must wait for this task.
             future.cancel()
             raise
         return future
 
-    def _run(
-        self, scope: Scope, call: calls.Call, args: Any, kwargs: Any, in_order: bool
-    ) -> Flow[Any]:
+    def _run(self, scope: Scope, call: Call, args: Any, kwargs: Any, in_order: bool) -> Flow[Any]:
         if scope.attempt.recorder.activity.is_stopping or scope.attempt.run.is_cancelled():
             raise Cancelled
         let_go = yield from scope.recorder.activity.hold(call.id)
@@ -122,7 +120,7 @@ class _Task:
             let_go()
 
     def _attempts(
-        self, scope: Scope, call: calls.Call, args: Any, kwargs: Any, in_order: bool
+        self, scope: Scope, call: Call, args: Any, kwargs: Any, in_order: bool
     ) -> Flow[Any]:
         recorder, run, number = scope.recorder, scope.attempt.run, 1
         position = Position(recorder.activity.strand(), in_order)
@@ -151,7 +149,7 @@ class _Task:
                 run.streams.emit("updates", update)
                 return unwrap(scope, call, RecordedResult("returned", tree))
 
-    def _body(self, args: list[Any], kwargs: dict[str, Any], call: calls.Call) -> Request:
+    def _body(self, args: list[Any], kwargs: dict[str, Any], call: Call) -> Request:
         body: Callable[[], Any] = functools.partial(self.function, *args, **kwargs)
         if self.timeout is not None:
             from eventpregel.runtime.loop import within
@@ -162,16 +160,16 @@ class _Task:
             )
         policy = self.cache
         if policy is None or require_scope("A task").attempt.run.cache is None:
-            return Call(body)
+            return Execute(body)
 
         def look_up() -> Flow[Any]:
             key = call.digest if policy.key_func is None else policy.key_func(*args, **kwargs)
-            scope, compute = require_scope("A task"), _just(Call(body))
+            scope, compute = require_scope("A task"), _just(Execute(body))
             result, _ = yield from cached(scope, self.name, self.identity, key, policy, compute)
             return result
 
         driver = adrive if is_async_callable(self.function) else drive
-        return Call(functools.partial(driver, look_up()))
+        return Execute(functools.partial(driver, look_up()))
 
 
 def _update(codec: Codec, name: str, result: Tree, _: object) -> dict[str, Any]:

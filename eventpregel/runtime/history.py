@@ -9,22 +9,26 @@ import attrs
 from eventpregel.core.projection import Projection
 from eventpregel.core.trees import Codec
 from eventpregel.log import checkpoints
-from eventpregel.log.ledger import Ledger
+from eventpregel.log.ledger import ThreadRepository
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.views import StateSnapshot, Viewer, config_of, empty_snapshot
+from eventpregel.runtime.views import SnapshotBuilder, StateSnapshot, config_of, empty_snapshot
 
 
 @attrs.frozen
 class History:
-    ledger: Ledger
+    repository: ThreadRepository
     name: str
     locate: Callable[[Projection, str], Program | None]
     """The program that runs a namespace, if it can be found."""
     fallback: Codec
 
-    def _viewer(self, thread: Projection, ns: str, *, subgraphs: bool = False) -> Viewer:
-        program = self.locate(thread, ns)
-        viewer = Viewer(self.name, program, program.reading_codec if program else self.fallback)
+    def _viewer(
+        self, projection: Projection, ns: str, *, subgraphs: bool = False
+    ) -> SnapshotBuilder:
+        program = self.locate(projection, ns)
+        viewer = SnapshotBuilder(
+            self.name, program, program.reading_codec if program else self.fallback
+        )
         if not subgraphs:
             return viewer
 
@@ -34,40 +38,44 @@ class History:
         return attrs.evolve(viewer, subgraph=nested)
 
     def state(self, ns: str, wanted: object, *, subgraphs: bool) -> StateSnapshot:
-        thread = self.ledger.latest(self.name).thread
-        viewer, frame = self._viewer(thread, ns, subgraphs=subgraphs), thread.frames.get(ns)
+        projection = self.repository.latest(self.name).projection
+        viewer, frame = self._viewer(projection, ns, subgraphs=subgraphs), projection.frames.get(ns)
         if wanted is not None:
-            place = checkpoints.find(self.ledger, self.name, ns, wanted)
+            place = checkpoints.find(self.repository, self.name, ns, wanted)
         elif frame is not None and frame.graph:
-            return viewer.latest(thread, frame, preview=True)
-        elif found := next(checkpoints.places(self.ledger, self.name, ns), None):
+            return viewer.latest(projection, frame, preview=True)
+        elif found := next(checkpoints.places(self.repository, self.name, ns), None):
             place = found
         else:
             return empty_snapshot(config_of(self.name, ns))
-        return self._view(viewer, thread, next(checkpoints.read(self.ledger, ns, iter([place]))))
+        return self._view(
+            viewer, projection, next(checkpoints.read(self.repository, ns, iter([place])))
+        )
 
-    def _view(self, viewer: Viewer, thread: Projection, past: checkpoints.Past) -> StateSnapshot:
-        frame = thread.frames.get(past.frame.ns)
+    def _view(
+        self, viewer: SnapshotBuilder, projection: Projection, past: checkpoints.HistoricCheckpoint
+    ) -> StateSnapshot:
+        frame = projection.frames.get(past.frame.ns)
         if frame is not None and frame.checkpoint == past.frame.checkpoint:
-            return viewer.latest(thread, frame, preview=False)
+            return viewer.latest(projection, frame, preview=False)
         return viewer.past(past)
 
     def checkpoints(
         self, ns: str, only: object, before: object, where: Mapping[str, Any], limit: int | None
     ) -> Iterator[StateSnapshot]:
         """Newest first, over every branch of the thread."""
-        ledger, thread = self.ledger, self.ledger.latest(self.name).thread
-        viewer = self._viewer(thread, ns)
+        repository, projection = self.repository, self.repository.latest(self.name).projection
+        viewer = self._viewer(projection, ns)
         if only is not None:
-            places = iter([checkpoints.find(ledger, self.name, ns, only)])
+            places = iter([checkpoints.find(repository, self.name, ns, only)])
         else:
-            end = None if before is None else checkpoints.find(ledger, self.name, ns, before)
-            places = checkpoints.places(ledger, self.name, ns, end)
-        found = checkpoints.read(ledger, ns, places if where else islice(places, limit))
+            end = None if before is None else checkpoints.find(repository, self.name, ns, before)
+            places = checkpoints.places(repository, self.name, ns, end)
+        found = checkpoints.read(repository, ns, places if where else islice(places, limit))
 
-        def matches(past: checkpoints.Past) -> bool:
+        def matches(past: checkpoints.HistoricCheckpoint) -> bool:
             metadata = viewer.metadata(past.frame) or {}
             return all(metadata.get(key) == value for key, value in where.items())
 
         for past in islice(filter(matches, found) if where else found, limit):
-            yield self._view(viewer, thread, past)
+            yield self._view(viewer, projection, past)

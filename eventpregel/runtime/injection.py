@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from eventpregel.core.projection import Task
 from eventpregel.runtime.descriptions import Injected
-from eventpregel.runtime.program import Action
+from eventpregel.runtime.program import NodeCallable
 from eventpregel.runtime.scope import (
     SCOPE_KEY,
     ExecutionInfo,
@@ -68,7 +68,7 @@ def runtime_for(attempt: "Attempt") -> Runtime[Any]:
 
 
 def bind(
-    attempt: "Attempt", action: Action, function: Callable[..., Any], given: Any
+    attempt: "Attempt", action: NodeCallable, function: Callable[..., Any], given: Any
 ) -> Callable[[], Any]:
     if not action.wants:
         return partial(function, given)

@@ -36,7 +36,7 @@ class InterruptMatcher:
         self, run: "Run", task: Task, attempt: int, digest_today: Callable[[Tree], str]
     ) -> None:
         self.run, self.task, self.attempt, self.digest_today = run, task, attempt, digest_today
-        self.codec, self.writer, self.thread = run.codec, run.writer, run.writer.thread
+        self.codec, self.writer, self.projection = run.codec, run.writer, run.writer.projection
         self.place = (run.ns, run.frame.step + 1, task.id, task.node)
         self.asked: list[Asked] = []
         self._claimed: dict[str, set[str]] = {}
@@ -58,7 +58,7 @@ class InterruptMatcher:
                 found = self._claim_imported(scope, value, fingerprint)
             if found is None and (earlier := self._displaced(scope)):
                 first = earlier[0]
-                is_own_edit = first.alone and first.edits < first.own_edit == self.thread.edits
+                is_own_edit = first.alone and first.edits < first.own_edit == self.projection.edits
                 found = first if is_own_edit or not bind else None
             found = found or self._make(scope, value, fingerprint, schema)
             self._claimed.setdefault(scope, set()).add(found.id)
@@ -142,12 +142,12 @@ class InterruptMatcher:
         is_open = (q for q in self.task.questions.values() if q.status == "open")
         lapsed = [q for q in is_open if q.is_confirmation and q.id not in wanted]
         for question, aside in sorted(self.asked, key=lambda asked: asked.question.id):
-            if question.edits == self.thread.edits and not lapsed:
+            if question.edits == self.projection.edits and not lapsed:
                 continue  # logged before, and still listed
             is_new = question.id not in self.task.questions and not question.is_confirmation
             stale = self._displaced(question.scope) if is_new and not aside else []
             answered = next((q for q in stale if q.status == "answered"), None)
-            if answered is not None and answered.edits == self.thread.edits:
+            if answered is not None and answered.edits == self.projection.edits:
                 values = map(decode, (answered.value, question.value))
                 changed = changed or QuestionChangedError(self.task.node, *values)
             self._log(question, per_scope[question.scope] == 1 and not aside, stale + lapsed)

@@ -50,15 +50,15 @@ def interrupt(value: Any, *, bind: bool = True, response_schema: Any = None) -> 
 
 
 def listed(
-    thread: Projection, frame: Frame, codec: Codec, task: Task | None = None
+    projection: Projection, frame: Frame, codec: Codec, task: Task | None = None
 ) -> tuple[Interrupt, ...]:
     """The open questions that no edit has come after."""
     if frame.intent is not None:
         return ()
     return tuple(
         shown(question, codec)
-        for _, _, question in thread.waiting(frame, task)
-        if question.edits == thread.edits
+        for _, _, question in projection.waiting(frame, task)
+        if question.edits == projection.edits
     )
 
 
@@ -69,24 +69,24 @@ def addressed(resume: Any) -> Sequence[str]:
     return ()
 
 
-def match_answers(thread: Projection, resume: Any) -> list[tuple[Waiting, Any]]:
-    waiting = {entry.question.id: entry for entry in thread.waiting(thread.root)}
+def match_answers(projection: Projection, resume: Any) -> list[tuple[Waiting, Any]]:
+    waiting = {entry.question.id: entry for entry in projection.waiting(projection.root)}
     if not waiting:
         raise UnknownInterruptError(
-            f"Thread {thread.thread!r} has no open question to answer. To go on from a breakpoint"
-            " or a failure, pass None as the input."
+            f"Thread {projection.thread!r} has no open question to answer. To go on from a"
+            " breakpoint or a failure, pass None as the input."
         )
     ids = addressed(resume)
     if unknown := [key for key in ids if key not in waiting]:
         raise UnknownInterruptError(
-            f"Thread {thread.thread!r} has no open question {unknown[0]!r}: it was answered,"
+            f"Thread {projection.thread!r} has no open question {unknown[0]!r}: it was answered,"
             f" replaced or never asked. The open ones are {list(waiting)}."
         )
     if ids:
         return [(waiting[key], resume[key]) for key in ids]
     if len(waiting) > 1:
         raise RuntimeError(
-            f"Thread {thread.thread!r} has {len(waiting)} open questions. Say which you answer,"
+            f"Thread {projection.thread!r} has {len(waiting)} open questions. Say which you answer,"
             f" with Command(resume={{id: answer}}). Their ids are {list(waiting)}."
         )
     return [(entry, resume) for entry in waiting.values()]

@@ -17,12 +17,12 @@ from eventpregel.core.errors import (
 )
 from eventpregel.core.events import EMPTY, Ending
 from eventpregel.core.ids import long_id
-from eventpregel.core.projection import Child, Frame, Projection
+from eventpregel.core.projection import Frame, Projection, SubgraphRecord
 from eventpregel.core.trees import Tree
-from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime import bridge
-from eventpregel.runtime.crew import Crew, ThreadCrew
+from eventpregel.runtime.crew import Scheduler, ThreadScheduler
 from eventpregel.runtime.ending import execute
 from eventpregel.runtime.flow import Flow, Sleep
 from eventpregel.runtime.interrupts import listed
@@ -54,18 +54,18 @@ class Result(NamedTuple):
     paused: bool = False
 
 
-def new_crew(options: Options, *, is_async: bool) -> Crew:
+def new_scheduler(options: Options, *, is_async: bool) -> Scheduler:
     if not is_async:
-        return ThreadCrew(options.max_concurrency)
-    from eventpregel.runtime.loop import LoopCrew
+        return ThreadScheduler(options.max_concurrency)
+    from eventpregel.runtime.loop import AsyncScheduler
 
-    return LoopCrew(options.max_concurrency)
+    return AsyncScheduler(options.max_concurrency)
 
 
 def launch(
     program: Program, options: Options, given: Any, listener: Listener | None, *, is_async: bool
 ) -> Flow[Result]:
-    run = Run(program, options, new_crew(options, is_async=is_async), options.parent)
+    run = Run(program, options, new_scheduler(options, is_async=is_async), options.parent)
     if listener is not None:
         run.streams.listen(listener)
     if (langchain := bridge.langchain()) is not None:
@@ -96,10 +96,10 @@ def take_thread(run: Run) -> None:
     """Attach the run to its log, which blocks, or to a thread that has none."""
     options = run.options
     if isinstance(options.checkpointer, EventLog):
-        run.writer = LogWriter(ledger_of(options.checkpointer), options.thread)
+        run.writer = LogWriter(repository_of(options.checkpointer), options.thread)
     else:
         run.writer = Writer(Projection(""))
-    is_experiment = run.writer.thread.is_experiment
+    is_experiment = run.writer.projection.is_experiment
     run.attach(Session(run.writer, options.durability, is_experiment=is_experiment))
 
 
@@ -118,7 +118,7 @@ def holding(run: Run) -> Iterator[None]:
 
 def _let_go(run: Run) -> None:
     try:
-        run.crew.close()
+        run.scheduler.close()
     finally:
         if hasattr(run, "writer"):
             run.writer.close()
@@ -136,9 +136,9 @@ def _root(run: Run, given: Any) -> Flow[Result]:
         if not isinstance(log, EventLog):
             _open(run, given)
             return (yield from _finish(run))
-        streaming, name = ledger_of(log).streaming, run.options.thread
+        streaming, name = repository_of(log).streaming, run.options.thread
         yield from when_free(run, partial(_open, run, given))
-        if run.crew.is_async and run.streams.own is not None:
+        if run.scheduler.is_async and run.streams.own is not None:
             streaming.add(name)
         try:
             return (yield from _finish(run))
@@ -150,12 +150,12 @@ def when_free(run: Run, take: Callable[[], T]) -> Flow[T]:
     """Call `take`, which locks the run's thread, allowing for a stream that is being closed."""
     log = run.options.checkpointer
     # Python closes an async stream some time after the `break` that abandons it.
-    closing = isinstance(log, EventLog) and run.options.thread in ledger_of(log).streaming
-    for _ in range(100 if closing and run.crew.is_async else 0):
+    closing = isinstance(log, EventLog) and run.options.thread in repository_of(log).streaming
+    for _ in range(100 if closing and run.scheduler.is_async else 0):
         with suppress(ThreadBusyError):
-            return cast(T, (yield run.crew.blocking(take)))
+            return cast(T, (yield run.scheduler.blocking(take)))
         yield Sleep(0.01)
-    return cast(T, (yield run.crew.blocking(take)))
+    return cast(T, (yield run.scheduler.blocking(take)))
 
 
 def _finish(run: Run) -> Flow[Result]:
@@ -167,14 +167,14 @@ def _finish(run: Run) -> Flow[Result]:
             changed = run.barrier.preview(frame, frame.finished())
         run.streams.paused(changed)
         with run.writer.lock:
-            interrupts = listed(run.writer.thread, frame, run.codec)
+            interrupts = listed(run.writer.projection, frame, run.codec)
         if run.parent is not None:
             raise Paused(interrupts)
     reader = run.reader
     if run.parent is None and not _is_traced(run):
-        reader = ResultReader(frame, run.codec, run.overlay.values, run.writer.stencils)
+        reader = ResultReader(frame, run.codec, run.untracked.values, run.writer.copy_plans)
     result = _result(run, reader, changed, frame.escape())
-    written = (key in frame.versions or key in run.overlay for key in run.options.output.keys)
+    written = (key in frame.versions or key in run.untracked for key in run.options.output.keys)
     if interrupts or not run.is_new_turn or run.parent is not None or any(written):
         return Result(result.state, interrupts, status == "paused")
     return Result(None, paused=status == "paused")
@@ -184,7 +184,7 @@ def _result(
     run: Run, reader: Reader, changed: Mapping[str, Tree], escape: Sequence[Any] | None
 ) -> Result:
     if escape is not None:
-        raise ParentCommand(run.overlay.command(escape, run.codec))
+        raise ParentCommand(run.untracked.command(escape, run.codec))
     if run.streams.own is not None and not _is_traced(run):
         return Result(None)  # Nobody will look at it.
     return Result(reader.read(run.options.output, changed))
@@ -203,9 +203,9 @@ def _nested(run: Run, parent: Scope, given: Any) -> Flow[Result]:
 @contextmanager
 def _calling(run: Run, parent: Scope) -> Iterator[ExitStack]:
     activity = parent.attempt.recorder.activity
-    with activity.running(is_async=run.crew.is_async), ExitStack() as cleanup:
+    with activity.running(is_async=run.scheduler.is_async), ExitStack() as cleanup:
         run.attach(parent.attempt.run.session)
-        cleanup.callback(run.crew.close)
+        cleanup.callback(run.scheduler.close)
         cleanup.callback(run.streams.unwatch)
         try:
             yield cleanup
@@ -250,9 +250,9 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
             raise
 
 
-def finished_call(run: Run, child: Child) -> Result:
+def finished_call(run: Run, child: SubgraphRecord) -> Result:
     ended = Frame(child.ns, child.graph, dict(child.values or EMPTY))
-    return _result(run, Reader(ended, run.codec, run.overlay.values), EMPTY, child.escape)
+    return _result(run, Reader(ended, run.codec, run.untracked.values), EMPTY, child.escape)
 
 
 def child_input(run: Run, given: Any) -> tuple[Tree, Output]:
@@ -298,7 +298,7 @@ def _open_child(
         if child is None:
             start(run, tree, output, displaces=displaced, **nested)
         else:
-            run.overlay.values.update(output.untracked)
+            run.untracked.values.update(output.untracked)
             resume_nested(run, **nested)
 
 

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any, Final, Literal
 
 from eventpregel.core.errors import NodeTimeoutError
-from eventpregel.runtime.crew import Crew
-from eventpregel.runtime.flow import Call, Flow, Join, Request, adrive, call_on, drive
+from eventpregel.runtime.crew import Scheduler
+from eventpregel.runtime.flow import Execute, Flow, Join, Request, adrive, call_on, drive
 from eventpregel.runtime.policies import TimeoutPolicy
 from eventpregel.runtime.scope import CURRENT
 
@@ -20,7 +20,7 @@ _PATIENCE: Final = 10.0
 """Seconds to wait for a paused node's other coroutines, one of which may run for ever."""
 
 
-class LoopCrew(Crew):
+class AsyncScheduler(Scheduler):
     is_async = True
 
     def __init__(self, max_concurrency: int | None) -> None:
@@ -40,7 +40,7 @@ class LoopCrew(Crew):
             call_on(self._loop, self._woken.set)
 
     def pause(self, timeout: float | None) -> Request:
-        return Call(partial(self._pause, timeout))
+        return Execute(partial(self._pause, timeout))
 
     async def _pause(self, timeout: float | None) -> None:
         timer = None if timeout is None else self._loop.call_later(timeout, self._woken.set)
@@ -52,7 +52,7 @@ class LoopCrew(Crew):
                 timer.cancel()
 
     def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
-        return Call(partial(self._offload, function, outlast_cancel))
+        return Execute(partial(self._offload, function, outlast_cancel))
 
     async def _offload(self, function: Callable[[], Any], outlast_cancel: bool) -> Any:
         job = self.submit(function)

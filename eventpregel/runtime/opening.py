@@ -22,7 +22,7 @@ from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.changes import check_graph
 from eventpregel.runtime.forks import Fork, WhatIf
 from eventpregel.runtime.interrupts import match_answers
-from eventpregel.runtime.outputs import Output, complain, encode
+from eventpregel.runtime.outputs import Output, encode, warn_or_raise
 from eventpregel.runtime.rewinding import go_back, older_checkpoint
 from eventpregel.runtime.run import Run
 
@@ -44,14 +44,14 @@ def open_root(run: Run, given: Any) -> None:
         raise RuntimeError(
             "Command(resume=...) needs a log to resume from: compile(checkpointer=EventLog(...))."
         )
-    if run.options.only_at not in (None, writer.thread.hash):
-        raise ThreadBusyError(f"Another process has moved thread {writer.thread.thread!r} on.")
-    head, place = writer.thread.offset, older_checkpoint(run)
+    if run.options.only_at not in (None, writer.projection.hash):
+        raise ThreadBusyError(f"Another process has moved thread {writer.projection.thread!r} on.")
+    head, place = writer.projection.offset, older_checkpoint(run)
     if place is not None:
         go_back(run, place, resume, caller_metadata(run))
     meet_ancestors(run, head)
-    run.enter(writer.thread.root)
-    settle(run, inherited=True)
+    run.enter(writer.projection.root)
+    apply_pending_update(run, inherited=True)
     if given is None or isinstance(given, Command):
         _go_on(run, given, redo=place is not None and given is None, head=head)
     else:
@@ -64,12 +64,12 @@ def meet_ancestors(run: Run, head: int) -> None:
     if not isinstance(what_if, WhatIf | None):
         raise TypeError(f"what_if takes a WhatIf(...), not {what_if!r}.")
     if isinstance(writer, LogWriter):
-        fork = Fork(writer.ledger, partial(writer.lineage, head), what_if)
+        fork = Fork(writer.repository, partial(writer.lineage, head), what_if)
         run.session = attrs.evolve(run.session, fork=fork)
-        if not (what_if or writer.thread.is_experiment):
+        if not (what_if or writer.projection.is_experiment):
             return
-        if head >= 0 and writer.ledger.locate(writer.thread.thread, 0)[2] == Branched.kind:
-            fork.prepare(run.codec, is_experiment=writer.thread.is_experiment)
+        if head >= 0 and writer.repository.locate(writer.projection.thread, 0)[2] == Branched.kind:
+            fork.prepare(run.codec, is_experiment=writer.projection.is_experiment)
             return
     if what_if is not None:
         raise ValueError(
@@ -82,7 +82,7 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> 
     frame, writer = run.frame, run.writer
     answers = []
     if command is not None and command.resume is not MISSING:
-        answers = match_answers(writer.thread, command.resume)
+        answers = match_answers(writer.projection, command.resume)
     if command is not None:
         _check_command(command)
     if frame.checkpoint is None:
@@ -92,22 +92,22 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> 
         return
     check_graph(run, frame)
     output = None if command is None else _command_output(run, command)
-    is_due = command or writer.thread.offset != head or frame.agenda or frame.tasks
+    is_due = command or writer.projection.offset != head or frame.agenda or frame.tasks
     run.is_needless = frame.status == "done" and not is_due
     if not run.is_needless:
         _log_start(run, output)
     if redo:
-        redone = writer.thread.frames[run.options.ns]
+        redone = writer.projection.frames[run.options.ns]
         writer.append(VersionsBumped(redone.ns, step_after(redone, "fork"), source="fork"))
-    edits = writer.thread.edits
-    settle(run)
+    edits = writer.projection.edits
+    apply_pending_update(run)
     for (asker, task, question), answer in answers:
         tree, lane = writer.pack(
             encode(run.codec, answer, "resume", None), slot("answer", task.node)
         )
         place = asker.ns, asker.step + 1, task.id, task.node
         # Whoever edits as they answer knows what that makes of the question, if it was current.
-        bound = not (question.edits == edits < writer.thread.edits)
+        bound = not (question.edits == edits < writer.projection.edits)
         writer.append(InterruptAnswered(*place, question.id, tree, frame.metadata, lane, bound))
     run.streams.resumed()
 
@@ -125,8 +125,8 @@ def _check_command(command: Command[Any]) -> None:
 
 
 def _command_output(run: Run, command: Command[Any]) -> Output:
-    thread = run.writer.thread
-    output = Output(run.program, run.codec, "", thread.seed, str(thread.offset))
+    projection = run.writer.projection
+    output = Output(run.program, run.codec, "", projection.seed, str(projection.offset))
     output.command(command)
     return output
 
@@ -156,17 +156,17 @@ def start(run: Run, given: Tree, output: Output, **nested: Any) -> None:
     _warn_of_open_calls(run)
     packed, lane = writer.pack(given, slot("input", graph))
     _append_start(run, graph, "input", input=packed, lane=lane, **nested)
-    run.overlay.values.update(output.untracked)
-    settle(run, [key for key, _ in output.untracked])
+    run.untracked.values.update(output.untracked)
+    apply_pending_update(run, [key for key, _ in output.untracked])
 
 
 def _warn_of_open_calls(run: Run) -> None:
-    thread = run.writer.thread
-    for frame in thread.frames.values() if run.parent is None else ():
+    projection = run.writer.projection
+    for frame in projection.frames.values() if run.parent is None else ():
         for task in frame.tasks.values():
             for record in task.effects.values() if task.writes is None else ():
                 if record.status == "started":
-                    complain(
+                    warn_or_raise(
                         run.program,
                         f"A new input drops the unfinished task {task.node!r}, whose call of"
                         f" {record.name}() may have taken effect. To finish it instead, pass None.",
@@ -178,19 +178,19 @@ def _log_start(run: Run, output: Output | None) -> None:
     if output is None:
         _append_start(run, graph, "continue")
         return
-    packer = Packer(run.writer.thread.recent)
+    packer = Packer(run.writer.projection.recent)
     writes, routes = packer.writes(output.writes, run.frame), packer.routes(output.routes)
     _append_start(run, graph, "command", writes=writes, routes=routes)
-    run.overlay.values.update(output.untracked)
+    run.untracked.values.update(output.untracked)
 
 
 def resume_nested(run: Run, **nested: Any) -> None:
-    run.enter(run.writer.thread.frames[run.ns])
+    run.enter(run.writer.projection.frames[run.ns])
     check_graph(run, run.frame)
     _append_start(run, run.declare(), "continue", **nested)
     if run.frame.intent is None:
         run.streams.resumed()
-    settle(run)
+    apply_pending_update(run)
 
 
 def _append_start(run: Run, graph: str, mode: Any, **fields: Any) -> None:
@@ -208,10 +208,12 @@ def _append_start(run: Run, graph: str, mode: Any, **fields: Any) -> None:
             **fields,
         )
     )
-    run.enter(run.writer.thread.frames[run.ns])
+    run.enter(run.writer.projection.frames[run.ns])
 
 
-def settle(run: Run, untracked: list[str] | None = None, *, inherited: bool = False) -> None:
+def apply_pending_update(
+    run: Run, untracked: list[str] | None = None, *, inherited: bool = False
+) -> None:
     """Log the barrier of the frame's intent, if it has one.
 
     An `inherited` one was left by a cut, and must not block the thread if today's code refuses it.

@@ -9,7 +9,7 @@ from eventpregel.log.eventlog import EventLog
 from eventpregel.log.records import thread_name
 from eventpregel.runtime import bridge
 from eventpregel.runtime.forks import WhatIf
-from eventpregel.runtime.program import Executor, Reads
+from eventpregel.runtime.program import Executor, InputSpec
 from eventpregel.runtime.scope import Config, Scope
 
 Durability: TypeAlias = Literal["sync", "async", "exit"]
@@ -57,7 +57,7 @@ def _positive(config: Config, key: str) -> int | None:
 @attrs.frozen
 class Options:
     config: dict[str, Any]
-    output: Reads
+    output: InputSpec
     checkpointer: EventLog | bool | None = None
     parent: Scope | None = None
     context: Any = None

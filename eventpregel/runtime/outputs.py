@@ -31,7 +31,9 @@ def encode(codec: Codec, value: Any, key: str, node: str | None) -> Tree:
         raise
 
 
-def complain(program: Program, message: str, error: type[Exception] = InvalidUpdateError) -> None:
+def warn_or_raise(
+    program: Program, message: str, error: type[Exception] = InvalidUpdateError
+) -> None:
     """Warn of a likely mistake, or raise if the graph is strict."""
     if program.strict:
         raise error(message)
@@ -129,7 +131,7 @@ class Output:
             if key not in keys:
                 if not quietly and key not in program.ignored_keys:
                     problem = f"{self.who} wrote {key!r}, which is not a key that it can write."
-                    complain(program, f"{problem} {did_you_mean(key, keys)}")
+                    warn_or_raise(program, f"{problem} {did_you_mean(key, keys)}")
             elif key in topology.untracked:
                 self.untracked.append((key, value))
             else:

@@ -11,7 +11,7 @@ from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime.outputs import Output
 
 
-class Overlay:
+class UntrackedValues:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.pending: dict[str, Sequence[tuple[str, Any]]] = {}  # by task, until the barrier

@@ -30,7 +30,7 @@ Items = Iterable[tuple[str, Any]]
 
 
 @attrs.frozen
-class Action:
+class NodeCallable:
     """User code: a blocking form, an async form or both, and the extra arguments it asks for."""
 
     name: str
@@ -48,7 +48,7 @@ class Action:
 
 
 @attrs.frozen(eq=False)
-class Reads:
+class InputSpec:
     """Which channels make up a value, and in what shape."""
 
     keys: Sequence[str]
@@ -70,7 +70,7 @@ class Glimpse:
 
     function: FunctionType
     code: CodeType
-    reads: Reads
+    reads: InputSpec
 
     def holds(self) -> bool:
         """Not once the function is reloaded in place, nor where a debugger would show the state."""
@@ -79,8 +79,8 @@ class Glimpse:
 
 @attrs.frozen
 class Router:
-    action: Action
-    reads: Reads
+    action: NodeCallable
+    reads: InputSpec
     targets: Mapping[Any, str] | None
     sees_result: bool = False  # besides its keys, it is shown any others that the node returned
     glimpse: Glimpse | None = None
@@ -89,17 +89,17 @@ class Router:
 @attrs.frozen
 class Node:
     name: str
-    action: Action | None  # None passes the input on
-    reads: Reads
+    action: NodeCallable | None  # None passes the input on
+    reads: InputSpec
     translate: Callable[[Any], Items] | None = None  # from result to writes, if not an update
-    then: Sequence[Action] = ()  # each is given the result so far
+    then: Sequence[NodeCallable] = ()  # each is given the result so far
     edges: Sequence[str] = ()
     joins: Sequence[str] = ()
     routers: Sequence[Router] = ()
     retry: Sequence[RetryPolicy] = ()
     timeout: TimeoutPolicy | None = None
     cache: CachePolicy | None = None
-    handler: Action | None = None
+    handler: NodeCallable | None = None
     metadata: Mapping[str, Any] = attrs.Factory(dict)
     tags: Sequence[str] = ()
     source: Any = None  # what the user gave as the node
@@ -129,7 +129,7 @@ class Node:
     def _blocks(self) -> bool:
         return not self.timeout and all(action.coroutine is None for action in self.actions())
 
-    def actions(self) -> list[Action]:
+    def actions(self) -> list[NodeCallable]:
         listed = (self.action, self.handler, *self.then, *(r.action for r in self.routers))
         return [action for action in listed if action is not None]
 
@@ -140,7 +140,7 @@ class Executor(Protocol):
     def check(self, node: Node) -> None:
         """Raise, naming the node, if it could not be run. Called when the graph is compiled."""
 
-    def call(self, attempt: "Attempt", action: Action) -> Flow[Any]:
+    def call(self, attempt: "Attempt", action: NodeCallable) -> Flow[Any]:
         """What `action` returns for the attempt's input."""
 
 
@@ -154,8 +154,8 @@ class Program:
     updates: Callable[[Any], Items]
     """From what a node returned, Commands aside, to the writes that it asks for."""
     input_keys: Collection[str]
-    output: Reads
-    shown: Reads
+    output: InputSpec
+    shown: InputSpec
     edges: Sequence[tuple[str, str, str, str | None]] = ()  # source, target, kind, label
     ignored_keys: Collection[str] = ()
     schemas: Sequence[Any] = ()

@@ -9,18 +9,18 @@ from eventpregel.core.events import EMPTY
 from eventpregel.core.projection import Frame
 from eventpregel.core.trees import TAG, Codec, Tree
 from eventpregel.log.codec.decoder import SCALARS, Maker
-from eventpregel.log.codec.stencils import Stencils, finished
-from eventpregel.runtime.program import Reads
+from eventpregel.log.codec.stencils import CopyPlans, finished
+from eventpregel.runtime.program import InputSpec
 
 _WIDE: Final = 16
 
 
-def shape(reads: Reads, state: dict[str, Any]) -> Any:
+def shape(reads: InputSpec, state: dict[str, Any]) -> Any:
     """What a caller gets: the dict, or the bare value of a graph with one unnamed key."""
     return state.get(reads.keys[0]) if reads.bare else state
 
 
-def present(reads: Reads, state: dict[str, Any], steps_left: int) -> Any:
+def present(reads: InputSpec, state: dict[str, Any], steps_left: int) -> Any:
     """What a node or a router gets: an instance of its schema."""
     if reads.managed:
         for key, compute in reads.managed.items():
@@ -46,15 +46,15 @@ class Reader:
         frame: Frame,
         codec: Codec,
         overlay: Mapping[str, Any] = EMPTY,
-        stencils: Stencils | None = None,
+        copy_plans: CopyPlans | None = None,
     ) -> None:
         self._frame, self._codec, self._overlay = frame, codec, overlay
-        self._stencils = stencils or Stencils()
-        self.templates: dict[Reads, _Template] = {}
+        self._copy_plans = copy_plans or CopyPlans()
+        self.templates: dict[InputSpec, _Template] = {}
 
     def read(
         self,
-        reads: Reads,
+        reads: InputSpec,
         changed: Mapping[str, Tree] = EMPTY,
         overlay: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
@@ -74,14 +74,14 @@ class Reader:
         return state
 
     def decode(self, key: str, tree: Tree) -> Any:
-        return self._stencils.decode(self._codec, self._frame.graph, key, tree)
+        return self._copy_plans.decode(self._codec, self._frame.graph, key, tree)
 
     def _keeps_shape(self, changed: Mapping[str, Tree]) -> bool:
         """Whether `changed` neither adds nor removes a key."""
         values = self._frame.values
         return all(key in values and tree is not MISSING for key, tree in changed.items())
 
-    def _read_wide(self, reads: Reads, changed: Mapping[str, Tree]) -> dict[str, Any]:
+    def _read_wide(self, reads: InputSpec, changed: Mapping[str, Tree]) -> dict[str, Any]:
         trees, shallow, deep = self.templates.get(reads) or self._make_template(reads)
         state = trees.copy()
         state.update(zip(shallow, map(call, shallow.values()), strict=True))
@@ -93,7 +93,7 @@ class Reader:
                 state[key] = self.decode(key, tree)
         return state
 
-    def _make_template(self, reads: Reads) -> _Template:
+    def _make_template(self, reads: InputSpec) -> _Template:
         values = self._frame.values
         template = _Template({key: values[key] for key in reads.keys if key in values}, {}, {})
         for key, tree in template.trees.items():
@@ -127,7 +127,7 @@ class ResultReader(Reader):
     """
 
     def decode(self, key: str, tree: Tree) -> Any:
-        return self._stencils.begin(self._codec, self._frame.graph, key, tree)
+        return self._copy_plans.begin(self._codec, self._frame.graph, key, tree)
 
 
 def finish(state: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ from eventpregel.core.secrets import hide_credentials
 from eventpregel.core.trees import Tree
 from eventpregel.runtime import items
 from eventpregel.runtime.activity import Activity
-from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
+from eventpregel.runtime.calls import Answer, CallOutcome, Position, RecordedResult, StartedCall
 from eventpregel.runtime.confirmations import Confirmations
 from eventpregel.runtime.flow import Commit, Flow
 from eventpregel.runtime.interrupt_matcher import InterruptMatcher
@@ -48,7 +48,7 @@ class CallRecorder:
         outer = run.parent.recorder if run.parent else None
         self.activity = Activity(outer.activity if outer else None)
         around = outer.calls if isinstance(outer, CallRecorder) else None
-        self.calls = CallMatcher(self.writer.thread, task, self.redigest, around)
+        self.calls = CallMatcher(self.writer.projection, task, self.redigest, around)
         self.questions = InterruptMatcher(run, task, attempt, self.digest_today)
         self.subgraphs = SubgraphCalls(run, self.calls, attempt, self.digest_today)
         self._confirmations = Confirmations(self.questions)
@@ -114,7 +114,7 @@ class CallRecorder:
 
     def _open(
         self, call: Call, seen: Evidence, position: Position
-    ) -> tuple[StartedCall, Ending | None, Origin]:
+    ) -> tuple[StartedCall, CallOutcome | None, Origin]:
         """Log the start of a call that is new to the task, and say if its outcome is known."""
         fork = self.run.session.fork
         if fork is not None:
@@ -152,7 +152,7 @@ class CallRecorder:
         except LiveCallError as refusal:
             self.activity.abort(refusal)
 
-    def _confirm(self, call: Call, ask: Ask, position: Position) -> tuple[Call, Ending | None]:
+    def _confirm(self, call: Call, ask: Ask, position: Position) -> tuple[Call, CallOutcome | None]:
         try:
             confirmed, ending = self._confirmations.confirm(call, ask, position)
         except Paused as pause:
@@ -198,7 +198,7 @@ class CallRecorder:
         ):
             stem = call.id if call.key is None else keyed_id(call.scope, call.name, call.key)
             starts = record.starts if record else 0
-            key = uuid_text(f"{self.writer.thread.seed}/{self.task.id}/{stem}/{starts}")
+            key = uuid_text(f"{self.writer.projection.seed}/{self.task.id}/{stem}/{starts}")
         else:
             key = earlier.idempotency_key
         args, lane = self.writer.pack(call.args, slot("args", self.task.node, call.name))
@@ -227,7 +227,7 @@ class CallRecorder:
         self.enter(call.id)
         return StartedCall(call, key, time.perf_counter())
 
-    def end(self, started: StartedCall, ending: Ending, origin: Origin = "live") -> Flow[None]:
+    def end(self, started: StartedCall, ending: CallOutcome, origin: Origin = "live") -> Flow[None]:
         call, ms = started.call, round((time.perf_counter() - started.began) * 1000, 3)
         with self.writer.lock:
             self.check_open()
@@ -248,7 +248,7 @@ class CallRecorder:
                     error,
                     origin,
                     failed=ending.failed and ending.outcome == "returned",
-                    changed=[n for n in ending.changed if n not in self.writer.thread.counters],
+                    changed=[n for n in ending.changed if n not in self.writer.projection.counters],
                     lane=lane,
                 )
             )
@@ -256,7 +256,7 @@ class CallRecorder:
         yield Commit(self.writer)
 
     def check_open(self, too_late: bool = False) -> None:
-        frame = self.writer.thread.frames.get(self.run.ns)
+        frame = self.writer.projection.frames.get(self.run.ns)
         if too_late or frame is None or frame.tasks.get(self.task.id) is not self.task:
             raise RuntimeError(
                 f"A call outlived its task, {self.task.node!r}, and cannot be logged."

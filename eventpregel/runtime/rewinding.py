@@ -20,30 +20,32 @@ from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.run import Run
 
 
-def older_checkpoint(run: Run) -> checkpoints.Place | None:
+def older_checkpoint(run: Run) -> checkpoints.CheckpointRef | None:
     """The checkpoint that the config names, unless it is the newest of its namespace."""
     writer, ns, wanted = run.writer, run.options.ns, run.options.checkpoint_id
     if not isinstance(writer, LogWriter):
         return None
-    name, frame = writer.thread.thread, writer.thread.frames.get(ns)
+    name, frame = writer.projection.thread, writer.projection.frames.get(ns)
     if wanted is None:
         if frame is not None:
             return None
-        place = checkpoints.newest(writer.ledger, name, ns)
+        place = checkpoints.newest(writer.repository, name, ns)
     else:
-        place = checkpoints.find(writer.ledger, name, ns, wanted)
+        place = checkpoints.find(writer.repository, name, ns, wanted)
     is_newest = frame is not None and frame.checkpoint and frame.checkpoint[:2] == place[:2]
     return None if is_newest else place
 
 
-def go_back(run: Run, place: checkpoints.Place, resume: Any, metadata: Mapping[str, Tree]) -> None:
+def go_back(
+    run: Run, place: checkpoints.CheckpointRef, resume: Any, metadata: Mapping[str, Tree]
+) -> None:
     writer = run.writer
     assert isinstance(writer, LogWriter)
     if resume is not MISSING:
         # Another answer goes to the moment of the question, with all that was done until then.
         ids, moment, asked = set(addressed(resume)), None, dict[str, Tree]()
         unlisted: set[str] = set()
-        for paused in checkpoints.pauses(writer.ledger, run.options.ns, place):
+        for paused in checkpoints.pauses(writer.repository, run.options.ns, place):
             waiting = {q.id: q.value for _, _, q in paused.waiting(paused.root)}
             if ids <= waiting.keys():
                 moment, asked = paused.offset, asked | waiting
@@ -60,26 +62,26 @@ def go_back(run: Run, place: checkpoints.Place, resume: Any, metadata: Mapping[s
         if moment is not None:
             answers = resume if ids else dict.fromkeys(asked, resume)
             _refuse_repeat(
-                run, writer, moment if place.thread == writer.thread.thread else 0, answers
+                run, writer, moment if place.thread == writer.projection.thread else 0, answers
             )
             writer.branch(place.thread, moment, "cut", metadata)
             return
     writer.branch(place.thread, place.offset, "redo", metadata)
 
 
-def _replaced(thread: Projection) -> set[str]:
-    tasks = (task for frame in thread.frames.values() for task in frame.tasks.values())
+def _replaced(projection: Projection) -> set[str]:
+    tasks = (task for frame in projection.frames.values() for task in frame.tasks.values())
     return {q.id for task in tasks for q in task.questions.values() if q.status == "replaced"}
 
 
 def _refuse_repeat(run: Run, writer: LogWriter, since: int, answers: Mapping[str, Any]) -> None:
     """An approval that is sent twice with its checkpoint must not make its payment twice."""
-    ledger, name, given = writer.ledger, writer.thread.thread, set()
-    for row in ledger.database.read(name, since, kind=InterruptAnswered.kind):
-        if isinstance(body := ledger.body(row), InterruptAnswered) and body.id in answers:
-            given.add((body.id, digest(resolve(body, ledger.project(name, row[1]))["answer"])))
+    repository, name, given = writer.repository, writer.projection.thread, set()
+    for row in repository.database.read(name, since, kind=InterruptAnswered.kind):
+        if isinstance(body := repository.body(row), InterruptAnswered) and body.id in answers:
+            given.add((body.id, digest(resolve(body, repository.project(name, row[1]))["answer"])))
     again = {(key, digest(encode(run.codec, a, "resume", None))) for key, a in answers.items()}
-    if again <= given and not writer.thread.is_experiment:
+    if again <= given and not writer.projection.is_experiment:
         raise UnknownInterruptError(
             f"Thread {name!r} has already had this very answer to question {min(answers)!r}. To run"
             " on from it again, fork the thread at the question, and answer the fork."

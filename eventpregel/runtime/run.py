@@ -17,11 +17,11 @@ from eventpregel.core.trees import Codec, Tree
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.calls import Recorder
-from eventpregel.runtime.crew import Crew, Slots
+from eventpregel.runtime.crew import Scheduler, Slots
 from eventpregel.runtime.flow import Commit, Flow
 from eventpregel.runtime.forks import Fork
 from eventpregel.runtime.options import Durability, Options
-from eventpregel.runtime.overlay import Overlay
+from eventpregel.runtime.overlay import UntrackedValues
 from eventpregel.runtime.program import Executor, Program
 from eventpregel.runtime.reading import Reader
 from eventpregel.runtime.recorder import CallRecorder
@@ -55,15 +55,20 @@ class Run:
     reader: Reader
 
     def __init__(
-        self, program: Program, options: Options, crew: Crew, parent: Scope | None = None
+        self, program: Program, options: Options, scheduler: Scheduler, parent: Scope | None = None
     ) -> None:
-        self.program, self.options, self.crew, self.parent = program, options, crew, parent
+        self.program, self.options, self.scheduler, self.parent = (
+            program,
+            options,
+            scheduler,
+            parent,
+        )
         self.config, self.configurable = options.config, options.configurable
         self.context, self.store, self.cache = options.context, options.store, options.cache
         self.max_concurrency = options.max_concurrency
         self.executor: Executor | None = options.executor
         self.ns = ""
-        self.overlay, self.slots = Overlay(), Slots(crew.threads)
+        self.untracked, self.slots = UntrackedValues(), Slots(scheduler.threads)
         self.streams = Streams(self)
         self.observer: Observer | None = None
         self.has_begun = self.is_new_turn = self.is_failing = self.was_cancelled = False
@@ -81,7 +86,7 @@ class Run:
 
     def enter(self, frame: Frame) -> None:
         self.frame = frame
-        self.reader = Reader(frame, self.codec, self.overlay.values, self.writer.stencils)
+        self.reader = Reader(frame, self.codec, self.untracked.values, self.writer.copy_plans)
 
     @property
     def declaration(self) -> GraphDeclared:
@@ -90,9 +95,11 @@ class Run:
 
     def declare(self) -> str:
         """Log the graph if this thread has not met it, and return its fingerprint."""
-        declared, thread = self.declaration, self.writer.thread
-        if declared.graph not in thread.graphs:
-            self.writer.append(declared if thread.seed else attrs.evolve(declared, seed=new_seed()))
+        declared, projection = self.declaration, self.writer.projection
+        if declared.graph not in projection.graphs:
+            self.writer.append(
+                declared if projection.seed else attrs.evolve(declared, seed=new_seed())
+            )
         return declared.graph
 
     @property
@@ -104,7 +111,9 @@ class Run:
 
     def checkpoint_id(self) -> str:
         last = self.frame.checkpoint
-        return checkpoint_id(self.writer.thread.thread, last.thread, last.offset) if last else ""
+        return (
+            checkpoint_id(self.writer.projection.thread, last.thread, last.offset) if last else ""
+        )
 
     def previous(self) -> Any:
         """What an entrypoint saved the last time."""
@@ -117,7 +126,7 @@ class Run:
         parent = self.parent
         return self.was_cancelled or (parent is not None and parent.attempt.run.is_cancelled())
 
-    def checkpoint(self) -> Flow[None]:
+    def flush(self) -> Flow[None]:
         """Flush what has been appended, as far as the run's durability asks."""
         if self.writer.durable:
             if self.session.durability == "sync":
@@ -128,7 +137,7 @@ class Run:
     def flush_soon(self) -> None:
         writer = self.writer
         if isinstance(writer, LogWriter) and (ticket := writer.flush()) is not None:
-            writer.ledger.committer.start(ticket)
+            writer.repository.committer.start(ticket)
 
     def bump(self, event: VersionsBumped) -> None:
         """Log a barrier."""

@@ -125,11 +125,14 @@ class Scope:
 
     def is_in_coroutine_of_its_own(self) -> bool:
         """Whether the caller is a coroutine beside the node's, and so may overtake another."""
-        return self.attempt.lane is not None and current_task() not in (None, self.attempt.lane)
+        return self.attempt.asyncio_task is not None and current_task() not in (
+            None,
+            self.attempt.asyncio_task,
+        )
 
     def is_in_order(self) -> bool:
         """Whether the caller is this scope's own code, not a thread or coroutine beside it."""
-        return self.thread == get_ident() and current_task() in (None, self.attempt.lane)
+        return self.thread == get_ident() and current_task() in (None, self.attempt.asyncio_task)
 
     def position(self) -> Position:
         return Position(self.recorder.activity.strand(), self.is_in_order())

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Final
 
 import attrs
 
-from eventpregel.core import calls
+from eventpregel.core.calls import AFTER, Call
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.trees import Codec, Tree
 from eventpregel.runtime import items
 from eventpregel.runtime.descriptions import Effect, Injected
 from eventpregel.runtime.effects import record, recording_scope
-from eventpregel.runtime.flow import Call, Flow, adrive, current_task, drive
+from eventpregel.runtime.flow import Execute, Flow, adrive, current_task, drive
 from eventpregel.runtime.recorder import CallRecorder
 from eventpregel.runtime.scope import CURRENT, Scope
 
@@ -56,7 +56,7 @@ def _from_log(logged: Any) -> Any:
 
 
 def _fetch(call: Callable[[], Any]) -> Flow[Any]:
-    return _to_log((yield Call(call)))
+    return _to_log((yield Execute(call)))
 
 
 def _operation(op: Any) -> Any:
@@ -66,14 +66,14 @@ def _operation(op: Any) -> Any:
     return tuple(map(_operation, op)) if type(op) is tuple else op
 
 
-def _record(scope: Scope, call: calls.Call, make: Callable[[], Any], is_async: bool) -> Flow[Any]:
+def _record(scope: Scope, call: Call, make: Callable[[], Any], is_async: bool) -> Flow[Any]:
     recorder, caller, handled = scope.recorder, current_task() or get_ident(), sys.exception()
     with recorder.run.writer.lock:
         written = scope.written = scope.written or items.Writes()
         call = attrs.evolve(
             call,
             kind="read_only" if items.is_read(call) else "ordinary",
-            hints={calls.AFTER: after} if (after := written.before(call)) else {},
+            hints={AFTER: after} if (after := written.before(call)) else {},
             may_swap=not (scope.is_in_order() or written.must_precede(call, caller)),
         )
         call = recorder.claim(call)
@@ -111,7 +111,7 @@ def restore_items(attempt: "Attempt") -> Flow[None]:
     for write, instead in list(items.replaced(effects, recorder.calls.is_current)):
         named = decode({name: tree for name, tree in write.args.items() if name != "op"})
         address = {"namespace": named["namespace"], "key": named["key"]}
-        item = yield Call(bound("get", address))
+        item = yield Execute(bound("get", address))
         if not _holds(item, instead.args.get("value"), attempt.run.codec):
             continue  # A subgraph or another thread has written since.
         method, named = ("delete", address) if named.get("value") is None else ("put", named)
@@ -149,7 +149,7 @@ def _methods(name: str, *positional: str) -> tuple[Callable[..., Any], Callable[
 
         scope = recording_scope()
         if scope is None:
-            return (yield Call(call))
+            return (yield Execute(call))
         described = Effect(f"store.{name}", is_data=True).describe_call(scope, (), named)
         return (yield from _record(scope, described, call, is_async))
 

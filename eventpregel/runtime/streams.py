@@ -19,10 +19,10 @@ from eventpregel.runtime.flow import Commit, Deliver, Flow
 from eventpregel.runtime.injection import trigger_names
 from eventpregel.runtime.interrupts import listed
 from eventpregel.runtime.messages import stream_written
-from eventpregel.runtime.program import Reads
+from eventpregel.runtime.program import InputSpec
 from eventpregel.runtime.reading import shape
 from eventpregel.runtime.signals import GraphInterrupt
-from eventpregel.runtime.views import Viewer, task_result
+from eventpregel.runtime.views import SnapshotBuilder, task_result
 
 if TYPE_CHECKING:
     from eventpregel.runtime.run import Run
@@ -43,7 +43,7 @@ class Listener:
     labelled: bool = False  # chunks come with their mode
     subgraphs: bool = False
     version: str = "v1"
-    keys: Reads | None = None
+    keys: InputSpec | None = None
     chunks: deque[Any] = attrs.Factory(deque)
     seen_messages: set[str] = attrs.Factory(set)
     owner: "Run | None" = None
@@ -70,7 +70,7 @@ class Listener:
             chunk = (path, *chunk) if self.subgraphs else chunk if self.labelled else data
         self.chunks.append(chunk)
         if self.owner is not None and self.owner.streams.is_live:
-            self.owner.crew.wake()
+            self.owner.scheduler.wake()
 
 
 class Streams:
@@ -129,7 +129,7 @@ class Streams:
             if mode in listener.modes:
                 listener.push(self.run.ns, mode, make(listener))
 
-    def _reads(self, listener: Listener) -> Reads:
+    def _reads(self, listener: Listener) -> InputSpec:
         return listener.keys if listener is self.own and listener.keys else self.run.program.shown
 
     def _detail(self, mode: str, kind: str, step: int, make: Callable[[], Any]) -> None:
@@ -149,7 +149,7 @@ class Streams:
             self._checkpoint()
         for listener in self.listeners:
             keys = self._reads(listener).keys
-            held = (key for key in changed or () if key in run.frame.values or key in run.overlay)
+            held = (key for key in changed or () if key in run.frame.values or key in run.untracked)
             if "values" in listener.modes and (changed is None or any(k in keys for k in held)):
                 self._values(listener)
         if changed is not None:
@@ -175,10 +175,10 @@ class Streams:
             self._detail("checkpoints", "checkpoint", run.frame.step, self._checkpoint_payload)
 
     def _checkpoint_payload(self) -> dict[str, Any]:
-        run, thread = self.run, self.run.writer.thread
+        run, projection = self.run, self.run.writer.projection
         with run.writer.lock:
-            viewer = Viewer(thread.thread, run.program, run.codec)
-            snapshot = viewer.latest(thread, run.frame, preview=False)
+            viewer = SnapshotBuilder(projection.thread, run.program, run.codec)
+            snapshot = viewer.latest(projection, run.frame, preview=False)
         tasks = [
             {"id": t.id, "name": t.name, "interrupts": _plain(t.interrupts), "state": t.state}
             for t in snapshot.tasks
@@ -219,7 +219,7 @@ class Streams:
 
         def payload() -> dict[str, Any]:
             with run.writer.lock:
-                asked = listed(run.writer.thread, run.frame, run.codec, task)
+                asked = listed(run.writer.projection, run.frame, run.codec, task)
             return {
                 "id": task.id,
                 "name": task.node,
@@ -253,17 +253,19 @@ class Streams:
         if not self.listeners:
             return
         with run.writer.lock:
-            thread, tasks = run.writer.thread, run.frame.tasks.values()
+            projection, tasks = run.writer.projection, run.frame.tasks.values()
             for listener in self.listeners:
-                asked = [each for t in tasks if (each := listed(thread, run.frame, run.codec, t))]
+                asked = [
+                    each for t in tasks if (each := listed(projection, run.frame, run.codec, t))
+                ]
                 if "updates" in listener.modes:
                     for interrupts in asked or ([()] if listener is self.own else []):
                         listener.push(run.ns, "updates", {INTERRUPT: interrupts})
                 if asked and "values" in listener.modes:
-                    self._values(listener, changed, listed(thread, run.frame, run.codec))
+                    self._values(listener, changed, listed(projection, run.frame, run.codec))
 
 
-def typed(reads: Reads, state: dict[str, Any]) -> Any:
+def typed(reads: InputSpec, state: dict[str, Any]) -> Any:
     """The state as an instance of its schema, or as it is while it does not yet make one."""
     try:
         return shape(reads, state) if reads.build is None else reads.build(state)

@@ -14,9 +14,9 @@ from eventpregel.core.commands import START
 from eventpregel.core.deltas import same
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import GraphChangedError, InvalidUpdateError
-from eventpregel.core.projection import IMPORTED, Child, Status
+from eventpregel.core.projection import IMPORTED, Status, SubgraphRecord
 from eventpregel.core.trees import Tree
-from eventpregel.runtime.outputs import complain
+from eventpregel.runtime.outputs import warn_or_raise
 from eventpregel.runtime.program import UNNAMED
 from eventpregel.runtime.signals import NOT_THE_NODES_FAULT
 
@@ -87,11 +87,11 @@ class SubgraphCalls:
 
     def unused_answer(self) -> Exception | None:
         """An error, if a displaced call was answered and no edit explains the other input."""
-        thread = self.writer.thread
+        projection = self.writer.projection
         for call in self._displaced:
             child = self.task.children[call]
-            if child.is_displaced and child.edits == thread.edits and self._paused(call):
-                tasks = thread.frames[child.ns].unfinished()
+            if child.is_displaced and child.edits == projection.edits and self._paused(call):
+                tasks = projection.frames[child.ns].unfinished()
                 if any(q.status == "answered" for task in tasks for q in task.questions.values()):
                     return GraphChangedError(
                         f"Node {self.task.node!r} now gives another input to the subgraph"
@@ -116,7 +116,7 @@ class SubgraphCalls:
             error.add_note(_FROM_THE_LOG)
         return error
 
-    def _could_catch(self, child: Child) -> bool:
+    def _could_catch(self, child: SubgraphRecord) -> bool:
         """Whether the log would show that this call's error had failed the task."""
         is_hosted = self.run.session.host is not None
         return not (self._is_node or is_hosted or IMPORTED in self._outline(child))
@@ -125,8 +125,8 @@ class SubgraphCalls:
     def _is_node(self) -> bool:
         return self.run.program.nodes[self.task.node].is_subgraph
 
-    def _outline(self, child: Child) -> Mapping[str, Any]:
-        return self.writer.thread.graphs[child.graph].outline
+    def _outline(self, child: SubgraphRecord) -> Mapping[str, Any]:
+        return self.writer.projection.graphs[child.graph].outline
 
     def _of_its_graph(self, calls: Sequence[str], new: ChildCall) -> list[str]:
         """Those made of this very graph, or else of what may be an earlier version of it."""
@@ -149,7 +149,7 @@ class SubgraphCalls:
             child.values is None or old <= now or old >= now
         )
 
-    def _shares_a_node(self, child: Child, new: ChildCall) -> bool:
+    def _shares_a_node(self, child: SubgraphRecord, new: ChildCall) -> bool:
         nodes = new.run.program.nodes
         return any(node != START and node in nodes for node in self._outline(child)["nodes"])
 
@@ -157,7 +157,7 @@ class SubgraphCalls:
         """Changed code, in which a graph may be one that has run already, or may be another."""
         if not (others and new.in_order):
             return
-        children, edits = self.task.children, self.writer.thread.edits
+        children, edits = self.task.children, self.writer.projection.edits
         alike = [
             call
             for call in others
@@ -168,7 +168,7 @@ class SubgraphCalls:
         if (call := self._with_input(alike, new.given)) is None:
             return
         if self._status(call) == "failed":  # To turn to another graph is then a usual cure.
-            complain(
+            warn_or_raise(
                 self.run.program,
                 f"Node {self.task.node!r} now gives {new.run.program.name!r} the input of a like"
                 " subgraph that failed. It counts as another graph, and runs with all its effects.",
@@ -214,5 +214,5 @@ class SubgraphCalls:
         return self._status(call) == "paused"
 
     def _status(self, call: str) -> Status:
-        frame = self.writer.thread.frames.get(self.task.children[call].ns)
+        frame = self.writer.projection.frames.get(self.task.children[call].ns)
         return "done" if frame is None else frame.status

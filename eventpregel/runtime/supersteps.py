@@ -15,7 +15,7 @@ from eventpregel.core.events import (
 from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
 from eventpregel.runtime.flow import Cancelled, Flow, current_task, drive
-from eventpregel.runtime.outputs import complain
+from eventpregel.runtime.outputs import warn_or_raise
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.signals import GraphInterrupt
 from eventpregel.runtime.task import run_task
@@ -26,7 +26,7 @@ def supersteps(run: Run) -> Flow[Ending]:
     has_breakpoints = run.options.before or run.options.after
     inline = _runs_inline(run)
     while True:
-        planned = plan(frame, deferred, writer.thread.seed)
+        planned = plan(frame, deferred, writer.projection.seed)
         if has_breakpoints and not frame.cleared and (stop := _breakpoint(run, planned)):
             writer.append(stop)
             return "paused"
@@ -58,7 +58,7 @@ def _breakpoint(run: Run, planned: StepPlanned | None) -> InterruptRaised | None
 def _runs_inline(run: Run) -> bool:
     """Not under the caller's event loop, which a node would take for one that it can use."""
     is_watched = run.streams.is_live or run.options.step_timeout
-    return not (run.crew.is_async or is_watched or current_task())
+    return not (run.scheduler.is_async or is_watched or current_task())
 
 
 def _step(run: Run, inline: bool) -> Flow[bool]:
@@ -77,7 +77,7 @@ def _step(run: Run, inline: bool) -> Flow[bool]:
         # No user code runs, so this step can share the next one's commit.
         return _has_paused(run, [drive(run_task(run, tasks[0]))])
     if run.writer.durable:
-        yield from run.checkpoint()
+        yield from run.flush()
     if streams.own is not None:
         yield from streams.deliver()
         inline = _runs_inline(run)  # Whoever asks for the next chunk may be under a loop.
@@ -110,24 +110,24 @@ def _check_all_finished(run: Run) -> None:
 
 
 def _side_by_side(run: Run, tasks: Sequence[Task]) -> Flow[dict[str, BaseException | None]]:
-    crew, timeout = run.crew, run.options.step_timeout
+    scheduler, timeout = run.scheduler, run.options.step_timeout
     deadline = None if timeout is None else time.monotonic() + timeout
-    width = run.max_concurrency or (len(tasks) if crew.is_async else crew.threads)
+    width = run.max_concurrency or (len(tasks) if scheduler.is_async else scheduler.threads)
     queued, outcomes = list(reversed(tasks)), {}
-    while crew.running or queued:
-        while queued and len(crew.running) < width:
+    while scheduler.running or queued:
+        while queued and len(scheduler.running) < width:
             task = queued.pop()
-            crew.start(run_task(run, task), task.id, blocks=_blocks(run, task))
-        yield crew.pause(None if deadline is None else max(deadline - time.monotonic(), 0))
-        for task_id, outcome in crew.ended():
+            scheduler.start(run_task(run, task), task.id, blocks=_blocks(run, task))
+        yield scheduler.pause(None if deadline is None else max(deadline - time.monotonic(), 0))
+        for task_id, outcome in scheduler.ended():
             outcomes[task_id] = outcome
             if outcome is not None and not isinstance(outcome, GraphInterrupt):
                 run.is_failing, queued = True, []
-                crew.cancel(spare_threads=True)
-        if crew.running or queued:  # The last to finish shares the barrier's commit.
+                scheduler.cancel(spare_threads=True)
+        if scheduler.running or queued:  # The last to finish shares the barrier's commit.
             if deadline is not None and time.monotonic() >= deadline:
                 raise _out_of_time(run)
-            yield from run.checkpoint()
+            yield from run.flush()
             yield from run.streams.deliver()
             if run.parent is not None and run.is_cancelled():
                 raise Cancelled
@@ -142,8 +142,8 @@ def _blocks(run: Run, task: Task) -> bool:
 def _close_step(run: Run) -> None:
     try:
         untracked: Collection[str] = ()
-        if run.overlay.pending:
-            untracked = run.overlay.merge(run.program.topology, run.frame.finished())
+        if run.untracked.pending:
+            untracked = run.untracked.merge(run.program.topology, run.frame.finished())
         event = run.barrier.close_step(run.frame, "loop", untracked)
     except Rejected as rejected:
         raise run.reject(rejected) from rejected.error.__cause__
@@ -175,7 +175,7 @@ def _warn_of_waiting_joins(run: Run) -> None:
             missing = [name for name in sources.split("|") if name not in arrived]
             problem = f"The run ended while {target!r} still waited for {missing}."
             cure = "Use separate edges, or defer=True, if those do not always run."
-            complain(run.program, f"{problem} {cure}", InvalidUpdateError)
+            warn_or_raise(run.program, f"{problem} {cure}", InvalidUpdateError)
 
 
 def _among(nodes: Sequence[str], chosen: Collection[str]) -> list[str]:

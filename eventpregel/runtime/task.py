@@ -61,7 +61,7 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
                 yield from attempt.wait_for_stragglers()
             _log_failure(attempt, error, then)
             if then != "raise":
-                yield from run.checkpoint()
+                yield from run.flush()
                 if (yield from wait_to_retry(run, delay)):
                     failure = error if then == "handler" else None
                     attempt = _follow(attempt, failure, attempt.number + 1)
@@ -117,7 +117,7 @@ def log_writes(attempt: Attempt, output: Output) -> None:
     writes, routes = output.writes, output.routes
     if writer.durable:
         with writer.lock:  # Packed values refer to what the last event left.
-            packer = Packer(writer.thread.recent)
+            packer = Packer(writer.projection.recent)
             writes, routes = packer.writes(writes, run.frame, task.arg), packer.routes(routes)
             writer.append(
                 TaskWrote(ns, step, task.id, task.node, ms, writes, routes, number, to_parent)
@@ -127,7 +127,7 @@ def log_writes(attempt: Attempt, output: Output) -> None:
             TaskWrote(ns, step, task.id, task.node, ms, writes, routes, number, to_parent)
         )
     if output.untracked or output.sent_untracked:
-        run.overlay.add(task, output)
+        run.untracked.add(task, output)
 
 
 def _suspend(attempt: Attempt) -> Exception | None:

@@ -12,10 +12,10 @@ from eventpregel.core.events import EMPTY
 from eventpregel.core.planner import upcoming
 from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
 from eventpregel.core.trees import Codec, Tree
-from eventpregel.log.checkpoints import Past, checkpoint_id
+from eventpregel.log.checkpoints import HistoricCheckpoint, checkpoint_id
 from eventpregel.runtime.interrupt_matcher import shown as as_interrupt
 from eventpregel.runtime.interrupts import listed
-from eventpregel.runtime.program import Program, Reads
+from eventpregel.runtime.program import InputSpec, Program
 from eventpregel.runtime.reading import Reader, shape
 
 
@@ -54,7 +54,7 @@ def empty_snapshot(config: dict[str, Any]) -> StateSnapshot:
     return StateSnapshot({}, (), config, None, None, None, (), ())
 
 
-def task_result(task: Task, reads: Reads, codec: Codec) -> Any:
+def task_result(task: Task, reads: InputSpec, codec: Codec) -> Any:
     """A task's writes to the keys of `reads`: a dict, or a list of them if a key comes twice."""
     writes = [(key, tree) for key, tree in task.writes or () if key in reads.keys]
     if task.to_parent:
@@ -67,7 +67,7 @@ def task_result(task: Task, reads: Reads, codec: Codec) -> Any:
 
 
 @attrs.frozen
-class Viewer:
+class SnapshotBuilder:
     """Builds snapshots for one thread. Without a `program`, it goes by what the log declares."""
 
     thread: str
@@ -75,25 +75,25 @@ class Viewer:
     codec: Codec
     subgraph: Callable[[dict[str, Any]], Any] = dict  # from a subgraph's config to a task's state
 
-    def latest(self, thread: Projection, frame: Frame, *, preview: bool) -> StateSnapshot:
+    def latest(self, projection: Projection, frame: Frame, *, preview: bool) -> StateSnapshot:
         """The newest checkpoint. With `preview`, the finished tasks' writes count as applied."""
-        outline = thread.graphs[frame.graph].outline
-        tasks = upcoming(frame, outline["deferred"], thread.seed)
+        outline = projection.graphs[frame.graph].outline
+        tasks = upcoming(frame, outline["deferred"], projection.seed)
         changed: Mapping[str, Tree] = EMPTY
         if preview and self.program is not None and (finished := frame.finished()):
             with suppress(Rejected):
                 barrier = attrs.evolve(self.program.barrier, codec=self.codec)
                 changed = barrier.preview(frame, finished)
-        asked = {task.id: listed(thread, frame, self.codec, task) for task in tasks}
+        asked = {task.id: listed(projection, frame, self.codec, task) for task in tasks}
         return self._snapshot(frame, outline, tasks, asked, changed, preview)
 
-    def past(self, past: Past) -> StateSnapshot:
+    def past(self, past: HistoricCheckpoint) -> StateSnapshot:
         outline = past.declaration.outline
         tasks = past.tasks or upcoming(past.frame, outline["deferred"], past.seed)
         asked = {task.id: self._last_asked(task, past) for task in tasks}
         return self._snapshot(past.frame, outline, tasks, asked, EMPTY, False)
 
-    def _last_asked(self, task: Task, past: Past) -> tuple[Interrupt, ...]:
+    def _last_asked(self, task: Task, past: HistoricCheckpoint) -> tuple[Interrupt, ...]:
         questions = [q for q in task.questions.values() if q.status != "replaced"]
         last = past.waited.get(task.id) or [q for q in questions if q.status == "open"]
         return tuple(as_interrupt(question, self.codec) for question in last or questions[-1:])
@@ -107,7 +107,7 @@ class Viewer:
         changed: Mapping[str, Tree],
         preview: bool,
     ) -> StateSnapshot:
-        reads = self.program.shown if self.program else Reads(outline["keys"])
+        reads = self.program.shown if self.program else InputSpec(outline["keys"])
         if len(tasks) > 1:
             rank = {
                 name: index
@@ -143,7 +143,7 @@ class Viewer:
         return {**given, "source": last.source, "step": last.step, "parents": {}}
 
     def _task(
-        self, frame: Frame, task: Task, index: int, reads: Reads, asked: tuple[Interrupt, ...]
+        self, frame: Frame, task: Task, index: int, reads: InputSpec, asked: tuple[Interrupt, ...]
     ) -> PregelTask:
         pushed = task.sent and task.node != START
         path = ("__pregel_push", index, False) if pushed else ("__pregel_pull", task.node)

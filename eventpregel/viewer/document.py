@@ -7,7 +7,7 @@ from eventpregel.audit.threads import status
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.core.events import Branched
 from eventpregel.log.chain import damaged, now
-from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.viewer.entries import Cursor, Entry
 from eventpregel.viewer.family import branch_points, family
 from eventpregel.viewer.shapes import Shapes
@@ -16,12 +16,12 @@ from eventpregel.viewer.values import Values
 
 def document(log: EventLog, thread: str | None) -> dict[str, Any]:
     """The data of a page on `thread` and its family, or on every thread."""
-    ledger = ledger_of(log)
+    repository = repository_of(log)
     if thread is not None:
-        ledger.locate(thread)
+        repository.locate(thread)
     # The heads are fixed first, since a thread may be running.
-    names = family(ledger.database, thread)
-    heads = {name: head[1] for name in names if (head := ledger.database.head(name))}
+    names = family(repository.database, thread)
+    heads = {name: head[1] for name in names if (head := repository.database.head(name))}
     reader = _Reader(log, heads)
     threads = [reader.read(name, head) for name, head in heads.items()]
     verified = [log.verify(name) for name in (heads if thread is not None else [None])]
@@ -41,13 +41,13 @@ class _Reader:
     """Numbers the events of all threads in one sequence."""
 
     def __init__(self, log: EventLog, heads: Mapping[str, int]) -> None:
-        self._log, self._ledger = log, ledger_of(log)
+        self._log, self._repository = log, repository_of(log)
         self.values, self.shapes = Values(), Shapes()
         self.entries: list[Entry] = []
         self._wanted = {
             (source.thread, source.offset)
             for name, head in heads.items()
-            for source in branch_points(self._ledger.database, name, head)
+            for source in branch_points(self._repository.database, name, head)
         }
         self._cuts: dict[tuple[str, int], Cursor] = {}
 
@@ -67,7 +67,7 @@ class _Reader:
 
     def _scan(self, thread: str, head: int) -> None:
         cursor = Cursor(self.values)
-        for (_, offset, kind, at, _, digest), body, after in self._ledger.scan(thread, 0, head):
+        for (_, offset, kind, at, _, digest), body, after in self._repository.scan(thread, 0, head):
             if type(body) is Branched:
                 cut = self._cuts.get((body.source, body.source_offset))
                 if cut is None:

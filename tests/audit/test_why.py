@@ -23,7 +23,7 @@ from eventpregel import (
 from eventpregel.audit import why
 from eventpregel.audit.causes import explain
 from eventpregel.audit.provenance import Link
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from tests.audit.support import State, config, counter, line, offset_of, record_refund
 from tests.properties.driving import Driver, share
 from tests.properties.strategies import programs
@@ -197,7 +197,7 @@ def test_tracing_keeps_only_the_steps_within_its_depth(log):
             alive.append(sum(type(each) is Link for each in gc.get_objects()))
 
     gc.collect()
-    explain(ledger_of(log), "t", "a", None, depth=10, progress=watch)
+    explain(repository_of(log), "t", "a", None, depth=10, progress=watch)
     assert 10 <= alive[0] < 20
 
 

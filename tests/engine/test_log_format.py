@@ -23,7 +23,7 @@ from eventpregel import (
 )
 from eventpregel.core import fold
 from eventpregel.core.events import EMPTY, KINDS
-from eventpregel.log.eventlog import ledger_of, shown
+from eventpregel.log.eventlog import repository_of, shown
 from tests.engine import reader
 from tests.engine.support import AT_ONCE, THREAD, checkpoint_before, failing, graph, on
 from tests.engine.test_channels import Mean
@@ -172,7 +172,7 @@ def readers_view(frame):
 @pytest.mark.parametrize("name", THREADS)
 def test_a_second_reader_agrees_at_every_offset(path, name):
     with EventLog(path, readonly=True) as log:
-        both = zip(ledger_of(log).scan(name), reader.read(path, name), strict=True)
+        both = zip(repository_of(log).scan(name), reader.read(path, name), strict=True)
         for (row, _, ours), (theirs, _) in both:
             expected = {ns: engines_view(frame) for ns, frame in ours.frames.items()}
             found = {ns: readers_view(frame) for ns, frame in theirs.frames.items()}

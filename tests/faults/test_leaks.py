@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from eventpregel import Command, EventLog, effect, interrupt, task
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from tests.faults.processes import Child, needs_fork
 from tests.faults.support import chain, eventually, fan, marker, on
 
@@ -78,7 +78,7 @@ def test_a_warm_thread_keeps_stencils_only_of_the_lists_in_its_state(log, ending
         inner = builder.compile()
         builder = chain(lambda state: inner.invoke({}))
     assert builder.compile(log).invoke({}, on("t"))["out"] == 50
-    assert len(ledger_of(log).latest("t").stencils._last) == kept
+    assert len(repository_of(log).latest("t").stencils._last) == kept
 
 
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])

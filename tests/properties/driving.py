@@ -12,7 +12,7 @@ import eventpregel
 from eventpregel import EventLog
 from eventpregel.log import snapshots
 from eventpregel.log.database import Batch
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from tests.properties import model
 from tests.properties.building import Builder, Flaky, World
 
@@ -133,21 +133,21 @@ def timeline(log, thread):
 
 def rows(log, thread):
     """The thread's events exactly as they are stored."""
-    return list(ledger_of(log).database.read(thread))
+    return list(repository_of(log).database.read(thread))
 
 
 def saved_snapshots(log, thread):
-    return list(ledger_of(log).database.snapshots(thread))
+    return list(repository_of(log).database.snapshots(thread))
 
 
 def snapshot_of_every_offset(log, thread):
     """Any event may be the last of a commit, since the tasks of a run share their commits."""
-    return {after.offset: snapshots.take(after) for _, _, after in ledger_of(log).scan(thread)}
+    return {after.offset: snapshots.take(after) for _, _, after in repository_of(log).scan(thread)}
 
 
 def restore(log, stored, snapshot=None):
     """Put stored events into a log, as if they were all that a crash had left of their thread."""
-    database = ledger_of(log).database
+    database = repository_of(log).database
     lease = database.lock(stored[0][0])
     try:
         database.write([Batch(lease, stored, snapshot)])

@@ -120,7 +120,7 @@ MUTANTS = [
     Mutant(
         "a snapshot forgets an input that awaits its barrier",
         "log/snapshots.py",
-        "frame.intent = Intent(source, mode, [_task(author) for author in authors])",
+        "frame.intent = PendingUpdate(source, mode, [_task(author) for author in authors])",
         "frame.intent = None",
         "recovery",
     ),

@@ -19,7 +19,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from eventpregel import Command, EventLog, InvalidUpdateError, LogError
 from eventpregel.log.checkpoints import checkpoint_id
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from tests.properties.driving import (
     Driver,
     is_turn,
@@ -62,7 +62,7 @@ class Thread(NamedTuple):
 @contextmanager
 def dying_after(log, events):
     """Only so many more events reach the log, even if that tears a commit in two."""
-    database = ledger_of(log).database
+    database = repository_of(log).database
     write = database.write
 
     def torn(batches):

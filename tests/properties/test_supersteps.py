@@ -7,7 +7,7 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from eventpregel import START, EventLog
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from tests.properties import model
 from tests.properties.building import World
 from tests.properties.driving import Driver, count_breakpoints, share, snapshots_at_every_commit
@@ -58,7 +58,7 @@ def test_schedule_storage_and_vandalism_change_nothing(program, world, options, 
     with EventLog() as log, snapshots_at_every_commit() if "snapshots" in ways else nullcontext():
         driver = Driver(program, log, world, **options)
         if "cold" in ways:
-            driver.before_call = ledger_of(log).drop_cache
+            driver.before_call = repository_of(log).drop_cache
         if "one answer at a time" in ways:
             driver.answers_at_once = 1
         assert driver.play("t") == expected.ending

@@ -15,7 +15,7 @@ from eventpregel.log import sqlite
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Snapshot
 from eventpregel.log.erase import delete_thread
-from eventpregel.log.eventlog import ledger_of
+from eventpregel.log.eventlog import repository_of
 from eventpregel.log.export import export, load
 from eventpregel.log.verify import verify
 from tests.storage.support import branch, chained, erase, grow, write
@@ -38,7 +38,7 @@ def test_a_deletion_leaves_a_record_and_frees_the_name(db):
 
 def test_a_deletion_records_who_and_why_for_each_thread():
     with EventLog() as log:
-        db = ledger_of(log).database
+        db = repository_of(log).database
         branch(db, "fork", grow(db, "t", 1)[0])
         grow(db, "u", 1)
         grow(db, "v", 1)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from eventpregel.core import matching
 from eventpregel.core.deltas import apply, diff, same, weight
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.log.codec import ValueCodec
 from tests.values.strategies import edited, json_trees, values
 from tests.values.support import stored
@@ -147,7 +147,7 @@ def test_foreign_leaves_are_compared_by_identity():
             raise RuntimeError
 
     one, other = Touchy(), Touchy()
-    for wrap in (Foreign, lambda leaf: leaf):
+    for wrap in (SharedObject, lambda leaf: leaf):
         old, new = ([[wrap(leaf)] for _ in range(9)] for leaf in (one, other))
         assert same(old, [[wrap(one)] for _ in range(9)])
         assert not same(old, new)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from eventpregel import StoredTypeError, register_type
 from eventpregel.log.codec import ValueCodec, collector
-from eventpregel.log.codec.stencils import Stencils
+from eventpregel.log.codec.stencils import CopyPlans
 from tests.faults.processes import needs_fork
 from tests.values.strategies import Key, Model, Note, Order, Point, exact, values
 from tests.values.support import stored
@@ -59,9 +59,9 @@ def mutable_parts(value):
 
 
 def assert_reads(codec, lists):
-    stencils, earlier = Stencils(), {}
+    copy_plans, earlier = CopyPlans(), {}
     for tree in lists:
-        value = stencils.decode(codec, "graph", "key", tree)
+        value = copy_plans.decode(codec, "graph", "key", tree)
         assert exact(value) == exact(codec.decode(tree))
         parts = mutable_parts(value)
         assert len(parts) == len(mutable_parts(codec.decode(tree)))
@@ -94,28 +94,28 @@ def test_an_item_that_is_only_equal_is_not_taken_for_the_old_one():
 
 
 def named(name, *fields):
-    return register_type(dataclasses.make_dataclass(name, fields), name=f"stencils.{name}")
+    return register_type(dataclasses.make_dataclass(name, fields), name=f"copy_plans.{name}")
 
 
 def test_a_class_that_is_defined_again_is_used_at_once():
-    codec, stencils = ValueCodec(), Stencils()
+    codec, copy_plans = ValueCodec(), CopyPlans()
     tree = codec.encode([named("Reloaded", "a")(1)] * 16)
     for _ in range(3):
-        stencils.decode(codec, "graph", "key", tree)
+        copy_plans.decode(codec, "graph", "key", tree)
     newer = named("Reloaded", "a", ("b", list, dataclasses.field(default_factory=list)))
     for _ in range(3):
-        assert stencils.decode(codec, "graph", "key", tree) == [newer(1, [])] * 16
+        assert copy_plans.decode(codec, "graph", "key", tree) == [newer(1, [])] * 16
 
 
 def test_a_class_that_has_drifted_fails_only_the_lists_that_hold_it():
-    codec, stencils = ValueCodec(), Stencils()
+    codec, copy_plans = ValueCodec(), CopyPlans()
     tree = codec.encode([*PADDING, named("Drifted", "a")(1)])
     for _ in range(3):
-        stencils.decode(codec, "graph", "key", tree)
+        copy_plans.decode(codec, "graph", "key", tree)
     named("Drifted", "b")
-    assert stencils.decode(codec, "graph", "key", tree[:-1]) == PADDING
+    assert copy_plans.decode(codec, "graph", "key", tree[:-1]) == PADDING
     with pytest.raises(StoredTypeError, match="no longer has the field 'a'"):
-        stencils.decode(codec, "graph", "key", tree)
+        copy_plans.decode(codec, "graph", "key", tree)
 
 
 class Fragile:
@@ -131,16 +131,16 @@ class Fragile:
 @pytest.mark.parametrize("enabled", [True, False])
 def test_the_collector_is_left_as_it_was_found(monkeypatch, enabled):
     register_type(Fragile, encode=lambda _: 0, decode=Fragile.decode)
-    codec, stencils = ValueCodec(), Stencils()
+    codec, copy_plans = ValueCodec(), CopyPlans()
     tree = codec.encode([Fragile()] * 16)
     try:
         gc.enable() if enabled else gc.disable()
         for _ in range(3):
-            stencils.decode(codec, "graph", "key", tree)
+            copy_plans.decode(codec, "graph", "key", tree)
             assert gc.isenabled() is enabled
         monkeypatch.setattr(Fragile, "fails", True)
         with pytest.raises(KeyboardInterrupt):
-            stencils.decode(codec, "graph", "key", tree)
+            copy_plans.decode(codec, "graph", "key", tree)
         assert gc.isenabled() is enabled
     finally:
         gc.enable()

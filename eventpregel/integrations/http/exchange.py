@@ -10,7 +10,7 @@ from eventpregel.core.errors import GraphWarning, LogError
 from eventpregel.integrations.http import bodies, requests
 from eventpregel.integrations.http.secrets import HIDDEN, Secrets
 from eventpregel.integrations.http.wire import Body, Wire
-from eventpregel.runtime.calls import Ending, StartedCall
+from eventpregel.runtime.calls import CallOutcome, StartedCall
 from eventpregel.runtime.descriptions import Effect
 from eventpregel.runtime.effects import log_result, recording_scope, unrecorded, unwrap
 from eventpregel.runtime.flow import Flow
@@ -118,7 +118,7 @@ class Exchange:
         except Exception as error:
             self._blame(error)
             stored = self.scope.codec.encode_error(error)
-            yield from self.recorder.end(live, Ending("raised", stored))
+            yield from self.recorder.end(live, CallOutcome("raised", stored))
             raise
         self.secrets.learn_from_response(response.headers.multi_items())
         for secret in self.secrets.known():

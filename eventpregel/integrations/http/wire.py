@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from eventpregel.runtime.flow import Call, Flow, adrive, drive
+from eventpregel.runtime.flow import Execute, Flow, adrive, drive
 
 
 class Body(Protocol):
@@ -27,21 +27,21 @@ class Wire:
     transport: Any
     is_async: bool
 
-    def send(self, request: Any) -> Call:
+    def send(self, request: Any) -> Execute:
         name = "handle_async_request" if self.is_async else "handle_request"
-        return Call(partial(getattr(self.transport, name), request))
+        return Execute(partial(getattr(self.transport, name), request))
 
-    def read(self, message: Any) -> Call:
-        return Call(message.aread if self.is_async else message.read)
+    def read(self, message: Any) -> Execute:
+        return Execute(message.aread if self.is_async else message.read)
 
-    def close(self, response: Any) -> Call:
-        return Call(response.aclose if self.is_async else response.close)
+    def close(self, response: Any) -> Execute:
+        return Execute(response.aclose if self.is_async else response.close)
 
-    def next_piece(self, response: Any) -> Call:
+    def next_piece(self, response: Any) -> Execute:
         """A request to yield again and again: it gives decompressed bytes, then None."""
         if self.is_async:
-            return Call(partial(anext, response.aiter_bytes(), None))
-        return Call(partial(next, response.iter_bytes(), None))
+            return Execute(partial(anext, response.aiter_bytes(), None))
+        return Execute(partial(next, response.iter_bytes(), None))
 
     def decompress(self, headers: Any, content: bytes) -> bytes:
         plain: bytes = self.library.Response(200, headers=headers, content=content).content

@@ -15,7 +15,7 @@ from eventpregel.integrations.langchain.handlers import Pulse, Tokens
 from eventpregel.integrations.langchain.replies import IN_MODEL
 from eventpregel.log.codec import ValueCodec, register_type
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.flow import Call, Flow, Request, adrive, drive
+from eventpregel.runtime.flow import Execute, Flow, Request, adrive, drive
 from eventpregel.runtime.run import Run
 from eventpregel.runtime.scope import Config, Observer
 
@@ -28,7 +28,7 @@ def ambient_config() -> Config | None:
 
 
 def observe(run: Run, given: Any) -> Observer:
-    kind = AsyncCallbackManager if run.crew.is_async else CallbackManager
+    kind = AsyncCallbackManager if run.scheduler.is_async else CallbackManager
     config = run.config
     # This also finds the handlers that no config names, such as a tracer from the environment.
     manager = kind.configure(
@@ -118,18 +118,18 @@ class _Tracer(_Carrier):
         self._spans: dict[Attempt | Run, Any] = {}
 
     def _request(self, flow: Flow[None]) -> Request:
-        return Call(partial(adrive if self._run.crew.is_async else drive, flow))
+        return Execute(partial(adrive if self._run.scheduler.is_async else drive, flow))
 
     def _start(self, of: Attempt | Run, manager: Any, given: Any, **about: Any) -> Flow[None]:
-        self._spans[of] = yield Call(partial(manager.on_chain_start, None, given, **about))
+        self._spans[of] = yield Execute(partial(manager.on_chain_start, None, given, **about))
 
     def _end(self, of: Attempt | Run, result: Any, error: BaseException | None) -> Request | None:
         span = self._spans.pop(of, None)
         if span is None or isinstance(error, GeneratorExit):
             return None
         if error is None:
-            return Call(partial(span.on_chain_end, result))
-        return Call(partial(span.on_chain_error, error))
+            return Execute(partial(span.on_chain_end, result))
+        return Execute(partial(span.on_chain_error, error))
 
     def open(self) -> Request:
         run = self._run

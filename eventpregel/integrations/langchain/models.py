@@ -19,7 +19,7 @@ from eventpregel.integrations.langchain.prompts import calling, describe_call
 from eventpregel.integrations.langchain.replies import IN_MODEL, streamed, whole
 from eventpregel.runtime.descriptions import Effect
 from eventpregel.runtime.effects import recording_scope, unrecorded
-from eventpregel.runtime.flow import Call, Flow, adrive, aiterate, drive, iterate
+from eventpregel.runtime.flow import Execute, Flow, adrive, aiterate, drive, iterate
 from eventpregel.runtime.scope import CURRENT, Scope, enclosing
 
 M = TypeVar("M", bound=Runnable[Any, Any])
@@ -149,7 +149,7 @@ def _call(
 
 def _in_an_edit(plain: Callable[[], Any]) -> Flow[Any]:
     with unrecorded("model", "read_only"):
-        return (yield Call(plain))
+        return (yield Execute(plain))
 
 
 def _was_logged_as_a_request(scope: Scope) -> bool:

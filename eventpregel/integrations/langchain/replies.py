@@ -10,14 +10,14 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, mess
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
-from eventpregel.core import calls
+from eventpregel.core.calls import Call
 from eventpregel.core.errors import LogError
 from eventpregel.core.ids import uuid_text
 from eventpregel.core.trees import Tree
 from eventpregel.graph.messages import has_made_up_id
-from eventpregel.runtime.calls import Ending, RecordedResult, StartedCall
+from eventpregel.runtime.calls import CallOutcome, RecordedResult, StartedCall
 from eventpregel.runtime.effects import record, unwrap
-from eventpregel.runtime.flow import Call, Cancelled, Deliver, Flow, adrive, drive
+from eventpregel.runtime.flow import Cancelled, Deliver, Execute, Flow, adrive, drive
 from eventpregel.runtime.outputs import encode
 from eventpregel.runtime.scope import CURRENT, Scope
 
@@ -43,7 +43,7 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def _as_reply(logged: Any, scope: Scope, call: calls.Call) -> BaseMessage:
+def _as_reply(logged: Any, scope: Scope, call: Call) -> BaseMessage:
     """A logged reply, or the text or message that someone put in its place."""
     reply = AIMessage(logged) if isinstance(logged, str) else logged
     if not isinstance(reply, BaseMessage):
@@ -54,14 +54,14 @@ def _as_reply(logged: Any, scope: Scope, call: calls.Call) -> BaseMessage:
 
 
 def whole(
-    scope: Scope, call: calls.Call, generate: Callable[[], Any], *, is_async: bool
+    scope: Scope, call: Call, generate: Callable[[], Any], *, is_async: bool
 ) -> Flow[ChatResult]:
     """The log holds the message, or a list if the model gave several to choose from."""
     live: list[ChatResult] = []
 
     def ask() -> Flow[Any]:
         with _setting(IN_MODEL, True):
-            live.append((yield Call(generate)))
+            live.append((yield Execute(generate)))
         replies = [generation.message for generation in live[0].generations]
         return replies[0] if len(replies) == 1 else replies
 
@@ -85,7 +85,7 @@ def whole(
 class _Pieces:
     """A stream as it is logged. A chunk that is like the last but for its text is that text."""
 
-    def __init__(self, scope: Scope, call: calls.Call, reply_id: str = "") -> None:
+    def __init__(self, scope: Scope, call: Call, reply_id: str = "") -> None:
         self._scope, self._call, self._codec = scope, call, scope.codec
         self._fields: Tree = {"id": reply_id}
         self.trees: list[Tree] = []
@@ -129,9 +129,7 @@ class _Pieces:
         return result | {"unfinished": True} if unfinished else result
 
 
-def streamed(
-    scope: Scope, call: calls.Call, start: Callable[[], Any], *, is_async: bool
-) -> Flow[None]:
+def streamed(scope: Scope, call: Call, start: Callable[[], Any], *, is_async: bool) -> Flow[None]:
     """Delivers the chunks of the iterator that `start` returns, or those that the log holds."""
     opened = yield from scope.recorder.begin(call, scope.position())
     if isinstance(opened, StartedCall):
@@ -164,11 +162,11 @@ def _live(
 
     def give_up() -> Flow[None]:
         # Not left to the generator's own end, which Python may get to after the task's.
-        yield from recorder.end(live, Ending("returned", pieces.result(unfinished=True)))
+        yield from recorder.end(live, CallOutcome("returned", pieces.result(unfinished=True)))
 
     def pull() -> Flow[Any]:
         with _setting(CURRENT, inner), _setting(IN_MODEL, True):
-            return (yield Call(partial(anext if is_async else next, source, None)))
+            return (yield Execute(partial(anext if is_async else next, source, None)))
 
     loose_ends.append(give_up)
     try:
@@ -177,16 +175,18 @@ def _live(
             yield Deliver([pieces.add(chunk)])
     except Cancelled:
         if (close := getattr(source, "aclose" if is_async else "close", None)) is not None:
-            yield Call(close)
+            yield Execute(close)
         raise
     except Exception as error:
         loose_ends.remove(give_up)
         if not isinstance(error, LogError):
             recorder.activity.blame([call.id], error)
-            ending = Ending("raised", scope.codec.encode_error(error))
+            ending = CallOutcome("raised", scope.codec.encode_error(error))
             if pieces.trees:  # The node may keep what had come, so a later attempt needs that too.
                 stored = {"error": recorder.run.writer.scrub(ending.value)}
-                ending = Ending("returned", pieces.result(unfinished=True) | stored, failed=True)
+                ending = CallOutcome(
+                    "returned", pieces.result(unfinished=True) | stored, failed=True
+                )
             yield from recorder.end(live, ending)
         raise
     last = []
@@ -195,5 +195,5 @@ def _live(
         last.append(pieces.add(ChatGenerationChunk(message=end)))
     if give_up in loose_ends:
         loose_ends.remove(give_up)
-    yield from recorder.end(live, Ending("returned", pieces.result(unfinished=False)))
+    yield from recorder.end(live, CallOutcome("returned", pieces.result(unfinished=False)))
     yield Deliver(last)

@@ -16,7 +16,7 @@ from eventpregel.core.commands import Command
 from eventpregel.graph.actions import state_hint
 from eventpregel.graph.messages import REMOVE_ALL_MESSAGES
 from eventpregel.integrations.langchain.injection import Injections, ToolRuntime
-from eventpregel.runtime.flow import Call, Flow
+from eventpregel.runtime.flow import Execute, Flow
 from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, GraphBubbleUp, ParentCommand
 
 _NEVER_FOR_THE_MODEL: Final = (GraphBubbleUp, *NOT_THE_NODES_FAULT)
@@ -96,7 +96,7 @@ class Invocation:
         tool = self._watched()
         invoke: Any = tool.ainvoke if is_async else tool.invoke
         try:
-            result = _recast((yield Call(lambda: invoke(call, self.config))), Command)
+            result = _recast((yield Execute(lambda: invoke(call, self.config))), Command)
         except ParentCommand as escaped:  # from a graph that the tool ran
             return escaped.args[0]
         except _NEVER_FOR_THE_MODEL:

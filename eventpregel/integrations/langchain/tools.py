@@ -13,7 +13,7 @@ from langchain_core.runnables.utils import gather_with_concurrency
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langchain_core.tools import tool as make_tool
 
-from eventpregel.core import calls as logged
+from eventpregel.core.calls import Call
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.arguments import refuse
@@ -31,7 +31,7 @@ from eventpregel.integrations.langchain.tool_records import (
 from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
 from eventpregel.log.codec import ValueCodec
 from eventpregel.runtime.effects import record, recording_scope
-from eventpregel.runtime.flow import Call, Flow, adrive, drive
+from eventpregel.runtime.flow import Execute, Flow, adrive, drive
 from eventpregel.runtime.reading import Reader
 from eventpregel.runtime.scope import CURRENT, Runtime, Scope
 from eventpregel.runtime.signals import Paused
@@ -144,7 +144,7 @@ class ToolNode(Runnable[Any, Any]):
         config.pop("run_id", None)
         calls, state = self._calls(given)
         states = [self._own_copy(call, state) if len(calls) > 1 else state for call in calls]
-        claimed: list[logged.Call | None] = []
+        claimed: list[Call | None] = []
         answer = partial(self._answer, claimed=claimed, config=config, is_async=is_async)
         outcomes = yield _Together(list(map(answer, calls, states)), config)
         if (scope := CURRENT.get()) and any(isinstance(each, Exception) for each in outcomes):
@@ -170,7 +170,7 @@ class ToolNode(Runnable[Any, Any]):
                 return sent, {}
             run = scope.attempt.run
             # Not the run's own reader, which a call that outlives its step could leave stale.
-            reader = Reader(run.frame, run.codec, run.overlay.values, run.writer.stencils)
+            reader = Reader(run.frame, run.codec, run.untracked.values, run.writer.copy_plans)
             state = reader.read(run.program.shown)
             return as_last_edited(sent, state, self._key, scope), state
         for message in reversed(_messages(given, self._key)):
@@ -185,14 +185,14 @@ class ToolNode(Runnable[Any, Any]):
             return state
         copy = _COPIER.decode(_COPIER.encode(state))
         if (scope := CURRENT.get()) is not None and type(state) is dict:
-            copy |= {key: state[key] for key in scope.attempt.run.overlay.values if key in state}
+            copy |= {key: state[key] for key in scope.attempt.run.untracked.values if key in state}
         return copy
 
     def _answer(
         self,
         call: ToolCall,
         state: Any,
-        claimed: list[logged.Call | None],
+        claimed: list[Call | None],
         config: RunnableConfig,
         *,
         is_async: bool,
@@ -234,10 +234,10 @@ def _blocks(tool: BaseTool) -> bool:
 
 
 def _beside(scope: Scope, flow: Flow[Any]) -> Flow[Any]:
-    crew = scope.attempt.run.crew
-    if not crew.is_async:  # The node runs an event loop of its own.
-        return (yield Call(partial(asyncio.to_thread, drive, flow)))
-    return (yield crew.blocking(partial(drive, flow)))
+    scheduler = scope.attempt.run.scheduler
+    if not scheduler.is_async:  # The node runs an event loop of its own.
+        return (yield Execute(partial(asyncio.to_thread, drive, flow)))
+    return (yield scheduler.blocking(partial(drive, flow)))
 
 
 def _ready(value: Any) -> Flow[Any]:

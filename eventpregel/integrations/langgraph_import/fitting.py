@@ -8,10 +8,10 @@ from eventpregel.graph.subgraphs import locate
 from eventpregel.runtime.program import Program
 
 
-def check_fit(thread: Projection, program: Program) -> None:
+def check_fit(projection: Projection, program: Program) -> None:
     """Raises `StoredTypeError` now, where the first run would. A class may yet be loaded later."""
-    for ns, frame in thread.frames.items():
-        codec = (locate(program, thread, ns) or program).codec
+    for ns, frame in projection.frames.items():
+        codec = (locate(program, projection, ns) or program).codec
         for instance in _instances(list(_needed(frame))):
             if codec.class_named(instance["type"]):
                 codec.decode(instance)

@@ -18,8 +18,8 @@ from eventpregel.integrations.langgraph_import.source import Source, Uncarried, 
 from eventpregel.log import snapshots
 from eventpregel.log.database import Batch, Progress
 from eventpregel.log.deletions import Deletions
-from eventpregel.log.eventlog import EventLog, ledger_of
-from eventpregel.log.ledger import Ledger
+from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import printable
 from eventpregel.log.records import thread_name
 from eventpregel.log.writer import LogWriter
@@ -84,12 +84,12 @@ def import_langgraph(
     program = program_of(graph)
     if graph is not None and program is None:
         raise TypeError(f"graph= takes a graph compiled with eventpregel, not {graph!r:.80}.")
-    report, ledger = ImportReport(), ledger_of(log)
-    deletions = None if force else Deletions(ledger.database)
+    report, repository = ImportReport(), repository_of(log)
+    deletions = None if force else Deletions(repository.database)
     with open_source(Path(source_path)) as source:
         for thread in source.threads():
             try:
-                notes = _import_thread(source, thread, ledger, program, deletions, progress)
+                notes = _import_thread(source, thread, repository, program, deletions, progress)
             except Uncarried as reason:
                 notes = [f"the whole thread, as {str(reason).rstrip('.')}"]
             else:
@@ -103,7 +103,7 @@ def import_langgraph(
 def _import_thread(
     source: Source,
     thread: str,
-    ledger: Ledger,
+    repository: ThreadRepository,
     program: Program | None,
     deletions: Deletions | None,
     progress: Progress | None,
@@ -113,23 +113,23 @@ def _import_thread(
     except ValueError as error:
         raise Uncarried(error) from None
     try:
-        lease = ledger.database.lock(name)
+        lease = repository.database.lock(name)
     except ThreadBusyError:
         raise Uncarried("a thread of that name is running in the log") from None
     try:
-        with EventLog() as scratch, closing(LogWriter(ledger_of(scratch), name)) as writer:
-            if ledger.database.head(name) is not None:
-                _check_same(source, thread, ledger)
+        with EventLog() as scratch, closing(LogWriter(repository_of(scratch), name)) as writer:
+            if repository.database.head(name) is not None:
+                _check_same(source, thread, repository)
                 return []
             if deletions and (erased := deletions.of(name)):
                 raise Uncarried(
                     f"it was deleted from the log {erased[-1]}. Bring it back with force=True"
                 )
             notes = _transcribe(source, thread, writer, program)
-            rows = list(writer.ledger.database.read(name, 0, None))
-            is_due = snapshots.is_due(writer.thread, sum(len(row[4]) for row in rows), 0)
-            batch = Batch(lease, rows, snapshots.take(writer.thread) if is_due else None)
-        ledger.committer.wait(ledger.committer.enqueue(batch))
+            rows = list(writer.repository.database.read(name, 0, None))
+            is_due = snapshots.is_due(writer.projection, sum(len(row[4]) for row in rows), 0)
+            batch = Batch(lease, rows, snapshots.take(writer.projection) if is_due else None)
+        repository.committer.wait(repository.committer.enqueue(batch))
     finally:
         lease.release()
     if progress is not None:
@@ -137,8 +137,8 @@ def _import_thread(
     return notes
 
 
-def _check_same(source: Source, thread: str, ledger: Ledger) -> None:
-    _, first, _ = next(ledger.scan(thread, 0, 0))
+def _check_same(source: Source, thread: str, repository: ThreadRepository) -> None:
+    _, first, _ = next(repository.scan(thread, 0, 0))
     about = first.outline.get(IMPORTED) if isinstance(first, GraphDeclared) else None
     if about is None:
         raise Uncarried("the log has another thread of that name")
@@ -160,7 +160,7 @@ def _transcribe(
         job = Job(writer, history, program, source.fingerprint(thread))
         write_thread(job)
         if program is not None:
-            check_fit(writer.thread, program)
+            check_fit(writer.projection, program)
     except (UnstorableValueError, StoredTypeError) as error:
         raise Uncarried(f"of a value in it. {error}") from error
     except _DAMAGE as error:

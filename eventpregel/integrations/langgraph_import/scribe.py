@@ -49,7 +49,7 @@ def write_thread(job: Job) -> None:
     Scribe(job, job.history.root()).write()
     for call in job.history.memories():
         ns = call.entries[0].ns
-        if (frame := job.writer.thread.frames.get(ns)) and frame.caller:
+        if (frame := job.writer.projection.frames.get(ns)) and frame.caller:
             raise Uncarried(
                 f"the subgraph in {ns!r} has a newer state than the call that is open. Let"
                 " LangGraph finish that step"
@@ -63,9 +63,9 @@ class Scribe:
     def __init__(self, job: Job, call: Call, ns: str = "", caller: Sequence[str] = ()) -> None:
         self.job, self.writer, self.history = job, job.writer, job.history
         self.call, self.ns, self.caller, self.codec = call, ns, caller, job.history.codec
-        program, thread = job.program, self.writer.thread
+        program, projection = job.program, self.writer.projection
         self.layout = self.history.layout(
-            call.entries[0].ns, lambda: program and locate(program, thread, ns)
+            call.entries[0].ns, lambda: program and locate(program, projection, ns)
         )
         about = {"from": "langgraph"} | ({} if ns else {"fingerprint": job.fingerprint})
         self.outline = self.layout.outline(about)
@@ -73,7 +73,7 @@ class Scribe:
 
     @property
     def frame(self) -> Frame:
-        return self.writer.thread.frames[self.ns]
+        return self.writer.projection.frames[self.ns]
 
     def write(self, *, is_over: bool = False, is_last: bool = True) -> ev.Ending:
         """`is_over`: the calling task has ended. `is_last`: a run may go on from here."""
@@ -93,7 +93,7 @@ class Scribe:
                 self._branch(offset, "redo")
                 step = self.history.step(parent)
             self._arrive(step, following, is_last_edit=entry.id in last_edits)
-            step, barriers[entry.id] = following, (entry, self.writer.thread.offset)
+            step, barriers[entry.id] = following, (entry, self.writer.projection.offset)
         assert step is not None
         return self._leave(step, is_over=is_over, is_last=is_last and not is_over)
 
@@ -113,9 +113,9 @@ class Scribe:
 
     def _declare(self, first: Step) -> None:
         self._set_clock(first)
-        thread = self.writer.thread
-        if self.graph not in thread.graphs:
-            seed = None if thread.seed else new_seed()
+        projection = self.writer.projection
+        if self.graph not in projection.graphs:
+            seed = None if projection.seed else new_seed()
             self.writer.append(ev.GraphDeclared(self.graph, self.outline, seed=seed))
 
     def _set_clock(self, step: Step) -> None:
@@ -124,7 +124,7 @@ class Scribe:
 
     def _branch(self, offset: int, mode: Literal["cut", "redo"]) -> None:
         self.writer.commit()
-        self.writer.branch(self.writer.thread.thread, offset, mode, {})
+        self.writer.branch(self.writer.projection.thread, offset, mode, {})
 
     # Runs
 
@@ -136,7 +136,7 @@ class Scribe:
         )
 
     def _keep_running(self, step: Step) -> None:
-        frame = self.writer.thread.frames.get(self.ns)
+        frame = self.writer.projection.frames.get(self.ns)
         if not frame or frame.status != "running" or frame.metadata != self.history.metadata(step):
             self._start(step)
 
@@ -234,12 +234,12 @@ class Scribe:
             packed, lane = self.writer.pack(given, slot("input", self.graph))
             self._start(step, "input", input=packed, lane=lane)
             return
-        if self.ns not in self.writer.thread.frames or (self.ns and not self.frame.caller):
+        if self.ns not in self.writer.projection.frames or (self.ns and not self.frame.caller):
             self._start(step)
         update = {
             "node": "",
             "writes": [],
-            "routes": Packer(self.writer.thread.recent).routes(routes),
+            "routes": Packer(self.writer.projection.recent).routes(routes),
         }
         metadata = self.history.metadata(step)
         self.writer.append(ev.StateEdited(self.ns, self.graph, "keep", [update], metadata))
@@ -247,7 +247,7 @@ class Scribe:
     def _bridge(self, parent: Step | None, step: Step) -> Step:
         """A stand-in for the steps before this one, if they were not saved."""
         if parent is not None and (parent.due or parent.source != "loop"):
-            self._branch(self.writer.thread.offset, "cut")  # which closes the parent's step
+            self._branch(self.writer.projection.offset, "cut")  # which closes the parent's step
         nodes = enumerate(step.last_ran or [START])
         return attrs.evolve(step, due=[Work(f"{step.entry.id}-{at}", node) for at, node in nodes])
 
@@ -273,7 +273,7 @@ class Scribe:
             if following is not None:
                 self._set_clock(following)
             if is_finished:
-                packer = Packer(self.writer.thread.recent)
+                packer = Packer(self.writer.projection.recent)
                 writes = packer.writes(last.writes, self.frame, self.frame.tasks[work.id].arg)
                 routes = packer.routes(last.routes)
                 self.writer.append(ev.TaskWrote(*place, 0, writes, routes))

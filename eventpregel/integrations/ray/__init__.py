@@ -3,7 +3,7 @@
 - `executor` decides what runs where; `shipping` packs what a task needs; `dispatch` sees one task
   through, from Ray's queue to its end.
 - `worker` runs the node with the engine's own `Attempt`, on the stand-ins in `proxies`.
-- What a node asks of its run goes through the `relay` to a `desk` on the driver, in the forms
+- What a node asks of its run goes through the `relay` to a `service` on the driver, in the forms
   that `wire` defines.
 """
 

@@ -13,7 +13,7 @@ from eventpregel.core.projection import EffectRecord
 from eventpregel.core.trees import Tree
 from eventpregel.integrations.ray.wire import Failure, dumps, loads
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
+from eventpregel.runtime.calls import Answer, CallOutcome, Position, RecordedResult, StartedCall
 from eventpregel.runtime.flow import Flow, adrive, aiterate
 from eventpregel.runtime.launch import Result, launch
 from eventpregel.runtime.messages import show
@@ -25,7 +25,7 @@ from eventpregel.runtime.stores import behind
 from eventpregel.runtime.streams import Listener
 
 
-class Desk:
+class DriverService:
     """Each `on_` method answers the request of that name."""
 
     def __init__(self, attempt: Attempt, stop: asyncio.Future[None]) -> None:
@@ -131,7 +131,7 @@ class Desk:
             opened = opened._replace(call=attrs.evolve(opened.call, args=None))
         return opened, self._recorder.task.effects[opened.call.id]._replace(args=None, value=None)
 
-    async def on_end_call(self, started: StartedCall, ending: Ending) -> None:
+    async def on_end_call(self, started: StartedCall, ending: CallOutcome) -> None:
         await adrive(self._recorder.end(started, ending))
 
     async def on_ask(

@@ -12,8 +12,8 @@ from typing import Any, Final
 import ray
 from ray import exceptions
 
-from eventpregel.integrations.ray.desk import Desk
-from eventpregel.integrations.ray.relay import Switchboard
+from eventpregel.integrations.ray.desk import DriverService
+from eventpregel.integrations.ray.relay import BrokerClient
 from eventpregel.integrations.ray.shipping import callers
 from eventpregel.integrations.ray.worker import work
 from eventpregel.runtime.attempt import Attempt
@@ -41,7 +41,7 @@ Otherwise a cluster full of such callers would wait for ever.
 class Dispatch:
     def __init__(
         self,
-        board: Switchboard,
+        board: BrokerClient,
         attempt: Attempt,
         arguments: Sequence[Any],
         options: Mapping[str, Any],
@@ -117,15 +117,15 @@ class Dispatch:
         if self.was_stopped:
             return None
         board, name = self._board, self._attempt.node.name
-        line, desk = next(board.numbers), Desk(self._attempt, self._stop)
+        line, service = next(board.numbers), DriverService(self._attempt, self._stop)
         task = WORK.options(name=name, **options).remote(board.relay, line, name, *self._arguments)
-        board.lines[line] = desk.serve
+        board.lines[line] = service.serve
         done = asyncio.wrap_future(task.future())
         done.add_done_callback(lambda _: done.exception())  # A withdrawn task's is of no interest.
         try:
             rivals = [] if unless is None else [asyncio.wrap_future(unless)]
-            await _first(done, desk.begun, self._stop, self._abandon, *rivals)
-            if desk.begun.done():
+            await _first(done, service.begun, self._stop, self._abandon, *rivals)
+            if service.begun.done():
                 if unless is not None:
                     unless.cancel()
                 await _first(done, self._abandon)
@@ -133,9 +133,9 @@ class Dispatch:
             del board.lines[line]
             if not (has_ended := done.done()):
                 ray.cancel(task)
-            await desk.close()
+            await service.close()
         if has_ended and isinstance(done.exception(), _LOST):
-            desk.rewind()
+            service.rewind()
         return done.result() if has_ended else None
 
 

@@ -9,11 +9,11 @@ from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.subgraphs import program_of
 from eventpregel.integrations.ray import shipping
 from eventpregel.integrations.ray.dispatch import WORK, Dispatch
-from eventpregel.integrations.ray.relay import Switchboard
-from eventpregel.integrations.ray.wire import Ending, loads
+from eventpregel.integrations.ray.relay import BrokerClient
+from eventpregel.integrations.ray.wire import WorkerResult, loads
 from eventpregel.runtime.attempt import Attempt
 from eventpregel.runtime.flow import Cancelled, Flow, Join
-from eventpregel.runtime.program import Action, Node
+from eventpregel.runtime.program import Node, NodeCallable
 
 _OPTIONS: Final = (
     *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type"),
@@ -78,19 +78,19 @@ class RayExecutor:
             raise ValueError(f"Node {node.name!r} cannot ask Ray for {unknown[0]!r}. {hint}")
         return {"num_cpus": self._num_cpus, **given}
 
-    def call(self, attempt: Attempt, action: Action) -> Flow[Any]:
+    def call(self, attempt: Attempt, action: NodeCallable) -> Flow[Any]:
         node, run = attempt.node, attempt.run
         if (options := self._options(node)) is None:
             return (yield attempt.request(action, attempt.input(), node.timeout))
-        board = Switchboard.current()
-        prefers_async = run.crew.is_async or node.timeout is not None or action.plain is None
+        board = BrokerClient.current()
+        prefers_async = run.scheduler.is_async or node.timeout is not None or action.plain is None
         is_async = prefers_async and action.coroutine is not None
         arguments = shipping.arguments(attempt, is_async=is_async)
         dispatch = Dispatch(board, attempt, arguments, options, self._max_restarts)
         cancellation = (yield from _see_through(dispatch)) or Cancelled()
         if (outcome := dispatch.outcome.result()) is None:
             raise cancellation
-        ending: Ending = loads(outcome, node.name, "its result")
+        ending: WorkerResult = loads(outcome, node.name, "its result")
         if ending.failure is None:
             return ending.result
         error = ending.failure.error()

@@ -11,8 +11,8 @@ from eventpregel.runtime.activity import Activity
 from eventpregel.runtime.flow import Flow, Join, drive
 
 
-class Line:
-    """Makes requests of the driver's `Desk`.
+class WorkerClient:
+    """Makes requests of the driver's `DriverService`.
 
     It waits on futures and not with `ray.get`, which would give up the task's CPUs, and so have
     Ray start one more worker process for each effect that is being logged.

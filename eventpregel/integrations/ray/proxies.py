@@ -11,15 +11,15 @@ import attrs
 from eventpregel.core.calls import Call
 from eventpregel.core.digest import digest
 from eventpregel.core.errors import StoredTypeError
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.trees import Tree
-from eventpregel.integrations.ray.line import Line
+from eventpregel.integrations.ray.line import WorkerClient
 from eventpregel.integrations.ray.shipping import portable
 from eventpregel.integrations.ray.wire import Failure, try_dumps
 from eventpregel.log.codec import ValueCodec
 from eventpregel.runtime.activity import Activity
-from eventpregel.runtime.calls import Answer, Ending, Position, RecordedResult, StartedCall
+from eventpregel.runtime.calls import Answer, CallOutcome, Position, RecordedResult, StartedCall
 from eventpregel.runtime.flow import Deliver, Flow, adrive
 from eventpregel.runtime.launch import Result
 from eventpregel.runtime.run import Run
@@ -35,7 +35,7 @@ class RemoteRecorder:
 
     is_replay = False
 
-    def __init__(self, line: Line, run: Run, task: Task, attempt: int) -> None:
+    def __init__(self, line: WorkerClient, run: Run, task: Task, attempt: int) -> None:
         self.run, self.task, self._line = run, task, line
         self.activity = line.activity = Activity()
 
@@ -60,7 +60,7 @@ class RemoteRecorder:
             attrs.evolve(call, id=opened.call.id) if is_as_sent else opened.call, *opened[1:]
         )
 
-    def end(self, started: StartedCall, ending: Ending) -> Flow[None]:
+    def end(self, started: StartedCall, ending: CallOutcome) -> Flow[None]:
         if ending.outcome != "returned" and ending.value is not None:
             if self.run.writer.durable:  # It may quote a cookie that only this process has seen.
                 value = self.run.writer.scrub(ending.value)
@@ -105,7 +105,7 @@ def _by_content(tree: Tree) -> Tree:
         return {key: _by_content(item) for key, item in tree.items()}
     if type(tree) is list:
         return [_by_content(item) for item in tree]
-    if type(tree) is not Foreign:
+    if type(tree) is not SharedObject:
         return tree
     if isinstance(tree.value, type):
         return f"{tree.value.__module__}:{tree.value.__qualname__}"
@@ -115,7 +115,7 @@ def _by_content(tree: Tree) -> Tree:
 class RemoteCodec(ValueCodec):
     """Has the driver decode a value whose class this worker has not met, such as an answer."""
 
-    def __init__(self, line: Line, *, durable: bool) -> None:
+    def __init__(self, line: WorkerClient, *, durable: bool) -> None:
         super().__init__(mode="run" if durable else "volatile")
         self._line = line
 
@@ -130,7 +130,7 @@ class RemoteCodec(ValueCodec):
 class RemoteValues(Mapping[str, Tree]):
     """The frame's trees, for the rare code that looks past its node's input."""
 
-    line: Line
+    line: WorkerClient
     held: Collection[str]
 
     def __getitem__(self, key: str) -> Tree:
@@ -149,7 +149,7 @@ class RemoteValues(Mapping[str, Tree]):
 
 
 class RemoteListener(Listener):
-    def __init__(self, line: Line, modes: Collection[str]) -> None:
+    def __init__(self, line: WorkerClient, modes: Collection[str]) -> None:
         super().__init__(modes)
         self._line = line
 
@@ -158,12 +158,12 @@ class RemoteListener(Listener):
 
 
 class RemoteCache:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: WorkerClient) -> None:
         self._get = partial(line.call, "cache", "_get")
         self._set = partial(line.call, "cache", "_set")
 
 
-def remote_store(line: Line) -> Any:
+def remote_store(line: WorkerClient) -> Any:
     """An object with a store's methods, which is all that it takes to count as one."""
 
     def forward(name: str) -> dict[str, Callable[..., Any]]:
@@ -180,7 +180,7 @@ def remote_store(line: Line) -> Any:
     return type("RemoteStore", (), methods)()
 
 
-def call_subgraph(line: Line, run: Run, parent: Scope, given: Any) -> Flow[Result]:
+def call_subgraph(line: WorkerClient, run: Run, parent: Scope, given: Any) -> Flow[Result]:
     """Have the driver run a subgraph, whose steps must be logged, and pass on what it streams."""
     outer, own = parent.attempt.run, run.streams.own
     if run.store is not outer.store or run.cache is not outer.cache:

@@ -43,11 +43,11 @@ class Relay:
             waiting.set_result(reply)
 
 
-class Switchboard:
+class BrokerClient:
     """The driver's end of a relay. A request on a line that is not open is answered with None."""
 
     _lock: ClassVar = threading.Lock()
-    _current: ClassVar["Switchboard | None"] = None
+    _current: ClassVar["BrokerClient | None"] = None
 
     def __init__(self, connection: tuple[str, str], loop: asyncio.AbstractEventLoop) -> None:
         self._connection, self.loop = connection, loop
@@ -62,7 +62,7 @@ class Switchboard:
         self._listening = self.start(self._listen())
 
     @classmethod
-    def current(cls) -> "Switchboard":
+    def current(cls) -> "BrokerClient":
         """One for the process, made anew if Ray has been restarted or the relay has died."""
         if not ray.is_initialized():  # Else Ray would quietly start a cluster on this machine.
             raise RuntimeError(

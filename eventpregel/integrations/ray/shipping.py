@@ -70,7 +70,7 @@ def arguments(attempt: Attempt, *, is_async: bool) -> list[Any]:
     if task.sent:
         keys, values = [], [dumps(attempt.input(), node.name, "the argument of its Send")]
     else:
-        keys = [key for key in node.reads.keys if key in frame.values or key in run.overlay]
+        keys = [key for key in node.reads.keys if key in frame.values or key in run.untracked]
         values = [_share_value(shelf, attempt, key) for key in keys]
     job = Job(
         Frame(frame.ns, checkpoint=frame.checkpoint, step=frame.step, last_step=frame.last_step),
@@ -100,7 +100,7 @@ def _share_value(shelf: "_Shelf", attempt: Attempt, key: str) -> Any:
 
     # An untracked value has no version that could be trusted, since it can change in place.
     return shelf.share(
-        ("key", key), frame.step if key in run.overlay else frame.versions.get(key), pack
+        ("key", key), frame.step if key in run.untracked else frame.versions.get(key), pack
     )
 
 
@@ -108,7 +108,7 @@ def _pack_setting(run: Run, node: str) -> bytes:
     setting = Setting(
         portable(run.config),
         run.context,
-        run.writer.thread.thread,
+        run.writer.projection.thread,
         run.writer.durable,
         run.program.shown.keys,
         frozenset(run.streams.modes),

@@ -123,7 +123,7 @@ class Failure(NamedTuple):
         return ValueCodec(kinds).decode_error(self.tree)
 
 
-class Ending(NamedTuple):
+class WorkerResult(NamedTuple):
     """What a worker returns: the node's result, or else its failure."""
 
     result: Any = None

@@ -15,17 +15,17 @@ from eventpregel.core.errors import LogError, NodeTimeoutError
 from eventpregel.core.projection import Projection
 from eventpregel.core.topology import Topology
 from eventpregel.integrations.ray import proxies
-from eventpregel.integrations.ray.line import Line
+from eventpregel.integrations.ray.line import WorkerClient
 from eventpregel.integrations.ray.shipping import Job, Setting
-from eventpregel.integrations.ray.wire import Ending, Failure, dumps, loads
+from eventpregel.integrations.ray.wire import Failure, WorkerResult, dumps, loads
 from eventpregel.log.codec import register_type
 from eventpregel.log.writer import Writer
 from eventpregel.runtime import bridge
 from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.flow import Call, Flow, adrive, call_on, drive
-from eventpregel.runtime.launch import new_crew
+from eventpregel.runtime.flow import Execute, Flow, adrive, call_on, drive
+from eventpregel.runtime.launch import new_scheduler
 from eventpregel.runtime.options import Options
-from eventpregel.runtime.program import Action, Node, Program, Reads
+from eventpregel.runtime.program import InputSpec, Node, NodeCallable, Program
 from eventpregel.runtime.reading import present
 from eventpregel.runtime.run import Run, Session
 from eventpregel.runtime.scope import Scope
@@ -34,8 +34,8 @@ from eventpregel.runtime.stores import recorded
 
 
 def work(relay: Any, number: int, name: str, job: bytes, *parts: bytes) -> bytes:
-    """The Ray task. Returns an `Ending`, pickled."""
-    line = Line(relay, number, name)
+    """The Ray task. Returns an `WorkerResult`, pickled."""
+    line = WorkerClient(relay, number, name)
     try:
         line.call("begin")
         about: Job = loads(job, name, "its task")
@@ -46,7 +46,7 @@ def work(relay: Any, number: int, name: str, job: bytes, *parts: bytes) -> bytes
             ending = drive(flow)
         return dumps(ending, name, "its result")
     except (Exception, asyncio.CancelledError) as error:
-        return dumps(Ending(failure=Failure.of(error)), name, "its error")
+        return dumps(WorkerResult(failure=Failure.of(error)), name, "its error")
     finally:
         line.drain()
 
@@ -57,7 +57,7 @@ def _runner() -> asyncio.Runner:
     return asyncio.Runner()
 
 
-async def _until_stopped(line: Line, flow: Flow[Ending]) -> Ending:
+async def _until_stopped(line: WorkerClient, flow: Flow[WorkerResult]) -> WorkerResult:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
 
     def answered(reply: Future[bytes | None]) -> None:
@@ -69,7 +69,9 @@ async def _until_stopped(line: Line, flow: Flow[Ending]) -> Ending:
     return await adrive(flow)
 
 
-def _attempt(line: Line, job: Job, setting: bytes, code: bytes, *state: bytes) -> Flow[Ending]:
+def _attempt(
+    line: WorkerClient, job: Job, setting: bytes, code: bytes, *state: bytes
+) -> Flow[WorkerResult]:
     name = job.task.node
     node = loads(code, name, "its code")
     values = [loads(value, name, "its input") for value in state]
@@ -78,7 +80,7 @@ def _attempt(line: Line, job: Job, setting: bytes, code: bytes, *state: bytes) -
     attempt = _RemoteAttempt(run, job)
     try:
         yield from _observed(run, attempt.execute())
-        return Ending(keeper.result)
+        return WorkerResult(keeper.result)
     except GeneratorExit:
         raise
     except BaseException as error:
@@ -86,9 +88,11 @@ def _attempt(line: Line, job: Job, setting: bytes, code: bytes, *state: bytes) -
             # The retry may run in another worker, where it could not wait for calls in flight.
             yield from attempt.wait_for_stragglers()
         activity = attempt.recorder.activity
-        return Ending(None, Failure.of(error, activity.causes(error)), error is activity.aborted)
+        return WorkerResult(
+            None, Failure.of(error, activity.causes(error)), error is activity.aborted
+        )
     finally:
-        run.crew.close()
+        run.scheduler.close()
 
 
 def _observed(run: Run, flow: Flow[Any]) -> Flow[Any]:
@@ -120,11 +124,11 @@ def _register(registration: bytes) -> None:
 class _Shell(Run):
     """The run as a node sees it. It has no steps, and appends nothing."""
 
-    def __init__(self, line: Line, job: Job, setting: Setting, node: Node) -> None:
+    def __init__(self, line: WorkerClient, job: Job, setting: Setting, node: Node) -> None:
         self.line, self.is_timed, self.has_subgraphs = line, setting.is_timed, False
         for registration in setting.types:
             _register(registration)
-        shown, topology = Reads(setting.keys), Topology({}, {})
+        shown, topology = InputSpec(setting.keys), Topology({}, {})
         program = Program(node.name, {node.name: node}, topology, list, list, (), shown, shown)
         options = Options(
             setting.config,
@@ -134,7 +138,7 @@ class _Shell(Run):
             cache=proxies.RemoteCache(line) if setting.has_cache else None,
             allow_hosts=setting.allow_hosts,
         )
-        super().__init__(program, options, new_crew(options, is_async=job.is_async))
+        super().__init__(program, options, new_scheduler(options, is_async=job.is_async))
         writer = Writer(Projection(setting.thread))
         writer.durable = setting.durable
         session = Session(
@@ -158,7 +162,7 @@ class _Shell(Run):
 
     def _call_subgraph(self, run: Run, parent: Scope, given: Any) -> Flow[Any]:
         self.has_subgraphs = True
-        with parent.recorder.activity.running(is_async=run.crew.is_async):
+        with parent.recorder.activity.running(is_async=run.scheduler.is_async):
             return (yield from proxies.call_subgraph(self.line, run, parent, given))
 
 
@@ -173,12 +177,12 @@ class _Keeper:
     def check(self, node: Node) -> None:
         pass
 
-    def call(self, attempt: Attempt, action: Action) -> Flow[None]:
+    def call(self, attempt: Attempt, action: NodeCallable) -> Flow[None]:
         try:
             # The timeout runs here, so that time in Ray's queue does not count.
             result = yield attempt.request(action, self._input(attempt), attempt.node.timeout)
             if inspect.iscoroutine(result) and not self._job.is_async:  # as from a lambda
-                result = yield Call(partial(_runner().run, result, context=copy_context()))
+                result = yield Execute(partial(_runner().run, result, context=copy_context()))
         except ParentCommand as command:
             result = command.args[0]
         self.result = result

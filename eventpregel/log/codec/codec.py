@@ -7,7 +7,7 @@ from typing import Any, Final, Literal
 
 from eventpregel.core.commands import Command, Interrupt, Overwrite, Send
 from eventpregel.core.errors import CorruptLogError, LogError, StoredTypeError
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import ClassFinder
 from eventpregel.log.codec.decoder import SCALARS, Decoder
@@ -78,7 +78,7 @@ class ValueCodec:
     def _share(self, value: Any) -> Tree:
         """Share a value that is past the limits, but leave a command around it readable."""
         if not any(type(value) is cls for cls in (Command, Interrupt, Overwrite, Send)):
-            return Foreign(value)
+            return SharedObject(value)
         parts = {field.name: getattr(value, field.name) for field in fields(value)}
         tree = self.encode(type(value)(**dict.fromkeys(parts, 0)))
         # An inner command is not opened: it may lead back to this one.
@@ -89,7 +89,7 @@ class ValueCodec:
         try:
             return Encoder(writer_for, None, True).encode(value, 1)
         except Exception:
-            return Foreign(value)
+            return SharedObject(value)
 
     def decode(self, tree: Tree) -> Any:
         """A value that shares nothing mutable with `tree`."""

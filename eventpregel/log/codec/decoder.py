@@ -7,7 +7,7 @@ from operator import call, contains
 from typing import Any, Final, TypeAlias
 
 from eventpregel.core.errors import StoredTypeError
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import ClassFinder
 from eventpregel.log.codec.faults import Misfit, expect
@@ -18,7 +18,7 @@ Maker: TypeAlias = Callable[[], Any]
 """Makes a fresh copy of one value."""
 Inner: TypeAlias = Sequence[tuple[Any, Maker]]
 """The places in a list or dict whose values a shallow copy would share, each with its maker."""
-Press: TypeAlias = Callable[[list[Any]], list[Any]]
+BatchCopier: TypeAlias = Callable[[list[Any]], list[Any]]
 """Makes fresh copies of many values of one shape, each from its own source."""
 
 SCALARS: Final = frozenset({str, int, float, bool, type(None)})
@@ -51,7 +51,7 @@ class Decoder:
             return self.items(tree)
         if kind in SCALARS:
             return tree
-        return expect(Foreign, tree).value
+        return expect(SharedObject, tree).value
 
     def fields(self, tree: Tree) -> dict[str, Any]:
         value: dict[str, Any] = dict.copy(tree)

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Final
 
 from eventpregel.core.errors import LogError
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.core.trees import Tree
 from eventpregel.log.codec import basics
 from eventpregel.log.codec.decoder import Reader
@@ -53,7 +53,9 @@ def _write_error(encoder: Encoder, error: BaseException, depth: int) -> Tree:
     from eventpregel.log.codec import exceptions
 
     # A copy would lose its traceback, so an error is shared where that is allowed.
-    return Foreign(error) if encoder.classes is None else exceptions.write(encoder, error, depth)
+    return (
+        SharedObject(error) if encoder.classes is None else exceptions.write(encoder, error, depth)
+    )
 
 
 def _refuse(encoder: Encoder, value: Any, depth: int) -> Tree:

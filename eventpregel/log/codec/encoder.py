@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from math import isfinite
 from typing import Any, Final, TypeAlias
 
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import ClassFinder
 from eventpregel.log.codec.faults import (
@@ -161,7 +161,7 @@ class Encoder:
             refusal.under(owner, NO_STEP)
             raise
 
-    def typed(self, tag: str, name: str, carried: Foreign, content: Tree) -> dict[str, Tree]:
+    def typed(self, tag: str, name: str, carried: SharedObject, content: Tree) -> dict[str, Tree]:
         """The tree of an instance of the class in `carried`."""
         self.size += 24 + len(name)
         if self.classes is None:
@@ -182,7 +182,7 @@ def whole(writer: Writer) -> Writer:
             return writer(encoder, value, depth)
         except Refusal:
             encoder.size = size
-            return Foreign(value)
+            return SharedObject(value)
         finally:
             encoder.sharing = True
 
@@ -200,6 +200,6 @@ def in_parts(writer: Writer) -> Writer:
             if not encoder.sharing or isinstance(refusal, PastLimit):
                 raise
             encoder.size = size
-            return Foreign(value)
+            return SharedObject(value)
 
     return write

@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Any, Final
 
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import REBUILT
 from eventpregel.log.codec.decoder import Decoder
@@ -53,7 +53,7 @@ def write(encoder: Encoder, error: BaseException, depth: int) -> Tree:
     cls: Any = vars(type(error)).get(REBUILT, type(error))
     tree: dict[str, Tree] = {TAG: "error", "type": name_of(cls), "message": _message_of(error)}
     if encoder.classes is None:
-        return tree | {"error": Foreign(error)}
+        return tree | {"error": SharedObject(error)}
     if depth >= MAX_DEPTH:
         raise too_deep()
     if id(error) in encoder.open_errors:
@@ -138,7 +138,7 @@ def _validation_details(encoder: Encoder, error: Any, depth: int) -> Tree:
 
 def read(decoder: Decoder, tree: Tree) -> BaseException:
     name, message = expect(str, tree["type"]), expect(str, tree["message"])
-    if type(carried := tree.get("error")) is Foreign:
+    if type(carried := tree.get("error")) is SharedObject:
         return carried.value  # type: ignore[no-any-return]
     # An error is served even if some value in it has lost its class.
     decoder = Decoder(decoder.reader_for, decoder.classes, lenient=True)

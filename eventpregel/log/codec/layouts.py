@@ -15,9 +15,9 @@ from typing import Any, Final, TypeAlias
 import attrs
 
 from eventpregel.core.commands import MISSING, Command
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.core.trees import TAG, Tree
-from eventpregel.log.codec.decoder import Decoder, Inner, Maker, Press, call_each, refilled
+from eventpregel.log.codec.decoder import BatchCopier, Decoder, Inner, Maker, call_each, refilled
 from eventpregel.log.codec.encoder import Encoder
 from eventpregel.log.codec.faults import Misfit, Refusal, expect
 from eventpregel.log.codec.registry import name_of
@@ -52,7 +52,7 @@ class Layout:
     """How instances of one dataclass or attrs class are taken apart and put together."""
 
     def __init__(self, cls: Any, defaults: dict[str, Default]) -> None:
-        self.cls, self.carried, self.name = cls, Foreign(cls), name_of(cls)
+        self.cls, self.carried, self.name = cls, SharedObject(cls), name_of(cls)
         self.tag = "command" if issubclass(cls, Command) else "object"
         self.defaults = defaults
         self.order = list(defaults)
@@ -110,7 +110,7 @@ class Layout:
         """`read` for a regular tree, given the makers of its fields."""
         return lambda: self._instance(refilled(tree["v"], inner))
 
-    def press(self, tree: Tree, inner: Inner) -> tuple[Press, Any]:
+    def press(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
         """`maker` for an item of a long list: the press for its shape, and its source."""
         return call_each, self.maker(tree, inner)
 

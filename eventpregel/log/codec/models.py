@@ -12,10 +12,10 @@ from eventpregel.core.trees import TAG, Tree
 from eventpregel.log.codec.classes import ClassFinder
 from eventpregel.log.codec.decoder import (
     EMPTY_MAKERS,
+    BatchCopier,
     Decoder,
     Inner,
     Maker,
-    Press,
     call_each,
     copy_each,
     refilled,
@@ -107,7 +107,7 @@ class ModelLayout(Layout):
             refilled(fields, inner), given, {} if self.allows_extra else None, None
         )
 
-    def press(self, tree: Tree, inner: Inner) -> tuple[Press, Any]:
+    def press(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
         given = tuple(tree["given"])
         dicts = tuple(name for name, make in inner if make is EMPTY_MAKERS[dict])
         lists = tuple(name for name, make in inner if make is EMPTY_MAKERS[list])
@@ -116,7 +116,7 @@ class ModelLayout(Layout):
         return self._press_for(given, call_each, (), ()), partial(refilled, tree["v"], inner)
 
     def _models(
-        self, given: Names, states_of: Press, dicts: Names, lists: Names, sources: list[Any]
+        self, given: Names, states_of: BatchCopier, dicts: Names, lists: Names, sources: list[Any]
     ) -> list[Any]:
         """`_model` for many at once, a column at a time, which takes half as long."""
         states = states_of(sources)

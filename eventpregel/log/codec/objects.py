@@ -5,7 +5,7 @@ from enum import Enum, Flag
 from typing import Any, Final
 
 from eventpregel.core.commands import Command
-from eventpregel.core.foreign import Foreign
+from eventpregel.core.foreign import SharedObject
 from eventpregel.core.trees import Tree
 from eventpregel.log.codec.decoder import Decoder, Reader
 from eventpregel.log.codec.encoder import Encoder, Writer
@@ -45,7 +45,7 @@ def converter_of(cls: type) -> Registration | None:
 
 
 def custom_writer(cls: type, converter: Registration) -> Writer:
-    carried = Foreign(cls)
+    carried = SharedObject(cls)
     encode: Any = converter.encode
 
     def write(encoder: Encoder, value: Any, depth: int) -> Tree:
@@ -78,7 +78,7 @@ def _or_misfit(function: Callable[[Any], Any], argument: Any, what: str) -> Any:
 
 
 def enum_writer(cls: type[Enum]) -> Writer:
-    carried, name = Foreign(cls), name_of(cls)
+    carried, name = SharedObject(cls), name_of(cls)
 
     def write(encoder: Encoder, member: Enum, depth: int) -> Tree:
         if not isinstance(member, Flag) and cls.__members__.get(member._name_) is not member:

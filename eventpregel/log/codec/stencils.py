@@ -17,9 +17,9 @@ from eventpregel.log.codec.decoder import (
     EMPTY_MAKERS,
     LONG_LIST,
     SCALARS,
+    BatchCopier,
     Inner,
     Maker,
-    Press,
     call_each,
     copy_each,
     refilled,
@@ -37,7 +37,7 @@ class _Batch(NamedTuple):
 class _Stencil(NamedTuple):
     codec: Codec
     items: list[Tree]
-    batches: dict[Press, _Batch]  # none until the list is read a second time
+    batches: dict[BatchCopier, _Batch]  # none until the list is read a second time
     classes: dict[str, type | None]  # what the names in the items led to
 
     def holds(self, codec: Codec) -> bool:
@@ -46,7 +46,7 @@ class _Stencil(NamedTuple):
             codec.class_named(name) is cls for name, cls in self.classes.items()
         )
 
-    def add(self, position: int, press: Press, source: Any) -> None:
+    def add(self, position: int, press: BatchCopier, source: Any) -> None:
         if (batch := self.batches.get(press)) is None:
             batch = self.batches[press] = _Batch([], [])
         batch.positions.append(position)
@@ -61,7 +61,7 @@ class _Stencil(NamedTuple):
         return values
 
 
-class Stencils:
+class CopyPlans:
     """For each graph and key, the stencil of the list last read there. Any thread may use them."""
 
     def __init__(self) -> None:
@@ -80,9 +80,9 @@ class Stencils:
         self._last[graph, key] = stencil or _Stencil(codec, tree, {}, {})
         return stencil or codec.decode(tree)
 
-    def within(self, graph: str, values: Mapping[str, Tree]) -> "Stencils":
+    def within(self, graph: str, values: Mapping[str, Tree]) -> "CopyPlans":
         """Those that keep nothing alive which this state does not."""
-        kept = Stencils()
+        kept = CopyPlans()
         for (its_graph, key), stencil in self._last.copy().items():
             now = values.get(key) if its_graph == graph else None
             if type(now) is list and _starts_with(now, stencil.items):
@@ -121,7 +121,7 @@ def _follow(last: _Stencil, items: list[Tree]) -> _Stencil | None:
     return new
 
 
-def _press(tree: Tree, stencil: _Stencil) -> tuple[Press, Any]:
+def _press(tree: Tree, stencil: _Stencil) -> tuple[BatchCopier, Any]:
     if layout := _regular_layout(tree, stencil):
         return layout.press(tree, _inner_makers(tree["v"], stencil))
     if type(tree) is dict and TAG not in tree and SCALARS.issuperset(map(type, tree.values())):

@@ -9,7 +9,7 @@ import orjson
 
 from eventpregel.log.codec import ValueCodec
 from eventpregel.log.database import WRITE, Execute
-from eventpregel.log.eventlog import EventLog, ledger_of
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.stores.base import BaseStore, Item, Namespace
 
 _PAGE: Final = 200
@@ -40,7 +40,7 @@ class LogStore(BaseStore):
         self._refuse(unsupported)
         if not isinstance(log, EventLog):
             raise TypeError(f"LogStore takes an EventLog, not {type(log).__name__}.")
-        self._database = ledger_of(log).database
+        self._database = repository_of(log).database
         self._codec = ValueCodec()
         self._has_table = False  # The first write makes it, so that a read-only log can be read.
 
