@@ -6,6 +6,7 @@ Everything public is imported from here. The subpackages are private, and may ch
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from eventpregel.codec import StoredError, StoredObject, register_type
 from eventpregel.core.channels import (
     AnyValue,
     BaseChannel,
@@ -47,20 +48,20 @@ from eventpregel.graph.messages import REMOVE_ALL_MESSAGES, MessagesState, add_m
 from eventpregel.graph.pregel import NodeBuilder, Pregel
 from eventpregel.graph.recovery import Recovery
 from eventpregel.graph.schemas import IsLastStep, RemainingSteps
-from eventpregel.log.codec import StoredError, StoredObject, register_type
 from eventpregel.log.event import Event
 from eventpregel.log.eventlog import EventLog
 from eventpregel.replay.report import Divergence, ReplayReport
-from eventpregel.runtime.caching import InMemoryCache
-from eventpregel.runtime.edits import StateUpdate
-from eventpregel.runtime.effects import effect, idempotency_key
-from eventpregel.runtime.forks import WhatIf
-from eventpregel.runtime.futures import task
-from eventpregel.runtime.interrupts import interrupt
-from eventpregel.runtime.options import Durability
+from eventpregel.runtime.calls.builtins import now, random, uuid4
+from eventpregel.runtime.calls.cache import InMemoryCache
+from eventpregel.runtime.calls.effects import effect, idempotency_key
+from eventpregel.runtime.calls.interrupts import interrupt
+from eventpregel.runtime.calls.tasks import task
+from eventpregel.runtime.control_flow import GraphBubbleUp, GraphInterrupt, ParentCommand
+from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
-from eventpregel.runtime.recorded import now, random, uuid4
-from eventpregel.runtime.scope import (
+from eventpregel.runtime.recording.forks import WhatIf
+from eventpregel.runtime.state.options import Durability
+from eventpregel.runtime.state.scope import (
     NodeError,
     Runtime,
     StreamWriter,
@@ -69,9 +70,8 @@ from eventpregel.runtime.scope import (
     get_store,
     get_stream_writer,
 )
-from eventpregel.runtime.signals import GraphBubbleUp, GraphInterrupt, ParentCommand
-from eventpregel.runtime.streams import StreamMode
-from eventpregel.runtime.views import PregelTask, StateSnapshot
+from eventpregel.runtime.state.streams import StreamMode
+from eventpregel.runtime.views.snapshots import PregelTask, StateSnapshot
 
 if TYPE_CHECKING:
     from eventpregel.audit import Explanation, StateDiff, ThreadStatus, diff, status, why
@@ -87,6 +87,7 @@ if TYPE_CHECKING:
     from eventpregel.integrations.langchain.tools import tools_condition as tools_condition
     from eventpregel.integrations.langgraph_import import ImportReport, import_langgraph
     from eventpregel.integrations.ray import RayExecutor as RayExecutor
+    from eventpregel.log.admin.verify import Verification
     from eventpregel.log.stores import (
         BaseStore,
         InMemoryStore,
@@ -94,7 +95,6 @@ if TYPE_CHECKING:
         Item,
         LogStore,
     )
-    from eventpregel.log.verify import Verification
 
 # CachedProjection on first use: they are slow to import, or need an optional extra.
 _LAZY = {

@@ -14,9 +14,9 @@ from eventpregel.core.errors import EventPregelError, did_you_mean
 from eventpregel.core.projection import Projection, Trigger
 from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
-from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name
+from eventpregel.log.repository import ThreadRepository
 
 DEPTH: Final = 100
 WIDTH: Final = 200

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import attrs
 
 from eventpregel.audit.text import Paint, Role, unpainted
-from eventpregel.core.deltas import same
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.deltas import same
+from eventpregel.core.values.trees import Tree
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name

@@ -13,7 +13,7 @@ import attrs
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.projection import Frame, Projection, Trigger
-from eventpregel.core.trees import TAG
+from eventpregel.core.values.trees import TAG
 from eventpregel.log.event import resolve
 
 

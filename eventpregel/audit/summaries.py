@@ -7,7 +7,7 @@ from typing import Any, Final, TypeAlias, assert_never
 from eventpregel.audit.text import clip
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
-from eventpregel.core.trees import TAG, Tree
+from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.plain import brief, plain, printable
 
 Fields: TypeAlias = Mapping[str, Any]

@@ -10,9 +10,9 @@ from eventpregel.core.events import Branched, RunEnded
 from eventpregel.core.projection import Frame, Projection
 from eventpregel.log.chain import source_of
 from eventpregel.log.eventlog import EventLog, project, repository_of
-from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import brief, plain, printable
 from eventpregel.log.records import parse, thread_name
+from eventpregel.log.repository import ThreadRepository
 
 Standing: TypeAlias = Literal["done", "paused", "failed", "cancelled", "running", "crashed"]
 

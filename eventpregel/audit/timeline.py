@@ -10,11 +10,11 @@ import attrs
 from eventpregel.audit.summaries import actor_of, summary
 from eventpregel.audit.text import path
 from eventpregel.core import events as ev
-from eventpregel.core.trees import Codec, Tree
+from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.log.database import Progress, Row
 from eventpregel.log.event import Event, resolve
-from eventpregel.log.ledger import CachedProjection, ThreadRepository
 from eventpregel.log.plain import plain
+from eventpregel.log.repository import CachedProjection, ThreadRepository
 
 _ENVELOPE: Final = ("thread", "offset", "kind", "at", "hash", "actor")
 _PLAIN: Final = cast(Codec, SimpleNamespace(decode=plain, decode_error=plain))

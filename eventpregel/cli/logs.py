@@ -52,7 +52,7 @@ def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[s
 
 
 def load(log: EventLog, export: str, *, force: bool = False) -> list[str]:
-    from eventpregel.log.export import load
+    from eventpregel.log.admin.export import load
 
     total = (lambda: _count_lines(export)) if os.path.isfile(export) else None
     with progress(f"Reading {os.path.basename(export)}", total) as advance:

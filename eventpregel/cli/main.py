@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import click
 
-from eventpregel.cli import demo, forking, keeping, looking, reading, replaying, running
+from eventpregel.cli import admin, demo, forking, reading, replaying, running, visualize
 from eventpregel.cli.failures import Exit, Failure, failure_of, fit_to_show
 from eventpregel.cli.terminal import note, prepare_streams, stop_printing
 from eventpregel.core.errors import EventPregelError
@@ -20,16 +20,16 @@ SECTIONS: Final = {
         reading.state,
         reading.diff,
         reading.why,
-        looking.view,
-        looking.draw_,
+        visualize.view,
+        visualize.draw_,
     ],
     "Check and move it": [
-        keeping.verify,
-        keeping.seal,
-        keeping.export,
-        keeping.import_,
-        keeping.import_langgraph,
-        keeping.delete,
+        admin.verify,
+        admin.seal,
+        admin.export,
+        admin.import_,
+        admin.import_langgraph,
+        admin.delete,
     ],
     "Run a graph on it": [
         running.run,

@@ -17,17 +17,17 @@ from eventpregel.audit.threads import Standing
 from eventpregel.audit.timeline import Filter, Timeline
 from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure
+from eventpregel.cli.formatting import STANDINGS, UNCUT, EventPrinter, print_state, remarks
 from eventpregel.cli.parameters import command, thread_of, time_of
-from eventpregel.cli.showing import STANDINGS, UNCUT, EventPrinter, print_state, remarks
 from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
+from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.database import DELETIONS
-from eventpregel.log.deletions import fork_points
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.files import is_export
-from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import plain, printable
+from eventpregel.log.repository import ThreadRepository
 
 POLL_SECONDS: Final = 0.2
 _WIDEST_NAME: Final = 40

@@ -10,9 +10,9 @@ from eventpregel.audit.text import counted
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, failure_of, in_a_shell
 from eventpregel.cli.graphs import load_graph, prints_aside
-from eventpregel.cli.looking import write_page
 from eventpregel.cli.parameters import command, thread_of
 from eventpregel.cli.terminal import progress, say_json, tell, tell_lines
+from eventpregel.cli.visualize import write_page
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
 from eventpregel.replay.report import ReplayReport

@@ -14,9 +14,9 @@ from eventpregel.audit.text import Role, counted
 from eventpregel.audit.timeline import Timeline
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, describe, failure_of
+from eventpregel.cli.formatting import STANDINGS, EventPrinter, print_state, remarks
 from eventpregel.cli.graphs import load_graph, needs_loop, on_log, prints_aside
 from eventpregel.cli.parameters import command, given_value
-from eventpregel.cli.showing import STANDINGS, EventPrinter, print_state, remarks
 from eventpregel.cli.terminal import (
     command_line,
     paint,
@@ -32,7 +32,7 @@ from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.plain import plain
-from eventpregel.runtime.options import merge_configs
+from eventpregel.runtime.state.options import merge_configs
 
 F = TypeVar("F", bound=Callable[..., Any])
 

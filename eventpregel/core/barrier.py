@@ -13,7 +13,7 @@ from eventpregel.core.merging import Merged, describe, merge
 from eventpregel.core.planner import take_match
 from eventpregel.core.projection import Frame, PendingUpdate, Task, Trigger
 from eventpregel.core.topology import Topology
-from eventpregel.core.trees import Codec, Tree
+from eventpregel.core.values.trees import Codec, Tree
 
 Check = Callable[[Mapping[str, Tree], Collection[str], Codec], None]
 """Given the values to be and the keys that changed, raises `Rejected` if they are invalid."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, TypeAlias, get_
 
 import attrs
 
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.trees import Tree
 
 # Frozen for the type checker only: enforcing it at run time makes an event three times as dear.
 if TYPE_CHECKING:

@@ -15,7 +15,6 @@ from typing import Any, Final
 
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
-from eventpregel.core.deltas import apply
 from eventpregel.core.packing import slot, unpack, unpack_routes, unpack_writes
 from eventpregel.core.projection import (
     Checkpoint,
@@ -29,7 +28,8 @@ from eventpregel.core.projection import (
     Task,
     Trigger,
 )
-from eventpregel.core.trees import TAG, Tree
+from eventpregel.core.values.deltas import apply
+from eventpregel.core.values.trees import TAG, Tree
 
 _new = tuple.__new__
 """Makes a named tuple from all its fields, in a third of the time that calling its class takes."""

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from eventpregel.core.commands import MISSING
-from eventpregel.core.deltas import diff, same, weight
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.fold import extended
 from eventpregel.core.ids import minter
 from eventpregel.core.projection import Frame
 from eventpregel.core.topology import MESSAGE_IDS, Topology
-from eventpregel.core.trees import TAG, Codec, Tree
+from eventpregel.core.values.deltas import diff, same, weight
+from eventpregel.core.values.trees import TAG, Codec, Tree
 
 _WORTH_A_REFERENCE = 60
 _CONCATENATE = (operator.add, operator.iadd, operator.concat)

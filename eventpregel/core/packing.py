@@ -10,12 +10,12 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from copy import copy
 from typing import Final
 
-from eventpregel.core.deltas import apply, diff, spelled, weight
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import Route, Write
-from eventpregel.core.lanes import Held, choose, lane_of
 from eventpregel.core.projection import Frame, Task
-from eventpregel.core.trees import TAG, Tree
+from eventpregel.core.values.deltas import apply, diff, spelled, weight
+from eventpregel.core.values.lanes import Held, choose, lane_of
+from eventpregel.core.values.trees import TAG, Tree
 
 WORTH_A_DELTA: Final = 160
 """A lighter value is stored as it is, which reads better and costs little."""

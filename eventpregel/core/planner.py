@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from eventpregel.core.deltas import same
 from eventpregel.core.events import StepPlanned
 from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Frame, Task, Trigger
+from eventpregel.core.values.deltas import same
 
 
 def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | None:

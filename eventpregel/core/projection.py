@@ -6,8 +6,8 @@ from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
 import attrs
 
 from eventpregel.core.events import EditMode, Ending, Outcome, Route, Source, Write
-from eventpregel.core.lanes import Held
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.lanes import Held
+from eventpregel.core.values.trees import Tree
 
 Status: TypeAlias = Ending | Literal["running", "idle"]
 

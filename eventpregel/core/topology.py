@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import attrs
 
 from eventpregel.core.channels import BaseChannel, LastValue, UntrackedValue, needs_every_step
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.trees import Tree
 
 MESSAGE_IDS: ContextVar[Callable[[], str] | None] = ContextVar("message_ids", default=None)
 """Set while a reducer runs, so that one which mints ids does so reproducibly."""

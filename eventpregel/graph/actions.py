@@ -9,9 +9,9 @@ from typing import Any, Final, Literal, get_args, get_origin, get_type_hints
 
 from eventpregel.core.commands import Command
 from eventpregel.graph.bytecode import is_instant
-from eventpregel.runtime.effects import is_async_callable
+from eventpregel.runtime.calls.effects import is_async_callable
 from eventpregel.runtime.program import NodeCallable
-from eventpregel.runtime.scope import NodeError
+from eventpregel.runtime.state.scope import NodeError
 
 _INJECTED: Final = ("config", "runtime", "writer", "store")
 _OUR_TYPES: Final = re.compile("Any|Config|dict|Mapping|Runtime|Callable|Writer|Store")

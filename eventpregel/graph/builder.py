@@ -16,7 +16,7 @@ from eventpregel.graph.compiler import compile_spec
 from eventpregel.graph.running import Checkpointer
 from eventpregel.graph.schemas import Channel, Schema, has_keys, read_schema, same_rule
 from eventpregel.graph.spec import BranchSpec, GraphSpec, NodeSpec, Policies
-from eventpregel.runtime.caching import InMemoryCache
+from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.policies import (
     CachePolicy,
     Retries,

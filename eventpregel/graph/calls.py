@@ -11,12 +11,12 @@ from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.schemas import has_keys
 from eventpregel.log.eventlog import EventLog
-from eventpregel.runtime.forks import WhatIf
-from eventpregel.runtime.launch import Result
-from eventpregel.runtime.options import Durability
+from eventpregel.runtime.execution.lifecycle import Result
 from eventpregel.runtime.program import InputSpec, Program
-from eventpregel.runtime.reading import finish, shape
-from eventpregel.runtime.streams import INTERRUPT, Listener, StreamMode, typed
+from eventpregel.runtime.recording.forks import WhatIf
+from eventpregel.runtime.state.inputs import finish, shape
+from eventpregel.runtime.state.options import Durability
+from eventpregel.runtime.state.streams import INTERRUPT, Listener, StreamMode, typed
 
 T = TypeVar("T", default=Any)
 

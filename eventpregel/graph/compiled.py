@@ -20,8 +20,8 @@ from eventpregel.graph.subgraphs import family, graphs_in
 from eventpregel.graph.threads import ThreadAccess
 from eventpregel.log.eventlog import repository_of
 from eventpregel.replay.report import ReplayReport
-from eventpregel.runtime.flow import Flow, adrive, current_task, drive
-from eventpregel.runtime.scope import Config
+from eventpregel.runtime.drivers.flows import Flow, adrive, current_task, drive
+from eventpregel.runtime.state.scope import Config
 
 T = TypeVar("T")
 

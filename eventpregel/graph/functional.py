@@ -13,7 +13,7 @@ from eventpregel.graph.actions import hints_of, name_of, to_action
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.running import Checkpointer
-from eventpregel.runtime.caching import InMemoryCache
+from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.policies import (
     CachePolicy,
     Retries,
@@ -22,7 +22,7 @@ from eventpregel.runtime.policies import (
     timeout_policy,
 )
 from eventpregel.runtime.program import InputSpec, Items, Node, Program
-from eventpregel.runtime.run import PREVIOUS
+from eventpregel.runtime.state.run import PREVIOUS
 
 R = TypeVar("R", default=Any)
 S = TypeVar("S", default=Any)

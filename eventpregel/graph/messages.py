@@ -9,11 +9,11 @@ from typing import Annotated, Any, Final, Literal, TypeAlias, TypedDict
 from eventpregel.core.commands import MISSING, START
 from eventpregel.core.ids import minter, new_seed
 from eventpregel.core.topology import MESSAGE_IDS
-from eventpregel.core.trees import TAG, Tree
+from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.graph.arguments import refuse
-from eventpregel.runtime.effects import recording_scope
-from eventpregel.runtime.messages import field, is_removal
-from eventpregel.runtime.scope import CURRENT
+from eventpregel.runtime.calls.effects import recording_scope
+from eventpregel.runtime.state.scope import CURRENT
+from eventpregel.runtime.views.messages import field, is_removal
 
 REMOVE_ALL_MESSAGES: Final = "__remove_all__"
 

@@ -16,7 +16,7 @@ from eventpregel.graph.compiler import tree_reducers
 from eventpregel.graph.running import Checkpointer
 from eventpregel.graph.schemas import items_of
 from eventpregel.graph.validation import check_name
-from eventpregel.runtime.caching import InMemoryCache
+from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.policies import (
     CachePolicy,
     Retries,
@@ -35,7 +35,7 @@ from eventpregel.runtime.program import (
     NodeCallable,
     Program,
 )
-from eventpregel.runtime.streams import StreamMode
+from eventpregel.runtime.state.streams import StreamMode
 
 Keys = str | Sequence[str]
 

@@ -10,12 +10,12 @@ import attrs
 from eventpregel.core.errors import EventPregelError, GraphChangedError, ThreadBusyError
 from eventpregel.core.events import RunEnded, RunStarted
 from eventpregel.core.projection import Projection
-from eventpregel.log.deletions import fork_points
-from eventpregel.log.ledger import ThreadRepository
-from eventpregel.runtime.crew import DEFAULT_THREADS
-from eventpregel.runtime.launch import Result, launch
-from eventpregel.runtime.options import Options, merge_configs
+from eventpregel.log.admin.deletions import fork_points
+from eventpregel.log.repository import ThreadRepository
+from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS
+from eventpregel.runtime.execution.lifecycle import Result, launch
 from eventpregel.runtime.program import UNNAMED, Program
+from eventpregel.runtime.state.options import Options, merge_configs
 
 
 @attrs.frozen

@@ -15,9 +15,9 @@ from eventpregel.log.files import is_export
 from eventpregel.log.records import thread_name
 from eventpregel.replay.replayer import Replayer
 from eventpregel.replay.report import ReplayReport
-from eventpregel.runtime.flow import Flow
-from eventpregel.runtime.options import Options
+from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.program import Program
+from eventpregel.runtime.state.options import Options
 
 
 @contextmanager

@@ -18,16 +18,16 @@ from eventpregel.graph.arguments import refuse
 from eventpregel.graph.calls import CallArguments
 from eventpregel.log.eventlog import EventLog
 from eventpregel.runtime import bridge
-from eventpregel.runtime.caching import InMemoryCache
-from eventpregel.runtime.crew import DEFAULT_THREADS, ThreadScheduler
-from eventpregel.runtime.flow import Flow, adrive, aiterate, drive, iterate
-from eventpregel.runtime.launch import launch
-from eventpregel.runtime.options import Options, merge_configs
+from eventpregel.runtime.calls.cache import InMemoryCache
+from eventpregel.runtime.calls.store import recorded
+from eventpregel.runtime.drivers.flows import Flow, adrive, aiterate, drive, iterate
+from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS, ThreadScheduler
+from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.policies import seconds
 from eventpregel.runtime.program import Executor, Program
-from eventpregel.runtime.scope import SCOPE_KEY, Config, Scope, enclosing
-from eventpregel.runtime.stores import recorded
-from eventpregel.runtime.streams import StreamMode
+from eventpregel.runtime.state.options import Options, merge_configs
+from eventpregel.runtime.state.scope import SCOPE_KEY, Config, Scope, enclosing
+from eventpregel.runtime.state.streams import StreamMode
 
 Checkpointer: TypeAlias = EventLog | bool | None
 Configs: TypeAlias = Config | Sequence[Config] | None
@@ -260,7 +260,7 @@ class Runner:
 def refuse_in_experiment(config: Config | None, action: str) -> None:
     """Another thread is no part of the experiment, so what is done to it would be real."""
     if (scope := enclosing(config)) is not None and scope.is_isolated:
-        from eventpregel.runtime.isolation import refuse
+        from eventpregel.runtime.calls.isolation import refuse
 
         refuse(scope, action)
 

@@ -12,7 +12,7 @@ from eventpregel.core.barrier import Check, Rejected
 from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from eventpregel.core.commands import Interrupt, Overwrite, Send
 from eventpregel.core.errors import InvalidUpdateError
-from eventpregel.core.trees import TAG, Codec, Tree
+from eventpregel.core.values.trees import TAG, Codec, Tree
 from eventpregel.runtime.program import InputSpec, Items
 
 ROOT: Final = "__root__"

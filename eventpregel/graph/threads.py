@@ -14,14 +14,14 @@ from eventpregel.core.projection import Projection
 from eventpregel.graph.running import Runner, refuse_in_experiment
 from eventpregel.graph.subgraphs import locate
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.runtime.edits import StateUpdate, edit
-from eventpregel.runtime.flow import Flow, adrive, drive
-from eventpregel.runtime.history import History
-from eventpregel.runtime.options import Options, merge_configs
+from eventpregel.runtime.calls.store import recorded
+from eventpregel.runtime.drivers.flows import Flow, adrive, drive
+from eventpregel.runtime.execution.update_state import StateUpdate, edit
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.scope import Config
-from eventpregel.runtime.stores import recorded
-from eventpregel.runtime.views import StateSnapshot
+from eventpregel.runtime.state.options import Options, merge_configs
+from eventpregel.runtime.state.scope import Config
+from eventpregel.runtime.views.history import History
+from eventpregel.runtime.views.snapshots import StateSnapshot
 
 
 class ThreadAccess(Runner):

@@ -13,7 +13,7 @@ from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
 from eventpregel.replay.report import ReplayReport
-from eventpregel.runtime.flow import current_task
+from eventpregel.runtime.drivers.flows import current_task
 
 _OPTION = "--eventpregel-record"
 _THREAD = "recording"

@@ -11,7 +11,7 @@ from eventpregel.core.events import Body, Branched, RunEnded, StepPlanned, Versi
 from eventpregel.core.projection import Declaration, Frame, Projection, Question, Task
 from eventpregel.log.chain import damaged
 from eventpregel.log.database import Row
-from eventpregel.log.ledger import Segment, ThreadRepository
+from eventpregel.log.repository import Segment, ThreadRepository
 
 _NOT_CHECKPOINTS = ("command", "partial")
 

@@ -20,7 +20,7 @@ def connect(
     where = ":memory:" if location is None else os.fsdecode(location)
     if where.startswith(("postgresql://", "postgres://")):
         try:
-            from eventpregel.log.postgres import PostgresDatabase
+            from eventpregel.log.postgres.database import PostgresDatabase
         except ImportError as error:
             raise LogError(
                 'A log on PostgreSQL needs psycopg. Run: pip install "eventpregel[postgres]"'
@@ -34,7 +34,7 @@ def connect(
             f"Cannot open a log at this {url[1]}: URL. Give the path of a SQLite file, or a string"
             " that starts with postgresql://."
         )
-    from eventpregel.log.sqlite_open import open_file, open_memory
+    from eventpregel.log.sqlite.opening import open_file, open_memory
 
     if where == ":memory:":
         return open_memory(timeout=timeout, readonly=readonly)

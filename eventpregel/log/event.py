@@ -8,7 +8,7 @@ import attrs
 from eventpregel.core import events as ev
 from eventpregel.core.packing import last_in, slot
 from eventpregel.core.projection import Projection, Task
-from eventpregel.core.trees import Codec, Tree
+from eventpregel.core.values.trees import Codec, Tree
 
 Decode = Callable[[Tree], Any]
 

@@ -6,25 +6,25 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from eventpregel.codec import ValueCodec
 from eventpregel.core.errors import LogError, UnknownOffsetError
 from eventpregel.core.events import Branched, EffectFinished
 from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import Projection
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.trees import Tree
 from eventpregel.log.chain import GENESIS, link, now
-from eventpregel.log.codec import ValueCodec
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, WRITE, Batch
 from eventpregel.log.event import Event, view
 from eventpregel.log.files import Path
-from eventpregel.log.ledger import ThreadRepository, snapshot_faults
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.records import serialise, thread_name
+from eventpregel.log.repository import ThreadRepository, snapshot_faults
 from eventpregel.log.writer import LogWriter
 
 if TYPE_CHECKING:
-    from eventpregel.log.verify import Verification
+    from eventpregel.log.admin.verify import Verification
 
 
 class EventLog:
@@ -163,7 +163,7 @@ class EventLog:
 
     def verify(self, thread: object = None, *, seal: Path | None = None) -> "Verification":
         """Check the hash chain and snapshots of every thread, or of one; and a seal, if given."""
-        from eventpregel.log.verify import verify
+        from eventpregel.log.admin.verify import verify
 
         name = None if thread is None else thread_name(thread)
         faults = partial(snapshot_faults, self._repository)
@@ -171,13 +171,13 @@ class EventLog:
 
     def seal(self, path: Path) -> None:
         """Write every thread's head to a small file, to keep elsewhere for `verify(seal=...)`."""
-        from eventpregel.log.verify import seal
+        from eventpregel.log.admin.verify import seal
 
         seal(self._repository.database, path)
 
     def export(self, thread: object, path: Path) -> int:
         """Write the thread, with its ancestry if it is a fork, as JSON Lines. Returns the count."""
-        from eventpregel.log.export import export
+        from eventpregel.log.admin.export import export
 
         return export(
             self._repository.database, self._repository.locate(thread_name(thread))[0], path
@@ -189,7 +189,7 @@ class EventLog:
         It adds no events under the name of a thread that was erased here, unless given `force`.
         """
         sys.audit(WRITE, "imports into a log")
-        from eventpregel.log.export import load
+        from eventpregel.log.admin.export import load
 
         return load(self._repository.database, path, force=force)
 
@@ -205,7 +205,7 @@ class EventLog:
 
         The record of the deletion keeps the name, `actor` and `reason` for good.
         """
-        from eventpregel.log.erase import delete_thread
+        from eventpregel.log.admin.erase import delete_thread
 
         sys.audit(WRITE, "deletes a thread")
         database, name = self._repository.database, thread_name(thread)

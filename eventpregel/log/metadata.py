@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from eventpregel.core.errors import GraphWarning, UnstorableValueError
-from eventpregel.core.secrets import hide_credentials
-from eventpregel.core.trees import Codec, Tree
+from eventpregel.core.values.secrets import hide_credentials
+from eventpregel.core.values.trees import Codec, Tree
 
 
 def encode_metadata(metadata: Mapping[str, Any] | None, codec: Codec) -> dict[str, Tree]:

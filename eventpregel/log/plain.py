@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, Final
 
-from eventpregel.core.trees import TAG, Tree
+from eventpregel.core.values.trees import TAG, Tree
 
 _HARMLESS: Final = "\xa0\u200d"  # a space that does not break, and the joiner inside emoji
 _PAIRS: Final = ("dict", "counter", "ordereddict", "defaultdict")

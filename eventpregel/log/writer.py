@@ -4,20 +4,20 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Literal
 
+from eventpregel.codec.copy_plans import CopyPlans
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import RULES, fold
 from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Projection
-from eventpregel.core.secrets import Secrets
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.secrets import Secrets
+from eventpregel.core.values.trees import Tree
 from eventpregel.log import snapshots
 from eventpregel.log.chain import link, now
-from eventpregel.log.codec.stencils import CopyPlans
 from eventpregel.log.database import Batch, Row, Snapshot
-from eventpregel.log.ledger import ROW_OVERHEAD, CachedProjection, Segment, ThreadRepository
 from eventpregel.log.records import serialise
+from eventpregel.log.repository import ROW_OVERHEAD, CachedProjection, Segment, ThreadRepository
 
 if TYPE_CHECKING:
     from eventpregel.log.committer import Ticket

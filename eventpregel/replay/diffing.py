@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Final
 
 from eventpregel.core.commands import MISSING
-from eventpregel.core.deltas import same
-from eventpregel.core.digest import canonical
-from eventpregel.core.trees import TAG, Tree
+from eventpregel.core.values.deltas import same
+from eventpregel.core.values.digest import canonical
+from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.plain import brief, printable
 
 _WIDTH: Final = 160

@@ -3,23 +3,29 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING, NoReturn
 
-from eventpregel.core.call_matcher import differences
-from eventpregel.core.calls import Call, Evidence, Serve, decide
+from eventpregel.core.calls.decision import Call, Evidence, Serve, decide
+from eventpregel.core.calls.matcher import differences
 from eventpregel.core.commands import MISSING
 from eventpregel.core.events import Body
 from eventpregel.core.projection import EffectRecord, Task
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.trees import Tree
 from eventpregel.log.writer import Writer
 from eventpregel.replay.diffing import alike, without
-from eventpregel.replay.script import EventPosition
-from eventpregel.runtime.calls import Answer, CallOutcome, Position, RecordedResult, StartedCall
-from eventpregel.runtime.flow import Flow, Sleep, current_task
-from eventpregel.runtime.recorder import CallRecorder
-from eventpregel.runtime.signals import Paused, Unrecorded
+from eventpregel.replay.plan import EventPosition
+from eventpregel.runtime.control_flow import Paused, Unrecorded
+from eventpregel.runtime.drivers.flows import Flow, Sleep, current_task
+from eventpregel.runtime.recording.protocol import (
+    Answer,
+    CallOutcome,
+    Position,
+    RecordedResult,
+    StartedCall,
+)
+from eventpregel.runtime.recording.recorder import CallRecorder
 
 if TYPE_CHECKING:
-    from eventpregel.replay.verdict import Comparison
-    from eventpregel.runtime.run import Run
+    from eventpregel.replay.comparison import Comparison
+    from eventpregel.runtime.state.run import Run
 
 _PATIENCE = 60.0
 """Seconds to wait for a node to cancel a call that it cancelled in the recording."""

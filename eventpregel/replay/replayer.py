@@ -14,30 +14,30 @@ from eventpregel.core.errors import StoredTypeError
 from eventpregel.core.fold import fold, writes_by_key
 from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
-from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import class_name
+from eventpregel.log.repository import ThreadRepository
+from eventpregel.replay.comparison import Comparison
+from eventpregel.replay.plan import Check, ReplayPlan
 from eventpregel.replay.recorder import NoWriter, ReplayRecorder
 from eventpregel.replay.report import Divergence, ReplayReport
-from eventpregel.replay.script import Check, ReplayPlan
-from eventpregel.replay.verdict import Comparison
 from eventpregel.runtime import bridge
-from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.flow import Flow
-from eventpregel.runtime.launch import (
+from eventpregel.runtime.control_flow import Abort, Paused, Unrecorded
+from eventpregel.runtime.drivers.flows import Flow
+from eventpregel.runtime.execution.lifecycle import (
     Result,
     call_unlogged_subgraph,
     child_input,
     finished_call,
     new_scheduler,
 )
-from eventpregel.runtime.options import Options, merge_configs
-from eventpregel.runtime.outputs import Output
-from eventpregel.runtime.overlay import UntrackedValues
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.run import Run, Session
-from eventpregel.runtime.scope import CURRENT, Scope
-from eventpregel.runtime.signals import Abort, Paused, Unrecorded
-from eventpregel.runtime.subgraph_calls import ChildCall
+from eventpregel.runtime.recording.subgraph_matcher import ChildCall
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.options import Options, merge_configs
+from eventpregel.runtime.state.run import Run, Session
+from eventpregel.runtime.state.scope import CURRENT, Scope
+from eventpregel.runtime.state.untracked import UntrackedValues
+from eventpregel.runtime.state.writes import Output
 
 
 @attrs.define

@@ -7,10 +7,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from eventpregel.runtime.scope import Config, Observer
+from eventpregel.runtime.state.scope import Config, Observer
 
 if TYPE_CHECKING:
-    from eventpregel.runtime.run import Run
+    from eventpregel.runtime.state.run import Run
 
 _PACKAGE = "eventpregel.integrations.langchain"
 _CHAT_MODELS = "langchain_core.language_models.chat_models"

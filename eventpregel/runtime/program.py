@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any, Final, Protocol
 import attrs
 import orjson
 
+from eventpregel.codec import ValueCodec
 from eventpregel.core.barrier import Barrier, Check
 from eventpregel.core.commands import MISSING
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.merging import state_of
 from eventpregel.core.topology import Topology
-from eventpregel.core.trees import TAG, Codec, Tree
-from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.flow import Flow
+from eventpregel.core.values.trees import TAG, Codec, Tree
+from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.origins import Identity, identity_of
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
 
 if TYPE_CHECKING:
-    from eventpregel.runtime.attempt import Attempt
+    from eventpregel.runtime.state.attempt import Attempt
 
 UNNAMED: Final = "graph"
 

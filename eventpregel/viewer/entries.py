@@ -10,7 +10,7 @@ import attrs
 
 from eventpregel.core import events as ev
 from eventpregel.core.projection import Frame, Projection
-from eventpregel.core.trees import TAG, Tree
+from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.event import resolve
 from eventpregel.log.eventlog import shown
 from eventpregel.viewer.links import is_fresh, links

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import orjson
 
-from eventpregel.core.deltas import Op, diff
 from eventpregel.core.packing import WORTH_A_DELTA
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.deltas import Op, diff
+from eventpregel.core.values.trees import Tree
 
 
 class Held(NamedTuple):

@@ -15,7 +15,7 @@ from langchain_core.tracers.context import collect_runs
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 
 from eventpregel import END, TimeoutPolicy, ToolNode, get_runtime
-from eventpregel.runtime.scope import CURRENT
+from eventpregel.runtime.state.scope import CURRENT
 from tests.agents.fakes import AsyncParrot, Parrot, talker
 from tests.agents.support import T, assert_replays, invoke, line, stream
 

@@ -11,10 +11,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import pytest
 
 import eventpregel as ep
-from eventpregel.log import byte_locks
+from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Batch
-from eventpregel.log.verify import verify
+from eventpregel.log.sqlite import byte_locks
 from tests.faults.support import PATIENCE, ROOT, T, chain, marker
 from tests.storage.support import chained, grow
 
@@ -28,7 +28,7 @@ connection.close()
 """
 
 _OPEN = """import os, sys
-from eventpregel.log import byte_locks
+from eventpregel.log.sqlite import byte_locks
 from eventpregel.log.connect import connect
 from tests.storage.support import grow
 byte_locks.SURVIVE_CLOSE = {}

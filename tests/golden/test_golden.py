@@ -11,8 +11,8 @@ import attrs
 import pytest
 
 from eventpregel import Command, EventLog, InMemoryStore, why
+from eventpregel.codec import basics, objects, standard
 from eventpregel.core.events import KINDS
-from eventpregel.log.codec import basics, objects, standard
 from eventpregel.viewer import render
 from tests.golden import graphs
 from tests.golden.make import main, on

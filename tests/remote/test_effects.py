@@ -206,7 +206,7 @@ def test_restarts_are_limited_and_the_thread_can_go_on(on_ray, marks):
 def test_losing_the_relay_fails_the_run_and_the_thread_can_go_on(on_ray, marks):
     import ray
 
-    from eventpregel.integrations.ray.relay import Switchboard
+    from eventpregel.integrations.ray.broker import Switchboard
 
     relay, step = Switchboard.current().relay, effect(marks.add, name="step")
 

@@ -23,7 +23,7 @@ def db(request, tmp_path):
 def location(request, tmp_path, monkeypatch):
     """A place where several connections and processes can meet."""
     if "OFD" in request.param:
-        monkeypatch.setattr("eventpregel.log.byte_locks.SURVIVE_CLOSE", False)
+        monkeypatch.setattr("eventpregel.log.sqlite.byte_locks.SURVIVE_CLOSE", False)
     return _location(request, tmp_path)
 
 

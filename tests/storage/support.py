@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import orjson
 import pytest
 
+from eventpregel.log.admin.erase import delete_thread
 from eventpregel.log.chain import GENESIS, link
 from eventpregel.log.database import Batch
-from eventpregel.log.erase import delete_thread
 
 AT = "2026-01-02T03:04:05.678901+00:00"
 

@@ -8,10 +8,10 @@ from contextlib import closing
 import pytest
 
 from eventpregel.core.errors import LogBusyError, LogError
+from eventpregel.log.admin.verify import verify
 from eventpregel.log.committer import Committer
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Batch
-from eventpregel.log.verify import verify
 from tests.storage.support import chained, child, eventually, needs_fork
 
 

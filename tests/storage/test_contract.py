@@ -10,9 +10,9 @@ import pytest
 
 from eventpregel.core.errors import LogBusyError, LogError, ThreadBusyError, UnknownThreadError
 from eventpregel.log import sql
+from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, SNAPSHOTS_KEPT, Batch, Snapshot
-from eventpregel.log.verify import verify
 from tests.storage.support import (
     branch,
     chained,

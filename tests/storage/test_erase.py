@@ -11,13 +11,13 @@ import pytest
 
 from eventpregel import EventLog
 from eventpregel.core.errors import LogError, ThreadBusyError
-from eventpregel.log import sqlite
+from eventpregel.log.admin.erase import delete_thread
+from eventpregel.log.admin.export import export, load
+from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Snapshot
-from eventpregel.log.erase import delete_thread
 from eventpregel.log.eventlog import repository_of
-from eventpregel.log.export import export, load
-from eventpregel.log.verify import verify
+from eventpregel.log.sqlite import database as sqlite
 from tests.storage.support import branch, chained, erase, grow, write
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from eventpregel.core.errors import LogError
+from eventpregel.log.admin.export import export, load
+from eventpregel.log.admin.verify import seal, verify
 from eventpregel.log.connect import connect
-from eventpregel.log.export import export, load
-from eventpregel.log.verify import seal, verify
 from tests.storage.support import branch, chained, erase, grow, tamper, write
 
 DOCUMENT = Path(__file__).parents[2] / "docs" / "storage-format.md"

@@ -10,10 +10,10 @@ from contextlib import closing, suppress
 import pytest
 
 from eventpregel.core.errors import LogError
+from eventpregel.log.admin.erase import delete_thread
+from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Batch
-from eventpregel.log.erase import delete_thread
-from eventpregel.log.verify import verify
 from tests.storage.postgres_server import PASSWORD
 from tests.storage.support import chained, erase, eventually, grow
 

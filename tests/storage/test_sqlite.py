@@ -13,9 +13,9 @@ import pytest
 
 from eventpregel.core.errors import CorruptLogError, LogBusyError, LogError, ThreadBusyError
 from eventpregel.log import sql
+from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Batch
-from eventpregel.log.verify import verify
 from tests.storage.support import branch, chained, child, grow, needs_fork
 
 

@@ -4,8 +4,8 @@ import tracemalloc
 import pytest
 
 from eventpregel.core.errors import LogError, UnknownThreadError
+from eventpregel.log.admin.verify import seal, verify
 from eventpregel.log.database import DELETIONS
-from eventpregel.log.verify import seal, verify
 from tests.storage.support import branch, chained, erase, grow, rewrite, tamper, write
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import orjson
 
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
 
 
 def stored(tree):

@@ -10,9 +10,9 @@ import attrs
 import pydantic
 import pytest
 
+from eventpregel.codec import StoredObject, ValueCodec, register_type
+from eventpregel.codec.registry import default_name
 from eventpregel.core.errors import StoredTypeError, UnstorableValueError
-from eventpregel.log.codec import StoredObject, ValueCodec, register_type
-from eventpregel.log.codec.registry import default_name
 from tests.values.strategies import Colour, Key, Model, Note
 from tests.values.support import round_trip, stored
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eventpregel.core import matching
-from eventpregel.core.deltas import apply, diff, same, weight
+from eventpregel.codec import ValueCodec
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.core.foreign import SharedObject
-from eventpregel.log.codec import ValueCodec
+from eventpregel.core.values import text_diff
+from eventpregel.core.values.deltas import apply, diff, same, weight
+from eventpregel.core.values.shared_objects import SharedObject
 from tests.values.strategies import edited, json_trees, values
 from tests.values.support import stored
 
@@ -123,7 +123,7 @@ def test_unrelated_values_are_replaced_in_one_operation():
 
 
 def test_colliding_keys_do_not_hide_a_change(monkeypatch):
-    monkeypatch.setattr(matching, "_CODE_POINTS", 2)
+    monkeypatch.setattr(text_diff, "_CODE_POINTS", 2)
     check(list(range(50)), list(range(100, 150)))
     check(dict.fromkeys("abcdef", CHAT[0]), dict.fromkeys("abxdcy", CHAT[0]))
 

@@ -4,8 +4,8 @@ from hashlib import sha256
 import pytest
 from hypothesis import given, settings
 
-from eventpregel.core.digest import digest
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
+from eventpregel.core.values.digest import digest
 from tests.values.strategies import values
 from tests.values.support import in_new_process, round_trip
 
@@ -42,8 +42,8 @@ def test_a_value_read_back_has_the_same_digest(value):
 
 def test_the_hash_seed_changes_neither_tree_nor_digest():
     code = """
-from eventpregel.core.digest import digest
-from eventpregel.log.codec import ValueCodec
+from eventpregel.core.values.digest import digest
+from eventpregel.codec import ValueCodec
 tree = ValueCodec().encode([set("abcdef"), {frozenset("xyz"), ("p", 1.5), "q", None, b"r"}])
 print(tree, digest(tree))
 """

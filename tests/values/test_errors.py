@@ -9,8 +9,8 @@ import orjson
 import pydantic
 import pytest
 
+from eventpregel.codec import StoredError, ValueCodec
 from eventpregel.core.errors import CorruptLogError, NodeTimeoutError, UnstorableValueError
-from eventpregel.log.codec import StoredError, ValueCodec
 from tests.values.support import in_new_process, round_trip, stored
 
 
@@ -176,7 +176,7 @@ def test_our_own_errors_are_stored_under_their_public_names():
     assert "eventpregel." not in repr(tree)
     code = """
 import sys, orjson
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
 print(type(ValueCodec().decode_error(orjson.loads(sys.stdin.read()))).__name__)
 """
     assert in_new_process(code, orjson.dumps(tree)) == "NodeTimeoutError"

@@ -2,8 +2,8 @@ import json
 import re
 from pathlib import Path
 
-from eventpregel.core.deltas import apply
-from eventpregel.log.codec import basics, objects, standard
+from eventpregel.codec import basics, objects, standard
+from eventpregel.core.values.deltas import apply
 
 PAGE = (Path(__file__).parents[2] / "docs" / "value-format.md").read_text(encoding="utf-8")
 

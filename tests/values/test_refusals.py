@@ -10,11 +10,11 @@ import numpy as np
 import pydantic
 import pytest
 
+from eventpregel.codec import MAX_DEPTH, ValueCodec
 from eventpregel.core.commands import Command, Overwrite, Send
-from eventpregel.core.deltas import apply, diff, same
-from eventpregel.core.digest import digest
 from eventpregel.core.errors import UnstorableValueError
-from eventpregel.log.codec import MAX_DEPTH, ValueCodec
+from eventpregel.core.values.deltas import apply, diff, same
+from eventpregel.core.values.digest import digest
 from tests.values.strategies import Model, Note, Point, exact
 from tests.values.support import round_trip, stored
 

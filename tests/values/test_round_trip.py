@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eventpregel.codec import ValueCodec
 from eventpregel.core.commands import MISSING, Command, Interrupt, Overwrite, Send
 from eventpregel.core.errors import CorruptLogError, LogError, StoredTypeError
-from eventpregel.log.codec import ValueCodec
 from tests.values.strategies import Colour, Model, Note, Point, edited, exact, json_trees, values
 from tests.values.support import in_new_process, round_trip, stored
 
@@ -60,7 +60,7 @@ def test_any_value_comes_back_exactly(value):
 def test_awkward_values_come_back_in_a_new_process():
     code = """
 import sys, orjson
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
 from tests.values.test_round_trip import Box, awkward, exact
 *found, box = ValueCodec().decode(orjson.loads(sys.stdin.read()))
 assert exact(found) == exact(awkward())
@@ -264,7 +264,7 @@ def test_langchain_messages():
     assert (tree[0]["$"], tree[0]["v"]["id"], tree[0]["v"]["type"]) == ("object", "1", "human")
     code = """
 import sys, orjson
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
 tree = orjson.loads(sys.stdin.read())
 print(type(ValueCodec(mode="read").decode(tree)[2]).__name__)
 assert not {"langchain_core", "pydantic", "numpy"} & set(sys.modules)

@@ -14,9 +14,15 @@ from hypothesis import strategies as st
 from pydantic import AnyUrl, BaseModel, SecretStr
 
 from eventpregel import START, EventLog, StateGraph
-from eventpregel.core.secrets import HIDDEN, Secrets, fingerprint, hide_credentials, is_credential
+from eventpregel.codec import ValueCodec
+from eventpregel.core.values.secrets import (
+    HIDDEN,
+    Secrets,
+    fingerprint,
+    hide_credentials,
+    is_credential,
+)
 from eventpregel.integrations.http import secrets as http
-from eventpregel.log.codec import ValueCodec
 
 KEY = "sk-live-0123456789abcdef"
 codec = ValueCodec()

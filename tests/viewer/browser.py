@@ -2,7 +2,7 @@
 
 import json
 
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
 
 FLAGS = [
     "--disable-gpu",

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Final
 
-from eventpregel.core.deltas import apply, diff
+from eventpregel.core.values.deltas import apply, diff
 from eventpregel.integrations.http.replies import summarise
 
 EVENT_STREAM: Final = "text/event-stream"

@@ -10,12 +10,12 @@ from eventpregel.core.errors import GraphWarning, LogError
 from eventpregel.integrations.http import bodies, requests
 from eventpregel.integrations.http.secrets import HIDDEN, Secrets
 from eventpregel.integrations.http.wire import Body, Wire
-from eventpregel.runtime.calls import CallOutcome, StartedCall
-from eventpregel.runtime.descriptions import Effect
-from eventpregel.runtime.effects import log_result, recording_scope, unrecorded, unwrap
-from eventpregel.runtime.flow import Flow
-from eventpregel.runtime.scope import Scope
-from eventpregel.runtime.traits import mark
+from eventpregel.runtime.calls.descriptions import Effect
+from eventpregel.runtime.calls.effects import log_result, recording_scope, unrecorded, unwrap
+from eventpregel.runtime.calls.traits import mark
+from eventpregel.runtime.drivers.flows import Flow
+from eventpregel.runtime.recording.protocol import CallOutcome, StartedCall
+from eventpregel.runtime.state.scope import Scope
 
 _FRAMING: Final = ("content-encoding", "content-length", "transfer-encoding")
 """These describe bytes on the wire, and the body that the client gets is already decoded."""

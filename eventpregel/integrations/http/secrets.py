@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, AnyStr, Final
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit, urlunsplit
 
-from eventpregel.core import secrets as core
-from eventpregel.core.secrets import HIDDEN, SHORTEST_IN_DATA, is_credential, spellings
+from eventpregel.core.values import secrets as core
+from eventpregel.core.values.secrets import HIDDEN, SHORTEST_IN_DATA, is_credential, spellings
 
 __all__ = ["HIDDEN", "Secrets"]
 

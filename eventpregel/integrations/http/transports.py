@@ -7,7 +7,7 @@ from typing import Any, Final, Self, TypeVar
 from eventpregel.integrations.http.exchange import Settings, send
 from eventpregel.integrations.http.wire import Wire
 from eventpregel.runtime import bridge
-from eventpregel.runtime.flow import Flow, adrive, drive
+from eventpregel.runtime.drivers.flows import Flow, adrive, drive
 
 C = TypeVar("C")
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from eventpregel.runtime.flow import Execute, Flow, adrive, drive
+from eventpregel.runtime.drivers.flows import Execute, Flow, adrive, drive
 
 
 class Body(Protocol):

@@ -10,14 +10,14 @@ from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.runnables.utils import AddableDict
 
+from eventpregel.codec import ValueCodec, register_type
 from eventpregel.core.errors import StoredTypeError, UnstorableValueError
 from eventpregel.integrations.langchain.handlers import Pulse, Tokens
 from eventpregel.integrations.langchain.replies import IN_MODEL
-from eventpregel.log.codec import ValueCodec, register_type
-from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.flow import Execute, Flow, Request, adrive, drive
-from eventpregel.runtime.run import Run
-from eventpregel.runtime.scope import Config, Observer
+from eventpregel.runtime.drivers.flows import Execute, Flow, Request, adrive, drive
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.state.scope import Config, Observer
 
 # What a chain of several branches streams, and so what a node that adds the chunks up may write.
 register_type(AddableDict, encode=dict, decode=AddableDict)

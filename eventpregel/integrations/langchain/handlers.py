@@ -7,8 +7,8 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 
-from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.messages import show
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.views.messages import show
 
 T = TypeVar("T")
 

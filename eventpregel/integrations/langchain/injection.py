@@ -11,8 +11,8 @@ from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from typing_extensions import TypeVar
 
-from eventpregel.runtime.descriptions import Injected
-from eventpregel.runtime.scope import ContextT, ExecutionInfo, StreamWriter
+from eventpregel.runtime.calls.descriptions import Injected
+from eventpregel.runtime.state.scope import ContextT, ExecutionInfo, StreamWriter
 
 StateT = TypeVar("StateT", default=Any)
 

@@ -17,10 +17,10 @@ from langchain_core.runnables.configurable import DynamicRunnable
 
 from eventpregel.integrations.langchain.prompts import calling, describe_call
 from eventpregel.integrations.langchain.replies import IN_MODEL, streamed, whole
-from eventpregel.runtime.descriptions import Effect
-from eventpregel.runtime.effects import recording_scope, unrecorded
-from eventpregel.runtime.flow import Execute, Flow, adrive, aiterate, drive, iterate
-from eventpregel.runtime.scope import CURRENT, Scope, enclosing
+from eventpregel.runtime.calls.descriptions import Effect
+from eventpregel.runtime.calls.effects import recording_scope, unrecorded
+from eventpregel.runtime.drivers.flows import Execute, Flow, adrive, aiterate, drive, iterate
+from eventpregel.runtime.state.scope import CURRENT, Scope, enclosing
 
 M = TypeVar("M", bound=Runnable[Any, Any])
 

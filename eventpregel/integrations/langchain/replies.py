@@ -10,16 +10,16 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, mess
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
-from eventpregel.core.calls import Call
+from eventpregel.core.calls.decision import Call
 from eventpregel.core.errors import LogError
 from eventpregel.core.ids import uuid_text
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.trees import Tree
 from eventpregel.graph.messages import has_made_up_id
-from eventpregel.runtime.calls import CallOutcome, RecordedResult, StartedCall
-from eventpregel.runtime.effects import record, unwrap
-from eventpregel.runtime.flow import Cancelled, Deliver, Execute, Flow, adrive, drive
-from eventpregel.runtime.outputs import encode
-from eventpregel.runtime.scope import CURRENT, Scope
+from eventpregel.runtime.calls.effects import record, unwrap
+from eventpregel.runtime.drivers.flows import Cancelled, Deliver, Execute, Flow, adrive, drive
+from eventpregel.runtime.recording.protocol import CallOutcome, RecordedResult, StartedCall
+from eventpregel.runtime.state.scope import CURRENT, Scope
+from eventpregel.runtime.state.writes import encode
 
 IN_MODEL: ContextVar[bool] = ContextVar("eventpregel_in_model", default=False)
 """True below a recorded call, whose methods call each other and must not be recorded again."""

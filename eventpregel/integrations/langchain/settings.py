@@ -14,7 +14,7 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel
 
-from eventpregel.core.secrets import hide_credentials, is_credential
+from eventpregel.core.values.secrets import hide_credentials, is_credential
 
 # A model's name for its key is often just `token`, so more names count here than in arguments.
 _LIKE_A_SECRET: Final = re.compile(

@@ -10,14 +10,14 @@ from typing import Any
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
 
-from eventpregel.core.calls import TOOL_CALL, Call
+from eventpregel.core.calls.decision import TOOL_CALL, Call
 from eventpregel.core.commands import Command
-from eventpregel.core.digest import digest
 from eventpregel.core.errors import UnstorableValueError, did_you_mean
+from eventpregel.core.values.digest import digest
 from eventpregel.integrations.langchain.injection import Injections
-from eventpregel.runtime.descriptions import Effect, is_closure
-from eventpregel.runtime.scope import Scope
-from eventpregel.runtime.traits import mark
+from eventpregel.runtime.calls.descriptions import Effect, is_closure
+from eventpregel.runtime.calls.traits import mark
+from eventpregel.runtime.state.scope import Scope
 
 
 class ToolRecords:

@@ -16,8 +16,8 @@ from eventpregel.core.commands import Command
 from eventpregel.graph.actions import state_hint
 from eventpregel.graph.messages import REMOVE_ALL_MESSAGES
 from eventpregel.integrations.langchain.injection import Injections, ToolRuntime
-from eventpregel.runtime.flow import Execute, Flow
-from eventpregel.runtime.signals import NOT_THE_NODES_FAULT, GraphBubbleUp, ParentCommand
+from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT, GraphBubbleUp, ParentCommand
+from eventpregel.runtime.drivers.flows import Execute, Flow
 
 _NEVER_FOR_THE_MODEL: Final = (GraphBubbleUp, *NOT_THE_NODES_FAULT)
 

@@ -13,7 +13,8 @@ from langchain_core.runnables.utils import gather_with_concurrency
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langchain_core.tools import tool as make_tool
 
-from eventpregel.core.calls import Call
+from eventpregel.codec import ValueCodec
+from eventpregel.core.calls.decision import Call
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.arguments import refuse
@@ -29,12 +30,11 @@ from eventpregel.integrations.langchain.tool_records import (
     as_last_edited,
 )
 from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
-from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.effects import record, recording_scope
-from eventpregel.runtime.flow import Execute, Flow, adrive, drive
-from eventpregel.runtime.reading import Reader
-from eventpregel.runtime.scope import CURRENT, Runtime, Scope
-from eventpregel.runtime.signals import Paused
+from eventpregel.runtime.calls.effects import record, recording_scope
+from eventpregel.runtime.control_flow import Paused
+from eventpregel.runtime.drivers.flows import Execute, Flow, adrive, drive
+from eventpregel.runtime.state.inputs import Reader
+from eventpregel.runtime.state.scope import CURRENT, Runtime, Scope
 
 __all__ = ["InjectedState", "InjectedStore", "ToolNode", "ToolRuntime", "tools_condition"]
 

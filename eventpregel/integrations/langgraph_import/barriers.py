@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from eventpregel.core.commands import MISSING, START
-from eventpregel.core.deltas import same
 from eventpregel.core.events import Route
 from eventpregel.core.fold import writes_by_key
 from eventpregel.core.merging import Merged, describe
 from eventpregel.core.projection import Frame, Task
+from eventpregel.core.values.deltas import same
 from eventpregel.integrations.langgraph_import.steps import Work
 
 _EMPTY: Final = Merged(MISSING)

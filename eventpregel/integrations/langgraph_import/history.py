@@ -6,10 +6,11 @@ from typing import Any, Final
 
 import attrs
 
+from eventpregel.codec import ValueCodec
 from eventpregel.core.commands import MISSING, Interrupt
 from eventpregel.core.merging import Merged, state_of
 from eventpregel.core.projection import Frame
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.trees import Tree
 from eventpregel.integrations.http.secrets import is_secret
 from eventpregel.integrations.langgraph_import.layout import DELTA_COUNTERS, Layout, target
 from eventpregel.integrations.langgraph_import.reducers import Reducer
@@ -23,7 +24,6 @@ from eventpregel.integrations.langgraph_import.steps import (
     questions_in,
 )
 from eventpregel.integrations.langgraph_import.values import Snapshot, Unpacker
-from eventpregel.log.codec import ValueCodec
 from eventpregel.runtime.program import Program
 
 _ENGINES_METADATA: Final = ("source", "step", "parents", "writes", "thread_id", DELTA_COUNTERS)

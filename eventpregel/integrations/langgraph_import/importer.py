@@ -13,15 +13,15 @@ from eventpregel.core.errors import StoredTypeError, ThreadBusyError, Unstorable
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.projection import IMPORTED
 from eventpregel.graph.subgraphs import program_of
-from eventpregel.integrations.langgraph_import.fitting import check_fit
 from eventpregel.integrations.langgraph_import.source import Source, Uncarried, open_source
+from eventpregel.integrations.langgraph_import.type_check import check_fit
 from eventpregel.log import snapshots
+from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.database import Batch, Progress
-from eventpregel.log.deletions import Deletions
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.ledger import ThreadRepository
 from eventpregel.log.plain import printable
 from eventpregel.log.records import thread_name
+from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.program import Program
 
@@ -152,8 +152,8 @@ def _check_same(source: Source, thread: str, repository: ThreadRepository) -> No
 def _transcribe(
     source: Source, thread: str, writer: LogWriter, program: Program | None
 ) -> list[str]:
+    from eventpregel.integrations.langgraph_import.event_writer import Job, write_thread
     from eventpregel.integrations.langgraph_import.history import History
-    from eventpregel.integrations.langgraph_import.scribe import Job, write_thread
 
     try:
         history = History(source, thread)

@@ -11,7 +11,7 @@ from eventpregel.core.projection import IMPORTED
 from eventpregel.integrations.langgraph_import.source import Uncarried
 from eventpregel.integrations.langgraph_import.values import Snapshot
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.run import PREVIOUS
+from eventpregel.runtime.state.run import PREVIOUS
 
 EDGE: Final = "branch:to:"
 JOIN: Final = "join:"

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from eventpregel.core.calls import HANDLER
-from eventpregel.core.digest import digest
+from eventpregel.core.calls.decision import HANDLER
 from eventpregel.core.events import InterruptAnswered, InterruptRaised
 from eventpregel.core.ids import long_id
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import IMPORTED
-from eventpregel.core.trees import Codec, Tree
+from eventpregel.core.values.digest import digest
+from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.integrations.langgraph_import.steps import Work
 from eventpregel.log.writer import LogWriter
 

@@ -7,7 +7,7 @@ from typing import Any, Final
 from eventpregel.core import channels
 from eventpregel.core.commands import MISSING
 from eventpregel.core.merging import Merged, state_of
-from eventpregel.core.trees import Tree
+from eventpregel.core.values.trees import Tree
 from eventpregel.integrations.langgraph_import.source import Uncarried
 from eventpregel.runtime.program import Program
 

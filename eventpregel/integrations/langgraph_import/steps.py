@@ -9,7 +9,7 @@ from xxhash import xxh3_128_hexdigest
 
 from eventpregel.core.commands import MISSING, START, Interrupt, Overwrite
 from eventpregel.core.events import Route, Write
-from eventpregel.core.trees import Codec, Tree
+from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.integrations.langgraph_import.layout import (
     EDGE,
     JOIN,

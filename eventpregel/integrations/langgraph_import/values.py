@@ -16,10 +16,10 @@ from zoneinfo import ZoneInfo
 
 import ormsgpack
 
+from eventpregel.codec import StoredObject
 from eventpregel.core.commands import MISSING, Command, Interrupt, Overwrite, Send
-from eventpregel.core.trees import TAG
+from eventpregel.core.values.trees import TAG
 from eventpregel.integrations.langgraph_import.source import Blob, Uncarried
-from eventpregel.log.codec import StoredObject
 
 # The codes of the MessagePack extensions.
 _ONE_ARGUMENT, _ARGUMENTS, _KEYWORDS, _METHOD, _PYDANTIC_1, _PYDANTIC, _ARRAY, _SNAPSHOT = range(8)

@@ -12,14 +12,14 @@ from typing import Any, Final
 import ray
 from ray import exceptions
 
-from eventpregel.integrations.ray.desk import DriverService
-from eventpregel.integrations.ray.relay import BrokerClient
-from eventpregel.integrations.ray.shipping import callers
+from eventpregel.integrations.ray.broker import BrokerClient
+from eventpregel.integrations.ray.driver_service import DriverService
+from eventpregel.integrations.ray.job_payload import callers
 from eventpregel.integrations.ray.worker import work
-from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.crew import Slots
-from eventpregel.runtime.flow import call_on
-from eventpregel.runtime.run import Run
+from eventpregel.runtime.drivers.flows import call_on
+from eventpregel.runtime.drivers.scheduler import Slots
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.run import Run
 
 # Ray's own retries are off: it would start the node again without the recorder knowing.
 WORK: Final[Any] = ray.remote(max_retries=0)(work)

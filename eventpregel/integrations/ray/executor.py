@@ -7,13 +7,13 @@ from typing import Any, Final
 
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.subgraphs import program_of
-from eventpregel.integrations.ray import shipping
+from eventpregel.integrations.ray import job_payload
+from eventpregel.integrations.ray.broker import BrokerClient
 from eventpregel.integrations.ray.dispatch import WORK, Dispatch
-from eventpregel.integrations.ray.relay import BrokerClient
-from eventpregel.integrations.ray.wire import WorkerResult, loads
-from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.flow import Cancelled, Flow, Join
+from eventpregel.integrations.ray.serialization import WorkerResult, loads
+from eventpregel.runtime.drivers.flows import Cancelled, Flow, Join
 from eventpregel.runtime.program import Node, NodeCallable
+from eventpregel.runtime.state.attempt import Attempt
 
 _OPTIONS: Final = (
     *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type"),
@@ -53,7 +53,7 @@ class RayExecutor:
                 raise ValueError(
                     f"Ray refuses the options of node {node.name!r}: {error}"
                 ) from None
-            shipping.pack_node(node)
+            job_payload.pack_node(node)
         elif (subgraph := program_of(node.source)) is not None:
             for inner in subgraph.nodes.values():
                 self.check(inner)
@@ -85,7 +85,7 @@ class RayExecutor:
         board = BrokerClient.current()
         prefers_async = run.scheduler.is_async or node.timeout is not None or action.plain is None
         is_async = prefers_async and action.coroutine is not None
-        arguments = shipping.arguments(attempt, is_async=is_async)
+        arguments = job_payload.arguments(attempt, is_async=is_async)
         dispatch = Dispatch(board, attempt, arguments, options, self._max_restarts)
         cancellation = (yield from _see_through(dispatch)) or Cancelled()
         if (outcome := dispatch.outcome.result()) is None:

@@ -8,23 +8,29 @@ from typing import Any, NoReturn
 
 import attrs
 
-from eventpregel.core.calls import Call
-from eventpregel.core.digest import digest
+from eventpregel.codec import ValueCodec
+from eventpregel.core.calls.decision import Call
 from eventpregel.core.errors import StoredTypeError
-from eventpregel.core.foreign import SharedObject
 from eventpregel.core.projection import EffectRecord, Task
-from eventpregel.core.trees import Tree
-from eventpregel.integrations.ray.line import WorkerClient
-from eventpregel.integrations.ray.shipping import portable
-from eventpregel.integrations.ray.wire import Failure, try_dumps
-from eventpregel.log.codec import ValueCodec
-from eventpregel.runtime.activity import Activity
-from eventpregel.runtime.calls import Answer, CallOutcome, Position, RecordedResult, StartedCall
-from eventpregel.runtime.flow import Deliver, Flow, adrive
-from eventpregel.runtime.launch import Result
-from eventpregel.runtime.run import Run
-from eventpregel.runtime.scope import Scope
-from eventpregel.runtime.streams import Listener
+from eventpregel.core.values.digest import digest
+from eventpregel.core.values.shared_objects import SharedObject
+from eventpregel.core.values.trees import Tree
+from eventpregel.integrations.ray.job_payload import portable
+from eventpregel.integrations.ray.serialization import Failure, try_dumps
+from eventpregel.integrations.ray.worker_client import WorkerClient
+from eventpregel.runtime.drivers.flows import Deliver, Flow, adrive
+from eventpregel.runtime.execution.lifecycle import Result
+from eventpregel.runtime.recording.activity import Activity
+from eventpregel.runtime.recording.protocol import (
+    Answer,
+    CallOutcome,
+    Position,
+    RecordedResult,
+    StartedCall,
+)
+from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.state.scope import Scope
+from eventpregel.runtime.state.streams import Listener
 
 
 class RemoteRecorder:

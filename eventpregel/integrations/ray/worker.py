@@ -11,26 +11,26 @@ from contextvars import copy_context
 from functools import cache, partial
 from typing import Any
 
+from eventpregel.codec import register_type
 from eventpregel.core.errors import LogError, NodeTimeoutError
 from eventpregel.core.projection import Projection
 from eventpregel.core.topology import Topology
 from eventpregel.integrations.ray import proxies
-from eventpregel.integrations.ray.line import WorkerClient
-from eventpregel.integrations.ray.shipping import Job, Setting
-from eventpregel.integrations.ray.wire import Failure, WorkerResult, dumps, loads
-from eventpregel.log.codec import register_type
+from eventpregel.integrations.ray.job_payload import Job, Setting
+from eventpregel.integrations.ray.serialization import Failure, WorkerResult, dumps, loads
+from eventpregel.integrations.ray.worker_client import WorkerClient
 from eventpregel.log.writer import Writer
 from eventpregel.runtime import bridge
-from eventpregel.runtime.attempt import Attempt
-from eventpregel.runtime.flow import Execute, Flow, adrive, call_on, drive
-from eventpregel.runtime.launch import new_scheduler
-from eventpregel.runtime.options import Options
+from eventpregel.runtime.calls.store import recorded
+from eventpregel.runtime.control_flow import ParentCommand
+from eventpregel.runtime.drivers.flows import Execute, Flow, adrive, call_on, drive
+from eventpregel.runtime.execution.lifecycle import new_scheduler
 from eventpregel.runtime.program import InputSpec, Node, NodeCallable, Program
-from eventpregel.runtime.reading import present
-from eventpregel.runtime.run import Run, Session
-from eventpregel.runtime.scope import Scope
-from eventpregel.runtime.signals import ParentCommand
-from eventpregel.runtime.stores import recorded
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.inputs import present
+from eventpregel.runtime.state.options import Options
+from eventpregel.runtime.state.run import Run, Session
+from eventpregel.runtime.state.scope import Scope
 
 
 def work(relay: Any, number: int, name: str, job: bytes, *parts: bytes) -> bytes:

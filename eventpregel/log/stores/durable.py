@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import orjson
 
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
 from eventpregel.log.database import WRITE, Execute
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.stores.base import BaseStore, Item, Namespace
@@ -52,7 +52,7 @@ class LogStore(BaseStore):
         return self._database.query(statement, parameters) if self._has_table else []
 
     def _create_table(self, execute: Execute) -> None:
-        from eventpregel.log.sqlite import SqliteDatabase
+        from eventpregel.log.sqlite.database import SqliteDatabase
 
         is_sqlite = isinstance(self._database, SqliteDatabase)
         execute(_TABLE.format(bytewise="BINARY" if is_sqlite else '"C"'))

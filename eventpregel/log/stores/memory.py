@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
 from eventpregel.log.stores.base import BaseStore, Item, Namespace
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 
-from eventpregel.log.codec import ValueCodec
+from eventpregel.codec import ValueCodec
 from eventpregel.log.stores.base import BaseStore, Item, Namespace, _address, _begins, _page
 from eventpregel.log.stores.filters import matcher
 

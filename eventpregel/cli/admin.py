@@ -1,0 +1,238 @@
+"""The commands that check, move and erase threads."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, Final
+
+import attrs
+import click
+
+from eventpregel.audit import status
+from eventpregel.audit.text import counted
+from eventpregel.cli import logs, parameters
+from eventpregel.cli.failures import Exit, Failure, in_a_shell
+from eventpregel.cli.graphs import load_graph
+from eventpregel.cli.parameters import command
+from eventpregel.cli.terminal import (
+    command_line,
+    document_stream,
+    note,
+    paint,
+    progress,
+    say,
+    say_json,
+    tell,
+)
+from eventpregel.core.errors import CorruptLogError
+from eventpregel.log.admin.deletions import fork_points
+from eventpregel.log.eventlog import repository_of
+from eventpregel.log.files import is_export
+from eventpregel.log.repository import snapshot_faults
+
+_WITHOUT_A_SEAL: Final = (
+    "Without a seal, this cannot catch a cut tail, a vanished thread or a chain",
+    "rewritten from its start. Write one with `eventpregel seal`, and keep it elsewhere.",
+)
+
+file_argument = click.argument("file", required=False)
+force_option = click.option(
+    "--force", is_flag=True, help="Also bring back threads that were deleted from the log."
+)
+
+
+@command("verify", "agent.db", "agent.db --seal monday.seal")
+@parameters.database
+@parameters.any_thread
+@click.option("--seal", metavar="FILE", help="Also hold the log to a seal written earlier.")
+def verify(db: str, thread: str | None, seal: str | None, as_json: bool) -> None:
+    """Check that no event was changed. Exits with 1 if one was.
+
+    Names each thread's first changed, missing, inserted or reordered event, and any snapshot that
+    disagrees with the events. Only with --seal does it also catch a cut tail, a vanished thread,
+    a chain rewritten from its start, and a thread that was deleted and run again.
+    """
+    from eventpregel.log.admin.verify import verify
+
+    try:
+        with logs.reading(db) as log:
+            repository, total = repository_of(log), partial(logs.count_events, log, thread)
+            with progress("Verifying", total) as step:
+                faults = partial(snapshot_faults, repository)
+                found = verify(
+                    repository.database, thread, seal=seal, check_snapshots=faults, progress=step
+                )
+    except CorruptLogError as error:
+        if as_json:
+            say_json({"ok": False, "problems": [{"thread": None, "offset": None, "what": error}]})
+        raise
+    if as_json:
+        say_json({"ok": found.ok, **attrs.asdict(found)})
+    else:
+        verdict, *details = str(found).split("\n")
+        say(paint(verdict, "good" if found.ok else "bad"), *details)
+        if found.ok and seal is None:
+            say(*(paint(line, "faint") for line in _WITHOUT_A_SEAL))
+    if not found.ok:
+        raise click.exceptions.Exit(Exit.FAILED)
+
+
+def _write(
+    db: str, file: str | None, output: str | None, write: Callable[[str | IO[str]], int]
+) -> tuple[str | None, int]:
+    """Write to the file that was named in either way, or else to standard output."""
+    if file is not None and output is not None:
+        raise click.UsageError("Name the file once: as FILE, or with -o.")
+    target = output if file is None else file
+    if target is None or target == "-":
+        return None, write(document_stream())
+    logs.check_target(target, db)
+    return target, write(target)
+
+
+@command("seal", "agent.db monday.seal")
+@parameters.database
+@file_argument
+@parameters.output
+def seal(db: str, file: str | None, output: str | None, as_json: bool) -> None:
+    """Write every thread's head to a small file.
+
+    Keep it where those who can write the log cannot, and give it to `verify --seal` later. With no
+    FILE, it goes to standard output.
+    """
+    from eventpregel.log.admin.seal import seal
+
+    with logs.reading(db) as log, progress("Sealing"):
+        target, count = _write(db, file, output, partial(seal, repository_of(log).database))
+    if target and as_json:
+        say_json({"file": target, "threads": count})
+    elif target:
+        tell(f"Sealed {counted(count, 'thread')} in {target}. Keep it elsewhere, then check with:")
+        tell(f"  {command_line('verify', db, '--seal', target)}")
+
+
+@command("export", "agent.db refund-1 refund-1.jsonl")
+@parameters.database
+@parameters.thread
+@file_argument
+@parameters.output
+def export(db: str, thread: str, file: str | None, output: str | None, as_json: bool) -> None:
+    """Write a thread as self-contained JSON Lines.
+
+    A fork comes with its ancestry. With no FILE, it goes to standard output.
+    """
+    from eventpregel.log.admin.export import export
+
+    with (
+        logs.reading(db) as log,
+        progress("Exporting", lambda: logs.count_events(log, thread)) as step,
+    ):
+        write = partial(export, repository_of(log).database, thread, progress=step)
+        target, count = _write(db, file, output, write)
+    if target and as_json:
+        say_json({"file": target, "thread": thread, "events": count})
+    elif target:
+        tell(f"Exported {counted(count, 'event')} of {thread} to {target}.")
+
+
+@command("import", "agent.db refund-1.jsonl")
+@parameters.database
+@click.argument("file")
+@force_option
+def import_(db: str, file: str, force: bool, as_json: bool) -> None:
+    """Verify an export, and add all of it or nothing.
+
+    DB is created if need be. The two arguments may come in either order.
+    """
+    if is_export(db) and not is_export(file):
+        db, file = file, db
+    if not os.path.exists(file):
+        raise Failure(f"There is no file {file}. Check the path.")
+    if not os.path.exists(db) and "://" not in db and os.path.isfile(file):
+        with logs.unpacked(file):  # A file that is refused must not leave an empty log behind.
+            pass
+    with logs.writing(db, create=True) as log:
+        threads, name = logs.load(log, file, force=force), repository_of(log).database.name
+        is_unfinished = status(log, threads[-1]).status == "crashed"
+        forked = fork_points(repository_of(log).database)
+        stretches = [each for each in threads[:-1] if repository_of(log).locate(each)[5] in forked]
+    if as_json:
+        say_json({"threads": threads})
+    else:
+        tell(f"Imported {', '.join(threads)} into {name}.")
+    for ancestor in stretches:
+        note(
+            f"Warning: {ancestor!r} is here only as far as its fork {threads[-1]!r} needs it. It"
+            " may have gone on where it came from, so do not answer or resume it here."
+        )
+    if is_unfinished:
+        note(
+            f"Warning: the export holds {threads[-1]!r} only up to the middle of a run. Here it"
+            " counts as crashed, and `eventpregel recover` would run the rest of it."
+        )
+
+
+@command("delete", "agent.db refund-1 --actor ann --reason 'erasure request 17'")
+@parameters.database
+@parameters.thread
+@click.option("--forks", is_flag=True, help="Also erase the threads that were forked from it.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first, even on a terminal.")
+@parameters.actor
+@click.option("--reason", metavar="TEXT", help="Why, for the record.")
+def delete(
+    db: str,
+    thread: str,
+    forks: bool,
+    yes: bool,
+    actor: str | None,
+    reason: str | None,
+    as_json: bool,
+) -> None:
+    """Erase a thread for good.
+
+    The log keeps a record of when it was erased, by whom and why, with none of its content.
+    """
+    with logs.writing(db) as log:
+        events = counted(repository_of(log).locate(thread)[1] + 1, "event")
+        if not yes and sys.stdin.isatty():
+            also = " and all its forks" if forks else ""
+            click.confirm(f"Erase thread {thread!r} ({events}){also}?", abort=True, err=True)
+        with progress("Erasing"):
+            erased = log.delete_thread(thread, forks=forks, actor=actor, reason=reason)
+    say_json({"deleted": erased}) if as_json else tell(f"Erased {', '.join(erased)}.")
+
+
+@command("import-langgraph", "checkpoints.db agent.db")
+@click.argument("old", metavar="OLD.db")
+@click.argument("new", metavar="NEW.db")
+@click.option("--graph", metavar="MODULE:GRAPH", help="The graph that will go on with the threads.")
+@force_option
+def import_langgraph(old: str, new: str, graph: str | None, force: bool, as_json: bool) -> None:
+    """Bring threads over from a LangGraph SqliteSaver file.
+
+    OLD.db is never changed, and whatever cannot be carried is listed. A thread that was paused can
+    be resumed here. Exits with 1 if a whole thread was left behind.
+    """
+    from eventpregel.integrations.langgraph_import import import_langgraph
+    from eventpregel.integrations.langgraph_import.source import open_source
+
+    if not os.path.isfile(old):
+        raise Failure(f"There is no file {old}. Check the path.")
+    logs.check_target(new, old)
+    compiled = load_graph(graph) if graph else None
+    with open_source(Path(old)):  # A file that is refused must not leave an empty log behind.
+        pass
+    try:
+        with logs.writing(new, create=True) as log, progress("Importing") as step:
+            report = import_langgraph(old, log, graph=compiled, force=force, progress=step)
+    except ModuleNotFoundError as error:  # It names the extra to install.
+        raise Failure(str(error)) from error
+    skipped: list[dict[str, Any]] = [{"thread": t, "what": what} for t, what in report.skipped]
+    if as_json:
+        say_json({"threads": report.threads, "skipped": skipped})
+    else:
+        say(*in_a_shell(str(report)).split("\n"))
+    if report.left_whole:
+        raise click.exceptions.Exit(Exit.FAILED)

@@ -1,0 +1,112 @@
+"""How events, states and threads look in a terminal."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from eventpregel.audit.summaries import actor_of, names
+from eventpregel.audit.text import Role, Span, clip, fitted
+from eventpregel.audit.threads import Standing, ThreadStatus
+from eventpregel.audit.timeline import Entry
+from eventpregel.cli.terminal import columns, paint, say
+from eventpregel.core import events as ev
+from eventpregel.core.commands import START
+from eventpregel.core.values.trees import Tree
+from eventpregel.log.plain import brief, printable
+
+UNCUT: Final = sys.maxsize
+
+STANDINGS: Final[Mapping[Standing, Role]] = {
+    "done": "good",
+    "paused": "notice",
+    "failed": "bad",
+    "cancelled": "notice",
+    "running": "outside",
+    "crashed": "bad",
+}
+_PIPED_VALUE: Final = 200
+_KIND: Final = max(map(len, ev.KINDS))
+
+
+def is_bookkeeping(body: ev.Body) -> bool:
+    engine = ev.GraphDeclared | ev.StepPlanned | ev.VersionsBumped
+    return isinstance(body, engine) or (isinstance(body, ev.TaskWrote) and body.node == START)
+
+
+def _role(body: ev.Body) -> Role:
+    match body:
+        case ev.TaskFailed() | ev.WritesRejected() | ev.EffectFinished(outcome="raised"):
+            return "bad"
+        case ev.EffectStarted() | ev.EffectFinished():
+            return "outside"
+        case ev.InterruptRaised() | ev.InterruptAnswered() | ev.StateEdited() | ev.Branched():
+            return "notice"
+        case ev.RunEnded():
+            return STANDINGS[body.status]
+    return "faint" if is_bookkeeping(body) else "plain"
+
+
+class EventPrinter:
+    """One line an event. On a terminal it is cut to fit, but never so as to lose the actor."""
+
+    def __init__(self, last_offset: int, *, full: bool = False, terse: bool = False) -> None:
+        self._digits = max(len(str(last_offset)), 3)
+        self._columns = None if full else columns()
+        self._value = UNCUT if full else self._columns or _PIPED_VALUE
+        self._terse = terse
+        self._heading: tuple[str, str] | None = None
+
+    def print(self, entry: Entry) -> None:
+        thread, offset, kind, at = entry.row[:4]
+        if self._terse and is_bookkeeping(entry.body):
+            return
+        role, actor, where = _role(entry.body), actor_of(entry.body), entry.where
+        parts: list[Span] = [(f"{offset:>{self._digits}}  ", "faint")]
+        if not self._terse:
+            self._head(thread, at[:10])
+            parts += [(f"{at[11:19]}  ", "faint"), (f"{kind:<{_KIND}}  ", role)]
+        if where:
+            parts.append((f"{where}: ", "faint" if role == "faint" else "strong"))
+        said: Span = entry.summary(self._value), role if self._terse or role == "faint" else "plain"
+        by: Span = "" if actor is None else f" by {actor}", "person"
+        say(fitted(parts, said, [by], paint, self._columns))
+
+    def _head(self, thread: str, day: str) -> None:
+        if self._heading != (thread, day):
+            if self._heading is not None:
+                say()
+            self._heading = thread, day
+            say(paint(thread, "strong") + paint(f"  {day}, times in UTC", "faint"))
+
+
+def print_state(state: Mapping[str, Tree], *, full: bool, indent: str = "") -> None:
+    """A key a line; a list or dict that is too long for that, an item a line."""
+    room = (columns() or 100) - len(indent)
+    for key, tree in state.items():
+        name, line = indent + paint(key, "strong"), brief(tree, UNCUT if full else room)
+        if not full:
+            say(f"{name} = {printable(clip(line, max(room - len(key) - 3, 20)))}")
+        elif len(key) + 3 + len(line) <= room or not (items := _items(tree)):
+            say(f"{name} = {printable(line)}")
+        else:
+            say(f"{name} =")
+            for label, item in items:
+                say(paint(f"{indent}  {label} ", "faint") + printable(brief(item, UNCUT)))
+
+
+def _items(tree: Tree) -> Iterable[tuple[str, Tree]]:
+    if type(tree) is list:
+        return [(f"[{index}]", item) for index, item in enumerate(tree)]
+    if type(tree) is dict and "$" not in tree:
+        return [(f"{key}:", item) for key, item in tree.items()]
+    return []
+
+
+def remarks(found: ThreadStatus) -> Iterable[str]:
+    """What a thread waits for, or what stopped it."""
+    if found.error:
+        yield paint(found.error, "bad")
+    for question in found.waiting:
+        yield paint(str(question), "notice") + paint(f"  id {question.id}", "faint")
+    if found.next and not found.waiting:
+        yield paint(f"next: {names(found.next)}", "faint")

@@ -1,0 +1,57 @@
+"""Which outcomes a failed attempt drops, so that the next one makes those calls afresh.
+
+A call that failed is made again, unless the node went on from it: once a card has been declined and
+a transfer sent instead, a retry must see the card declined again, or both would be paid.
+"""
+
+from collections.abc import Collection
+
+from eventpregel.core.calls.matcher import is_inside
+from eventpregel.core.projection import EffectRecord, Task
+
+
+def to_forget(task: Task, causes: Collection[str], scope: str = "") -> list[str]:
+    """The calls within `scope` to make afresh. The errors of `causes` have failed the attempt."""
+    effects, children = task.effects, task.children
+    progress = _Progress(task)
+    dropped = [
+        (call, record.scope)
+        for call, record in effects.items()
+        if (record.status == "returned" and record.fresh_on_retry)
+        or (record.settled and record.failed and not progress.went_on_from(record))
+    ]
+    dropped += [
+        (call, child.scope)
+        for call, child in children.items()
+        if child.error is not None and progress.last < child.ended
+    ]
+    calls = [call for call, where in dropped if not scope or is_inside(task, where, [scope])]
+    calls += (c for c in causes if c in effects or (c in children and children[c].error))
+    return list(dict.fromkeys(calls))
+
+
+class _Progress:
+    """When the task last did what a retry cannot take back: a change, or a whole subgraph."""
+
+    def __init__(self, task: Task) -> None:
+        self._succeeded: dict[tuple[str, str], int] = {}
+        moments: dict[tuple[str, str] | None, int] = {}
+        for record in sorted(task.effects.values(), key=lambda record: record.began):
+            if not record.read_only:
+                moments[_what(record)] = record.began
+            if not (record.failed or record.status == "forgotten"):
+                self._succeeded[_what(record)] = record.began
+        moments[None] = max((child.acted for child in task.children.values()), default=0)
+        # Two are enough, since at most one of them is a try of any given call.
+        self._latest = sorted(moments.items(), key=lambda item: item[1])[-2:]
+        self.last = self._latest[-1][1]
+
+    def went_on_from(self, failed: EffectRecord) -> bool:
+        """To another try that got through, or to something else. More failed tries do not count."""
+        what = _what(failed)
+        later = [moment for other, moment in self._latest if other != what]
+        return max([self._succeeded.get(what, 0), *later]) > failed.ended
+
+
+def _what(record: EffectRecord) -> tuple[str, str]:
+    return record.name, record.key or record.digest

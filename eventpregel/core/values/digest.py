@@ -1,0 +1,78 @@
+"""Digests of trees. Logs hold them, so the canonical text defined here can never change."""
+
+import re
+from hashlib import sha256
+from struct import Struct
+from typing import Final
+
+import orjson
+
+from eventpregel.core.values.shared_objects import identity
+from eventpregel.core.values.trees import TAG, Tree
+
+_AS_IS: Final = frozenset({str, int, bool, type(None)})
+_SETS: Final = ("set", "frozenset")
+_UNORDERED_PAIRS: Final = ("dict", "counter", "defaultdict")
+_MADE_UP_ID: Final = re.compile(r"lc_[0-9a-f-]{36}")
+_DOUBLE: Final = Struct(">d")
+
+
+def digest(tree: Tree) -> str:
+    """32 hex digits that tell types apart, but ignore the order of dict keys and set members."""
+    return sha256(canonical(tree)).hexdigest()[:32]
+
+
+def canonical(tree: Tree) -> bytes:
+    """The text that `digest` hashes."""
+    return _text(_normal(tree))
+
+
+def _text(normal: Tree) -> bytes:
+    return orjson.dumps(normal, option=orjson.OPT_SORT_KEYS)
+
+
+def _sort_key(normal: Tree) -> bytes:
+    # Copied, because each result of orjson keeps a buffer of several kilobytes alive.
+    return bytes(memoryview(_text(normal)))
+
+
+def _normal(tree: Tree) -> Tree:
+    kind = type(tree)
+    if kind is dict:
+        normal = tree.copy()
+        for key, item in tree.items():
+            kind = type(item)
+            if kind not in _AS_IS and not ((kind is dict or kind is list) and not item):
+                normal[key] = _normal(item)
+        if TAG in normal:
+            if type(normal.get("v")) is list:
+                normal["v"] = _in_order(normal[TAG], normal["v"])
+            elif _has_made_up_id(normal):
+                normal["v"]["id"] = None
+        return normal
+    if kind is list:
+        return [item if type(item) in _AS_IS else _normal(item) for item in tree]
+    if kind is float:
+        # JSON writers differ in how they spell a float, so its bits stand in for it.
+        return {TAG: "bits", "v": _DOUBLE.pack(tree).hex()}
+    return tree if kind in _AS_IS else identity(tree)
+
+
+def _has_made_up_id(tree: Tree) -> bool:
+    """LangChain draws a random id for a message made without one, and its `==` ignores that.
+
+    If the digest did not, a node that builds its prompt would never repeat a call exactly.
+    """
+    if "id" in tree.get("given", ("id",)):
+        return False
+    made = tree["v"].get("id")
+    return type(made) is str and _MADE_UP_ID.fullmatch(made) is not None
+
+
+def _in_order(tag: str, items: list[Tree]) -> list[Tree]:
+    if tag in _SETS:
+        return sorted(items, key=_sort_key)
+    if tag in _UNORDERED_PAIRS:
+        pairs = sorted((items[at : at + 2] for at in range(0, len(items), 2)), key=_sort_key)
+        return [part for pair in pairs for part in pair]
+    return items

@@ -1,0 +1,154 @@
+"""What a task needs in a worker. Whatever tasks have in common is packed once, and shared."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Final, NamedTuple
+from weakref import WeakKeyDictionary
+
+import attrs
+import ray
+
+from eventpregel.codec.registry import BY_CLASS, BY_NAME
+from eventpregel.core.projection import Frame, Task
+from eventpregel.integrations.ray.serialization import dumps, try_dumps
+from eventpregel.runtime.program import Node
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.state.scope import SCOPE_KEY, Config
+
+_INLINE: Final = 1024
+"""Up to this many bytes, a value costs less inside each task than as an object of its own."""
+
+
+class Setting(NamedTuple):
+    """What stays the same throughout a run."""
+
+    config: dict[str, Any]
+    context: Any
+    thread: str
+    durable: bool
+    keys: Sequence[str]
+    modes: frozenset[str]
+    has_store: bool
+    has_cache: bool
+    is_timed: bool  # a task further out has a timeout, and so wants to hear of progress
+    types: Sequence[bytes]  # the arguments of each call of `register_type`
+    is_experiment: bool
+    allow_hosts: Sequence[str]
+
+
+class Job(NamedTuple):
+    """What is particular to one attempt. The frame and the task come without their values."""
+
+    frame: Frame
+    task: Task
+    number: int
+    first_began: float
+    path: str
+    is_async: bool
+    held: Sequence[str]  # the keys that have a value
+    keys: Sequence[str]  # those whose values are shipped, in order; none for a Send
+
+
+def portable(config: Config) -> dict[str, Any]:
+    """A config without what is tied to this process."""
+    configurable = {k: v for k, v in config["configurable"].items() if k != SCOPE_KEY}
+    return {k: v for k, v in config.items() if k != "callbacks"} | {"configurable": configurable}
+
+
+def pack_node(node: Node) -> bytes:
+    """Only the node's own function goes: its routers and its policies work on the driver."""
+    about = {"timeout": node.timeout, "metadata": node.metadata, "tags": node.tags}
+    bare = Node(node.name, node.action, node.reads, **about)  # type: ignore[arg-type]
+    return dumps(bare, node.name, "its code, or something that it refers to,")
+
+
+def arguments(attempt: Attempt, *, is_async: bool) -> list[Any]:
+    """The job, setting, node and input values for `worker.work`: bytes, or references to bytes."""
+    run, task, node = attempt.run, attempt.task, attempt.node
+    shelf, frame = _shelf_of(run), run.frame
+    if task.sent:
+        keys, values = [], [dumps(attempt.input(), node.name, "the argument of its Send")]
+    else:
+        keys = [key for key in node.reads.keys if key in frame.values or key in run.untracked]
+        values = [_share_value(shelf, attempt, key) for key in keys]
+    job = Job(
+        Frame(frame.ns, checkpoint=frame.checkpoint, step=frame.step, last_step=frame.last_step),
+        Task(task.id, task.node, [due._replace(arg=None) for due in task.triggers]),
+        attempt.number,
+        attempt.first_began,
+        attempt.scope.path,
+        is_async,
+        list(frame.values),
+        keys,
+    )
+    return [
+        dumps(job, node.name, "its task"),
+        shelf.share("setting", None, lambda: _pack_setting(run, node.name)),
+        shelf.share(("node", node.name), None, lambda: pack_node(node)),
+        *values,
+    ]
+
+
+def _share_value(shelf: "_Shelf", attempt: Attempt, key: str) -> Any:
+    run, frame = attempt.run, attempt.run.frame
+
+    def pack() -> bytes:
+        reads = attrs.evolve(attempt.node.reads, keys=[key])
+        value = run.reader.read(reads)[key]
+        return dumps(value, attempt.node.name, f"the state key {key!r}")
+
+    # An untracked value has no version that could be trusted, since it can change in place.
+    return shelf.share(
+        ("key", key), frame.step if key in run.untracked else frame.versions.get(key), pack
+    )
+
+
+def _pack_setting(run: Run, node: str) -> bytes:
+    setting = Setting(
+        portable(run.config),
+        run.context,
+        run.writer.projection.thread,
+        run.writer.durable,
+        run.program.shown.keys,
+        frozenset(run.streams.modes),
+        run.store is not None,
+        run.cache is not None,
+        any(caller.node.timeout for caller in callers(run)),
+        [data for cls in list(BY_CLASS) if (data := try_dumps(_registration(cls)))],
+        run.session.is_experiment,
+        tuple(run.options.allow_hosts),
+    )
+    return dumps(setting, node, "the run's context or config")
+
+
+def _registration(cls: type) -> tuple[type, Mapping[str, Any]]:
+    aliases = [name for name, named in list(BY_NAME.items()) if named is cls]
+    return cls, BY_CLASS[cls]._asdict() | {"aliases": aliases}
+
+
+def callers(run: Run) -> list[Attempt]:
+    """The attempts within which a subgraph runs, from the nearest outward."""
+    return [] if run.parent is None else [run.parent.attempt, *callers(run.parent.attempt.run)]
+
+
+class _Shelf:
+    """The latest version of each thing that a run has put in Ray's object store."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: dict[Hashable, tuple[object, Any]] = {}
+
+    def share(self, name: Hashable, version: object, pack: Callable[[], bytes]) -> Any:
+        with self._lock:
+            if name not in self._held or self._held[name][0] != version:
+                data = pack()
+                self._held[name] = version, data if len(data) <= _INLINE else ray.put(data)
+            return self._held[name][1]
+
+
+_shelves: Final[WeakKeyDictionary[Run, _Shelf]] = WeakKeyDictionary()
+
+
+def _shelf_of(run: Run) -> _Shelf:
+    return _shelves.setdefault(run, _Shelf())

@@ -1,0 +1,320 @@
+"""Checking a log against its hash chains, its snapshots and perhaps a seal."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import chain
+from typing import TypeAlias
+
+import attrs
+
+from eventpregel.core.errors import CorruptLogError, UnknownThreadError
+from eventpregel.log import sql
+from eventpregel.log.admin.deletions import Deletion, Deletions
+from eventpregel.log.admin.jsonlines import File
+from eventpregel.log.admin.seal import seal, sealed_heads
+from eventpregel.log.chain import GENESIS, Source, link, source_of
+from eventpregel.log.database import DELETIONS, Database, Progress, Row
+from eventpregel.log.plain import printable
+
+__all__ = ["Problem", "Verification", "seal", "verify"]
+
+SnapshotCheck: TypeAlias = Callable[[str], Iterable[tuple[int, str]]]
+
+_NEARBY = 1000
+"""How far ahead to look for an event that is not in its place."""
+
+_REPORT_EVERY = 1024
+_LOST_SOURCE = "branches from an event that is missing or has changed"
+
+
+@attrs.frozen
+class Problem:
+    """What is wrong with the event at `offset` of `thread`."""
+
+    thread: str
+    offset: int
+    what: str
+
+    def __str__(self) -> str:
+        return f"The event at offset {self.offset} of thread {self.thread!r} {self.what}."
+
+
+@attrs.frozen
+class Verification:
+    """What `verify` found. True if there are no problems."""
+
+    problems: list[Problem]
+    threads: int
+    events: int
+    """How many events were found sound."""
+    sealed: int | None = None
+    """How many threads were compared with a seal, if one was given."""
+    deleted: list[str] = attrs.Factory(list)
+    """The sealed threads that were since erased by `delete_thread`."""
+    restored: list[str] = attrs.Factory(list)
+    """Those of `deleted` that were imported again, with every event that they had."""
+    past_seal: int | None = None
+    """How many events the seal does not cover, if one was given."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verdict = "OK" if self.ok else f"FAILED with {_count(len(self.problems), 'problem')}"
+        summary = f"{verdict}: {_count(self.events, 'sound event')}"
+        summary += f" in {_count(self.threads, 'thread')}"
+        if self.sealed is not None:
+            summary += f", {self.sealed:,} compared with the seal"
+            summary += f"; {_count(self.past_seal or 0, 'event')} past the seal"
+        lines = [summary + ".", *map(str, self.problems)]
+        for name in self.deleted:
+            back = ", and imported again" if name in self.restored else ""
+            lines.append(f"Thread {name!r} was deleted on record since the seal{back}.")
+        return "\n".join(map(printable, lines))
+
+
+def verify(
+    database: Database,
+    thread: str | None = None,
+    *,
+    seal: File | None = None,
+    check_snapshots: SnapshotCheck | None = None,
+    progress: Progress | None = None,
+) -> Verification:
+    """Check every thread, or one and as much of its ancestors as it rests on."""
+    audit = _Audit(database, check_snapshots, progress)
+    if thread is None:
+        for name in _all_threads(database):
+            audit.check(name)
+    else:
+        audit.check_with_ancestors(thread)
+    sealed = None if seal is None else audit.compare(seal, thread)
+    if thread is not None and not sealed and database.head(thread) is None:
+        raise sql.unknown_thread(database, thread)
+    problems = audit.problems + audit.consequences
+    threads = _all_threads(database) if thread is None else [thread]
+    past_seal = None if seal is None else audit.past_seal(threads)
+    return Verification(
+        problems, audit.threads, audit.events, sealed, audit.deleted, audit.restored, past_seal
+    )
+
+
+def _all_threads(database: Database) -> Iterable[str]:
+    return chain(database.threads(), [DELETIONS])
+
+
+class _Audit:
+    def __init__(
+        self, database: Database, check_snapshots: SnapshotCheck | None, progress: Progress | None
+    ) -> None:
+        self._database, self._check_snapshots, self._progress = database, check_snapshots, progress
+        self.problems: list[Problem] = []
+        self.consequences: list[Problem] = []  # Listed last, as they follow from damage elsewhere.
+        self.deleted: list[str] = []
+        self.restored: list[str] = []
+        self.threads = self.events = 0
+        self._broken: set[str] = set()
+        self._covered: dict[str, int] = {}  # By thread: how many of its events match the seal.
+
+    def check(
+        self, thread: str, stop: int | None = None, rests_on: dict[str, int] | None = None
+    ) -> None:
+        sound, problem = self._walk(thread, stop, rests_on, self._progress)
+        if problem:  # A thread that is deleted while it is read looks damaged, but only once.
+            sound, problem = self._walk(thread, stop, rests_on, None)
+        self.events += sound
+        self.threads += bool(sound or problem) and thread != DELETIONS
+        if problem:
+            self._broken.add(thread)
+            (self.consequences if problem.what == _LOST_SOURCE else self.problems).append(problem)
+        elif self._check_snapshots and sound and stop is None and thread != DELETIONS:
+            try:
+                self.problems += [Problem(thread, *f) for f in self._check_snapshots(thread)]
+            except (CorruptLogError, UnknownThreadError) as error:
+                if self._database.head(thread):
+                    what = f"starts a thread whose snapshots could not be checked ({error})"
+                    self.consequences.append(Problem(thread, 0, what))
+
+    def check_with_ancestors(self, thread: str) -> None:
+        rests_on: dict[str, int] = {}
+        self.check(thread, None, rests_on)
+        seen = {thread}
+        while (parent := _parent(self._database, thread)) in rests_on and parent not in seen:
+            thread = parent
+            seen.add(thread)
+            self.check(thread, rests_on[thread], rests_on)
+
+    def _walk(
+        self,
+        thread: str,
+        stop: int | None,
+        rests_on: dict[str, int] | None,
+        progress: Progress | None,
+    ) -> tuple[int, Problem | None]:
+        """How many of the thread's events are sound, and what is wrong with the next."""
+        database, previous, offset, problem = self._database, GENESIS, 0, None
+        try:
+            for row in database.read(thread, 0, stop):
+                if row[1] != offset or not _fits(row, previous, offset):
+                    problem = _diagnose(database, row, previous, offset)
+                    break
+                if row[2] == "branched" and not _is_linked(database, row, rests_on):
+                    problem = Problem(thread, offset, _LOST_SOURCE)
+                    break
+                previous, offset = row[5], offset + 1
+                if progress and offset % _REPORT_EVERY == 0:
+                    progress(_REPORT_EVERY)
+            else:
+                problem = _stray(database, thread, offset) if stop is None else None
+        except CorruptLogError:
+            problem = Problem(
+                thread, offset, "or one soon after it is in a damaged part of the file"
+            )
+        if progress and offset % _REPORT_EVERY:
+            progress(offset % _REPORT_EVERY)
+        return offset, problem
+
+    def compare(self, seal: File, only: str | None) -> int:
+        """Hold the log to a seal, and return how many of its threads that concerned."""
+        database, count = self._database, 0
+        deletions = Deletions(database)
+        for head in sealed_heads(database, seal):
+            if head.thread == DELETIONS:
+                deletions = Deletions(database, head.offset + 1)
+            if only in (None, head.thread):
+                count += head.thread != DELETIONS
+                problem = self._compare_head(head, deletions)
+                if problem and head.thread not in self._broken:
+                    self.problems.append(problem)
+        if only is not None and not count:
+            self.problems.append(Problem(only, 0, "starts a thread that is not in the seal"))
+        if only is not None and self.deleted:
+            self.check(DELETIONS)
+        return count
+
+    def _compare_head(self, sealed: Source, deletions: Deletions) -> Problem | None:
+        """A sealed thread must be whole, or deleted on record, or back with all that it had."""
+        database, thread = self._database, sealed.thread
+        is_whole = sql.hash_at(database.query, thread, sealed.offset) == sealed.hash
+        if is_whole:
+            self._covered[thread] = sealed.offset + 1
+        erased = deletions.of(thread)
+        if erased and database.head(thread):
+            self.deleted.append(thread)
+            if is_whole and all(_is_undone(database, each) for each in erased):
+                self.restored.append(thread)
+                return None
+            what = f"starts a thread that replaced the sealed one, which was deleted {erased[0]}"
+            return Problem(thread, 0, what)
+        if any(_accounts_for(each, sealed) for each in erased):
+            self.deleted.append(thread)
+            return None
+        return None if is_whole else _against_seal(database, sealed)
+
+    def past_seal(self, threads: Iterable[str]) -> int:
+        """How many events of these threads the seal that was compared does not cover."""
+        heads = filter(None, map(self._database.head, threads))
+        return sum(
+            max(offset + 1 - self._covered.get(thread, 0), 0)
+            for thread, offset, *_ in heads
+            if type(offset) is int
+        )
+
+
+def _accounts_for(deletion: Deletion, sealed: Source) -> bool:
+    """Whether the thread was erased at its sealed head, or after growing beyond it."""
+    return deletion.last_offset > sealed.offset or deletion.last_hash == sealed.hash
+
+
+def _is_undone(database: Database, deletion: Deletion) -> bool:
+    """Whether the log again has every event that this deletion erased."""
+    return sql.hash_at(database.query, deletion.name, deletion.last_offset) == deletion.last_hash
+
+
+def _fits(row: Row, previous: str, offset: int) -> bool:
+    """Whether the row was written at this offset, after the event hashed `previous`."""
+    thread, _, kind, at, payload, stored = row
+    return (
+        type(payload) is str
+        and link(previous, thread, offset, kind, at, payload.encode()) == stored
+    )
+
+
+def _is_linked(database: Database, row: Row, rests_on: dict[str, int] | None) -> bool:
+    try:
+        source = source_of(row)
+    except CorruptLogError:
+        return False
+    if rests_on is not None:
+        rests_on[source.thread] = max(source.offset, rests_on.get(source.thread, 0))
+    return sql.hash_at(database.query, source.thread, source.offset) == source.hash
+
+
+def _parent(database: Database, thread: str) -> str:
+    """The thread that this one was forked from, or else itself."""
+    with suppress(CorruptLogError):
+        for row in database.read(thread, 0, 0, kind="branched"):
+            return source_of(row).thread
+    return thread
+
+
+def _diagnose(database: Database, row: Row, previous: str, offset: int) -> Problem:
+    """Name the fault, given the first row that is not the one expected at `offset`."""
+    thread = row[0]
+    if row[1] < offset:
+        return Problem(thread, offset, "has an inserted event before it")
+    here = database.read(thread, offset, offset + _NEARBY)
+    moved = next((found[1] for found in here if _fits(found, previous, offset)), None)
+    if moved is not None:
+        if row[1] == offset and not _belongs_later(database, row, moved):
+            return Problem(thread, offset, "was inserted")
+        return Problem(thread, offset, f"is out of order: it is stored at offset {moved}")
+    if row[1] > offset:
+        return Problem(thread, offset, "is missing")
+    if offset and _fits(
+        row, sql.hash_at(database.query, thread, offset - 2) or GENESIS, offset - 1
+    ):
+        return Problem(thread, offset - 1, "was inserted")
+    return Problem(thread, offset, "was changed: it does not match its hash")
+
+
+def _belongs_later(database: Database, row: Row, moved: int) -> bool:
+    """Whether the row is a real event, that was swapped with `moved`, pushed up or pulled down."""
+    return any(
+        _fits(row, before[5], offset)
+        for before in database.read(row[0], row[1], row[1] + _NEARBY)
+        for offset in (before[1], before[1] + 1, row[1] + 1, moved)
+    )
+
+
+def _stray(database: Database, thread: str, length: int) -> Problem | None:
+    """A row that no read would reach: its offset is negative or, in SQLite, not a number."""
+    outside = 'SELECT "offset" FROM events WHERE thread = ? AND "offset" {} ?'
+    found = database.query(
+        f"{outside.format('<')} UNION ALL {outside.format('>')} LIMIT 1",
+        (thread, 0, thread, sql.LAST_OFFSET),
+    )
+    if not found:
+        return None
+    [(offset,)] = found
+    return Problem(thread, offset if type(offset) is int else length, "was inserted or renumbered")
+
+
+def _against_seal(database: Database, sealed: Source) -> Problem:
+    head = database.head(sealed.thread)
+    if head is None:
+        what = "is missing with its whole thread, and no deletion on record accounts for that"
+        return Problem(sealed.thread, 0, what)
+    if head[1] < sealed.offset:
+        what = f"is missing: the tail was cut, since the seal goes up to offset {sealed.offset}"
+        return Problem(sealed.thread, head[1] + 1, what)
+    what = "differs from the seal: the chain was rewritten, here or earlier"
+    return Problem(sealed.thread, sealed.offset, what)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

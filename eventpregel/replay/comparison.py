@@ -1,0 +1,209 @@
+"""Judging one check: comparing what today's code did with what the recording says."""
+
+import re
+import traceback
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eventpregel.core import events as ev
+from eventpregel.core.barrier import Rejected
+from eventpregel.core.calls.decision import Call
+from eventpregel.core.calls.matcher import args_as_logged, differences, is_inside
+from eventpregel.core.commands import MISSING
+from eventpregel.core.errors import LiveCallError
+from eventpregel.core.fold import writes_by_key
+from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.values.trees import Tree
+from eventpregel.log.plain import class_name, plain
+from eventpregel.replay.diffing import alike, describe_changes, without
+from eventpregel.replay.plan import Check, EventPosition
+from eventpregel.replay.report import Divergence, What
+from eventpregel.runtime.control_flow import GraphInterrupt
+from eventpregel.runtime.execution.task import what_next
+from eventpregel.runtime.recording.recorder import logged_args
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.writes import PACKAGE_FOLDER, Output
+
+if TYPE_CHECKING:
+    from eventpregel.replay.recorder import ReplayRecorder
+
+_IMPOSED = ("eventpregel:NodeTimeoutError", "eventpregel:LiveCallError")
+"""Failures that come from outside a node, so that replay takes them as given."""
+
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
+
+
+class Comparison:
+    def __init__(self, check: Check, ignore: Collection[str]) -> None:
+        self.check, self.ignore = check, ignore
+        self.node = check.task.node if check.task else None
+        self.found: list[tuple[int, Divergence]] = []
+        body = check.body
+        stopped = isinstance(body, ev.TaskFailed) and body.error["type"] in _IMPOSED
+        # Why the engine asked about a call, only the thread's ancestors and earlier runs could say.
+        has_doubted = any(":" in question["scope"] for question in check.questions)
+        self.was_cut_short = body is None or stopped or has_doubted
+
+    def differ(
+        self,
+        what: What,
+        summary: str,
+        expected: Tree = MISSING,
+        actual: Tree = MISSING,
+        moment: EventPosition | None = None,
+    ) -> None:
+        order, thread, offset = moment or self.check.moment
+        frame, diff = self.check.frame, "\n".join(describe_changes(expected, actual))
+        shown = [None if tree is MISSING else plain(tree) for tree in (expected, actual)]
+        where = thread, offset, frame.ns, frame.step + 1, self.node
+        self.found.append((order, Divergence(*where, what, summary, diff, *shown)))
+
+    def compare(
+        self,
+        what: What,
+        summary: str,
+        expected: Tree,
+        actual: Tree,
+        moment: EventPosition | None = None,
+    ) -> bool:
+        """Whether the two agree, apart from the ignored keys."""
+        expected, actual = without(expected, self.ignore), without(actual, self.ignore)
+        if not (agree := alike(expected, actual)):
+            self.differ(what, summary, expected, actual, moment)
+        return agree
+
+    def compared(self, call: Call, record: EffectRecord) -> tuple[Tree, Tree]:
+        """The part of the arguments that counts: those recorded, and those of `call`."""
+        was, now = (
+            without({n: tree for n, tree in args.items() if n not in call.incidental}, self.ignore)
+            for args in (logged_args(record), args_as_logged(call, record))
+        )
+        return was, now
+
+    def changed_call(
+        self, call: Call, missed: Sequence[tuple[str, EffectRecord, EventPosition]]
+    ) -> None:
+        """`call` matches no recorded one. Of several candidates, the most similar is shown."""
+        _, record, moment = min(
+            missed[:50], key=lambda entry: len(describe_changes(entry[1].args, call.args))
+        )
+        summary = f"the arguments of {call.name}() changed"
+        if self.compare("effect", summary, *self.compared(call, record), moment):
+            traits = differences(record.traits or {}, call.traits, self.check.projection.counters)
+            what = ", ".join(sorted(traits)) or "the key"
+            self.differ("effect", f"{what} of a call of {call.name}() changed", moment=moment)
+
+    def refused(self, error: Exception) -> None:
+        """Today's code tried to reach the world, so what it would do next cannot be checked."""
+        self.differ("effect", str(error).removesuffix("."))
+
+    def output(self, writes: Sequence[ev.Write], routes: Sequence[ev.Route], now: Output) -> None:
+        if self.compare("write", "its writes changed", _written(writes), _written(now.writes)):
+            before, after = _routed(writes, routes), _routed(now.writes, now.routes)
+            self.compare("route", "its routes changed", before, after)
+
+    def attempt(
+        self, attempt: Attempt, recorder: "ReplayRecorder", outcome: Output | BaseException
+    ) -> None:
+        """Judge how a replayed attempt ended, unless it has already diverged on the way."""
+        if isinstance(outcome, LiveCallError) and not self.found:
+            self.refused(outcome)
+        if self.found or recorder.ran_out:
+            return
+        ended_early = self._ending(attempt, recorder, outcome)
+        if ended_early:
+            return  # That explains any call that it did not get to.
+        for _, record, moment in recorder.missed_effects()[:1]:
+            self.differ("effect", f"it no longer calls {record.name}()", record.args, moment=moment)
+        for call in recorder.missed_subgraphs()[:1]:
+            self.differ(
+                "graph", "it no longer calls a subgraph", moment=self.check.calls[call].moment
+            )
+
+    def _ending(
+        self, attempt: Attempt, recorder: "ReplayRecorder", outcome: Output | BaseException
+    ) -> bool:
+        """True if the attempt diverged by failing or pausing."""
+        body, fields = self.check.body, self.check.fields
+        if isinstance(outcome, GraphInterrupt):
+            self._questions(recorder)
+            if not self.found and not (self.was_cut_short or self.check.questions):
+                self.differ("question", "it now pauses")
+            return bool(self.found)
+        if isinstance(outcome, BaseException):
+            self._error(attempt, outcome)
+            return bool(self.found)
+        if isinstance(body, ev.TaskWrote):
+            if body.to_parent != outcome.to_parent:
+                self.differ("route", "its Command is now for another graph")
+            else:
+                self.output(fields["writes"], fields["routes"], outcome)
+        elif self.check.questions:
+            self.differ("question", "it no longer asks", self.check.questions[0]["value"])
+        elif not self.was_cut_short:
+            self.differ("error", "it no longer fails", _failure(fields["error"]))
+        return False
+
+    def _questions(self, recorder: "ReplayRecorder") -> None:
+        """Questions inside a suspended effect are not asked again, since it is not called."""
+        expected = [
+            without(question["value"], self.ignore)
+            for question in self.check.questions
+            if not is_inside(recorder.task, question["scope"], recorder.suspended)
+        ]
+        for question, _ in recorder.questions.asked:
+            value = without(question.value, self.ignore)
+            match = next((i for i, other in enumerate(expected) if alike(other, value)), None)
+            if match is not None:
+                del expected[match]
+            elif question.id not in recorder.task.questions and not self.was_cut_short:
+                summary = "its question changed" if expected else "it now asks a question"
+                self.differ("question", summary, expected[0] if expected else MISSING, value)
+                return
+        if expected and not any(asked.aside for asked in recorder.questions.asked):
+            self.differ("question", "it no longer asks", expected[0])
+
+    def _error(self, attempt: Attempt, outcome: BaseException) -> None:
+        body = self.check.body
+        error = outcome.error if isinstance(outcome, Rejected) else outcome
+        actual = _failure(attempt.run.codec.encode_error(error))
+        if not isinstance(body, ev.TaskFailed | ev.WritesRejected) or self.was_cut_short:
+            self.differ("error", f"it now raises {actual['type']}{_place(error)}", MISSING, actual)
+        elif not alike(_failure(body.error), actual):
+            self.differ("error", "it fails in another way", _failure(body.error), actual)
+        elif isinstance(body, ev.TaskFailed) and isinstance(error, Exception):
+            then, _ = what_next(attempt, error)
+            self.compare("error", "what follows its failure changed", body.then, then)
+
+
+def _place(error: BaseException) -> str:
+    """Where in the user's code it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(PACKAGE_FOLDER)]
+    return f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
+
+
+def _failure(error: Tree) -> dict[str, str]:
+    return {"type": class_name(error), "message": _ADDRESS.sub("0x…", error.get("message", ""))}
+
+
+def _written(writes: Sequence[ev.Write]) -> dict[str, Tree]:
+    grouped = writes_by_key([Task("", "", (), writes)])
+    return {
+        key: values[0] if len(values) == 1 else {"several writes": values}
+        for key, values in grouped.items()
+        if not key.startswith("join:")
+    }
+
+
+def _routed(writes: Sequence[ev.Write], routes: Sequence[ev.Route]) -> dict[str, Any]:
+    """What is to run next. Whether by an edge, a router or a Command makes no difference."""
+    parts = [key.split(":") for key, _ in writes if key.startswith("join:")]
+    joins = [
+        f"{target}, once {sources.replace('|', ' and ')} have run" for _, sources, target in parts
+    ]
+    return {
+        "next": sorted({route[1] for route in routes if len(route) == 2}.union(joins)),
+        "sends": [{"node": route[1], "arg": route[2]} for route in routes if len(route) == 3],
+    }

@@ -1,0 +1,124 @@
+"""What a run needs from asyncio. Imported only by async runs, since asyncio is slow to load."""
+
+import asyncio
+import gc
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from functools import partial
+from typing import Any, Final, Literal
+
+from eventpregel.core.errors import NodeTimeoutError
+from eventpregel.runtime.drivers.flows import Execute, Flow, Join, Request, adrive, call_on, drive
+from eventpregel.runtime.drivers.scheduler import Scheduler
+from eventpregel.runtime.policies import TimeoutPolicy
+from eventpregel.runtime.state.scope import CURRENT
+
+_PATIENCE: Final = 10.0
+"""Seconds to wait for a paused node's other coroutines, one of which may run for ever."""
+
+
+class AsyncScheduler(Scheduler):
+    is_async = True
+
+    def __init__(self, max_concurrency: int | None) -> None:
+        super().__init__(max_concurrency)
+        self._loop = asyncio.get_running_loop()
+        self._home = threading.get_ident()
+        self._woken = asyncio.Event()
+
+    def start(self, flow: Flow[BaseException | None], label: str, *, blocks: bool = False) -> None:
+        job = self.submit(drive, flow) if blocks else self._loop.create_task(adrive(flow))
+        self._watch(job, label)
+
+    def wake(self) -> None:
+        if threading.get_ident() == self._home:
+            self._woken.set()
+        else:
+            call_on(self._loop, self._woken.set)
+
+    def pause(self, timeout: float | None) -> Request:
+        return Execute(partial(self._pause, timeout))
+
+    async def _pause(self, timeout: float | None) -> None:
+        timer = None if timeout is None else self._loop.call_later(timeout, self._woken.set)
+        try:
+            await self._woken.wait()
+        finally:
+            self._woken.clear()
+            if timer is not None:
+                timer.cancel()
+
+    def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
+        return Execute(partial(self._offload, function, outlast_cancel))
+
+    async def _offload(self, function: Callable[[], Any], outlast_cancel: bool) -> Any:
+        job = self.submit(function)
+        cancelled = None
+        while not job.done():
+            try:
+                await Join(job).wait()
+            except asyncio.CancelledError as error:
+                if job.cancel():
+                    raise
+                cancelled = error  # A thread cannot be stopped, so see it through.
+        if cancelled is not None and not outlast_cancel:
+            raise cancelled
+        result = job.result()
+        return await result if inspect.iscoroutine(result) else result
+
+
+async def outwait_coroutines(attempt: object, is_needed: Callable[[], bool]) -> None:
+    """`gather` raises at its first pause, and leaves the node's other coroutines running."""
+    deadline = time.monotonic() + _PATIENCE
+    while is_needed() and time.monotonic() < deadline:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        if not (own := [task for task in tasks if _attempt_of(task) is attempt]):
+            return
+        await asyncio.wait(own, timeout=0.05)
+
+
+def _attempt_of(task: asyncio.Task[Any]) -> object:
+    # `Task.get_context` came with Python 3.12.
+    context = next((part for part in gc.get_referents(task) if type(part) is Context), None)
+    scope = context.get(CURRENT) if context is not None else None
+    return scope and scope.attempt
+
+
+async def within(
+    policy: TimeoutPolicy,
+    node: str,
+    last_progress: Callable[[], float],
+    call: Callable[[], Awaitable[Any]],
+) -> Any:
+    """Await `call()`, cancelling it when it runs too long or goes too long without progress."""
+    loop, began = asyncio.get_running_loop(), time.monotonic()
+    expired: Literal["run", "idle"] | None = None
+    timer: asyncio.Handle
+
+    def watch() -> None:
+        nonlocal timer, expired
+        deadlines: list[tuple[float, Literal["run", "idle"]]] = []
+        if policy.run_timeout is not None:
+            deadlines.append((began + policy.run_timeout, "run"))
+        if policy.idle_timeout is not None:
+            deadlines.append((max(began, last_progress()) + policy.idle_timeout, "idle"))
+        deadline, kind = min(deadlines)
+        if (left := deadline - time.monotonic()) > 0:
+            timer = loop.call_later(left, watch)
+        else:
+            expired = kind
+            limit.reschedule(loop.time())
+
+    timer = loop.call_soon(watch)
+    try:
+        async with asyncio.timeout(None) as limit:
+            return await call()
+    except TimeoutError:
+        if expired is None:
+            raise
+        raise NodeTimeoutError(node, time.monotonic() - began, expired) from None
+    finally:
+        timer.cancel()

@@ -1,0 +1,164 @@
+"""A task from start to end: its attempts, retries and error handler."""
+
+import time
+from typing import TYPE_CHECKING, Literal
+
+from eventpregel.core.barrier import Rejected
+from eventpregel.core.calls.invalidation import to_forget
+from eventpregel.core.errors import LogError
+from eventpregel.core.events import TaskFailed, TaskWrote
+from eventpregel.core.packing import Packer
+from eventpregel.core.projection import Task
+from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT, GraphInterrupt
+from eventpregel.runtime.drivers.flows import Cancelled, Flow, Join, Sleep
+from eventpregel.runtime.policies import retry_delay
+from eventpregel.runtime.recording.recorder import CallRecorder
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.writes import Output
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.state.run import Run
+
+Then = Literal["retry", "handler", "raise"]
+
+
+def run_task(run: "Run", task: Task) -> Flow[BaseException | None]:
+    """Returns None if the task finished or was stopped, or else what paused or failed it."""
+    return _in_a_slot(run, task) if run.max_concurrency else _attempts(run, task)
+
+
+def _in_a_slot(run: "Run", task: Task) -> Flow[BaseException | None]:
+    slots = run.slots
+    turn = slots.take()
+    try:
+        yield Join(turn)
+        return (yield from _attempts(run, task))
+    finally:
+        if not turn.cancel():
+            slots.give()
+
+
+def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
+    has_handler = task.handling and run.program.nodes[task.node].handler is not None
+    attempt = Attempt(run, task, 1, run.codec.decode_error(task.error) if has_handler else None)
+    while True:
+        try:
+            log_writes(attempt, (yield from attempt.execute()))
+        except GraphInterrupt as pause:
+            if _recorder(attempt).calls.knows_better:  # It paused over a false alarm.
+                attempt = _follow(attempt, attempt.failure, attempt.number)
+                continue
+            outcome: BaseException | None = _suspend(attempt) or pause
+        except Rejected as rejected:
+            outcome = run.reject(rejected)
+        except Cancelled:
+            if not run.is_stopping():
+                raise
+            return None  # What stopped the run is the thing to report.
+        except Exception as error:
+            then, delay = what_next(attempt, error)
+            if then != "retry":
+                yield from attempt.wait_for_stragglers()
+            _log_failure(attempt, error, then)
+            if then != "raise":
+                yield from run.flush()
+                if (yield from wait_to_retry(run, delay)):
+                    failure = error if then == "handler" else None
+                    attempt = _follow(attempt, failure, attempt.number + 1)
+                    continue
+            outcome = None if then != "raise" else _annotate(attempt, error)
+        else:
+            outcome = None
+        if run.streams.listeners:
+            run.streams.task_ended(attempt, outcome)
+        attempt.discard()
+        return outcome
+
+
+def _recorder(attempt: Attempt) -> CallRecorder:
+    assert isinstance(attempt.recorder, CallRecorder)
+    return attempt.recorder
+
+
+def _follow(attempt: Attempt, failure: BaseException | None, number: int) -> Attempt:
+    following = Attempt(attempt.run, attempt.task, number, failure)
+    following.first_began = attempt.first_began
+    _recorder(following).follow(_recorder(attempt), same_attempt=number == attempt.number)
+    return following
+
+
+def what_next(attempt: Attempt, error: Exception) -> tuple[Then, float]:
+    node = attempt.node
+    is_aborted = error is attempt.recorder.activity.aborted
+    if attempt.failure is not None or is_aborted or isinstance(error, NOT_THE_NODES_FAULT):
+        return "raise", 0
+    delay = retry_delay(node.retry, error, attempt.number)
+    if delay is not None:
+        return "retry", delay
+    return ("raise" if node.handler is None else "handler"), 0
+
+
+def wait_to_retry(run: "Run", delay: float) -> Flow[bool]:
+    """Sleep, in slices so that a run which is stopping need not wait. False if it is."""
+    deadline = time.monotonic() + delay
+    while not run.is_stopping() and (left := deadline - time.monotonic()) > 0:
+        yield Sleep(min(left, 0.05))
+    return not run.is_stopping()
+
+
+def _milliseconds(attempt: Attempt) -> float:
+    return (time.perf_counter_ns() - attempt.began) // 1000 / 1000
+
+
+def log_writes(attempt: Attempt, output: Output) -> None:
+    run, task, writer = attempt.run, attempt.task, attempt.run.writer
+    ns, step, ms = run.ns, attempt.step, _milliseconds(attempt)
+    number, to_parent = attempt.number, output.to_parent
+    writes, routes = output.writes, output.routes
+    if writer.durable:
+        with writer.lock:  # Packed values refer to what the last event left.
+            packer = Packer(writer.projection.recent)
+            writes, routes = packer.writes(writes, run.frame, task.arg), packer.routes(routes)
+            writer.append(
+                TaskWrote(ns, step, task.id, task.node, ms, writes, routes, number, to_parent)
+            )
+    else:
+        writer.append(
+            TaskWrote(ns, step, task.id, task.node, ms, writes, routes, number, to_parent)
+        )
+    if output.untracked or output.sent_untracked:
+        run.untracked.add(task, output)
+
+
+def _suspend(attempt: Attempt) -> Exception | None:
+    try:
+        return _recorder(attempt).suspend()
+    except Exception as error:  # such as a question too large to store
+        return error
+
+
+def _log_failure(attempt: Attempt, error: Exception, then: Then) -> None:
+    run, recorder, forget = attempt.run, attempt.scope.recorder, []
+    causes = recorder.activity.causes(error)
+    if recorder is attempt.recorder:
+        with run.writer.lock:
+            forget = to_forget(attempt.task, causes)
+    else:
+        recorder.retry(attempt.scope.path, causes)
+    stored, ms = run.encode_error(error), _milliseconds(attempt)
+    place = run.ns, attempt.step, attempt.task.id, attempt.task.node
+    try:
+        run.writer.append(TaskFailed(*place, ms, stored, then, attempt.number, forget))
+    except LogError:
+        if not isinstance(error, LogError):
+            raise
+
+
+def _annotate(attempt: Attempt, error: Exception) -> Exception:
+    note = f"In node {attempt.node.name!r}, at step {attempt.step}."
+    if note not in getattr(error, "__notes__", ()):
+        try:
+            error.add_note(note)
+        except AttributeError:  # a frozen exception
+            return error
+    return error

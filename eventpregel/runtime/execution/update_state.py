@@ -1,0 +1,213 @@
+"""`update_state`: writing to a thread from outside, as if a node had."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from eventpregel.core.barrier import Rejected, step_after
+from eventpregel.core.commands import END, START
+from eventpregel.core.errors import InvalidUpdateError, did_you_mean
+from eventpregel.core.events import EditMode, Source, StateEdited, VersionsBumped
+from eventpregel.core.packing import Packer
+from eventpregel.core.planner import plan, upcoming
+from eventpregel.core.projection import Frame, Projection, Task
+from eventpregel.log import checkpoints
+from eventpregel.log.writer import LogWriter
+from eventpregel.runtime.control_flow import Abort
+from eventpregel.runtime.drivers.flows import Commit, Flow
+from eventpregel.runtime.execution.lifecycle import holding, new_scheduler, take_thread, when_free
+from eventpregel.runtime.execution.start import (
+    apply_pending_update,
+    caller_metadata,
+    meet_ancestors,
+)
+from eventpregel.runtime.execution.task import run_task
+from eventpregel.runtime.execution.time_travel import older_checkpoint
+from eventpregel.runtime.program import Program
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.options import Options
+from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.state.scope import CURRENT
+from eventpregel.runtime.state.writes import Output
+from eventpregel.runtime.views.snapshots import config_of
+
+COPY = "__copy__"
+
+
+class StateUpdate(NamedTuple):
+    """One edit for `bulk_update_state`."""
+
+    values: Any
+    as_node: str | None = None
+    task_id: str | None = None
+
+
+def edit(
+    program: Program,
+    options: Options,
+    supersteps: Sequence[Sequence[StateUpdate]],
+    locate: Callable[[Projection, str], Program],
+    *,
+    is_async: bool,
+) -> Flow[dict[str, Any]]:
+    """Apply each list of updates as one superstep. All of them are committed, or none."""
+    if not supersteps or not all(supersteps):
+        raise ValueError("bulk_update_state needs at least one superstep, each with an update.")
+    run = Run(program, options, new_scheduler(options, is_async=is_async))
+    with holding(run):
+        went_back = yield from when_free(run, partial(_open, run, locate))
+        if not went_back:
+            yield from _take_input(run)
+        for updates in supersteps:
+            yield from _superstep(run, [StateUpdate(*update) for update in updates])
+        yield Commit(run.writer)
+        return config_of(options.thread, run.ns, run.frame.checkpoint)
+
+
+def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
+    take_thread(run)
+    writer, ns = run.writer, run.options.ns
+    assert isinstance(writer, LogWriter)
+    head = writer.projection.offset
+    if (place := older_checkpoint(run)) is not None:
+        paused = next(checkpoints.pauses(writer.repository, ns, place), None)
+        tasks = paused.frames[ns].tasks.values() if paused and ns in paused.frames else ()
+        # Keep the step's question answerable, unless that would keep work which ignores the edit.
+        if paused and tasks and all(t.writes is None and not t.children for t in tasks):
+            writer.branch(place.thread, paused.offset, "cut", caller_metadata(run))
+        else:
+            writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
+    meet_ancestors(run, head)  # A router of an experiment must not reach the real store.
+    run.program = locate(writer.projection, ns)
+    run.attach(run.session, ns)
+    run.enter(writer.projection.frames[ns])
+    apply_pending_update(run, inherited=True)
+    return place is not None
+
+
+def _take_input(run: Run) -> Flow[None]:
+    """A thread cut just after an input applies it first, so that the edit comes on top."""
+    frame = run.frame
+    if any(due.node == START for due in frame.agenda):
+        _plan_for(run, ())
+    for task in list(frame.tasks.values()):
+        if task.node == START and task.writes is None and task.error is None:
+            yield from run_task(run, task)
+
+
+def _superstep(run: Run, updates: Sequence[StateUpdate]) -> Flow[None]:
+    frame, writer = run.frame, run.writer
+    _check(run, updates)
+    graph = run.declare()
+    if updates[0].as_node == COPY:
+        writer.append(VersionsBumped(run.ns, step_after(frame, "fork"), source="fork"))
+        return
+    _apply_finished(run)
+    if any(update.task_id for update in updates):
+        _plan_for(run, updates)
+    mode, names = _decide(run, updates)
+    logged = []
+    for update, name in zip(updates, names, strict=True):
+        output = yield from edit_output(
+            run, update.values, name, routed=bool(name) and mode != "keep"
+        )
+        task = {"task": update.task_id} if update.task_id else {}
+        logged.append((name, output, task))
+    writer.append(StateEdited(run.ns, graph, mode, _packed(run, logged), caller_metadata(run)))
+    apply_pending_update(run)
+
+
+def _packed(run: Run, logged: Sequence[tuple[str, Output, Any]]) -> list[dict[str, Any]]:
+    packer, updates = Packer(run.writer.projection.recent), []
+    for name, output, task in logged:
+        writes, routes = packer.writes(output.writes, run.frame), packer.routes(output.routes)
+        updates.append({"node": name, "writes": writes, "routes": routes, **task})
+    return updates
+
+
+def _check(run: Run, updates: Sequence[StateUpdate]) -> None:
+    nodes = run.program.nodes
+    for values, name, _ in updates:
+        if name in (END, COPY) and (values is not None or len(updates) > 1):
+            raise InvalidUpdateError(f"An update as {name!r} stands alone, with None as values.")
+        if name is None and len(updates) > 1:
+            raise InvalidUpdateError("Several updates in one superstep each need an as_node.")
+        if name not in (None, END, COPY) and name not in nodes:
+            raise InvalidUpdateError(f"There is no node {name!r}. {did_you_mean(name, nodes)}")
+
+
+def _apply_finished(run: Run) -> None:
+    """The edit goes on top of the finished tasks' writes, as `get_state` showed them."""
+    while finished := run.frame.finished():
+        source: Source = "loop" if len(finished) == len(run.frame.tasks) else "partial"
+        try:
+            run.bump(run.barrier.close_step(run.frame, source))
+        except Rejected as rejected:
+            error = run.reject(rejected)
+            if not rejected.tasks:
+                raise error from None
+
+
+def _plan_for(run: Run, updates: Sequence[StateUpdate]) -> None:
+    frame, writer = run.frame, run.writer
+    if (planned := plan(frame, run.program.topology.deferred, writer.projection.seed)) is not None:
+        writer.append(planned)
+    for update in updates:
+        if update.task_id and update.task_id not in frame.tasks:
+            raise InvalidUpdateError(
+                f"No task {update.task_id!r} is pending. These are: {list(frame.tasks)}."
+            )
+
+
+def _decide(run: Run, updates: Sequence[StateUpdate]) -> tuple[EditMode, list[str]]:
+    """How the edit treats the pending work, and as which nodes it writes ("" for none)."""
+    frame = run.frame
+    tasks = upcoming(frame, run.program.topology.deferred, run.writer.projection.seed)
+    names = [u.as_node or (frame.tasks[u.task_id].node if u.task_id else "") for u in updates]
+    if names == [END]:
+        return "clear", [""]
+    if names == [""]:
+        return _infer(run, frame, tasks)
+    if any(task.node in names for task in tasks):
+        return "stand_in", names
+    behind = {*frame.ran, *(due.source for task in tasks for due in task.triggers)}
+    return ("keep" if frame.halfway and behind.issuperset(names) else "reroute"), names
+
+
+def _infer(run: Run, frame: Frame, tasks: Sequence[Task]) -> tuple[EditMode, list[str]]:
+    """Write as the node that wrote last, so that its routers see the edit."""
+    nodes, ran = run.program.nodes, frame.ran
+    if any(task.node == START for task in tasks):
+        return "stand_in", [START]
+    if frame.checkpoint is None:
+        return ("reroute", [START]) if START in nodes else ("keep", [""])
+    if len(ran) == 1 and ran[0] in nodes and not frame.halfway:
+        return "reroute", [ran[0]]
+    commanded = any(due.via == "command" for due in frame.agenda)
+    if len(set(ran)) > 1 and frame.checkpoint.source == "loop" and not (frame.tasks or commanded):
+        raise InvalidUpdateError(
+            f"The last step ran {sorted(set(ran))}, so it is unclear whose edges the update should"
+            " follow. Name one with as_node."
+        )
+    return "keep", [""]
+
+
+def edit_output(run: Run, values: Any, name: str, *, routed: bool) -> Flow[Output]:
+    """What node `name` would have logged, had it returned `values`."""
+    projection, program = run.writer.projection, run.program
+    task = Task(f"edit/{projection.offset}/{name}", name)
+    if not routed:
+        output = Output(program, run.codec, name, projection.seed, task.id)
+        output.take(program.nodes.get(name), values)
+        return output
+    attempt = Attempt(run, task, is_task=False)
+    token = CURRENT.set(attempt.scope)
+    try:
+        return (yield from attempt.conclude(values))
+    except Rejected as rejected:
+        raise rejected.error from rejected.error.__cause__
+    except Abort as abort:
+        raise abort.args[0] from None
+    finally:
+        attempt.is_over = True
+        CURRENT.reset(token)

@@ -1,0 +1,323 @@
+"""The recorder of a live attempt: it carries out what `core.calls.decide` says, and logs it."""
+
+import time
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
+from typing import TYPE_CHECKING, Final, NoReturn, Self
+
+import attrs
+
+from eventpregel.core.calls.decision import Ask, Call, Enter, Evidence, Serve, decide
+from eventpregel.core.calls.invalidation import to_forget
+from eventpregel.core.calls.matcher import CallMatcher, is_inside, keyed_id
+from eventpregel.core.errors import LiveCallError, StoredTypeError, UnstorableValueError
+from eventpregel.core.events import EffectFinished, EffectStarted, Origin
+from eventpregel.core.ids import uuid_text
+from eventpregel.core.packing import slot
+from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.values.digest import digest
+from eventpregel.core.values.secrets import hide_credentials
+from eventpregel.core.values.trees import Tree
+from eventpregel.runtime.control_flow import Abort, Paused
+from eventpregel.runtime.drivers.flows import Commit, Flow
+from eventpregel.runtime.recording import store_writes
+from eventpregel.runtime.recording.activity import Activity
+from eventpregel.runtime.recording.confirmations import Confirmations
+from eventpregel.runtime.recording.interrupt_matcher import InterruptMatcher
+from eventpregel.runtime.recording.protocol import (
+    Answer,
+    CallOutcome,
+    Position,
+    RecordedResult,
+    StartedCall,
+)
+from eventpregel.runtime.recording.subgraph_matcher import SubgraphCalls
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.state.run import Run
+
+NAMES: Final = "names"
+"""A pseudo-scope for detecting two effects with one name and key. Its counts survive retries."""
+
+
+class CallRecorder:
+    is_replay = False
+    calls: CallMatcher
+
+    def __init__(self, run: "Run", task: Task, attempt: int) -> None:
+        self.run, self.task, self.writer = run, task, run.writer
+        self._place = (run.ns, run.frame.step + 1, task.id, task.node)
+        self._digests: dict[str, str] = {}
+        self._counts: dict[str, Counter[str]] = {}
+        self._asking: set[str] = set()  # the scopes in which a call waits for a person
+        outer = run.parent.recorder if run.parent else None
+        self.activity = Activity(outer.activity if outer else None)
+        around = outer.calls if isinstance(outer, CallRecorder) else None
+        self.calls = CallMatcher(self.writer.projection, task, self.redigest, around)
+        self.questions = InterruptMatcher(run, task, attempt, self.digest_today)
+        self.subgraphs = SubgraphCalls(run, self.calls, attempt, self.digest_today)
+        self._confirmations = Confirmations(self.questions)
+
+    def follow(self, earlier: Self, *, same_attempt: bool) -> None:
+        self.activity.follow(earlier.activity)
+        self._counts[NAMES] = earlier._counts.get(NAMES, Counter())
+        if same_attempt:
+            self.calls.follow(earlier.calls)
+
+    def digest_today(self, logged: Tree) -> str:
+        """The digest that a logged value would get now that its classes may have moved or grown."""
+        if self.writer.durable:
+            with suppress(StoredTypeError, UnstorableValueError):
+                logged = self.run.codec.encode(self.run.codec.decode(logged))
+        return digest(logged)
+
+    def redigest(self, record: EffectRecord) -> str:
+        if record.digest not in self._digests:
+            self._digests[record.digest] = self.digest_today(logged_args(record))
+        return self._digests[record.digest]
+
+    # Effects
+
+    def claim(self, call: Call) -> Call:
+        for secret in call.secrets:
+            self.writer.secrets.learn(secret)
+        with self.writer.lock:
+            return attrs.evolve(call, id=self.calls.claim(call))
+
+    def release(self, call: Call) -> None:
+        with self.writer.lock:
+            self.calls.release(call.scope, call.id)
+
+    def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
+        with self.writer.lock:
+            seen = self.calls.evidence(call)
+            if isinstance(decide(call, seen), Serve):
+                return self.serve(call.id)
+            self._check_may_go_on(call, position)
+            started, ending, origin = self._open(call, seen, position)
+        if ending is None:
+            yield Commit(self.writer)
+            return started
+        yield from self.end(started, ending, origin)
+        return self.serve(started.call.id)
+
+    def serve(self, call: str) -> RecordedResult:
+        record = self.task.effects[call]
+        assert record.settled
+        self.calls.served.add(call)
+        self.calls.note_outcome(call)
+        return RecordedResult(record.settled, record.value, record.starts)
+
+    def _check_may_go_on(self, call: Call, position: Position) -> None:
+        aborted, is_the_nodes = self.activity.aborted, position.in_order and not call.scope
+        # A pool job's question stops the node, but not the jobs beside it.
+        if aborted is not None and (is_the_nodes or not isinstance(aborted, Paused)):
+            raise Abort(aborted)
+        self.check_open(self.activity.is_over)
+        if self.calls.has_misclaimed:
+            self._hold_back(call.scope, call.id, Paused())
+
+    def _open(
+        self, call: Call, seen: Evidence, position: Position
+    ) -> tuple[StartedCall, CallOutcome | None, Origin]:
+        """Log the start of a call that is new to the task, and say if its outcome is known."""
+        fork = self.run.session.fork
+        if fork is not None:
+            seen = fork.add_evidence(call, seen, self.calls, self.redigest, self.run.codec)
+        decision = decide(call, seen)
+        if isinstance(decision, Serve):
+            assert fork is not None
+            return self._start(call, position), fork.reuse(decision.record), "reused"
+        if isinstance(decision, Enter):
+            return self._start(call, position)._replace(is_isolated=True), None, "live"
+        self._admit(call)
+        if isinstance(decision, Ask):
+            earlier = decision.earlier
+            call, ending = self._confirm(call, decision, position)
+            is_retry = earlier is not None and earlier in (seen.record, seen.failed_try)
+            # Of calls side by side, nobody knows which one stands in the rival's place.
+            takes_place = not is_retry and (position.in_order or earlier is seen.left)
+            started = self._start(
+                call, position, earlier if is_retry else None, earlier if takes_place else None
+            )
+            if ending is not None:
+                return started, ending, "answered"
+        else:
+            if call.kind != "read_only":
+                self._check_not_a_fallback(call.scope, call.id)
+            started = self._start(call, position, decision.repeats)
+        if fork is not None:
+            fork.count_live(call)
+        return started, None, "live"
+
+    def _admit(self, call: Call) -> None:
+        try:
+            if self.run.session.fork is not None:
+                self.run.session.fork.admit(call)
+        except LiveCallError as refusal:
+            self.activity.abort(refusal)
+
+    def _confirm(self, call: Call, ask: Ask, position: Position) -> tuple[Call, CallOutcome | None]:
+        try:
+            confirmed, ending = self._confirmations.confirm(call, ask, position)
+        except Paused as pause:
+            self.calls.doubt(call)
+            self._hold_back(call.scope, call.id, pause)
+        self.calls.take(call.scope, confirmed.id)
+        return confirmed, ending
+
+    def _check_not_a_fallback(self, scope: str, call: str) -> None:
+        """Code that caught the pause of one call may take it for a failure, and try another."""
+        if self.activity.unconfirmed is not None:
+            is_caught = any(is_inside(self.task, asking, [scope]) for asking in self._asking)
+            if is_caught or not scope:
+                self._hold_back(scope, call, Paused())
+
+    def check_may_call_subgraph(self, scope: str, call: str) -> None:
+        with self.writer.lock:
+            if self.activity.aborted is not None:
+                raise Abort(self.activity.aborted)
+            if call not in self.task.children:
+                self._check_not_a_fallback(scope, call)
+
+    def _hold_back(self, scope: str, call: str, pause: Paused) -> NoReturn:
+        self._asking.add(scope)
+        self.activity.hold_back(pause)
+        self.calls.release(scope, call)  # A loop that tries again asks the same question.
+        raise pause
+
+    def _start(
+        self,
+        call: Call,
+        position: Position,
+        repeats: EffectRecord | None = None,
+        replaces: EffectRecord | None = None,
+    ) -> StartedCall:
+        record = self.task.effects.get(call.id)
+        earlier = record or repeats
+        is_dropped = earlier and earlier.fresh_on_retry and earlier.status == "forgotten"
+        if (
+            earlier is None
+            or is_dropped
+            or (earlier.failed and self.calls.has_passed_on_key(earlier))
+        ):
+            stem = call.id if call.key is None else keyed_id(call.scope, call.name, call.key)
+            starts = record.starts if record else 0
+            key = uuid_text(f"{self.writer.projection.seed}/{self.task.id}/{stem}/{starts}")
+        else:
+            key = earlier.idempotency_key
+        args, lane = self.writer.pack(call.args, slot("args", self.task.node, call.name))
+        self.writer.append(
+            EffectStarted(
+                *self._place,
+                call.id,
+                call.name,
+                args,
+                call.digest,
+                key,
+                call.scope,
+                call.key,
+                fresh_on_retry=call.fresh_on_retry,
+                at_most_once=call.kind == "at_most_once",
+                read_only=call.kind == "read_only",
+                traits=dict(call.traits),
+                hints=call.hints,
+                strand=position.strand,
+                replaces=replaces.idempotency_key if replaces else None,
+                lane=lane,
+            )
+        )
+        self.calls.spoiled.discard(call.id)
+        self.calls.note_outcome(call.id)
+        self.enter(call.id)
+        return StartedCall(call, key, time.perf_counter())
+
+    def end(self, started: StartedCall, ending: CallOutcome, origin: Origin = "live") -> Flow[None]:
+        call, ms = started.call, round((time.perf_counter() - started.began) * 1000, 3)
+        with self.writer.lock:
+            self.check_open()
+            result, error, lane = None, None, 0
+            if ending.outcome == "returned":
+                place = slot("result", self.task.node, call.name)
+                result, lane = self.writer.pack(ending.value, place)
+            else:
+                error = self.writer.scrub(ending.value)
+            self.writer.append(
+                EffectFinished(
+                    *self._place,
+                    call.id,
+                    call.name,
+                    ending.outcome,
+                    ms,
+                    result,
+                    error,
+                    origin,
+                    failed=ending.failed and ending.outcome == "returned",
+                    changed=[n for n in ending.changed if n not in self.writer.projection.counters],
+                    lane=lane,
+                )
+            )
+            self.calls.note_outcome(call.id)
+        yield Commit(self.writer)
+
+    def check_open(self, too_late: bool = False) -> None:
+        frame = self.writer.projection.frames.get(self.run.ns)
+        if too_late or frame is None or frame.tasks.get(self.task.id) is not self.task:
+            raise RuntimeError(
+                f"A call outlived its task, {self.task.node!r}, and cannot be logged."
+                " Wait for the threads and coroutines that a node starts before it returns."
+                " Start a thread that serves many tasks with daemon=True."
+            )
+
+    def retry(self, scope: str, causes: Collection[str]) -> None:
+        with self.writer.lock:
+            self.calls.spoiled.update(to_forget(self.task, causes, scope))
+
+    def enter(self, scope: str) -> None:
+        with self.writer.lock:
+            self._counts.pop(scope, None)
+            self.calls.enter(scope)
+            self.questions.enter(scope)
+
+    def count(self, scope: str, what: str) -> int:
+        with self.writer.lock:
+            counts = self._counts.setdefault(scope, Counter())
+            counts[what] += 1
+            return counts[what] - 1
+
+    def stood_until(self, call: Call, undone: list[str]) -> bool:
+        return store_writes.stood_until(call, undone, dict(self.task.effects))
+
+    def awaits_claims(self) -> bool:
+        with self.writer.lock:
+            return self.calls.awaits_claims
+
+    def may_cache(self, *, is_first_attempt: bool) -> bool:
+        """An answer is for its own thread only, and an experiment's results may be pretended."""
+        may_rest_on_answer = not is_first_attempt and (self.task.questions or self.task.children)
+        return not (self.run.session.is_experiment or may_rest_on_answer)
+
+    def suspend(self) -> Exception | None:
+        """Log the attempt's open questions. Returns an error if an answer could not be used."""
+        self.activity.suspend()
+        with self.writer.lock:
+            return self.questions.suspend() or self.subgraphs.unused_answer()
+
+    # Questions
+
+    def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Answer:
+        question = self.questions.ask(scope, value, schema, bind=bind, aside=aside)
+        asker = self.task.effects.get(scope)
+        # Format 1 shared a key between branches, and a call of its own may have used it already.
+        is_new = asker and asker.traits is not None and asker.first_seed != question.answer_seed
+        return Answer(question.answer, question.answer_seed if is_new else "")
+
+    def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
+        self.questions.refuse_answer(scope, value, error, aside=aside)
+
+
+def logged_args(record: EffectRecord) -> Tree:
+    """A record's arguments as they would be logged today: format 1 kept credentials."""
+    is_format_1 = record.traits is None and type(record.args) is dict
+    return hide_credentials(record.args)[0] if is_format_1 else record.args

@@ -1,0 +1,218 @@
+"""Which of its task's earlier subgraph calls a call repeats.
+
+A subgraph call is its graph and its input, or its position if it is the node itself. Any other is a
+new call. If that is about to repeat an effect of one that it displaced, `CallMatcher` notices.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+from eventpregel.core.calls.matcher import SUBGRAPHS, CallMatcher
+from eventpregel.core.commands import START
+from eventpregel.core.errors import GraphChangedError, InvalidUpdateError
+from eventpregel.core.projection import IMPORTED, Status, SubgraphRecord
+from eventpregel.core.values.deltas import same
+from eventpregel.core.values.digest import digest
+from eventpregel.core.values.trees import Tree
+from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT
+from eventpregel.runtime.program import UNNAMED
+from eventpregel.runtime.state.writes import warn_or_raise
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.state.run import Run
+
+_FROM_THE_LOG: Final = (
+    "This is the logged error of an earlier attempt, from which the node had gone on. To call the"
+    " subgraph again, fork the thread before the error."
+)
+
+
+class ChildCall(NamedTuple):
+    run: "Run"
+    scope: str
+    given: Tree
+    in_order: bool = True
+    """False if it runs beside other calls, and so may have overtaken them."""
+    by_position: bool = False
+    """Whether its place says which call it is, as for a node that is a graph."""
+
+
+class SubgraphCalls:
+    def __init__(
+        self, run: "Run", calls: CallMatcher, attempt: int, digest_today: Callable[[Tree], str]
+    ) -> None:
+        self.run, self.task, self.writer, self._calls = run, calls.task, run.writer, calls
+        self._digest_today = digest_today
+        self._earlier = set(self.task.children) if attempt == 1 and run.writer.durable else set()
+        """The calls made by an earlier run, whose code may have been different."""
+        self._displaced: list[str] = []
+        self._numbers = map(str, count())
+        self._digests: dict[str, str] = {}
+        self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
+
+    def claim(self, new: ChildCall) -> tuple[str, list[str]]:
+        """The call's id and, if it is new, the unfinished calls in whose place it comes."""
+        with self.writer.lock:
+            may_repeat = self.writer.durable or self.run.program.nodes[self.task.node].retry
+            if may_repeat and not new.in_order:
+                self._check_distinct(new)
+            children, unclaimed = self.task.children, self._calls.unclaimed(SUBGRAPHS)
+            call, displaced = next(iter(unclaimed), None), []
+            if call is not None and not self._is_repeated_by(call, new):
+                free = self._of_its_graph(list(unclaimed), new)
+                call = self._with_input(free, new.given) or self._by_position(free, new)
+                if call is None:
+                    self._check_not_renamed([c for c in unclaimed if c not in free], new)
+                    displaced = [c for c in free if children[c].values is None]
+                    self._displaced += (c for c in displaced if not children[c].is_displaced)
+            call = call or next(number for number in self._numbers if number not in children)
+            self._calls.take(new.scope, call)
+            return call, displaced
+
+    def _is_repeated_by(self, call: str, new: ChildCall) -> bool:
+        """The usual case, which spares a node with many calls a search for each."""
+        child = self.task.children[call]
+        is_alike = (child.scope, child.graph) == (new.scope, new.run.declaration.graph)
+        return is_alike and same(child.input, new.given)
+
+    def _by_position(self, free: Sequence[str], new: ChildCall) -> str | None:
+        """Neither an import nor format 1, after a take-over, knows the input of a call."""
+        if not free or not (new.in_order or len(free) == 1):
+            return None
+        child = self.task.children[free[0]]
+        is_unknown = child.taken_over or IMPORTED in self._outline(child)
+        return free[0] if new.by_position or is_unknown else None
+
+    def unused_answer(self) -> Exception | None:
+        """An error, if a displaced call was answered and no edit explains the other input."""
+        projection = self.writer.projection
+        for call in self._displaced:
+            child = self.task.children[call]
+            if child.is_displaced and child.edits == projection.edits and self._paused(call):
+                tasks = projection.frames[child.ns].unfinished()
+                if any(q.status == "answered" for task in tasks for q in task.questions.values()):
+                    return GraphChangedError(
+                        f"Node {self.task.node!r} now gives another input to the subgraph"
+                        f" {self._outline(child)['name']!r}, so that started anew, and the answer"
+                        " was not used. Pass it only the keys that it needs, and take whatever"
+                        " varies from an @effect."
+                    )
+        return None
+
+    def caught_error(self, call: str) -> BaseException | None:
+        """What a subgraph call failed with, if the node went on from that and so must again."""
+        is_spoiled = call in self._calls.spoiled
+        self._calls.spoiled.discard(call)
+        child = self.task.children.get(call)
+        if child is None or child.error is None or is_spoiled or not self._could_catch(child):
+            return None
+        error = self.run.codec.decode_error(child.error)
+        if isinstance(error, NOT_THE_NODES_FAULT):
+            return None
+        self._calls.served.add(call)
+        with suppress(AttributeError):  # a frozen exception
+            error.add_note(_FROM_THE_LOG)
+        return error
+
+    def _could_catch(self, child: SubgraphRecord) -> bool:
+        """Whether the log would show that this call's error had failed the task."""
+        is_hosted = self.run.session.host is not None
+        return not (self._is_node or is_hosted or IMPORTED in self._outline(child))
+
+    @property
+    def _is_node(self) -> bool:
+        return self.run.program.nodes[self.task.node].is_subgraph
+
+    def _outline(self, child: SubgraphRecord) -> Mapping[str, Any]:
+        return self.writer.projection.graphs[child.graph].outline
+
+    def _of_its_graph(self, calls: Sequence[str], new: ChildCall) -> list[str]:
+        """Those made of this very graph, or else of what may be an earlier version of it."""
+        children = self.task.children
+        fitting = [call for call in calls if self._may_fit(call, new)]
+        return [c for c in fitting if children[c].graph == new.run.declaration.graph] or fitting
+
+    def _may_fit(self, call: str, new: ChildCall) -> bool:
+        child, program = self.task.children[call], new.run.program
+        outline = self._outline(child)
+        if IMPORTED in outline:  # An import knows neither its name nor which tool called it.
+            return child.scope == new.scope or len(self.task.children) == 1
+        if child.scope != new.scope or outline["name"] != program.name:
+            return child.scope == new.scope == "" and self._is_node
+        if new.by_position or program.name != UNNAMED or self._paused(call):
+            return True
+        old, now = set(outline["nodes"]), program.nodes.keys()
+        # Nothing checks a finished call against the graph, so a shared node is not enough.
+        return self._shares_a_node(child, new) and (
+            child.values is None or old <= now or old >= now
+        )
+
+    def _shares_a_node(self, child: SubgraphRecord, new: ChildCall) -> bool:
+        nodes = new.run.program.nodes
+        return any(node != START and node in nodes for node in self._outline(child)["nodes"])
+
+    def _check_not_renamed(self, others: Sequence[str], new: ChildCall) -> None:
+        """Changed code, in which a graph may be one that has run already, or may be another."""
+        if not (others and new.in_order):
+            return
+        children, edits = self.task.children, self.writer.projection.edits
+        alike = [
+            call
+            for call in others
+            if call in self._earlier
+            and (children[call].scope, children[call].edits) == (new.scope, edits)
+            and self._shares_a_node(children[call], new)
+        ]
+        if (call := self._with_input(alike, new.given)) is None:
+            return
+        if self._status(call) == "failed":  # To turn to another graph is then a usual cure.
+            warn_or_raise(
+                self.run.program,
+                f"Node {self.task.node!r} now gives {new.run.program.name!r} the input of a like"
+                " subgraph that failed. It counts as another graph, and runs with all its effects.",
+                GraphChangedError,
+            )
+        else:
+            outline = self._outline(children[call])
+            raise GraphChangedError(
+                f"Node {self.task.node!r} called the subgraph {outline['name']!r} with the nodes"
+                f" {outline['nodes']}. It now gives that input to {new.run.program.name!r} with"
+                f" {list(new.run.program.nodes)}. If that is the same graph, finish this thread"
+                " with the old code. To run it anew, with its effects, first call"
+                " update_state(config, {})."
+            )
+
+    def _with_input(self, calls: Sequence[str], given: Tree) -> str | None:
+        children = self.task.children
+        call = next((call for call in calls if same(children[call].input, given)), None)
+        if call is None and calls:
+            wanted = digest(given)
+            call = next((call for call in calls if self._input_digest(call) == wanted), None)
+        return call
+
+    def _input_digest(self, call: str) -> str:
+        if call not in self._digests:
+            self._digests[call] = self._digest_today(self.task.children[call].input)
+        return self._digests[call]
+
+    def _check_distinct(self, new: ChildCall) -> None:
+        """Two graphs that the log cannot tell apart could swap places in the next attempt."""
+        sources = (node.source for node in new.run.program.nodes.values())
+        code = tuple(getattr(source, "__code__", None) for source in sources)
+        inputs = self._side_by_side.setdefault((new.scope, new.run.declaration.graph), {})
+        others = (given for other in inputs if other != code for given in inputs[other])
+        if any(same(given, new.given) for given in others):
+            raise InvalidUpdateError(
+                f"Node {self.task.node!r} calls two graphs of the same name and shape at once, with"
+                " the same input. Tell them apart with compile(name=...)."
+            )
+        inputs.setdefault(code, []).append(new.given)
+
+    def _paused(self, call: str) -> bool:
+        return self._status(call) == "paused"
+
+    def _status(self, call: str) -> Status:
+        frame = self.writer.projection.frames.get(self.task.children[call].ns)
+        return "done" if frame is None else frame.status

@@ -1,0 +1,73 @@
+"""`stream_mode="messages"`, for the messages that a node writes. Tokens come from the bridge."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Final
+
+from eventpregel.core.commands import Overwrite
+
+if TYPE_CHECKING:
+    from eventpregel.runtime.state.attempt import Attempt
+
+_HIDDEN: Final = "langsmith:hidden"
+
+
+def field(message: Any, name: str) -> Any:
+    """A field of a LangChain message or of a plain dict."""
+    return message.get(name) if isinstance(message, dict) else getattr(message, name)
+
+
+def is_removal(message: Any) -> bool:
+    if isinstance(message, dict):
+        return "remove" in (message.get("type"), message.get("role"))
+    return bool(message.type == "remove")
+
+
+def _messages_in(value: Any, *, dicts: bool) -> Iterator[Any]:
+    base = getattr(sys.modules.get("langchain_core.messages.base"), "BaseMessage", ())
+    value = value.value if isinstance(value, Overwrite) else value
+    for item in value if isinstance(value, list | tuple) else (value,):
+        if isinstance(item, base) or (dicts and isinstance(item, dict)):
+            yield item
+
+
+def _given_ids(attempt: "Attempt") -> set[Any]:
+    """The ids of the messages that were there before the task ran."""
+    run, task = attempt.run, attempt.task
+    keys = {*attempt.node.reads.keys, *(key for key, _ in task.writes or ())}
+    values = [run.reader.decode(key, run.frame.values.get(key)) for key in keys]
+    if task.sent:
+        arg = run.codec.decode(task.arg)
+        values += arg.values() if isinstance(arg, dict) else [arg]
+    ids = (field(message, "id") for value in values for message in _messages_in(value, dicts=True))
+    return {each for each in ids if isinstance(each, str)}
+
+
+def show(attempt: "Attempt", message: Any, metadata: Mapping[str, Any], *, once: bool) -> None:
+    """Send listeners a message or a piece of one. With `once`, not to those who have had any."""
+    run, key = attempt.run, field(message, "id")
+    codec = run.program.volatile_barrier.codec
+    for listener in run.streams.listeners:
+        if "messages" in listener.modes and not (once and key in listener.seen_messages):
+            if key is not None:
+                listener.seen_messages.add(key)
+            copy = codec.decode(codec.encode(message))
+            listener.push(run.ns, "messages", (copy, dict(metadata)))
+
+
+def stream_written(attempt: "Attempt") -> None:
+    """Show the new messages of a finished task, read from its writes so that the ids are final."""
+    run, task = attempt.run, attempt.task
+    if _HIDDEN in attempt.node.tags:
+        return
+    chats = run.program.topology.tree_reducers
+    written = [
+        message
+        for key, tree in task.writes or ()
+        for message in _messages_in(run.codec.decode(tree), dicts=key in chats)
+        if not is_removal(message)
+    ]
+    given = _given_ids(attempt) if written else ()
+    for message in written:
+        if field(message, "id") not in given:
+            show(attempt, message, attempt.config["metadata"], once=True)

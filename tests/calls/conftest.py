@@ -1,0 +1,1 @@
+from tests.faults.conftest import bank, flat, gate, log, maybe_log, path, way  # noqa: F401
