@@ -98,7 +98,7 @@ if TYPE_CHECKING:
 
 # CachedProjection on first use: they are slow to import, or need an optional extra.
 _LAZY = {
-    "Verification": "log.verify",
+    "Verification": "log.admin.verify",
     **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),
     "UnknownKeyError": "audit.causes",
     "BaseStore": "log.stores",
