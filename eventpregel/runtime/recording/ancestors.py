@@ -1,0 +1,156 @@
+"""The results that one ancestor got after the cut, for an experiment to be served."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from eventpregel.core.calls.decision import Call
+from eventpregel.core.calls.identity import (
+    Counters,
+    Redigest,
+    differences,
+    digests_of,
+    has_same_args,
+    is_same,
+)
+from eventpregel.core.calls.matcher import enclosing, is_inside
+from eventpregel.core.events import EffectFinished, TaskFailed
+from eventpregel.core.projection import EffectRecord, Projection, Task
+from eventpregel.core.values.deltas import same
+from eventpregel.core.values.digest import digest
+
+Events = Iterable[tuple[Any, Any, Projection]]
+"""As `ThreadRepository.scan` gives them."""
+
+_Place = tuple[str, str, str]
+"""A branch's seed, a task, and one of its effects or subgraph calls; or "" for the whole task."""
+
+
+class Result(NamedTuple):
+    record: EffectRecord
+    caller: tuple[str, ...]  # what its task and the calls around it were given
+    path: tuple[str, ...]  # the ids of its task, of the calls around it, and its own
+    answers: frozenset[tuple[str, str]]
+    was_reused: bool
+    stands: bool = True
+
+
+def results_in(events: Events) -> list[Result]:
+    """Every outcome, in order. One that a failed attempt threw away does not stand.
+
+    But under a failure that a handler or a subgraph's caller went on from, all do: a branch must
+    spend its attempts on the same errors to come the same way.
+    """
+    found: list[tuple[Result, list[_Place]]] = []
+    latest: dict[_Place, Result] = {}
+    accepted: set[_Place] = set()
+    for _, body, after in events:
+        if type(body) is EffectFinished and body.outcome in ("returned", "raised"):
+            task = after.frames[body.ns].tasks[body.task]
+            record, answers = task.effects[body.call], _answers(task, body.call)
+            path = task.id, *reversed([*calls_around(task, body.call)])
+            result = Result(record, _caller(task, record.scope), path, answers, body.origin == "reused")
+            found.append((result, list(_outwards(after, body.ns, body.task, body.call))))
+            latest[after.seed, body.task, body.call] = result
+        elif type(body) is TaskFailed:
+            for call in "", *body.forget:
+                latest.pop((after.seed, body.task, call), None)
+                accepted.discard((after.seed, body.task, call))
+            caller = after.frames[body.ns].caller
+            if body.then == "handler":
+                accepted.add((after.seed, body.task, ""))
+            elif body.then == "raise" and caller:  # until it fails the caller too
+                accepted.add((after.seed, caller[1], caller[2]))
+    return [
+        result._replace(stands=latest.get(places[0]) is result or not accepted.isdisjoint(places))
+        for result, places in found
+    ]
+
+
+class Ancestor:
+    """Each result is served once. To serve a call also uses up those inside it and around it."""
+
+    def __init__(self, results: list[Result]) -> None:
+        self._results = dict(enumerate(results))  # those that are left
+        self._by_args: dict[tuple[str, str], dict[int, None]] = {}
+        self._redigested: set[str] = set()
+        self._served: set[tuple[str, ...]] = set()
+        self._entered: set[tuple[str, ...]] = set()  # the paths around those
+        for number, result in self._results.items():
+            self._by_args.setdefault((result.record.name, result.record.digest), {})[number] = None
+
+    def _with_args(self, name: str, args: str) -> Iterator[tuple[int, Result]]:
+        for number in self._by_args.get((name, args), ()):
+            if (result := self._results.get(number)) and result.path not in self._entered:
+                around = (result.path[:length] for length in range(1, len(result.path)))
+                if self._served.isdisjoint(around):
+                    yield number, result
+
+    def find(self, call: Call, task: Task, counters: Counters, redigest: Redigest) -> int | None:
+        """The same caller's result if there is one, so that no race decides who gets it."""
+        if (call.name, call.digest) not in self._by_args and call.name not in self._redigested:
+            self._redigested.add(call.name)
+            for number, (record, *_) in self._results.items():
+                if record.name == call.name:
+                    self._by_args.setdefault((call.name, redigest(record)), {})[number] = None
+        caller, answers = _caller(task, call.scope), _answers(task, call.id)
+        distances: dict[int, tuple[bool, int]] = {}
+        for args in digests_of(call):
+            for number, (record, its_caller, _, its_answers, *_) in self._with_args(call.name, args):
+                # A fork may differ from its parent in anything, as after an edit.
+                is_alike = its_answers == answers and is_same(call, record, counters, edited=True)
+                if is_alike and has_same_args(call, record, redigest):
+                    hints = differences(record.hints, call.hints, counters)
+                    distances[number] = its_caller != caller, len(hints)
+                    if not any(distances[number]):
+                        return number
+        return min(distances, key=distances.__getitem__, default=None)
+
+    def record(self, number: int) -> EffectRecord:
+        return self._results[number].record
+
+    def take(self, number: int) -> None:
+        record, _, path, *_ = self._results.pop(number)
+        del self._by_args[record.name, record.digest][number]
+        self._served.add(path)
+        self._entered.update(path[:length] for length in range(1, len(path)))
+
+    def take_source(self, used: Result) -> bool:
+        """Take out the result that a later branch was served, if it came from here."""
+        record = used.record
+        distances = {
+            number: (other.key != record.key, other.traits != record.traits, caller != used.caller)
+            for number, (other, caller, *_) in self._with_args(record.name, record.digest)
+            if same(other.value, record.value)
+        }
+        if distances:
+            self.take(min(distances, key=distances.__getitem__))
+        return bool(distances)
+
+
+def calls_around(task: Task, scope: str | None) -> Iterator[str]:
+    """The effects within which `scope` lies, from the inside out."""
+    while scope is not None:
+        if scope in task.effects:
+            yield scope
+        scope = enclosing(task, scope)
+
+
+def _caller(task: Task, scope: str) -> tuple[str, ...]:
+    around = (task.effects[call].digest for call in calls_around(task, scope))
+    return task.node, digest(task.arg), *around
+
+
+def _answers(task: Task, call: str) -> frozenset[tuple[str, str]]:
+    """The digests of the questions that were asked inside a call, each with its answer's."""
+    return frozenset(
+        (question.digest, digest(question.answer))
+        for question in task.questions.values()
+        if question.status == "answered" and is_inside(task, question.scope, [call])
+    )
+
+
+def _outwards(projection: Projection, ns: str, task: str, call: str) -> Iterator[_Place]:
+    """A call, its task, and the subgraph calls and tasks around them."""
+    yield from ((projection.seed, task, call), (projection.seed, task, ""))
+    if caller := projection.frames[ns].caller:
+        yield from _outwards(projection, *caller[:3])
