@@ -65,6 +65,7 @@ class RunStarted:
     what_if: bool = False
     takes_over: bool = False  # format 1 only
     displaces: Sequence[str] = ()
+    strand: int | None = None
     lane: int = 0
 
 
@@ -127,6 +128,8 @@ class EffectStarted:
     hints: Mapping[str, str] = EMPTY
     strand: int = 0
     replaces: str | None = None
+    varies: Sequence[Sequence[str | int]] = ()
+    abandons: Sequence[str] = ()
 
 
 @_event

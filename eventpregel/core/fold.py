@@ -105,9 +105,10 @@ def _run_started(projection: Projection, event: ev.RunStarted) -> None:
     if event.caller:
         ns, task, call, scope = frame.caller = event.caller
         frame.metadata = projection.frames[ns].metadata
-        children = projection.frames[ns].tasks[task].children
+        caller = projection.frames[ns].tasks[task]
+        children = caller.children
         child = children.get(call) or SubgraphRecord(
-            event.ns, event.graph, scope, given, projection.edits, {}
+            event.ns, event.graph, scope, given, projection.edits, {}, event.strand, _tick(caller)
         )
         # The graph and scope too, since an import knows neither its name nor which tool called it.
         children[call] = child._replace(
@@ -225,12 +226,15 @@ def _effect_started(projection: Projection, event: ev.EffectStarted) -> None:
         dict(event.hints),
         event.strand,
         event.replaces or (earlier.replaces if earlier else None),
+        event.varies or (earlier.varies if earlier else ()),
         projection.edits,
         earlier.starts + 1 if earlier else 1,
         earlier.first_seed if earlier else projection.seed,
         projection.seed,
         _tick(task),
     )
+    for other in event.abandons:
+        task.effects[other] = task.effects[other]._replace(status="abandoned")
     if not event.read_only:
         _tell_callers(projection, frame, record)
     if event.at_most_once and earlier is None:
@@ -250,8 +254,9 @@ def _effect_finished(projection: Projection, event: ev.EffectFinished) -> None:
     )
     if frame.caller and not record.read_only:
         _tell_callers(projection, frame, record)
-    if event.changed:
-        projection.counters = sorted({*projection.counters, *event.changed})
+    for name in event.changed:
+        counters = projection.counters
+        projection.counters = {**counters, name: [*counters.get(name, ()), event.name]}
     if event.origin == "replaced":
         projection.edits += 1
 

@@ -28,9 +28,10 @@ class Trigger(NamedTuple):
 
 
 class EffectRecord(NamedTuple):
-    """A call to the outside. `forgotten` is to be made again; `started` has no known outcome.
+    """A call to the outside.
 
-    The fields that it shares with a `Call` are explained there.
+    `started` has no known outcome. Nor has `abandoned`, which the node cancelled before it went on
+    to another call. `forgotten` is to be made again. `Call` explains the fields that both have.
     """
 
     name: str
@@ -45,13 +46,14 @@ class EffectRecord(NamedTuple):
     hints: Mapping[str, str]
     strand: int  # numbers the coroutine, pool job or thread that made it
     replaces: str | None  # the idempotency key of the call in whose place it was confirmed
+    varies: Sequence[Sequence[str | int]]
     edits: int  # of the thread, when it last started
     starts: int
     first_seed: str  # the seeds of the branches on which it first and last started
     last_seed: str
     began: int  # by its task's clock
     ended: int = 0
-    status: Outcome | Literal["started", "forgotten"] = "started"
+    status: Outcome | Literal["started", "abandoned", "forgotten"] = "started"
     value: Tree = None
     failed: bool = False  # it raised, or its result reports a failure, as an HTTP 500 does
 
@@ -90,6 +92,8 @@ class SubgraphRecord(NamedTuple):
     edits: int  # of the thread, when it began
     changes: dict[str, EffectRecord]
     """Its calls that were not read only, at any depth, by idempotency key."""
+    strand: int | None  # as for an effect; None in format 1
+    began: int  # by its task's clock
     acted: int = 0  # by its task's clock: when it last made such a call, or finished
     ended: int = 0
     values: Mapping[str, Tree] | None = None
@@ -243,7 +247,8 @@ class Projection:
     frames: dict[str, Frame] = attrs.Factory(lambda: {"": Frame("")})
     recent: dict[str, Held] = attrs.Factory(dict)  # the bases of deltas, by slot and lane
     is_experiment: bool = False  # a fork that was not made live
-    counters: Sequence[str] = ()  # the traits of receivers that their own calls have changed
+    counters: Mapping[str, Sequence[str]] = attrs.Factory(dict)
+    """The attributes of receivers that calls have changed, each with the names of those calls."""
     once: list[EffectRecord] = attrs.Factory(list)
     """The at-most-once calls since the last input, until its run is done."""
     left: Sequence[EffectRecord] = ()

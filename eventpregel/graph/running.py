@@ -19,6 +19,7 @@ from eventpregel.graph.calls import CallArguments
 from eventpregel.log.eventlog import EventLog
 from eventpregel.runtime import bridge
 from eventpregel.runtime.calls.cache import InMemoryCache
+from eventpregel.runtime.calls.descriptions import is_closure
 from eventpregel.runtime.calls.store import recorded
 from eventpregel.runtime.drivers.flows import Flow, adrive, aiterate, drive, iterate
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS, ThreadScheduler
@@ -61,6 +62,7 @@ class Runner:
         self.interrupt_after_nodes: Collection[str] = validation.breakpoints(
             interrupt_after, program.nodes
         )
+        self._is_closure = any(is_closure(node.source) for node in program.nodes.values())
         self._check_parts()
         validation.check_timeouts(program.nodes.values())
         recorded(store)
@@ -152,6 +154,7 @@ class Runner:
             validation.breakpoints(after or self.interrupt_after_nodes, program.nodes),
             arguments.get("durability") or "sync",
             self.step_timeout,
+            is_closure=self._is_closure,
             allow_hosts=(*(outer.allow_hosts if outer else ()), *calls.hosts(arguments)),
         )
 

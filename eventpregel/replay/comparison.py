@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from eventpregel.core import events as ev
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.calls.decision import Call
-from eventpregel.core.calls.matcher import args_as_logged, differences, is_inside
+from eventpregel.core.calls.identity import differences, logged_args, without_implied
+from eventpregel.core.calls.matcher import is_inside
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.fold import writes_by_key
@@ -21,7 +22,6 @@ from eventpregel.replay.plan import Check, EventPosition
 from eventpregel.replay.report import Divergence, What
 from eventpregel.runtime.control_flow import GraphInterrupt
 from eventpregel.runtime.execution.task import what_next
-from eventpregel.runtime.recording.recorder import logged_args
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.writes import PACKAGE_FOLDER, Output
 
@@ -77,7 +77,10 @@ class Comparison:
         """The part of the arguments that counts: those recorded, and those of `call`."""
         was, now = (
             without({n: tree for n, tree in args.items() if n not in call.incidental}, self.ignore)
-            for args in (logged_args(record), args_as_logged(call, record))
+            for args in (
+                logged_args(record),
+                without_implied(call) if record.traits is None else call.args,
+            )
         )
         return was, now
 

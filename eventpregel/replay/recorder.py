@@ -1,10 +1,10 @@
 """The recorder of a replayed attempt: it serves every call from the recording, and makes none."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from eventpregel.core.calls.decision import Call, Evidence, Serve, decide
-from eventpregel.core.calls.matcher import differences
+from eventpregel.core.calls.identity import differences
 from eventpregel.core.commands import MISSING
 from eventpregel.core.events import Body
 from eventpregel.core.projection import EffectRecord, Task
@@ -31,6 +31,12 @@ _PATIENCE = 60.0
 """Seconds to wait for a node to cancel a call that it cancelled in the recording."""
 
 
+class _Turn(NamedTuple):
+    name: str
+    began: int | None  # None if it was started more than once, and so has no one place
+    moment: EventPosition
+
+
 class NoWriter(Writer):
     durable = True  # so that values are encoded as they were in the recording
 
@@ -55,7 +61,7 @@ class ReplayRecorder:
         self.served = 0
         self.met: set[str] = set()  # of the recorded effects and subgraph calls
         self.suspended: set[str] = set()
-        self._latest: dict[tuple[int, int], str] = {}  # by the strand now, and in the recording
+        self._latest: dict[tuple[int, int], _Turn] = {}  # by the strand now, and in the recording
 
     def missed_effects(self) -> list[tuple[str, EffectRecord, EventPosition]]:
         """The recorded attempt's calls not made so far. Those inside an effect never are."""
@@ -94,8 +100,10 @@ class ReplayRecorder:
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         found = self._find(call)
         record = self.task.effects[found]
-        if found not in self.met:
-            self._check_order(found, record, position.strand)
+        if record.traits is not None and found in self.check.effects:  # Format 1 has no strands.
+            began = record.began if record.starts == 1 else None
+            turn = _Turn(f"{record.name}()", began, self.check.effects[found])
+            self._check_order(found, turn, (position.strand, record.strand))
         self.met.add(found)
         is_served = isinstance(decide(call, Evidence(record)), Serve)
         self.served += is_served
@@ -105,19 +113,29 @@ class ReplayRecorder:
         if record.status == "suspended":
             self.suspended.add(found)
             raise Paused
-        if record.status == "started" and not self.comparison.was_cut_short and current_task():
+        if (
+            record.status in ("started", "abandoned")
+            and not self.comparison.was_cut_short
+            and current_task()
+        ):
             yield Sleep(_PATIENCE)
         self.run_out()
 
-    def _check_order(self, call: str, record: EffectRecord, strand: int) -> None:
+    def meet_subgraph(self, call: str, name: str, strand: int) -> None:
+        child, ran = self.task.children[call], self.check.calls.get(call)
+        if child.strand is not None and ran is not None and ran.is_new:
+            turn = _Turn(f"the subgraph {name!r}", child.began, ran.moment)
+            self._check_order(call, turn, (strand, child.strand))
+        self.met.add(call)
+
+    def _check_order(self, call: str, turn: _Turn, strands: tuple[int, int]) -> None:
         """Calls that were made one after another, and still are, must keep their order."""
-        if record.traits is None or call not in self.check.effects:
-            return  # Format 1 has no strands, and an earlier attempt's call was checked with that.
-        previous = self.task.effects.get(self._latest.get((strand, record.strand), ""))
-        self._latest[strand, record.strand] = call
-        if previous is not None and previous.began > record.began and previous.starts == 1:
-            summary = f"it now calls {record.name}() after {previous.name}(), not before"
-            self.comparison.differ("effect", summary, moment=self.check.effects[call])
+        if call in self.met or turn.began is None:
+            return
+        previous, self._latest[strands] = self._latest.get(strands), turn
+        if previous is not None and (previous.began or 0) > turn.began:
+            summary = f"it now calls {turn.name} after {previous.name}, not before"
+            self.comparison.differ("effect", summary, moment=turn.moment)
             raise Unrecorded
 
     def _agrees(self, call: Call, record: EffectRecord) -> bool:
@@ -166,6 +184,9 @@ class ReplayRecorder:
 
     def release(self, call: Call) -> None:
         self._live.release(call)
+
+    def cancel(self, call: Call) -> None:
+        self._live.cancel(call)
 
     def enter(self, scope: str) -> None:
         self._live.enter(scope)

@@ -196,7 +196,7 @@ class Replayer:
             if not comparison.was_cut_short:
                 comparison.differ("graph", f"it now calls the subgraph {run.program.name!r}")
             recorder.run_out()
-        recorder.met.add(name)
+        recorder.meet_subgraph(name, run.program.name, parent.position().strand)
         if call is not None:
             summary = f"the input of the subgraph {run.program.name!r} changed"
             if call.is_new and not comparison.compare(

@@ -8,16 +8,21 @@ from contextvars import copy_context
 import pytest
 
 from eventpregel import (
+    START,
     Command,
     EventLog,
+    InvalidUpdateError,
     QuestionChangedError,
+    StateGraph,
     UnknownInterruptError,
+    effect,
     interrupt,
     task,
 )
 from tests.faults.support import (
     AT_ONCE,
     Crash,
+    State,
     T,
     chain,
     failing,
@@ -250,3 +255,37 @@ def test_another_answer_to_an_old_question_makes_a_branch(way, log, by_id):
         assert way.run(app, given, paused)["out"] == log.state("t")["out"] == answer
     assert app.get_state(approved).values["out"] == "yes"
     assert (hashes(log)[: len(before)], ran) == (before, ["first"])
+
+
+def test_an_answers_edit_that_a_subgraph_would_not_see_is_refused(log):
+    inner = chain(lambda state: {"out": (state["value"], interrupt(state["value"]))}).compile()
+    app = StateGraph(State).add_node("inner", inner).add_edge(START, "inner").compile(log)
+    app.invoke({"value": 10}, T)
+    with pytest.raises(InvalidUpdateError, match="its own copy of 'value'"):
+        app.invoke(Command(resume="yes", update={"value": 5}), T)
+    app.update_state(app.get_state(T).tasks[0].state, {"value": 5})
+    assert list(questions(app.invoke(None, T))) == [5]
+    assert app.invoke(Command(resume="yes"), T)["out"] == (5, "yes")
+
+
+def test_a_question_in_a_task_group_pauses_the_run(log):
+    async def ask():
+        return interrupt("go on?")
+
+    async def node(state):
+        async with asyncio.TaskGroup() as group:
+            answer = group.create_task(ask())
+        return {"out": answer.result()}
+
+    app = chain(node).compile(log)
+    assert list(questions(asyncio.run(app.ainvoke({}, T)))) == ["go on?"]
+    assert asyncio.run(app.ainvoke(Command(resume="yes"), T))["out"] == "yes"
+
+
+def test_the_question_of_a_call_that_an_edit_has_replaced_lapses(log):
+    refund = effect(lambda payee: interrupt(payee), name="refund")
+    app = chain(lambda state: {"out": refund(state["value"])}).compile(log)
+    app.invoke({"value": "ann"}, T)
+    app.update_state(T, {"value": "bob"})
+    app.invoke(None, T)
+    assert app.invoke(Command(resume="yes"), T)["out"] == "yes"

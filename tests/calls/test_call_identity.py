@@ -15,6 +15,7 @@ from eventpregel import (
     effect,
     idempotency_key,
     interrupt,
+    uuid4,
 )
 from tests.faults.support import AT_ONCE, T, chain, failing, on, soon
 
@@ -133,16 +134,160 @@ def test_a_closure_is_not_served_after_an_edit(log, read_only):
 
 @pytest.mark.parametrize(
     ("answer", "out", "calls"),
-    [("call", "receipt 2", [0, 1]), ({"result": "the first"}, "the first", [0])],
+    [("call", "receipt 2", [10, 11]), ({"result": "the first"}, "the first", [10])],
 )
 def test_an_argument_that_drifts_is_asked_about(way, log, bank, answer, out, calls):
-    pay, amounts = effect(bank.pay), itertools.count()
+    pay, amounts = effect(bank.pay), iter([10, 11, 11])
     app = way.compile(chain(lambda _: {"out": [pay(next(amounts)), interrupt("mail?")]}), log)
     way.run(app, {})
     shown = doubt(way.run(app, YES))
-    assert (shown["earlier_args"], shown["args"]) == ({"amount": 0}, {"amount": 1})
-    # By now it has drifted to 2, which nobody has seen.
+    assert (shown["earlier_args"], shown["args"]) == ({"amount": 10}, {"amount": 11})
     assert (way.run(app, Command(resume=answer))["out"], bank.calls) == ([out, True], calls)
+
+
+@pytest.mark.parametrize("answer", ["call", {"result": "as if"}], ids=["call", "result"])
+@pytest.mark.parametrize("in_a_pool", [False, True])
+def test_calls_that_drift_on_every_attempt_get_through_once_that_is_accepted(
+    log, bank, answer, in_a_pool
+):
+    pay, ticks = effect(bank.pay), itertools.count()
+
+    def node(state):
+        for payee in "ab":
+            if in_a_pool:
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(pay, [payee, next(ticks)]).result()
+            else:
+                pay([payee, next(ticks)])
+        return {"out": interrupt("mail?")}
+
+    app = chain(node).compile(log)
+    app.invoke({}, T)
+    result, varies = app.invoke(YES, T), []
+    for _ in range(4):
+        varies.append(doubt(result).get("varies"))
+        result = app.invoke(Command(resume=answer), T)
+    assert varies == [None, [["args", "amount", 1]]] * 2
+    assert result["out"] is True
+    assert [payee for payee, _ in bank.calls] == list("abab" if answer == "call" else "ab")
+
+
+@pytest.mark.parametrize("answer", ["call", {"result": "paid b"}], ids=["call", "result"])
+def test_an_answer_about_one_call_is_not_used_for_another(log, bank, answer):
+    pay, payees = effect(bank.pay), iter("abc")
+    app = chain(lambda _: {"out": [pay(next(payees)), interrupt("mail?")]}).compile(log)
+    app.invoke({}, T)
+    assert doubt(app.invoke(YES, T))["args"] == {"amount": "b"}
+    assert doubt(app.invoke(Command(resume=answer), T))["args"] == {"amount": "c"}
+    assert bank.calls == ["a"]
+
+
+def test_an_attribute_that_another_call_sets_still_counts_after_an_edit(log, bank):
+    class Teller:
+        @effect
+        def select(self, account):
+            self.account = account
+
+        @effect
+        def pay(self):
+            return bank.pay(self.account)
+
+    def node(state):
+        teller = Teller()
+        teller.select(state["value"])
+        return {"out": [teller.pay(), interrupt("mail?")]}
+
+    app = chain(node).compile(log)
+    app.invoke({"value": "ann"}, T)
+    assert (
+        doubt(app.invoke(Command(resume=True, update={"value": "bob"}), T))["effect"]
+        == "Teller.pay"
+    )
+
+
+def test_a_variable_of_a_function_defined_in_the_node_tells_calls_apart(log, bank):
+    due, fail = ["a", "b"], failing(OSError())
+
+    def node(state):
+        for payee in list(due):
+            effect(lambda: bank.pay(payee), name="pay")()  # noqa: B023
+            due.remove(payee)
+            fail()
+
+    app = chain(node, retry_policy=AT_ONCE).compile(log)
+    assert doubt(app.invoke({}, T))["effect"] == "pay"
+    app.invoke(CALL, T)
+    assert bank.calls == ["a", "b"]
+
+
+def test_a_subgraph_built_in_the_node_is_not_served_after_an_edit(log, bank):
+    pay = effect(bank.pay)
+
+    def node(state):
+        chain(lambda _: {"out": pay(state["value"])}).compile().invoke({})
+        interrupt("mail?")
+
+    app = chain(node).compile(log)
+    app.invoke({"value": "ann"}, T)
+    app.invoke(Command(resume=True, update={"value": "bob"}), T)
+    assert bank.calls == ["ann", "bob"]
+
+
+def test_a_call_that_the_node_gave_up_on_is_not_made_after_its_fallback(log, bank):
+    wire, begun = effect(bank.pay), []
+
+    @effect
+    async def card():
+        begun.append(True)
+        await asyncio.Event().wait()
+
+    async def node(state):
+        job = asyncio.create_task(card())
+        await soon(lambda: begun or job.done())
+        job.cancel()
+        await asyncio.wait([job])
+        return {"out": [wire(10), interrupt("mail?")]}
+
+    app = chain(node).compile(log)
+    asyncio.run(app.ainvoke({}, T))
+
+    async def patient(state):
+        await card()
+
+    patient.__name__ = "node"
+    assert (
+        "cancelled midway"
+        in doubt(asyncio.run(chain(patient).compile(log).ainvoke(YES, T)))["reason"]
+    )
+    assert (begun, bank.calls) == ([True], [10])
+
+
+def test_a_handlers_refund_is_no_repeat_of_the_nodes_payment(log, bank):
+    pay = effect(bank.pay, at_most_once=True)
+    app = chain(lambda _: pay(10) and 1 / 0, error_handler=lambda _: {"out": pay(-10)}).compile(log)
+    assert (app.invoke({}, T)["out"], bank.calls) == ("receipt 2", [10, -10])
+
+
+def test_a_rewind_asks_about_each_receiver_though_a_reference_is_drawn_anew(log):
+    paid = []
+
+    class Account:
+        def __init__(self, name):
+            self.name = name
+
+        @effect(at_most_once=True)
+        def pay(self, amount, reference):
+            paid.append(self.name)
+
+    def settle(state):
+        for name in state["value"]:
+            Account(name).pay(10, f"ref {uuid4()}")
+
+    app = chain(settle).compile(log)
+    app.invoke({"value": ["ann"]}, T)
+    app.invoke(None, app.update_state(rewind(app)[1], {"value": ["bob", "ann"]}))
+    assert "'ann'" in doubt(app.invoke(CALL, T))["receiver"]
+    assert paid == ["ann", "bob"]
 
 
 def test_a_read_that_drifts_is_made(flat, log, bank):

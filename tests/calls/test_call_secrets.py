@@ -1,5 +1,7 @@
 """Credentials that pass through an effect reach its function, and never the log."""
 
+from contextlib import suppress
+
 import pytest
 
 from eventpregel import Command, EventLog, effect, interrupt
@@ -13,12 +15,12 @@ def refuse(key):
 
 
 class Client:
-    def __init__(self):
-        self.api_key = KEY
+    def __init__(self, **attributes):
+        vars(self).update(attributes or {"api_key": KEY})
 
-    @effect
+    @effect(at_most_once=True)
     def search(self):
-        refuse(self.api_key)
+        refuse(vars(self))
 
 
 WAYS = {
@@ -28,6 +30,10 @@ WAYS = {
     "a URL": lambda: effect(lambda url: refuse(url))(f"postgresql://me:{KEY}@127.0.0.1/db"),
     "an ignored argument": lambda: effect(lambda code: refuse(code), ignore="code")(KEY),
     "an ignored client": lambda: effect(lambda c: refuse(c.api_key), ignore="c")(Client()),
+    "a key": lambda: effect(lambda url: refuse(url), key=lambda url: url)(f"db://me:{KEY}@db"),
+    "a long list": lambda: effect(lambda rows: refuse(rows[0]))([{"api_key": KEY}] * 40),
+    "a receiver's headers": lambda: Client(headers={"Authorization": KEY}).search(),
+    "a receiver's token": lambda: Client(token=KEY).search(),
     "a receiver": lambda: Client().search(),
 }
 
@@ -36,8 +42,10 @@ WAYS = {
 def test_no_credential_reaches_the_file(way, tmp_path, call):
     with EventLog(tmp_path / "log.db") as log:
         app = way.compile(chain(lambda _: call()), log)
-        with pytest.raises(PermissionError, match=KEY):
+        with pytest.raises(PermissionError, match=r"Incorrect key: .*\[hidden\]"):
             way.run(app, {})
+        with suppress(PermissionError):
+            way.run(app, None)  # An at-most-once call is asked about, which shows its receiver.
         assert "Incorrect key" in str(events(log, "task_failed")[0].error)
     assert not any(KEY.encode() in file.read_bytes() for file in tmp_path.iterdir())
 

@@ -416,3 +416,19 @@ def test_a_fallback_from_a_request_in_an_effect_is_not_undone(client, server, ri
 
     rig.run(node, retry_policy=AT_ONCE)
     assert [path for path, _, _ in server.requests] == ["/card", "/wire"]
+
+
+@pytest.mark.parametrize("header", ["x-tenant", "x-mandate-id"])
+def test_a_request_for_another_tenant_is_not_served(httpx, rig, header):
+    transport = httpx.MockTransport(
+        lambda request: httpx.Response(200, json=request.headers[header])
+    )
+    client, tenants = record_client(httpx.Client(transport=transport)), iter("abb")
+
+    def node():
+        reply = client.post("http://127.0.0.1/debit", headers={header: next(tenants)})
+        return [reply.json(), interrupt("mail?")]
+
+    rig.run(node)
+    assert rig.invoke(Command(resume=1)) is None
+    assert rig.invoke(Command(resume="call")) == ["b", 1]

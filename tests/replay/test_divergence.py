@@ -164,6 +164,16 @@ def test_calls_that_change_places_diverge():
     assert found.summary == "it now calls charge() after ship(), not before"
 
 
+def test_a_subgraph_and_an_effect_that_change_places_diverge():
+    inner, ship = chain(lambda _: None).compile(name="billing"), effect(lambda: None, name="ship")
+
+    def bill():
+        inner.invoke({})
+
+    found = replayed(lambda _: bill() or ship(), lambda _: ship() or bill())
+    assert found.summary == "it now calls the subgraph 'billing' after ship(), not before"
+
+
 def test_pool_jobs_that_change_places_do_not():
     note = effect(lambda text: None, name="note")
 

@@ -1,5 +1,7 @@
 """A fork that is not live changes nothing in the world, unless a person says so."""
 
+from functools import partial
+
 import pytest
 
 from eventpregel import (
@@ -10,7 +12,9 @@ from eventpregel import (
     InMemoryStore,
     LiveCallError,
     effect,
+    get_store,
     interrupt,
+    record_client,
 )
 from tests.faults.support import Bank, T, chain, events, on
 
@@ -157,3 +161,43 @@ def test_an_edit_of_an_experiment_lets_a_router_only_read(log, bank, read_only):
         with pytest.raises(LiveCallError, match="read_only=True"):
             app.update_state(F, {"value": 1})
     assert len(bank.calls) == 1 + read_only
+
+
+def forked_at_its_question(log, node, store):
+    app = chain(node).compile(log, store=store)
+    app.invoke({}, T)
+    log.fork("t", into="f")
+    return app
+
+
+def test_a_read_that_an_experiments_write_affects_is_not_served(log):
+    look = effect(lambda: get_store().get(("u",), "k").value, name="look", read_only=True)
+
+    def node(state, store):
+        store.put(("u",), "k", {"v": interrupt("which?")})
+        return {"out": look()}
+
+    app = forked_at_its_question(log, node, InMemoryStore())
+    app.invoke(Command(resume="real"), T)
+    assert app.invoke(Command(resume="imagined"), F)["out"] == {"v": "imagined"}
+
+
+def test_an_experiment_cannot_write_to_the_graphs_store_by_its_variable(log):
+    store = InMemoryStore()
+    app = forked_at_its_question(
+        log, lambda _: store.put(("u",), "k", {"v": interrupt("?")}), store
+    )
+    with pytest.raises(LiveCallError, match="writes to its store"):
+        app.invoke(YES, F)
+    assert store.search(()) == []
+
+
+@pytest.mark.parametrize(
+    "body", [{"model": "roadster", "input": "red"}, {"grant_type": "research"}]
+)
+def test_a_post_is_no_read_though_its_body_looks_like_one(log, body):
+    httpx, sent = pytest.importorskip("httpx"), []
+    client = record_client(httpx.Client(transport=httpx.MockTransport(sent.append)))
+    order = partial(client.post, "http://127.0.0.1/orders", json=body)
+    app = forked_at_its_question(log, lambda _: interrupt("?") and order(), None)
+    assert ("__interrupt__" in app.invoke(YES, F), sent) == (True, [])

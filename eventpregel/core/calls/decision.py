@@ -16,11 +16,15 @@ from eventpregel.core.values.trees import Tree
 
 Kind: TypeAlias = Literal["read_only", "ordinary", "at_most_once"]
 
+Path: TypeAlias = Sequence[str | int]
+
 HANDLER: Final = "handler"
 """The scope of a node's error handler. The node's own is "", and an effect's is its call's id."""
 
 AFTER: Final = "after"
-"""The hint of a store call that stands for the task's earlier writes to what it addresses."""
+HEADERS: Final = "headers"
+"""Two hints that must agree in a live run: a task's earlier writes to an item of the store, and
+the headers that say whom a request is for."""
 
 CREDENTIALS: Final = "credentials"
 TOOL_CALL: Final = "tool_call"
@@ -48,7 +52,7 @@ class Call:
     secrets: Sequence[str] = attrs.field(default=(), repr=False)  # to keep out of stored errors
     implied: Collection[str] = ()  # arguments that format 1 did not log, such as defaults
     incidental: Collection[str] = ()  # arguments that a replay does not compare
-    runs_on_logged_args: bool = False  # so it can be made with the arguments that a person saw
+    varies: Sequence[Path] = ()  # what differs on every attempt, as a person has accepted
     id: str = ""
 
 
@@ -114,6 +118,8 @@ def decide(call: Call, seen: Evidence) -> Serve | Make | Enter | Ask:
     if (tried := record or seen.failed_try) is not None:  # 6
         if tried.status == "unstorable":
             return Ask("it returned, but its result could not be stored", tried)
+        if tried.status == "abandoned":
+            return Ask("it was cancelled midway, and the node went on to another call", tried)
         if call.kind == "ordinary" or tried.status == "suspended":
             return Make(tried)
         if tried.status == "started":

@@ -8,62 +8,25 @@ same payment before, and merely describe it differently now.
 Nothing here does I/O or runs user code. The caller holds the thread's lock.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import count
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from itertools import chain, count
 from typing import Final, Self
 
-from eventpregel.core.calls.decision import (
-    AFTER,
-    CREDENTIALS,
-    HANDLER,
-    TOOL_CALL,
-    Call,
-    Evidence,
-    Rival,
+from eventpregel.core.calls.decision import AFTER, HANDLER, TOOL_CALL, Call, Evidence, Rival
+from eventpregel.core.calls.identity import (
+    Redigest,
+    differences,
+    differs_only_at,
+    differs_only_by_chance,
+    digests_of,
+    has_same_args,
+    is_same,
+    logged_args,
 )
 from eventpregel.core.ids import short_id
 from eventpregel.core.projection import EffectRecord, Projection, Task
-from eventpregel.core.values.digest import digest
-from eventpregel.core.values.trees import Tree
 
-SUBGRAPHS: Final = ""
-"""The name under which subgraph calls are claimed. No effect has it."""
-
-_Index = str | tuple[str, str, str]
-
-Redigest = Callable[[EffectRecord], str]
-"""The digest that a record's arguments would get today, if their classes have moved or grown."""
-
-
-def differences(old: Mapping[str, str], new: Mapping[str, str], skip: Collection[str]) -> set[str]:
-    names = (name for name in {*old, *new} if name not in skip)
-    return {name for name in names if old.get(name) != new.get(name)}
-
-
-def args_as_logged(call: Call, record: EffectRecord) -> Tree:
-    """The call's arguments, less any that the record's format did not hold."""
-    if record.traits is None and call.implied:
-        return {name: tree for name, tree in call.args.items() if name not in call.implied}
-    return call.args
-
-
-def has_same_args(call: Call, record: EffectRecord, redigest: Redigest) -> bool:
-    if record.digest == call.digest:
-        return True
-    args = args_as_logged(call, record)
-    return redigest(record) == (call.digest if args is call.args else digest(args))
-
-
-def is_same(call: Call, record: EffectRecord, counters: Collection[str], *, edited: bool) -> bool:
-    """Whether a record with the call's name and arguments is surely of this very call."""
-    if record.traits is None:  # Format 1 knows no more, and a tool's key there was only its id.
-        return call.key in (None, record.key)
-    if call.key != record.key or differences(record.traits, call.traits, counters):
-        return False
-    unseen = differences(record.hints, call.hints, (*counters, CREDENTIALS, TOOL_CALL))
-    if AFTER in unseen and not call.may_swap:
-        return False
-    return not (edited and (call.is_closure or unseen - {AFTER}))
+_SUBGRAPHS: Final = "subgraphs"
 
 
 def enclosing(task: Task, scope: str) -> str | None:
@@ -84,9 +47,9 @@ def keyed_id(scope: str, name: str, key: str | None) -> str:
     return short_id(f"{'' if scope == HANDLER else scope}/{name}#{key}")
 
 
-def _may_have_acted(record: EffectRecord, call: Call) -> bool:
+def _may_have_acted(record: EffectRecord, call: Call, is_spoiled: bool) -> bool:
     """An ordinary call may be made again once it has failed, or a retry has dropped it."""
-    is_void = record.failed or record.status == "forgotten"
+    is_void = record.failed or record.status == "forgotten" or is_spoiled
     return record.status != "suspended" and (call.kind == "at_most_once" or not is_void)
 
 
@@ -100,8 +63,9 @@ class CallMatcher:
         self.served: set[str] = set()
         self.spoiled: set[str] = set()  # by a retry inside this attempt
         self._claimed: dict[str, set[str]] = {}  # by scope
-        # The unclaimed records, oldest first: by name, and by scope, name and digest.
-        self._free: dict[_Index, dict[str, None]] = {}
+        self._free: dict[Hashable, dict[str, None]] = {}  # unclaimed, oldest first; see `_keys`
+        self._keys_of: dict[str, set[Hashable]] = {}  # the keys of each unclaimed call
+        self._knows_todays_digests = False  # They are slow to work out, and seldom needed.
         self._occurrences: dict[str, int] = {}
         self._failed: dict[tuple[str, str, str], list[str]] = {}  # and not yet tried again
         self._doubted: set[str] = set()  # the rivals over which this attempt has paused
@@ -114,21 +78,57 @@ class CallMatcher:
 
     # Claims
 
-    def _keys(self, call: str) -> tuple[_Index, ...]:
-        if (record := self.task.effects.get(call)) is None:
-            return (SUBGRAPHS,) if call in self.task.children else ()
-        return record.name, (record.scope, record.name, record.digest)
+    def _records(self, call: str) -> Iterable[EffectRecord]:
+        """An effect's record, or those of the changes that a subgraph call made."""
+        if call in self.task.children:
+            return self.task.children[call].changes.values()
+        return [self.task.effects[call]] if call in self.task.effects else []
+
+    def _keys(self, call: str) -> set[Hashable]:
+        """Under which an unclaimed call is found, so that a task with thousands stays quick."""
+        keys: set[Hashable] = {_SUBGRAPHS} if call in self.task.children else set()
+        for record in self._records(call):
+            name, is_recent = record.name, record.edits == self.projection.edits
+            keys |= {
+                (name, is_recent),
+                (name, record.digest),
+                (name, bool(record.varies), "varies"),
+            }
+            keys.add((name, record.digest, self._marks(record.traits or {}, record.hints)))
+            if self._knows_todays_digests:
+                keys.add((name, self._redigest(record)))
+        return keys
+
+    def _marks(self, traits: Mapping[str, str], hints: Mapping[str, str]) -> str:
+        """All that tells a call from others with its name and arguments."""
+        skip, marks = self.projection.counters, {**traits, **hints}
+        return "".join(
+            sorted(m for name, m in marks.items() if name not in skip and name != TOOL_CALL)
+        )
 
     def _set_free(self, calls: Collection[str]) -> None:
-        keys = {key for call in calls for key in self._keys(call)}
-        free = {*calls, *(call for key in keys for call in self._free.pop(key, ()))}
-        for call in filter(free.__contains__, (*self.task.effects, *self.task.children)):
-            for key in keys.intersection(self._keys(call)):
-                self._free.setdefault(key, {})[call] = None
+        free, self._free = {*calls, *self._keys_of}, {}
         self._occurrences.clear()
+        for call in filter(free.__contains__, (*self.task.effects, *self.task.children)):
+            self._keys_of[call] = self._keys(call)
+            for key in self._keys_of[call]:
+                self._free.setdefault(key, {})[call] = None
 
-    def unclaimed(self, name: str) -> Collection[str]:
-        return self._free.get(name, ())
+    def _unclaimed(self, key: Hashable) -> Collection[str]:
+        return self._free.get(key, ())
+
+    def unclaimed_subgraphs(self) -> Collection[str]:
+        return self._unclaimed(_SUBGRAPHS)
+
+    def _with_args(self, call: Call) -> Iterator[str]:
+        """The unclaimed calls that may have this one's name and arguments, the likeliest first."""
+        yield from self._unclaimed((call.name, call.digest))
+        if self._unclaimed((call.name, True)) or self._unclaimed((call.name, False)):
+            if not self._knows_todays_digests:
+                self._knows_todays_digests = True
+                self._set_free(())
+            for each in digests_of(call):
+                yield from self._unclaimed((call.name, each))
 
     def is_claimed(self, scope: str, call: str) -> bool:
         return call in self._claimed.get(scope, ())
@@ -139,8 +139,8 @@ class CallMatcher:
 
     def take(self, scope: str, call: str) -> None:
         self._claimed.setdefault(scope, set()).add(call)
-        for key in self._keys(call):
-            self._free.get(key, {}).pop(call, None)
+        for key in self._keys_of.pop(call, ()):
+            self._free[key].pop(call, None)
 
     def release(self, scope: str, call: str) -> None:
         """Let the next equal call claim this one."""
@@ -158,7 +158,7 @@ class CallMatcher:
         if call.key is not None:
             found = self._keyed(call)
         else:
-            found = self._best(call) or self._new_id(call)
+            found = self._best(call) or self._varied(call) or self._new_id(call)
         self.take(call.scope, found)
         return found
 
@@ -177,15 +177,6 @@ class CallMatcher:
             found = short_id(found)
         return found
 
-    def _equals(self, call: Call) -> Iterator[str]:
-        """The unclaimed records of the call's scope with its name and arguments."""
-        yield from self._free.get((call.scope, call.name, call.digest), ())
-        for other in self.unclaimed(call.name):
-            record = self.task.effects[other]
-            is_other = record.scope == call.scope and record.digest != call.digest
-            if is_other and has_same_args(call, record, self._redigest):
-                yield other
-
     def _distance(self, call: Call, other: str) -> int:
         return len(
             differences(self.task.effects[other].hints, call.hints, self.projection.counters)
@@ -194,10 +185,14 @@ class CallMatcher:
     def _best(self, call: Call) -> str | None:
         """The oldest record of this very call, among those whose hints are closest."""
         distances: dict[str, int] = {}
-        for other in self._equals(call):
-            record = self.task.effects[other]
+        exact = self._unclaimed((call.name, call.digest, self._marks(call.traits, call.hints)))
+        for other in chain(exact, self._with_args(call)):
+            record = self.task.effects.get(other)
+            if record is None or record.scope != call.scope:
+                continue
             edited = record.edits != self.projection.edits
-            if is_same(call, record, self.projection.counters, edited=edited):
+            is_alike = is_same(call, record, self.projection.counters, edited=edited)
+            if is_alike and has_same_args(call, record, self._redigest):
                 if not (distance := self._distance(call, other)):
                     return other
                 if other not in self._reserved:
@@ -209,11 +204,20 @@ class CallMatcher:
         guessed.append(min(distances, key=distances.__getitem__))
         return guessed[-1]
 
+    def _varied(self, call: Call) -> str | None:
+        """A record that differs only in what, as a person has accepted, always differs."""
+        for other in self._unclaimed((call.name, True, "varies")):
+            record = self.task.effects.get(other)
+            if record and (record.scope, record.edits) == (call.scope, self.projection.edits):
+                traits = differences(record.traits or {}, call.traits, self.projection.counters)
+                was, now = {"args": record.args, "receiver": False}, {"args": call.args}
+                if differs_only_at(was, now | {"receiver": bool(traits)}, record.varies):
+                    return other
+        return None
+
     def _new_id(self, call: Call) -> str:
         """It comes from all that identifies the call, so that no race decides whose it is."""
-        skip, marks = (*self.projection.counters, TOOL_CALL), {**call.traits, **call.hints}
-        marked = "".join(sorted(mark for name, mark in marks.items() if name not in skip))
-        stem = f"{call.scope}/{call.name}{marked}/{call.digest}"
+        stem = f"{call.scope}/{call.name}{self._marks(call.traits, call.hints)}/{call.digest}"
         for occurrence in count(self._occurrences.get(stem, 0)):
             found = short_id(f"{stem}/{occurrence}")
             if found not in self.task.effects and not self.is_claimed(call.scope, found):
@@ -256,13 +260,25 @@ class CallMatcher:
         )
 
     def among(self, call: Call, left: Collection[EffectRecord]) -> EffectRecord | None:
-        """The same call in a history that was left, unless a person has been asked about it."""
-        for record in left if call.kind == "at_most_once" else ():
-            if record.name == call.name and not self._is_replaced(record):
-                is_equal = call.key is None and has_same_args(call, record, self._redigest)
-                if is_equal or (call.key is not None and call.key == record.key):
-                    return record
-        return None
+        """The call in a history that was left, unless a person has been asked about it."""
+        alike = [
+            record
+            for record in (left if call.kind == "at_most_once" else ())
+            if record.name == call.name and self._is_like(call, record)
+        ]
+        alike.sort(key=lambda record: not self.is_surely(call, record))
+        return next((record for record in alike if not self._is_replaced(record)), None)
+
+    def _is_like(self, call: Call, record: EffectRecord) -> bool:
+        if call.key is not None:
+            return record.key is not None and differs_only_by_chance(record.key, call.key)
+        is_equal = has_same_args(call, record, self._redigest)
+        return is_equal or differs_only_by_chance(logged_args(record), call.args)
+
+    def is_surely(self, call: Call, record: EffectRecord) -> bool:
+        """Whether a record of another history has this call's receiver, too."""
+        marks = self._marks(record.traits or {}, record.hints)
+        return record.traits is None or marks == self._marks(call.traits, call.hints)
 
     def _is_replaced(self, record: EffectRecord) -> bool:
         root = self
@@ -274,38 +290,50 @@ class CallMatcher:
 
     def _rival(self, call: Call) -> Rival | None:
         """The rival that gives the most cause for doubt."""
-        found: dict[str, EffectRecord] = {}
-        for _, _, record in self._rivals(call):
-            if call.key is not None and call.kind == "ordinary":
-                # The key says that it is another call, unless its class has changed its digest.
-                if record.digest != call.digest and has_same_args(call, record, self._redigest):
-                    return None if self._is_replaced(record) else Rival(record, "lookalike")
-                continue
-            relation = "drifted" if record.edits == self.projection.edits else "edited"
-            is_alike = record.hints.get(AFTER) == call.hints.get(AFTER) and call.key == record.key
-            if is_alike and has_same_args(call, record, self._redigest):
-                relation = "lookalike"
-            is_cause = relation != "edited" or call.kind == "at_most_once"
-            if is_cause and relation not in found and not self._is_replaced(record):
-                found[relation] = record
-        return next((Rival(found[each], each) for each in _BY_DOUBT if each in found), None)
+        rivals = (rival for _, _, rival in self._rivals(call))
+        return next((rival for rival in rivals if not self._is_replaced(rival.record)), None)
 
-    def _rivals(self, call: Call) -> Iterator[tuple[Self, str, EffectRecord]]:
+    def _rivals(self, call: Call) -> Iterator[tuple[Self, str, Rival]]:
         """Each with the matcher that would claim it, and the id under which."""
-        for other in self.unclaimed(call.name):
-            record = self.task.effects[other]
-            as_now = record._replace(status="forgotten") if other in self.spoiled else record
-            if _may_have_acted(as_now, call) and self._is_near(other, call):
-                yield self, other, record
+        # An ordinary call's key says that it is another call, unless its class has changed.
+        is_keyed = call.key is not None and call.kind == "ordinary"
+        for matcher, other, record in self._candidates(call, None):
+            is_alike = (record.hints.get(AFTER), record.key) == (call.hints.get(AFTER), call.key)
+            is_suspect = record.digest != call.digest if is_keyed else is_alike
+            if is_suspect and has_same_args(call, record, self._redigest):
+                yield matcher, other, Rival(record, "lookalike")
+        if not is_keyed:
+            for matcher, other, record in self._candidates(call, True):
+                yield matcher, other, Rival(record, "drifted")
+        if call.kind == "at_most_once":
+            for matcher, other, record in self._candidates(call, False):
+                yield matcher, other, Rival(record, "edited")
+
+    def _candidates(
+        self, call: Call, is_recent: bool | None
+    ) -> Iterator[tuple[Self, str, EffectRecord]]:
+        """Unclaimed records with the call's arguments (None), or since the last edit, or before.
+
+        They are the task's own, or lie in a subgraph call that it or one of its callers has left.
+        """
         matcher: Self | None = self
-        while matcher is not None:  # A subgraph call that is not claimed has left its calls behind.
-            for other in matcher.unclaimed(SUBGRAPHS):
-                if matcher._is_open(other):
-                    changes = matcher.task.children[other].changes.values()
-                    rivals = (
-                        r for r in changes if r.name == call.name and _may_have_acted(r, call)
+        while matcher is not None:
+            key, edits = (call.name, is_recent), self.projection.edits
+            for other in matcher._with_args(call) if is_recent is None else matcher._unclaimed(key):
+                # An at-most-once call with the very arguments is a rival in any scope.
+                is_wary = is_recent is None and call.kind == "at_most_once"
+                is_near = other in matcher.task.children or (
+                    matcher is self and (is_wary or self._is_near(other, call))
+                )
+                for record in (
+                    matcher._records(other) if is_near and matcher._is_open(other) else ()
+                ):
+                    is_wanted = record.name == call.name and is_recent in (
+                        None,
+                        record.edits == edits,
                     )
-                    yield from ((matcher, other, record) for record in rivals)
+                    if is_wanted and _may_have_acted(record, call, other in self.spoiled):
+                        yield matcher, other, record
             matcher = matcher.outer
 
     def _is_open(self, call: str) -> bool:
@@ -320,8 +348,7 @@ class CallMatcher:
             if self.is_claimed(outer, scope):
                 break
             scope = outer
-        is_near = call.kind == "at_most_once" or is_inside(self.task, call.scope, [scope])
-        return is_near and self._is_open(other)
+        return is_inside(self.task, call.scope, [scope])
 
     # No false alarms: concurrent calls may come in another order than before.
 
@@ -351,6 +378,3 @@ class CallMatcher:
         claimed = set().union(*earlier._claimed.values())
         self._spoken_for = earlier._spoken_for | earlier._dispelled() | claimed
         self._reserved = earlier._reserved | earlier._misclaimed
-
-
-_BY_DOUBT: Final = ("lookalike", "drifted", "edited")

@@ -37,7 +37,7 @@ _URL_PASSWORD: Final = re.compile(r"^([\w+.:-]+://[^/\s:]*:)([^/?#\s]+)(?=@)")
 _SETTING: Final = re.compile(r"(?<![\w-])([\w-]+)=('[^']*'|[^\s&;#?]+)")
 _COOKIE_NAME: Final = re.compile(r"(^|;)\s*[\w.-]+=(?=[^=;])")
 _LONGEST_LIST: Final = 32
-"""A longer list is data, such as a conversation, and would make every call slow."""
+"""A longer list, such as a conversation, is searched only if its first item has a credential."""
 _DEEPEST: Final = 8
 _PAIR: Final = object()
 """Stands for the name of an item in a list of headers, which brings its own."""
@@ -135,7 +135,9 @@ def _items(value: Any, name: Any) -> Iterable[tuple[Any, Any, Any]]:
     cls: type = type(value)
     if fields := _fields_of(cls):
         return [(key, _name_within(name, key), getattr(value, key, None)) for key in fields]
-    if cls not in (list, tuple) or len(value) > _LONGEST_LIST:
+    if cls not in (list, tuple):
+        return ()
+    if len(value) > _LONGEST_LIST and _hide(value[0], name, [], _DEEPEST - 2) is value[0]:
         return ()
     if name is _PAIR:
         return [(0, None, value[0]), (1, value[0], value[1])]
@@ -248,6 +250,20 @@ class Secrets:
             # What is left of a UUID or a URL would not parse, so it becomes plain text.
             return tree if (shown := self.remove(content)) == content else shown
         return {k: v if k in (TAG, "type", "bases") else self._scrub(v) for k, v in tree.items()}
+
+
+def clean(error: BaseException, secrets: Secrets) -> None:
+    """Take the credentials out of the texts of an error and its causes, in place."""
+    pending, seen = [error], set()
+    while pending:
+        if id(error := pending.pop()) not in seen:
+            seen.add(id(error))
+            args: list[Any] = list(error.args)
+            args = [secrets.remove(arg) if type(arg) in (str, bytes) else arg for arg in args]
+            if any(new is not old for new, old in zip(args, error.args, strict=True)):
+                object.__setattr__(error, "args", tuple(args))  # It may be frozen.
+            linked = (*args, error.__cause__, *getattr(error, "exceptions", ()))
+            pending += [other for other in linked if isinstance(other, BaseException)]
 
 
 def _as_bytes(text: str) -> bytes:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
+from eventpregel.core.calls.decision import HEADERS
 from eventpregel.core.errors import GraphWarning, LogError
 from eventpregel.integrations.http import bodies, requests
 from eventpregel.integrations.http.secrets import HIDDEN, Secrets
@@ -20,10 +21,14 @@ from eventpregel.runtime.state.scope import Scope
 _FRAMING: Final = ("content-encoding", "content-length", "transfer-encoding")
 """These describe bytes on the wire, and the body that the client gets is already decoded."""
 _PLACEHOLDER: Final = re.compile(rf"(^|^Bearer |=){re.escape(HIDDEN)}($|&)")
+_MODEL_PATH: Final = re.compile(
+    r"[/:](chat|completions|count_tokens|embed(dings)?|generat(e|ions)|invoke[\w-]*|messages"
+    r"|moderations|responses|speech|(stream)?[rR]awPredict)/?$"
+)
 _READS: Final = ("GET", "HEAD", "OPTIONS")
 _ROUTINE: Final = re.compile(
     r"^(accept|baggage|connection|content-|host|user-agent|x-stainless-)"
-    r"|correlation|date|idempotency|nonce|request-id|retry|timestamp|trace"
+    r"|(^|-)(correlation|date|idempotency|nonce|request-id|retry|timestamp|trace\w*)(-|$)"
 )
 """Headers that say how a request travels or when it was sent, and not whom it is for."""
 
@@ -91,15 +96,17 @@ class Exchange:
         name = f"{self.method} {shown['path']}" if self.from_model else f"HTTP {self.method}"
         # An effect that wants a new answer would get the old one from its own request.
         caller = self.recorder.task.effects.get(scope.path)
+        # A body alone does not show that nothing changes: an order may name a model of car.
+        only_asks = self.from_model and _MODEL_PATH.search(shown["path"]) is not None
         effect = Effect(
             name,
-            fresh_on_retry=(fresh and self.from_model) or bool(caller and caller.fresh_on_retry),
-            kind="read_only" if self.from_model or self.method in _READS else "ordinary",
+            fresh_on_retry=(fresh and only_asks) or bool(caller and caller.fresh_on_retry),
+            kind="read_only" if only_asks or self.method in _READS else "ordinary",
             is_data=True,  # Its credentials are hidden already, as the client's settings say.
         )
         headers = request.headers.multi_items()
         whose = sorted(h for h in headers if not (_ROUTINE.search(h[0]) or secrets.covers(h[0])))
-        hints = {"headers": mark(whose)} if whose else {}
+        hints = {HEADERS: mark(whose)} if whose else {}
         about = {"credentials": secrets.known(), "hints": hints, "incidental": ["server"]}
         self.call = effect.call(scope, (), shown, **about)
 

@@ -11,6 +11,7 @@ from eventpregel.integrations.http.bodies import as_json, as_text, media_type
 from eventpregel.integrations.http.secrets import Secrets
 
 PROMPT_FIELDS: Final = ("messages", "input", "prompt")
+_GRANTS: Final = ("authorization_code", "client_credential", "password", "refresh_token", "urn:")
 _FORM: Final = re.compile(r"[\w.-]+=[^\s&]*(&[\w.-]+=[^\s&]*)*")
 
 
@@ -41,9 +42,10 @@ def asks_model(body: Any, path: str) -> bool:
 def asks_token(shown: dict[str, Any]) -> bool:
     """An OAuth exchange. Its answer is a credential, which can be neither logged nor served."""
     body = shown.get("json")
-    names = [name for name, _ in (*parse_qsl(shown.get("query", "")), *shown.get("form", ()))]
-    names += [part["name"] for part in shown.get("parts", ())]
-    return "grant_type" in names or (isinstance(body, dict) and "grant_type" in body)
+    fields = dict([*parse_qsl(shown.get("query", "")), *shown.get("form", ())])
+    fields |= {part["name"]: part.get("text") for part in shown.get("parts", ())}
+    grant = (body if isinstance(body, dict) else {}).get("grant_type") or fields.get("grant_type")
+    return isinstance(grant, str) and grant.startswith(_GRANTS)
 
 
 def _body(content_type: str, content: bytes, path: str, secrets: Secrets) -> dict[str, Any]:

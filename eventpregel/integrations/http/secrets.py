@@ -123,17 +123,7 @@ class Secrets:
 
     def clean(self, error: BaseException) -> None:
         """Rewrite an error and its causes in place, since the task's failure is logged too."""
-        pending, seen = [error], set()
-        while pending:
-            error = pending.pop()
-            if id(error) not in seen:
-                seen.add(id(error))
-                error.args = tuple(
-                    self.hide(arg, is_error=True) if isinstance(arg, str | bytes) else arg  # type: ignore[type-var]
-                    for arg in error.args
-                )
-                linked = (*error.args, error.__cause__, *getattr(error, "exceptions", ()))
-                pending += [other for other in linked if isinstance(other, BaseException)]
+        core.clean(error, self._seen)
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -66,7 +66,7 @@ def whole(
         return replies[0] if len(replies) == 1 else replies
 
     driver = adrive if is_async else drive
-    logged = yield from record(scope, call, lambda _: driver(ask()), is_async=is_async)
+    logged = yield from record(scope, call, lambda: driver(ask()), is_async=is_async)
     replies = [
         _as_reply(each, scope, call) for each in (logged if type(logged) is list else [logged])
     ]

@@ -3,6 +3,7 @@
 Its id is no part of that. A model makes ids up, and a person who edits a call keeps its id.
 """
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
 
-from eventpregel.core.calls.decision import TOOL_CALL, Call
+from eventpregel.core.calls.decision import TOOL_CALL, Call, Kind
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import UnstorableValueError, did_you_mean
 from eventpregel.core.values.digest import digest
 from eventpregel.integrations.langchain.injection import Injections
-from eventpregel.runtime.calls.descriptions import Effect, is_closure
-from eventpregel.runtime.calls.traits import mark
+from eventpregel.runtime.calls.descriptions import Effect, Watch, describe, is_closure
+from eventpregel.runtime.calls.traits import Traits, mark
 from eventpregel.runtime.state.scope import Scope
 
 
@@ -24,25 +25,31 @@ class ToolRecords:
     def __init__(self, tools: Mapping[str, BaseTool], read_only: Any, messages_key: str) -> None:
         harmless, self._key = _names(read_only, tools), messages_key
         self._effects: dict[str, Effect] = {}
+        self._methods: dict[str, Effect | None] = {}  # for the receivers of tools that have one
         for name, tool in tools.items():
             only_reads = name in harmless or (tool.metadata or {}).get("readOnlyHint") is True
             function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
-            self._effects[name] = Effect(
-                name,
-                kind="read_only" if only_reads else "ordinary",
-                is_closure=is_closure(function),
-            )
+            kind: Kind = "read_only" if only_reads else "ordinary"
+            self._effects[name] = Effect(name, kind=kind, is_closure=is_closure(function))
+            self._methods[name] = describe(function, name) if inspect.ismethod(function) else None
 
     def claim(self, scope: Scope, call: ToolCall, injections: Injections, state: Any) -> Call:
-        effect = self._effects[call["name"]]
+        effect, method = self._effects[call["name"]], self._methods[call["name"]]
+        found = method.traits(()) if method else Traits({}, {}, [])
         return effect.call(
             scope,
             (),
             injections.shown(call["args"]),
-            traits=dict(self._traits(scope, injections, state)),
-            hints={TOOL_CALL: mark(call["id"])},
+            traits=found.traits | dict(self._traits(scope, injections, state)),
+            hints=found.hints | {TOOL_CALL: mark(call["id"])},
+            credentials=found.credentials,
+            receiver=found.shown,
             is_closure=effect.is_closure,
         )
+
+    def watch(self, name: str) -> Watch:
+        method = self._methods[name]
+        return method.watch(()) if method else tuple
 
     def _traits(self, scope: Scope, given: Injections, state: Any) -> Iterator[tuple[str, str]]:
         """The injected state, less the conversation and whatever the log does not hold."""

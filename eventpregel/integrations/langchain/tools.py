@@ -211,7 +211,13 @@ class ToolNode(Runnable[Any, Any]):
         mine = claimed[-1] = self._records.claim(scope, call, injections, state)
         awaits = is_async and not _blocks(invocation.tool)
         driver = adrive if awaits else drive
-        flow = record(scope, mine, lambda _: driver(run(is_async=awaits)), is_async=awaits)
+        flow = record(
+            scope,
+            mine,
+            lambda: driver(run(is_async=awaits)),
+            is_async=awaits,
+            watch=partial(self._records.watch, name),
+        )
         # Cancelling cannot stop a tool that blocks, so its own thread logs the result.
         return _answering(call, _beside(scope, flow) if is_async and not awaits else flow)
 

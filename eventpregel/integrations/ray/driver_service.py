@@ -133,8 +133,7 @@ class DriverService:
         if not isinstance(opened, StartedCall):
             return opened, None
         self._scopes.add(opened.call.id)
-        if opened.call.digest == call.digest:  # The worker has these arguments.
-            opened = opened._replace(call=attrs.evolve(opened.call, args=None))
+        opened = opened._replace(call=attrs.evolve(opened.call, args=None))  # The worker has them.
         return opened, self._recorder.task.effects[opened.call.id]._replace(args=None, value=None)
 
     async def on_end_call(self, started: StartedCall, ending: CallOutcome) -> None:
@@ -157,7 +156,7 @@ class DriverService:
     async def on_call_subgraph(
         self,
         path: str,
-        in_order: bool,
+        position: Position,
         program: Program,
         options: Options,
         given: Any,
@@ -167,7 +166,7 @@ class DriverService:
         run = self._run
         options = attrs.evolve(
             options,
-            parent=_Caller(self._attempt, path, in_order),
+            parent=_Caller(self._attempt, path, position),
             context=run.context if inherits_context else options.context,
             store=run.store,
             cache=run.cache,
@@ -191,12 +190,15 @@ class DriverService:
 class _Caller(Scope):
     """The scope in a worker from which a subgraph is called."""
 
-    def __init__(self, attempt: Attempt, path: str, in_order: bool) -> None:
+    def __init__(self, attempt: Attempt, path: str, position: Position) -> None:
         super().__init__(attempt, attempt.scope.recorder, path)
-        self._in_order = in_order
+        self._position = position
+
+    def position(self) -> Position:
+        return self._position
 
     def is_in_order(self) -> bool:
-        return self._in_order
+        return self._position.in_order
 
 
 class _Subgraph:

@@ -50,6 +50,8 @@ class RemoteRecorder:
         return call if self.run.writer.durable else attrs.evolve(call, args=None, implied=())
 
     def claim(self, call: Call) -> Call:
+        for secret in call.secrets:
+            self.run.writer.secrets.learn(secret)
         if not self.run.writer.durable:
             call = attrs.evolve(call, digest=digest(_by_content(call.args)))
         return attrs.evolve(call, id=self._line.call("recorder", "claim", self._portable(call)).id)
@@ -61,10 +63,7 @@ class RemoteRecorder:
         if not isinstance(opened, StartedCall):
             return RecordedResult(*opened)
         self.task.effects[opened.call.id] = record
-        is_as_sent = opened.call.digest == call.digest
-        return StartedCall(
-            attrs.evolve(call, id=opened.call.id) if is_as_sent else opened.call, *opened[1:]
-        )
+        return StartedCall(attrs.evolve(call, id=opened.call.id), *opened[1:])
 
     def end(self, started: StartedCall, ending: CallOutcome) -> Flow[None]:
         if ending.outcome != "returned" and ending.value is not None:
@@ -78,6 +77,9 @@ class RemoteRecorder:
 
     def release(self, call: Call) -> None:
         self._line.call("recorder", "release", attrs.evolve(call, args=None))
+
+    def cancel(self, call: Call) -> None:
+        self._line.call("recorder", "cancel", attrs.evolve(call, args=None))
 
     def retry(self, scope: str, causes: Collection[str]) -> None:
         self._line.call("recorder", "retry", scope, causes)
@@ -208,7 +210,7 @@ def call_subgraph(line: WorkerClient, run: Run, parent: Scope, given: Any) -> Fl
     listener = own and attrs.evolve(own, owner=None)
     about = (
         parent.path,
-        parent.is_in_order(),
+        parent.position(),
         run.program,
         options,
         given,

@@ -1,5 +1,6 @@
 """A store that lasts as long as its process."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import attrs
 
 from eventpregel.codec import ValueCodec
+from eventpregel.log.database import WRITE
 from eventpregel.log.stores.base import BaseStore, Item, Namespace
 
 T = TypeVar("T")
@@ -33,6 +35,7 @@ class InMemoryStore(BaseStore):
         return item and self._decoded(item)
 
     def _write(self, namespace: Namespace, key: str, value: dict[str, Any] | None) -> None:
+        sys.audit(WRITE, "writes to its store by another way than the one that it was handed", self)
         tree = self._codec.encode(value)
         with self._lock:
             items, now = self._items.setdefault(namespace, {}), datetime.now(UTC)

@@ -9,13 +9,14 @@ from typing import Any, Final
 import attrs
 
 from eventpregel.core.calls.decision import CREDENTIALS, Call, Kind
-from eventpregel.core.calls.matcher import differences, keyed_id
+from eventpregel.core.calls.identity import differences
+from eventpregel.core.calls.matcher import keyed_id
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.events import EMPTY
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.secrets import fingerprint, hide_credentials
 from eventpregel.core.values.trees import Codec, Tree
-from eventpregel.runtime.calls.traits import Traits, attributes_of, mark, traits_of
+from eventpregel.runtime.calls.traits import Traits, credentials_of, mark, traits_of
 from eventpregel.runtime.origins import place_of
 from eventpregel.runtime.recording.recorder import NAMES
 from eventpregel.runtime.state.scope import CURRENT, SCOPE_KEY, Runtime, Scope
@@ -103,9 +104,9 @@ class Effect:
         credentials = [*credentials, *hidden]
         if self.function is not None:
             defaults, in_defaults = self._encoded_defaults(scope.codec, bound)
-            found = self._traits(args)
+            found = self.traits(args)
             tree, credentials = tree | defaults, credentials + in_defaults + found.credentials
-            more |= {"implied": [*defaults], "receiver": found.shown, "runs_on_logged_args": True}
+            more |= {"implied": [*defaults], "receiver": found.shown}
             if text is None:  # Else the key says which call it is.
                 more |= {
                     "traits": found.traits,
@@ -126,7 +127,7 @@ class Effect:
                 (ignored if name.removeprefix("**") in self.ignore else named)[name] = value
         named, credentials = (named, []) if self.is_data else hide_credentials(named)
         for name, value in ignored.items():
-            credentials += hide_credentials({name: value})[1] or attributes_of(value).credentials
+            credentials += hide_credentials({name: value})[1] or credentials_of(value)
         # Prose is no key, and its words would be missed in an error.
         texts = [v for v in ignored.values() if type(v) is str and len(v.split(maxsplit=2)) < 3]
         return named, credentials, texts
@@ -140,8 +141,8 @@ class Effect:
                 trees[name] = codec.encode(value)
         return trees, credentials
 
-    def _traits(self, args: Sequence[Any]) -> Traits:
-        found = traits_of(self.name, self.function, self._receiver(args))
+    def traits(self, args: Sequence[Any]) -> Traits:
+        found = traits_of(self.name, self.function, self._receiver(args), self.is_closure)
         if self.origin is not None:
             found.hints["module"] = mark(self.origin.partition(":")[0])
         return found
@@ -158,7 +159,7 @@ class Effect:
 
     def watch(self, args: Sequence[Any]) -> Watch:
         def marks() -> dict[str, str]:
-            found = self._traits(args)
+            found = self.traits(args)
             return found.traits | found.hints
 
         before = marks()
@@ -206,7 +207,8 @@ class Effect:
     def _key_text(self, scope: Scope, key: object) -> str | None:
         """The same for equal keys in every process, which `str` of a dict or an object is not."""
         if key is None or type(key) in (str, int) or type(key).__module__ == "uuid":
-            return None if key is None else str(key)
+            is_plain = key is None or not hide_credentials({"": key})[1]
+            return (None if key is None else str(key)) if is_plain else fingerprint([str(key)])
         where = f"the key of {self.name}()", scope.attempt.node.name
         return digest(encode(scope.codec, key, *where))
 

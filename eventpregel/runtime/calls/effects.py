@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from eventpregel.core.calls.decision import Call, Kind
 from eventpregel.core.errors import LiveCallError, LogError
+from eventpregel.core.values.secrets import clean
 from eventpregel.core.values.trees import Tree
 from eventpregel.runtime.calls.descriptions import Effect, Watch, describe
 from eventpregel.runtime.control_flow import GraphInterrupt, Unrecorded
@@ -71,6 +72,8 @@ def perform(scope: Scope, started: StartedCall, body: Request, watch: Watch = tu
         raise
     except Exception as error:
         recorder.activity.blame([call.id], error)
+        if scope.attempt.run.writer.durable:  # The node sees what a later attempt will be served.
+            clean(error, scope.attempt.run.writer.secrets)
         stored = scope.codec.encode_error(error)
         yield from recorder.end(started, CallOutcome("raised", stored, changed=watch()))
         raise
@@ -95,7 +98,7 @@ def log_result(scope: Scope, started: StartedCall, result: Any, **about: Any) ->
 def record(
     scope: Scope,
     call: Call,
-    body: Callable[[Call], Any],
+    body: Callable[[], Any],
     *,
     is_async: bool,
     watch: Callable[[], Watch] = lambda: tuple,
@@ -104,17 +107,17 @@ def record(
     recorder = scope.recorder
     with recorder.activity.running(is_async=is_async):
         if scope.is_on_its_own:  # Its task has finished just now.
-            return (yield Execute(functools.partial(body, call)))
+            return (yield Execute(body))
         let_go = yield from recorder.activity.hold(call.id)
         try:
             opened = yield from recorder.begin(call, scope.position())
             if isinstance(opened, StartedCall):
-                request = Execute(functools.partial(body, call := opened.call))
-                tree = yield from perform(scope, opened, request, watch())
+                call = opened.call
+                tree = yield from perform(scope, opened, Execute(body), watch())
                 opened = RecordedResult("returned", tree)
         except BaseException as error:
-            if call.kind == "at_most_once" and not isinstance(error, Exception | GeneratorExit):
-                recorder.release(call)  # It was cancelled midway, so another try has to ask.
+            if call.kind != "read_only" and not isinstance(error, Exception | GeneratorExit):
+                recorder.cancel(call)
             raise
         finally:
             let_go()
@@ -140,8 +143,8 @@ def _wrap(function: Callable[..., Any], spec: Effect) -> Callable[..., Any]:
                 return (yield Execute(functools.partial(function, *args, **kwargs)))
         call = spec.call(scope, args, kwargs)
 
-        def body(logged: Call) -> Any:
-            given, named = spec.copies(scope.codec, logged, args, kwargs)
+        def body() -> Any:
+            given, named = spec.copies(scope.codec, call, args, kwargs)
             return function(*given, **named)
 
         watch = functools.partial(spec.watch, args)

@@ -93,7 +93,11 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event not in _EVENTS:
         return
     if event == WRITE:
-        if scope := _isolated():
+        # A store in memory may be the node's own scratch space, unless it is the graph's.
+        if (scope := _isolated()) and args[1:] in (
+            (),
+            (getattr(scope.attempt.run.store, "_store", None),),
+        ):
             refuse(scope, args[0])
     elif scope := _guarded():
         if event in _PROCESSES:

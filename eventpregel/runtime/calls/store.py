@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Final
 
@@ -82,7 +83,7 @@ def _record(scope: Scope, call: Call, make: Callable[[], Any], is_async: bool) -
         # If that error fails the attempt, both are made afresh.
         recorder.activity.blame([*undone, call.id], handled, indirectly=True)
 
-    def body(_: object) -> Any:
+    def body() -> Any:
         written.make(call)
         return (adrive if is_async else drive)(_fetch(make))
 
@@ -105,7 +106,7 @@ def restore_items(attempt: "Attempt") -> Flow[None]:
 
     def bound(method: str, named: Mapping[str, Any]) -> Callable[..., Any]:
         function = getattr(_target(store), f"a{method}" if attempt.on_loop else method)
-        return lambda *_: function(**named)
+        return partial(function, **named)
 
     effects = dict(attempt.task.effects)
     for write, instead in list(store_writes.replaced(effects, recorder.calls.is_current)):

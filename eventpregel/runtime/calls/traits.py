@@ -1,20 +1,29 @@
 """What tells calls apart besides their arguments: the receiver, and what the function carries.
 
-Only plain scalars are read, from an object's own attributes, so no property runs. The log gets a
+Only plain values are read, from an object's own attributes, so no property runs. The log gets a
 short digest of each.
 """
 
 import datetime
 import enum
 import inspect
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
 from eventpregel.core.ids import short_id
-from eventpregel.core.values.secrets import HIDDEN, hide_credentials
+from eventpregel.core.values.secrets import (
+    HIDDEN,
+    SHORTEST_IN_DATA,
+    hide_credentials,
+    is_credential,
+)
 
 _SCALARS: Final = (str, int, float, bytes, type(None), enum.Enum, datetime.date)
 _SCALAR_MODULES: Final = ("decimal", "uuid", "pathlib")  # by name, as they are slow to import
+_KEY: Final = re.compile(r"(token|key|auth)$", re.IGNORECASE)
+_LARGEST: Final = 32
 
 
 def mark(value: object) -> str:
@@ -22,23 +31,22 @@ def mark(value: object) -> str:
 
 
 class Reading(NamedTuple):
-    """Scalars by name, with the credentials among them taken out."""
+    """Plain values by name, with the credentials among them taken out."""
 
-    scalars: dict[str, Any]
+    values: dict[str, Any]
     credentials: list[str]
 
-    def marks(self, prefix: str, *, private: bool) -> dict[str, str]:
-        chosen = (name for name in self.scalars if name.startswith("_") == private)
-        return {f"{prefix}.{name}": mark(self.scalars[name]) for name in chosen}
 
-
-def _read(named: Mapping[str, Any]) -> Reading:
-    plain = {name: value for name, value in named.items() if _is_plain(value)}
+def _read(named: Mapping[Any, Any]) -> Reading:
+    plain = {str(name): value for name, value in named.items() if _is_plain(value)}
     shown, credentials = hide_credentials(plain)
+    for name, value in plain.items():
+        # `token = "ETH"` says which call it is, and a long one is a client's key.
+        if type(value) is str and len(value) >= SHORTEST_IN_DATA and _KEY.search(name):
+            shown[name], credentials = HIDDEN, [*credentials, value]
     # A key that is missing, as in a replay, is no change either.
-    unset, _ = hide_credentials(dict.fromkeys(plain, "unset"))
-    names = (n for n, value in shown.items() if HIDDEN not in (unset[n], value))
-    return Reading({name: shown[name] for name in names}, credentials)
+    kept = (name for name in shown if shown[name] is not HIDDEN and not is_credential(name))
+    return Reading({name: shown[name] for name in kept if shown[name] is not None}, credentials)
 
 
 def _is_plain(value: object) -> bool:
@@ -50,25 +58,35 @@ def _is_plain(value: object) -> bool:
     )
 
 
-def attributes_of(receiver: object) -> Reading:
-    if isinstance(receiver, type):
-        return Reading({}, [])
-    state = object.__getstate__(receiver)  # its `__dict__`, or that and its slots
-    parts: Iterable[Any] = state if type(state) is tuple else (state,)
-    return _read({str(name): value for part in parts if part for name, value in part.items()})
+def _attributes(thing: object) -> dict[str, Any]:
+    state = None if isinstance(thing, type) else object.__getstate__(thing)
+    parts: Iterable[Any] = state if type(state) is tuple else (state,)  # `__dict__`, and slots
+    return {name: value for part in parts if part for name, value in part.items()}
+
+
+def _held_by(value: object) -> Reading:
+    """What an attribute holds one level down, if it is a small dict, a tuple or an object."""
+    if type(value) is tuple or type(value) is dict:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return _read(dict(items) if len(value) <= _LARGEST else {})
+    public = {name: item for name, item in _attributes(value).items() if str(name)[:1] != "_"}
+    return _read({} if inspect.ismodule(value) else public)
+
+
+def credentials_of(client: object) -> list[str]:
+    return _read(_attributes(client)).credentials
 
 
 def _variables_of(function: Any) -> Reading:
     """Those that a function has closed over."""
     function, named = inspect.unwrap(function), {}
     if inspect.isfunction(function):
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
-            try:
-                named[f"_{name}"] = cell.cell_contents  # As private as any attribute.
-            except ValueError:  # It is not set yet.
-                continue
-    return _read(named) if named else Reading({}, [])
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # It is not set yet.
+                named[name] = cell.cell_contents
+    return _read(named)
 
 
 class Traits(NamedTuple):
@@ -80,17 +98,24 @@ class Traits(NamedTuple):
     shown: str | None = None
 
 
-def traits_of(name: str, function: Any, receiver: object) -> Traits:
+def traits_of(name: str, function: Any, receiver: object, is_closure: bool) -> Traits:
     variables = _variables_of(function)
-    hints = variables.marks(name, private=True)
+    found = Traits({}, {}, variables.credentials)
+    # The variables of a function that the task has just defined are its arguments in all but name.
+    marks = found.traits if is_closure else found.hints
+    marks.update({f"{name}.{key}": mark(value) for key, value in variables.values.items()})
     if receiver is None:
-        return Traits({}, hints, variables.credentials)
+        return found
     cls = receiver if isinstance(receiver, type) else type(receiver)
-    kind, attributes = cls.__qualname__.rpartition("<locals>.")[2], attributes_of(receiver)
-    public = (f"{n}={value!r:.80}" for n, value in attributes.scalars.items() if n[:1] != "_")
-    return Traits(
-        {"self": mark(kind), **attributes.marks(kind, private=False)},
-        hints | attributes.marks(kind, private=True),
-        variables.credentials + attributes.credentials,
-        f"{kind}({', '.join(public)})",
-    )
+    kind, attributes = cls.__qualname__.rpartition("<locals>.")[2], _attributes(receiver)
+    own = _read(attributes)
+    found.traits["self"] = mark(kind)
+    found.credentials.extend(own.credentials)
+    for key, value in own.values.items():
+        (found.hints if key.startswith("_") else found.traits)[f"{kind}.{key}"] = mark(value)
+    for key, value in attributes.items():
+        if not _is_plain(value) and any(held := _held_by(value)):
+            found.hints[f"{kind}.{key}"] = mark(sorted(held.values.items()))
+            found.credentials.extend(held.credentials)
+    public = (f"{key}={value!r:.80}" for key, value in own.values.items() if key[:1] != "_")
+    return found._replace(shown=f"{kind}({', '.join(public)})")

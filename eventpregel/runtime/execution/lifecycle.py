@@ -231,7 +231,9 @@ def call_subgraph(run: Run, parent: Scope, given: Any) -> Flow[Result]:
         tree, output = child_input(run, given)
         # One that remembers has a state for each position.
         by_position = parent.attempt.node.is_subgraph or run.options.checkpointer is True
-        new = ChildCall(run, parent.path, tree, parent.is_in_order(), by_position)
+        new = ChildCall(
+            run, parent.path, tree, parent.is_in_order(), by_position, run.options.is_closure
+        )
         call, displaced = recorder.subgraphs.claim(new)
         cleanup.callback((yield from recorder.activity.hold(call)))
         child = recorder.task.children.get(call)
@@ -296,7 +298,7 @@ def _open_child(
     with run.writer.lock:
         run.streams.watch()
         if child is None:
-            start(run, tree, output, displaces=displaced, **nested)
+            start(run, tree, output, displaces=displaced, strand=parent.position().strand, **nested)
         else:
             run.untracked.values.update(output.untracked)
             resume_nested(run, **nested)

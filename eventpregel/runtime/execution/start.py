@@ -11,10 +11,12 @@ from eventpregel.core.commands import MISSING, START, Command
 from eventpregel.core.errors import (
     EmptyInputError,
     GraphWarning,
+    InvalidUpdateError,
     ThreadBusyError,
 )
 from eventpregel.core.events import Branched, InterruptAnswered, RunStarted, VersionsBumped
 from eventpregel.core.packing import Packer, slot
+from eventpregel.core.projection import Waiting
 from eventpregel.core.values.secrets import hide_credentials
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.metadata import encode_metadata
@@ -92,6 +94,8 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> 
         return
     check_graph(run, frame)
     output = None if command is None else _command_output(run, command)
+    if output is not None and answers:
+        _check_edit_arrives(run, output, [waiting for waiting, _ in answers])
     is_due = command or writer.projection.offset != head or frame.agenda or frame.tasks
     run.is_needless = frame.status == "done" and not is_due
     if not run.is_needless:
@@ -122,6 +126,21 @@ def _check_command(command: Command[Any]) -> None:
         raise ValueError("A Command given as input is for this graph. Leave `graph` out.")
     if command.update is None and not command.goto and command.resume is MISSING:
         raise EmptyInputError("The Command is empty. Give it resume, update or goto, or pass None.")
+
+
+def _check_edit_arrives(run: Run, edit: Output, answered: list[Waiting]) -> None:
+    """A node that is a graph goes on with the state that it has, and then writes that back."""
+    projection = run.writer.projection
+    for task in run.frame.unfinished():
+        inner = list(projection.children(task)) if run.program.nodes[task.node].is_subgraph else []
+        if inner and any(waiting.frame.ns.startswith(inner[0].ns) for waiting in answered):
+            channels = projection.graphs[inner[0].graph].outline["channels"]
+            for key in (key for key, _ in edit.writes if channels.get(key) == "LastValue"):
+                raise InvalidUpdateError(
+                    f"The question comes from the subgraph {task.node!r}, which has its own copy of"
+                    f" {key!r} and would not see this update. Edit that copy instead, with"
+                    " update_state(get_state(config).tasks[0].state, ...), and go on with None."
+                )
 
 
 def _command_output(run: Run, command: Command[Any]) -> Output:

@@ -48,7 +48,9 @@ def results_in(events: Events) -> list[Result]:
             task = after.frames[body.ns].tasks[body.task]
             record, answers = task.effects[body.call], _answers(task, body.call)
             path = task.id, *reversed([*calls_around(task, body.call)])
-            result = Result(record, _caller(task, record.scope), path, answers, body.origin == "reused")
+            result = Result(
+                record, _caller(task, record.scope), path, answers, body.origin == "reused"
+            )
             found.append((result, list(_outwards(after, body.ns, body.task, body.call))))
             latest[after.seed, body.task, body.call] = result
         elif type(body) is TaskFailed:
@@ -95,7 +97,9 @@ class Ancestor:
         caller, answers = _caller(task, call.scope), _answers(task, call.id)
         distances: dict[int, tuple[bool, int]] = {}
         for args in digests_of(call):
-            for number, (record, its_caller, _, its_answers, *_) in self._with_args(call.name, args):
+            for number, (record, its_caller, _, its_answers, *_) in self._with_args(
+                call.name, args
+            ):
                 # A fork may differ from its parent in anything, as after an edit.
                 is_alike = its_answers == answers and is_same(call, record, counters, edited=True)
                 if is_alike and has_same_args(call, record, redigest):

@@ -1,16 +1,28 @@
-"""Asking a person about a call that the engine may neither serve nor make."""
+"""Asking a person about a call that the engine may neither serve nor make.
+
+The answer is for the call that was shown. A call whose arguments differ on every attempt never
+comes again, so its answer goes unused. The next question then says what `varies`, and its answer
+covers any value there.
+"""
 
 from typing import Any, Final
 
 import attrs
 
 from eventpregel.core.calls.decision import Ask, Call
+from eventpregel.core.calls.identity import differs_only_at, logged_args, varying
 from eventpregel.core.projection import Question
-from eventpregel.core.values.digest import digest
+from eventpregel.core.values.secrets import hide_credentials
+from eventpregel.core.values.trees import Tree
+from eventpregel.runtime.control_flow import Paused
 from eventpregel.runtime.recording.interrupt_matcher import InterruptMatcher
 from eventpregel.runtime.recording.protocol import CallOutcome, Position
 
 _CHOICES: Final = "'call' to make the call, or {'result': value} to go on without it"
+_VARIES: Final = (
+    "it differs on every attempt, so the last answer could not be used. This one covers any value"
+    " where it varies. To avoid this, take the time and chance from now() and uuid4()"
+)
 
 
 class Confirmations:
@@ -18,55 +30,87 @@ class Confirmations:
 
     def __init__(self, questions: InterruptMatcher) -> None:
         self._questions, self._task = questions, questions.task
+        self._asked: dict[str, tuple[Call, dict[str, Any], bool]] = {}  # by the question's scope
 
     def confirm(self, call: Call, ask: Ask, position: Position) -> tuple[Call, CallOutcome | None]:
         """The call to make, or its pretended outcome. Pauses the task until there is an answer."""
-        for question in self._task.questions.values():
-            confirmed = self._is_unused(question) and self._shown(call, question, position)
-            if confirmed and question.answer != "call":
+        projection = self._questions.projection
+        for question in self._unused(call):
+            shown, varies = question.scope.partition(":")[0], question.value.get("varies", [])
+            is_recent = question.edits == projection.edits
+            if shown == call.id:  # Only a counter of its receiver can have changed.
+                is_covered = is_recent or not call.is_closure
+                is_covered &= differs_only_at(*_compared(question, call), [*varies, ["receiver"]])
+            else:
+                is_covered = is_recent and (position.in_order or "varies" in question.value)
+                is_covered &= differs_only_at(*_compared(question, call), varies)
+            confirmed = attrs.evolve(call, id=shown, varies=varies)
+            if is_covered and question.answer != "call":
                 return confirmed, CallOutcome("returned", question.answer["result"])
-            if confirmed and self._may_be_made(call, confirmed, question):
+            # An experiment takes no leave from its ancestors.
+            is_inherited = projection.is_experiment and question.answer_seed != projection.seed
+            if is_covered and not is_inherited:
                 return confirmed, None
+        raise self._ask(call, ask, aside=not position.in_order)
+
+    def _ask(self, call: Call, ask: Ask, *, aside: bool) -> Paused:
         value: dict[str, Any] = {"effect": call.name, "args": call.args, "reason": ask.reason}
         if call.receiver is not None:
             value["receiver"] = call.receiver
         if ask.earlier is not None:
-            value["earlier_args"] = ask.earlier.args
+            value["earlier_args"] = logged_args(ask.earlier)
             value["idempotency_key"] = ask.earlier.idempotency_key
-        scope = f"{call.id}:{self._tries(call.id)}:{call.scope}"
         value["answer_with"] = _CHOICES
-        raise self._questions.ask_anew(scope, value, not position.in_order)
+        scope = f"{call.id}:{self._tries(call.id)}:{call.scope}"
+        self._asked[scope] = call, value, aside
+        return self._questions.ask_anew(scope, value, aside)
+
+    @property
+    def has_unused_answers(self) -> bool:
+        return any(self._unused(call) for call, _, _ in self._asked.values())
+
+    def revise(self) -> list[Question]:
+        """The attempt has paused. Ask again for each answer whose call never came.
+
+        Returns the questions of those answers, which are now void.
+        """
+        void: list[Question] = []
+        for scope, (call, value, aside) in self._asked.items():
+            changes = {
+                question.id: [list(path) for path, _, _ in varying(*_compared(question, call))]
+                for question in self._unused(call)
+                if question.edits == self._questions.projection.edits and question not in void
+                if question.scope != scope
+            }
+            if changes:
+                void.append(self._task.questions[min(changes, key=lambda id: len(changes[id]))])
+                varies = changes[void[-1].id] + void[-1].value.get("varies", [])
+                self._questions.withdraw(scope)
+                self._questions.ask_anew(
+                    scope, value | {"reason": _VARIES, "varies": varies}, aside
+                )
+        return void
 
     def _tries(self, call: str) -> int:
         record = self._task.effects.get(call)
         return record.starts if record else 0
 
-    def _is_unused(self, question: Question) -> bool:
-        """Whether it is a confirmation with a valid answer, whose try has not started."""
-        if not question.is_confirmation or question.status != "answered":
-            return False
-        (call, tries, *_), answer = question.scope.split(":"), question.answer
-        is_valid = answer == "call" or (type(answer) is dict and list(answer) == ["result"])
-        return is_valid and int(tries) == self._tries(call)
+    def _unused(self, call: Call) -> list[Question]:
+        """The valid answers about this effect in this scope, whose try has not started."""
+        found = []
+        for question in self._task.questions.values():
+            if question.is_confirmation and question.status == "answered":
+                (shown, tries, *scope), answer = question.scope.split(":"), question.answer
+                is_valid = answer == "call" or (type(answer) is dict and [*answer] == ["result"])
+                is_akin = question.value["effect"] == call.name and scope in ([], [call.scope])
+                if is_valid and is_akin and int(tries) == self._tries(shown):
+                    found.append(question)
+        return sorted(found, key=lambda question: not question.scope.startswith(call.id))
 
-    def _shown(self, call: Call, question: Question, position: Position) -> Call | None:
-        """The call as that question showed it, if the question was about this call."""
-        (shown, _, *scope), args = question.scope.split(":"), question.value["args"]
-        is_edited = question.edits != self._questions.projection.edits
-        if shown == call.id and digest(args) == call.digest:
-            return None if is_edited and call.is_closure else call
-        # Arguments that differ on every attempt would never repeat their question. But where calls
-        # come one by one, the first that has to ask is the one that asked before.
-        is_in_place = position.in_order and question.alone and scope in ([], [call.scope])
-        if is_in_place and not is_edited and question.value["effect"] == call.name:
-            return attrs.evolve(call, id=shown, args=args, digest=digest(args))
-        return None
 
-    def _may_be_made(self, call: Call, shown: Call, question: Question) -> bool:
-        """Only as the person saw it; and an experiment takes no leave from its ancestors."""
-        projection = self._questions.projection
-        is_inherited = projection.is_experiment and question.answer_seed != projection.seed
-        receiver = question.value.get("receiver")
-        has_receiver = shown.id == call.id or receiver in (None, call.receiver)
-        has_args = shown.digest == call.digest or call.runs_on_logged_args
-        return has_receiver and has_args and not is_inherited
+def _compared(question: Question, call: Call) -> tuple[Tree, Tree]:
+    """The call as it was shown, and as it is. Format 1 showed credentials, and no defaults."""
+    shown, receiver = question.value["args"], question.value.get("receiver", call.receiver)
+    if question.scope.count(":") == 1 and type(shown) is dict:
+        shown = {name: call.args[name] for name in call.implied} | hide_credentials(shown)[0]
+    return {"args": shown, "receiver": receiver}, {"args": call.args, "receiver": call.receiver}

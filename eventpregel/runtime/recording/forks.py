@@ -20,7 +20,13 @@ from eventpregel.core.values.trees import Codec
 from eventpregel.log.plain import brief
 from eventpregel.log.repository import Segment, ThreadRepository
 from eventpregel.log.stores.overlay import OverlayStore
-from eventpregel.runtime.recording.ancestors import Ancestor, Events, Result, calls_around, results_in
+from eventpregel.runtime.recording.ancestors import (
+    Ancestor,
+    Events,
+    Result,
+    calls_around,
+    results_in,
+)
 from eventpregel.runtime.recording.protocol import CallOutcome
 
 _FREE: Final = frozenset({"now", "random", "uuid4", "cache.get"})
@@ -59,7 +65,9 @@ class Fork:
         self._offered: tuple[Ancestor, int] | None = None
         self._counters: dict[str, list[str]] = {}
         self._graph_callers: set[str] = set()  # the names of effects that ran a graph
-        self._store_reads: dict[str, list[EffectRecord]] = {}  # by the name of an effect around them
+        self._store_reads: dict[
+            str, list[EffectRecord]
+        ] = {}  # by the name of an effect around them
         self.overlay: OverlayStore | None = None
 
     def _stretches(self) -> Iterator[tuple[Segment, Segment]]:
@@ -157,7 +165,9 @@ class Fork:
     def _reusable(self, call: Call, calls: CallMatcher, redigest: Redigest) -> EffectRecord | None:
         """The nearest ancestor that made a call speaks for it."""
         own = calls.projection.counters
-        counters = {n: [*own.get(n, ()), *self._counters.get(n, ())] for n in {*own, *self._counters}}
+        counters = {
+            n: [*own.get(n, ()), *self._counters.get(n, ())] for n in {*own, *self._counters}
+        }
         for ancestor in self._ancestors:
             if (number := ancestor.find(call, calls.task, counters, redigest)) is not None:
                 self._offered = ancestor, number

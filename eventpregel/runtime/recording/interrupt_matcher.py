@@ -74,6 +74,9 @@ class InterruptMatcher:
         found = next((q for q in is_open if q.digest == digest(value)), None)
         return self._pause_on(found or self._make(scope, value, digest(value), None), aside)
 
+    def withdraw(self, scope: str) -> None:
+        self.asked[:] = (asked for asked in self.asked if asked.question.scope != scope)
+
     def _make(self, scope: str, value: Tree, fingerprint: str, schema: Tree) -> Question:
         new = self._new.setdefault(scope, Counter())
         twins = sum(q.digest == fingerprint for q in self._questions(scope)) + new[fingerprint]
@@ -133,14 +136,18 @@ class InterruptMatcher:
         """The imported answers without a question that this attempt has not come to."""
         return [q for scope in ("", HANDLER) for q in self.unclaimed(scope) if not q.digest]
 
-    def suspend(self) -> Exception | None:
+    def suspend(self, void: list[Question], is_current: Callable[[str], bool]) -> Exception | None:
         """Log this attempt's open questions. Returns an error if an answer could not be used."""
         changed, decode = self._complaint, self.run.program.reading_codec.decode
         per_scope = Counter(asked.question.scope for asked in self.asked)
         wanted = {asked.question.id for asked in self.asked}
-        # The engine's own questions lapse once the call that they were about no longer asks.
-        is_open = (q for q in self.task.questions.values() if q.status == "open")
-        lapsed = [q for q in is_open if q.is_confirmation and q.id not in wanted]
+        # An open question lapses with the call that it was about, or that an edit has replaced.
+        lapsed = void + [
+            q
+            for q in self.task.questions.values()
+            if q.status == "open" and q.id not in wanted
+            if q.is_confirmation or (q.edits < self.projection.edits and not is_current(q.scope))
+        ]
         for question, aside in sorted(self.asked, key=lambda asked: asked.question.id):
             if question.edits == self.projection.edits and not lapsed:
                 continue  # logged before, and still listed

@@ -68,6 +68,9 @@ class Recorder(Protocol):
     def release(self, call: Call) -> None:
         """The next equal call is this one again, not one more."""
 
+    def cancel(self, call: Call) -> None:
+        """The call was cancelled midway, so nobody knows its outcome."""
+
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         """Serve a claimed call, log that it starts, or pause the task to ask about it."""
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Final, NoReturn, Self
 import attrs
 
 from eventpregel.core.calls.decision import Ask, Call, Enter, Evidence, Serve, decide
+from eventpregel.core.calls.identity import logged_args
 from eventpregel.core.calls.invalidation import to_forget
 from eventpregel.core.calls.matcher import CallMatcher, is_inside, keyed_id
 from eventpregel.core.errors import LiveCallError, StoredTypeError, UnstorableValueError
@@ -17,7 +18,6 @@ from eventpregel.core.ids import uuid_text
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.values.digest import digest
-from eventpregel.core.values.secrets import hide_credentials
 from eventpregel.core.values.trees import Tree
 from eventpregel.runtime.control_flow import Abort, Paused
 from eventpregel.runtime.drivers.flows import Commit, Flow
@@ -50,6 +50,7 @@ class CallRecorder:
         self._place = (run.ns, run.frame.step + 1, task.id, task.node)
         self._digests: dict[str, str] = {}
         self._counts: dict[str, Counter[str]] = {}
+        self._cancelled: list[str] = []
         self._asking: set[str] = set()  # the scopes in which a call waits for a person
         outer = run.parent.recorder if run.parent else None
         self.activity = Activity(outer.activity if outer else None)
@@ -88,6 +89,13 @@ class CallRecorder:
     def release(self, call: Call) -> None:
         with self.writer.lock:
             self.calls.release(call.scope, call.id)
+
+    def cancel(self, call: Call) -> None:
+        with self.writer.lock:
+            if call.id in self.task.effects:
+                self._cancelled.append(call.id)
+            if call.kind == "at_most_once":  # Another try has to ask.
+                self.calls.release(call.scope, call.id)
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         with self.writer.lock:
@@ -137,7 +145,9 @@ class CallRecorder:
             call, ending = self._confirm(call, decision, position)
             is_retry = earlier is not None and earlier in (seen.record, seen.failed_try)
             # Of calls side by side, nobody knows which one stands in the rival's place.
-            takes_place = not is_retry and (position.in_order or earlier is seen.left)
+            takes_place = not is_retry and position.in_order
+            if earlier is not None and earlier is seen.left:
+                takes_place = self.calls.is_surely(call, earlier)
             started = self._start(
                 call, position, earlier if is_retry else None, earlier if takes_place else None
             )
@@ -225,6 +235,8 @@ class CallRecorder:
                 hints=call.hints,
                 strand=position.strand,
                 replaces=replaces.idempotency_key if replaces else None,
+                varies=call.varies,
+                abandons=self._abandoned_for(call),
                 lane=lane,
             )
         )
@@ -233,11 +245,23 @@ class CallRecorder:
         self.enter(call.id)
         return StartedCall(call, key, time.perf_counter())
 
+    def _abandoned_for(self, call: Call) -> list[str]:
+        """The cancelled calls from which the node goes on to this one."""
+        if call.kind == "read_only" or self.activity.is_stopping:
+            return []
+        effects, cancelled, self._cancelled = self.task.effects, self._cancelled, []
+        return [
+            other
+            for other in cancelled
+            if other != call.id and effects[other].status == "started"
+            if (effects[other].name, effects[other].digest) != (call.name, call.digest)
+        ]
+
     def end(self, started: StartedCall, ending: CallOutcome, origin: Origin = "live") -> Flow[None]:
         call, ms = started.call, round((time.perf_counter() - started.began) * 1000, 3)
         with self.writer.lock:
             self.check_open()
-            result, error, lane = None, None, 0
+            result, error, lane, counters = None, None, 0, self.writer.projection.counters
             if ending.outcome == "returned":
                 place = slot("result", self.task.node, call.name)
                 result, lane = self.writer.pack(ending.value, place)
@@ -254,7 +278,7 @@ class CallRecorder:
                     error,
                     origin,
                     failed=ending.failed and ending.outcome == "returned",
-                    changed=[n for n in ending.changed if n not in self.writer.projection.counters],
+                    changed=[n for n in ending.changed if call.name not in counters.get(n, ())],
                     lane=lane,
                 )
             )
@@ -291,7 +315,7 @@ class CallRecorder:
 
     def awaits_claims(self) -> bool:
         with self.writer.lock:
-            return self.calls.awaits_claims
+            return self.calls.awaits_claims or self._confirmations.has_unused_answers
 
     def may_cache(self, *, is_first_attempt: bool) -> bool:
         """An answer is for its own thread only, and an experiment's results may be pretended."""
@@ -302,7 +326,12 @@ class CallRecorder:
         """Log the attempt's open questions. Returns an error if an answer could not be used."""
         self.activity.suspend()
         with self.writer.lock:
-            return self.questions.suspend() or self.subgraphs.unused_answer()
+            unused = self.questions.suspend(self._confirmations.revise(), self._has_come_to)
+            return unused or self.subgraphs.unused_answer()
+
+    def _has_come_to(self, scope: str) -> bool:
+        record = self.task.effects.get(scope)
+        return record is None or self.calls.is_claimed(record.scope, scope)
 
     # Questions
 
@@ -315,9 +344,3 @@ class CallRecorder:
 
     def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
         self.questions.refuse_answer(scope, value, error, aside=aside)
-
-
-def logged_args(record: EffectRecord) -> Tree:
-    """A record's arguments as they would be logged today: format 1 kept credentials."""
-    is_format_1 = record.traits is None and type(record.args) is dict
-    return hide_credentials(record.args)[0] if is_format_1 else record.args

@@ -4,12 +4,12 @@ A subgraph call is its graph and its input, or its position if it is the node it
 new call. If that is about to repeat an effect of one that it displaced, `CallMatcher` notices.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
-from eventpregel.core.calls.matcher import SUBGRAPHS, CallMatcher
+from eventpregel.core.calls.matcher import CallMatcher
 from eventpregel.core.commands import START
 from eventpregel.core.errors import GraphChangedError, InvalidUpdateError
 from eventpregel.core.projection import IMPORTED, Status, SubgraphRecord
@@ -37,6 +37,8 @@ class ChildCall(NamedTuple):
     """False if it runs beside other calls, and so may have overtaken them."""
     by_position: bool = False
     """Whether its place says which call it is, as for a node that is a graph."""
+    is_closure: bool = False
+    """Whether the task built the graph, whose nodes may then read more than its input."""
 
 
 class SubgraphCalls:
@@ -49,7 +51,11 @@ class SubgraphCalls:
         """The calls made by an earlier run, whose code may have been different."""
         self._displaced: list[str] = []
         self._numbers = map(str, count())
-        self._digests: dict[str, str] = {}
+        self._by_input: dict[str, list[str]] = {}  # by digest, for the first `_indexed` calls
+        self._indexed = 0
+        children = self.task.children
+        self._unfinished = [call for call, child in children.items() if child.values is None]
+        self._has_unknown_inputs = any(map(self._has_unknown_input, children.values()))
         self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
 
     def claim(self, new: ChildCall) -> tuple[str, list[str]]:
@@ -58,32 +64,49 @@ class SubgraphCalls:
             may_repeat = self.writer.durable or self.run.program.nodes[self.task.node].retry
             if may_repeat and not new.in_order:
                 self._check_distinct(new)
-            children, unclaimed = self.task.children, self._calls.unclaimed(SUBGRAPHS)
-            call, displaced = next(iter(unclaimed), None), []
-            if call is not None and not self._is_repeated_by(call, new):
-                free = self._of_its_graph(list(unclaimed), new)
-                call = self._with_input(free, new.given) or self._by_position(free, new)
+            children, unclaimed = self.task.children, self._calls.unclaimed_subgraphs()
+            call, displaced = None, []
+            if unclaimed:
+                equal = self._with_input(unclaimed, new)
+                call = next(iter(self._of_its_graph(equal, new)), None) or self._by_position(new)
                 if call is None:
-                    self._check_not_renamed([c for c in unclaimed if c not in free], new)
-                    displaced = [c for c in free if children[c].values is None]
+                    self._check_not_renamed(equal, new)
+                    unfinished = [each for each in self._unfinished if each in unclaimed]
+                    displaced = self._of_its_graph(unfinished, new)
                     self._displaced += (c for c in displaced if not children[c].is_displaced)
             call = call or next(number for number in self._numbers if number not in children)
             self._calls.take(new.scope, call)
             return call, displaced
 
-    def _is_repeated_by(self, call: str, new: ChildCall) -> bool:
-        """The usual case, which spares a node with many calls a search for each."""
-        child = self.task.children[call]
-        is_alike = (child.scope, child.graph) == (new.scope, new.run.declaration.graph)
-        return is_alike and same(child.input, new.given)
+    def _with_input(self, unclaimed: Collection[str], new: ChildCall) -> list[str]:
+        children, edits = self.task.children, self.writer.projection.edits
+        first = children[oldest := next(iter(unclaimed))]
+        is_alike = (first.scope, first.graph) == (new.scope, new.run.declaration.graph)
+        if is_alike and same(first.input, new.given):  # The usual case needs no digests.
+            equal = [oldest]
+        else:
+            for call in islice(children, self._indexed, None):
+                self._by_input.setdefault(self._digest_today(children[call].input), []).append(call)
+            self._indexed = len(children)
+            equal = [
+                call for call in self._by_input.get(digest(new.given), ()) if call in unclaimed
+            ]
+        if new.is_closure:  # Its result is in doubt after an edit.
+            return [c for c in equal if children[c].values is None or children[c].edits == edits]
+        return equal
 
-    def _by_position(self, free: Sequence[str], new: ChildCall) -> str | None:
+    def _by_position(self, new: ChildCall) -> str | None:
         """Neither an import nor format 1, after a take-over, knows the input of a call."""
+        if not (new.by_position or self._has_unknown_inputs):
+            return None
+        free = self._of_its_graph(self._calls.unclaimed_subgraphs(), new)
         if not free or not (new.in_order or len(free) == 1):
             return None
-        child = self.task.children[free[0]]
-        is_unknown = child.taken_over or IMPORTED in self._outline(child)
+        is_unknown = self._has_unknown_input(self.task.children[free[0]])
         return free[0] if new.by_position or is_unknown else None
+
+    def _has_unknown_input(self, child: SubgraphRecord) -> bool:
+        return child.taken_over or IMPORTED in self._outline(child)
 
     def unused_answer(self) -> Exception | None:
         """An error, if a displaced call was answered and no edit explains the other input."""
@@ -128,7 +151,7 @@ class SubgraphCalls:
     def _outline(self, child: SubgraphRecord) -> Mapping[str, Any]:
         return self.writer.projection.graphs[child.graph].outline
 
-    def _of_its_graph(self, calls: Sequence[str], new: ChildCall) -> list[str]:
+    def _of_its_graph(self, calls: Collection[str], new: ChildCall) -> list[str]:
         """Those made of this very graph, or else of what may be an earlier version of it."""
         children = self.task.children
         fitting = [call for call in calls if self._may_fit(call, new)]
@@ -165,7 +188,7 @@ class SubgraphCalls:
             and (children[call].scope, children[call].edits) == (new.scope, edits)
             and self._shares_a_node(children[call], new)
         ]
-        if (call := self._with_input(alike, new.given)) is None:
+        if (call := next(iter(alike), None)) is None:
             return
         if self._status(call) == "failed":  # To turn to another graph is then a usual cure.
             warn_or_raise(
@@ -183,19 +206,6 @@ class SubgraphCalls:
                 " with the old code. To run it anew, with its effects, first call"
                 " update_state(config, {})."
             )
-
-    def _with_input(self, calls: Sequence[str], given: Tree) -> str | None:
-        children = self.task.children
-        call = next((call for call in calls if same(children[call].input, given)), None)
-        if call is None and calls:
-            wanted = digest(given)
-            call = next((call for call in calls if self._input_digest(call) == wanted), None)
-        return call
-
-    def _input_digest(self, call: str) -> str:
-        if call not in self._digests:
-            self._digests[call] = self._digest_today(self.task.children[call].input)
-        return self._digests[call]
 
     def _check_distinct(self, new: ChildCall) -> None:
         """Two graphs that the log cannot tell apart could swap places in the next attempt."""

@@ -162,6 +162,8 @@ class Attempt:
                     result = yield from self._call_node()
             except GraphBubbleUp as signal:
                 result = self._caught(signal)
+            except ExceptionGroup as group:  # A `TaskGroup` wraps the pauses of its coroutines.
+                raise group if group.split(Paused)[1] else Paused() from group.__cause__
             output = yield from self.conclude(result)
             if self._recorder is not None:
                 yield from self.wait_for_stragglers()

@@ -69,6 +69,7 @@ class Options:
     after: Collection[str] = ()
     durability: Durability = attrs.field(default="sync")
     step_timeout: float | None = None
+    is_closure: bool = False  # the graph was built inside the task that calls it
     only_at: str | None = None  # the hash that the thread's head must still have
     allow_hosts: Collection[str] = ()  # that an experiment may reach outside any effect
 

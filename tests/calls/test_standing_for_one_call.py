@@ -1,4 +1,4 @@
-"""Each logged call stands for one call: it is served once, and puts only its own repeat in doubt."""
+"""Each of an ancestor's results is served to an experiment once."""
 
 from eventpregel import Command, effect, interrupt
 from tests.faults.support import T, chain, events, on
