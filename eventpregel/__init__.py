@@ -60,8 +60,7 @@ from eventpregel.runtime.control_flow import GraphBubbleUp, GraphInterrupt, Pare
 from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
 from eventpregel.runtime.recording.forks import WhatIf
-from eventpregel.runtime.state.options import Durability
-from eventpregel.runtime.state.scope import (
+from eventpregel.runtime.state.injection import (
     NodeError,
     Runtime,
     StreamWriter,
@@ -70,6 +69,7 @@ from eventpregel.runtime.state.scope import (
     get_store,
     get_stream_writer,
 )
+from eventpregel.runtime.state.options import Durability
 from eventpregel.runtime.state.streams import StreamMode
 from eventpregel.runtime.views.snapshots import PregelTask, StateSnapshot
 

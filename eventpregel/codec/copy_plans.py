@@ -69,16 +69,12 @@ class CopyPlans:
 
     def decode(self, codec: Codec, graph: str, key: str, tree: Tree) -> Any:
         """The same as `codec.decode(tree)`."""
-        return finished(self.begin(codec, graph, key, tree))
-
-    def begin(self, codec: Codec, graph: str, key: str, tree: Tree) -> Any:
-        """`decode`, but for the copying of a long list, which `finished` can do at any time."""
         if type(tree) is not list or len(tree) < LONG_LIST or type(tree[0]) in SCALARS:
             return codec.decode(tree)
         last = self._last.get((graph, key))
         stencil = _follow(last, tree) if last is not None and last.holds(codec) else None
         self._last[graph, key] = stencil or _Stencil(codec, tree, {}, {})
-        return stencil or codec.decode(tree)
+        return uncollected(_Stencil.copies, stencil) if stencil else codec.decode(tree)
 
     def within(self, graph: str, values: Mapping[str, Tree]) -> "CopyPlans":
         """Those that keep nothing alive which this state does not."""
@@ -88,10 +84,6 @@ class CopyPlans:
             if type(now) is list and _starts_with(now, stencil.items):
                 kept._last[graph, key] = stencil
         return kept
-
-
-def finished(begun: Any) -> Any:
-    return uncollected(_Stencil.copies, begun) if type(begun) is _Stencil else begun
 
 
 def _starts_with(items: list[Tree], head: list[Tree]) -> bool:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection
 from typing import Any, Final, Literal, get_args, get_origin, get_type_hints
 
 from eventpregel.core.commands import Command
-from eventpregel.graph.bytecode import is_instant
 from eventpregel.runtime.calls.effects import is_async_callable
 from eventpregel.runtime.program import NodeCallable
-from eventpregel.runtime.state.scope import NodeError
+from eventpregel.runtime.state.injection import NodeError
 
 _INJECTED: Final = ("config", "runtime", "writer", "store")
 _OUR_TYPES: Final = re.compile("Any|Config|dict|Mapping|Runtime|Callable|Writer|Store")
@@ -48,7 +47,7 @@ def to_action(thing: Any, name: str, also: Collection[str] = ()) -> NodeCallable
                 wants.append((parameter.name, "error"))
     if is_async_callable(thing):
         return NodeCallable(name, None, thing, wants)
-    return NodeCallable(name, thing, None, wants, is_instant(thing))
+    return NodeCallable(name, thing, None, wants)
 
 
 def _is_ours(function: Any, parameter: inspect.Parameter) -> bool:

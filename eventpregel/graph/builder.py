@@ -17,6 +17,7 @@ from eventpregel.graph.running import Checkpointer
 from eventpregel.graph.schemas import Channel, Schema, has_keys, read_schema, same_rule
 from eventpregel.graph.spec import BranchSpec, GraphSpec, NodeSpec, Policies
 from eventpregel.runtime.calls.cache import InMemoryCache
+from eventpregel.runtime.hooks import Executor
 from eventpregel.runtime.policies import (
     CachePolicy,
     Retries,
@@ -24,7 +25,7 @@ from eventpregel.runtime.policies import (
     retry_policies,
     timeout_policy,
 )
-from eventpregel.runtime.program import UNNAMED, Executor
+from eventpregel.runtime.program import UNNAMED
 
 StateT = TypeVar("StateT", default=Any)
 ContextT = TypeVar("ContextT", default=Any)

@@ -11,12 +11,13 @@ from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.schemas import has_keys
 from eventpregel.log.eventlog import EventLog
-from eventpregel.runtime.execution.lifecycle import Result
+from eventpregel.runtime.execution.ending import Result
 from eventpregel.runtime.program import InputSpec, Program
 from eventpregel.runtime.recording.forks import WhatIf
-from eventpregel.runtime.state.inputs import finish, shape
+from eventpregel.runtime.state.inputs import shape
 from eventpregel.runtime.state.options import Durability
-from eventpregel.runtime.state.streams import INTERRUPT, Listener, StreamMode, typed
+from eventpregel.runtime.state.streams import INTERRUPT, Listener, StreamMode
+from eventpregel.runtime.views.chunks import typed
 
 T = TypeVar("T", default=Any)
 
@@ -102,8 +103,6 @@ def listener_for(program: Program, arguments: CallArguments, default: StreamMode
 
 def returned(result: Result, reads: InputSpec, version: str) -> Any:
     state, interrupts, _ = result
-    if state is not None:
-        finish(state)
     if version == "v2":
         return GraphOutput(None if state is None else typed(reads, state), tuple(interrupts))
     value = None if state is None else shape(reads, state)

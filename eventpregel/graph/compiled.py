@@ -21,7 +21,7 @@ from eventpregel.graph.threads import ThreadAccess
 from eventpregel.log.eventlog import repository_of
 from eventpregel.replay.report import ReplayReport
 from eventpregel.runtime.drivers.flows import Flow, adrive, current_task, drive
-from eventpregel.runtime.state.scope import Config
+from eventpregel.runtime.hooks import Config
 
 T = TypeVar("T")
 

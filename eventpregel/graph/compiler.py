@@ -9,7 +9,6 @@ from eventpregel.core.channels import BinaryOperatorAggregate, NamedBarrierValue
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.topology import Topology, TreeReducer
-from eventpregel.graph.bytecode import glimpse
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.messages import MessageTrees, is_add_messages
 from eventpregel.graph.schemas import ROOT, Channel, Schema, items_of, root_items, write_check
@@ -108,7 +107,6 @@ def _nodes(spec: GraphSpec, joins: Mapping[str, tuple[Sequence[str], str]]) -> d
             handler=policies.handler,
             metadata=given.metadata,
             source=given.source,
-            glimpse=glimpse(given.source, given.schema.reads),
             is_subgraph=isinstance(given.source, CompiledGraph),
         )
         nodes[name] = wired(node, given.schema)
@@ -117,8 +115,7 @@ def _nodes(spec: GraphSpec, joins: Mapping[str, tuple[Sequence[str], str]]) -> d
 
 def _router(branch: BranchSpec, default: Schema) -> Router:
     action, reads = branch.action, (branch.schema or default).reads
-    seen = glimpse(action.plain or action.coroutine, reads)
-    return Router(action, reads, branch.targets, not branch.schema, seen)
+    return Router(action, reads, branch.targets, not branch.schema)
 
 
 def _start_of_root(given: Any) -> Items:

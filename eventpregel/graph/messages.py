@@ -69,7 +69,7 @@ def _is_from_caller() -> bool:
     """Whether a write is an input or an edit. Those are logged as given, so their ids can stay."""
     if (scope := recording_scope()) is None:
         return True
-    return scope.attempt.node.name == START and scope.attempt.run.parent is None
+    return scope.attempt.node.name == START and scope.attempt.run.caller is None
 
 
 def _fields(tree: Tree) -> Any:

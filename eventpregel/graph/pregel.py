@@ -17,6 +17,7 @@ from eventpregel.graph.running import Checkpointer
 from eventpregel.graph.schemas import items_of
 from eventpregel.graph.validation import check_name
 from eventpregel.runtime.calls.cache import InMemoryCache
+from eventpregel.runtime.hooks import Executor
 from eventpregel.runtime.policies import (
     CachePolicy,
     Retries,
@@ -26,15 +27,7 @@ from eventpregel.runtime.policies import (
     retry_policies,
     timeout_policy,
 )
-from eventpregel.runtime.program import (
-    UNNAMED,
-    Executor,
-    InputSpec,
-    Items,
-    Node,
-    NodeCallable,
-    Program,
-)
+from eventpregel.runtime.program import UNNAMED, InputSpec, Items, Node, NodeCallable, Program
 from eventpregel.runtime.state.streams import StreamMode
 
 Keys = str | Sequence[str]

@@ -13,7 +13,8 @@ from eventpregel.core.projection import Projection
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS
-from eventpregel.runtime.execution.lifecycle import Result, launch
+from eventpregel.runtime.execution.ending import Result
+from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.program import UNNAMED, Program
 from eventpregel.runtime.state.options import Options, merge_configs
 

@@ -65,7 +65,7 @@ def replay(
                 f"There is no node {name!r} to stub. {did_you_mean(name, nodes - {START})}"
             )
         replayer = Replayer(stub, _names(given.get("ignore")))
-        options = attrs.evolve(options, parent=None, checkpointer=None)
+        options = attrs.evolve(options, checkpointer=None)
         return (
             yield from replayer.replay(program, options, repository, names[0], is_async=is_async)
         )

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import (
     AsyncGenerator,
-    Callable,
     Collection,
     Generator,
     Sequence,
@@ -24,10 +23,12 @@ from eventpregel.runtime.calls.store import recorded
 from eventpregel.runtime.drivers.flows import Flow, adrive, aiterate, drive, iterate
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS, ThreadScheduler
 from eventpregel.runtime.execution.lifecycle import launch
+from eventpregel.runtime.hooks import Config, Executor
 from eventpregel.runtime.policies import seconds
-from eventpregel.runtime.program import Executor, Program
+from eventpregel.runtime.program import Program
+from eventpregel.runtime.state.injection import node_config
 from eventpregel.runtime.state.options import Options, merge_configs
-from eventpregel.runtime.state.scope import SCOPE_KEY, Config, Scope, enclosing
+from eventpregel.runtime.state.scope import SCOPE_KEY, Scope, enclosing
 from eventpregel.runtime.state.streams import StreamMode
 
 Checkpointer: TypeAlias = EventLog | bool | None
@@ -121,15 +122,19 @@ class Runner:
 
     # Running
 
-    def _options(self, config: Config | None, arguments: CallArguments) -> Options:
+    def _options(
+        self, config: Config | None, arguments: CallArguments, parent: Scope | None = None
+    ) -> Options:
         if not _ARGUMENTS.issuperset(arguments):
             unknown = {key: value for key, value in arguments.items() if key not in _ARGUMENTS}
             refuse("A call of a graph", unknown, _ARGUMENTS)
         self._check_parts()
-        program, parent = self._program, self._parent(config)
+        program = self._program
         outer = parent.attempt.run.options if parent else None
         langchain = bridge.langchain()
-        ambient = (langchain and langchain.ambient_config()) or (parent and parent.attempt.config)
+        ambient = (langchain and langchain.ambient_config()) or (
+            parent and node_config(parent.attempt)
+        )
         merged = merge_configs(ambient or None, self.config, config)
         if parent is None:
             refuse_in_experiment(config, f"runs the graph {self.name!r} on a thread of its own")
@@ -144,7 +149,6 @@ class Runner:
             merged,
             calls.chosen_keys(program, arguments.get("output_keys")) or program.output,
             self.checkpointer,
-            parent,
             calls.as_context(self.context_schema, _or(context, outer and outer.context)),
             _or(recorded(self.store), outer and outer.store),
             _or(self.cache, outer and outer.cache),
@@ -174,22 +178,25 @@ class Runner:
 
     def _invoke(
         self, given: Any, config: Config | None, arguments: CallArguments, *, is_async: bool
-    ) -> Flow[Callable[[], Any]]:
-        """The output is made once the flow has ended; `ResultReader` says why."""
-        options, version = self._options(config, arguments), calls.version_of(arguments)
-        result = yield from launch(self._program, options, given, None, is_async=is_async)
-        return partial(calls.returned, result, options.output, version)
+    ) -> Flow[Any]:
+        parent, version = self._parent(config), calls.version_of(arguments)
+        options = self._options(config, arguments, parent)
+        result = yield from launch(self._program, options, given, None, parent, is_async=is_async)
+        return calls.returned(result, options.output, version)
 
     def _stream(
         self, given: Any, config: Config | None, arguments: CallArguments, *, is_async: bool
     ) -> Flow[Any]:
-        options = self._options(config, arguments)
+        parent = self._parent(config)
+        options = self._options(config, arguments, parent)
         # Given a node's own config, it is being streamed as that node: its value is what counts.
         default = (
             "values" if SCOPE_KEY in merge_configs(config)["configurable"] else self.stream_mode
         )
         listener = calls.listener_for(self._program, arguments, default)
-        return (yield from launch(self._program, options, given, listener, is_async=is_async))
+        return (
+            yield from launch(self._program, options, given, listener, parent, is_async=is_async)
+        )
 
     def invoke(
         self, input: Any, config: Config | None = None, **arguments: Unpack[CallArguments]
@@ -201,14 +208,14 @@ class Runner:
         """
         if arguments.get("stream_mode") not in (None, "values"):
             return list(self.stream(input, config, **arguments))
-        return drive(self._invoke(input, config, arguments, is_async=False))()
+        return drive(self._invoke(input, config, arguments, is_async=False))
 
     async def ainvoke(
         self, input: Any, config: Config | None = None, **arguments: Unpack[CallArguments]
     ) -> Any:
         if arguments.get("stream_mode") not in (None, "values"):
             return [chunk async for chunk in self.astream(input, config, **arguments)]
-        return (await adrive(self._invoke(input, config, arguments, is_async=True)))()
+        return await adrive(self._invoke(input, config, arguments, is_async=True))
 
     def stream(
         self, input: Any, config: Config | None = None, **arguments: Unpack[CallArguments]

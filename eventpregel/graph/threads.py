@@ -17,9 +17,9 @@ from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.runtime.calls.store import recorded
 from eventpregel.runtime.drivers.flows import Flow, adrive, drive
 from eventpregel.runtime.execution.update_state import StateUpdate, edit
+from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import Options, merge_configs
-from eventpregel.runtime.state.scope import Config
 from eventpregel.runtime.views.history import History
 from eventpregel.runtime.views.snapshots import StateSnapshot
 

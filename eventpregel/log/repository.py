@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Final, NamedTuple
 
@@ -65,7 +66,8 @@ class ThreadRepository:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.committer = Committer(database)
-        self.streaming: set[str] = set()  # threads held by an async stream of this process
+        self.streaming: dict[str, Future[None]] = {}
+        """The threads that an async stream of this process holds. Each is done when it lets go."""
         self.drop_cache()
         _LEDGERS.add(self)
 

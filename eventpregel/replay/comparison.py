@@ -4,15 +4,13 @@ import re
 import traceback
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from eventpregel.core import events as ev
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.calls.decision import Call
 from eventpregel.core.calls.identity import differences, logged_args, without_implied
-from eventpregel.core.calls.matcher import is_inside
 from eventpregel.core.commands import MISSING
-from eventpregel.core.errors import LiveCallError
 from eventpregel.core.fold import writes_by_key
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.values.trees import Tree
@@ -20,13 +18,10 @@ from eventpregel.log.plain import class_name, plain
 from eventpregel.replay.diffing import alike, describe_changes, without
 from eventpregel.replay.plan import Check, EventPosition
 from eventpregel.replay.report import Divergence, What
-from eventpregel.runtime.control_flow import GraphInterrupt
 from eventpregel.runtime.execution.task import what_next
+from eventpregel.runtime.program import PACKAGE_FOLDER
 from eventpregel.runtime.state.attempt import Attempt
-from eventpregel.runtime.state.writes import PACKAGE_FOLDER, Output
-
-if TYPE_CHECKING:
-    from eventpregel.replay.recorder import ReplayRecorder
+from eventpregel.runtime.state.writes import Output
 
 _IMPOSED = ("eventpregel:NodeTimeoutError", "eventpregel:LiveCallError")
 """Failures that come from outside a node, so that replay takes them as given."""
@@ -106,75 +101,14 @@ class Comparison:
             before, after = _routed(writes, routes), _routed(now.writes, now.routes)
             self.compare("route", "its routes changed", before, after)
 
-    def attempt(
-        self, attempt: Attempt, recorder: "ReplayRecorder", outcome: Output | BaseException
-    ) -> None:
-        """Judge how a replayed attempt ended, unless it has already diverged on the way."""
-        if isinstance(outcome, LiveCallError) and not self.found:
-            self.refused(outcome)
-        if self.found or recorder.ran_out:
-            return
-        ended_early = self._ending(attempt, recorder, outcome)
-        if ended_early:
-            return  # That explains any call that it did not get to.
-        for _, record, moment in recorder.missed_effects()[:1]:
-            self.differ("effect", f"it no longer calls {record.name}()", record.args, moment=moment)
-        for call in recorder.missed_subgraphs()[:1]:
-            self.differ(
-                "graph", "it no longer calls a subgraph", moment=self.check.calls[call].moment
-            )
-
-    def _ending(
-        self, attempt: Attempt, recorder: "ReplayRecorder", outcome: Output | BaseException
-    ) -> bool:
-        """True if the attempt diverged by failing or pausing."""
-        body, fields = self.check.body, self.check.fields
-        if isinstance(outcome, GraphInterrupt):
-            self._questions(recorder)
-            if not self.found and not (self.was_cut_short or self.check.questions):
-                self.differ("question", "it now pauses")
-            return bool(self.found)
-        if isinstance(outcome, BaseException):
-            self._error(attempt, outcome)
-            return bool(self.found)
-        if isinstance(body, ev.TaskWrote):
-            if body.to_parent != outcome.to_parent:
-                self.differ("route", "its Command is now for another graph")
-            else:
-                self.output(fields["writes"], fields["routes"], outcome)
-        elif self.check.questions:
-            self.differ("question", "it no longer asks", self.check.questions[0]["value"])
-        elif not self.was_cut_short:
-            self.differ("error", "it no longer fails", _failure(fields["error"]))
-        return False
-
-    def _questions(self, recorder: "ReplayRecorder") -> None:
-        """Questions inside a suspended effect are not asked again, since it is not called."""
-        expected = [
-            without(question["value"], self.ignore)
-            for question in self.check.questions
-            if not is_inside(recorder.task, question["scope"], recorder.suspended)
-        ]
-        for question, _ in recorder.questions.asked:
-            value = without(question.value, self.ignore)
-            match = next((i for i, other in enumerate(expected) if alike(other, value)), None)
-            if match is not None:
-                del expected[match]
-            elif question.id not in recorder.task.questions and not self.was_cut_short:
-                summary = "its question changed" if expected else "it now asks a question"
-                self.differ("question", summary, expected[0] if expected else MISSING, value)
-                return
-        if expected and not any(asked.aside for asked in recorder.questions.asked):
-            self.differ("question", "it no longer asks", expected[0])
-
-    def _error(self, attempt: Attempt, outcome: BaseException) -> None:
+    def error(self, attempt: Attempt, outcome: BaseException) -> None:
         body = self.check.body
         error = outcome.error if isinstance(outcome, Rejected) else outcome
-        actual = _failure(attempt.run.codec.encode_error(error))
+        actual = failure_of(attempt.run.codec.encode_error(error))
         if not isinstance(body, ev.TaskFailed | ev.WritesRejected) or self.was_cut_short:
             self.differ("error", f"it now raises {actual['type']}{_place(error)}", MISSING, actual)
-        elif not alike(_failure(body.error), actual):
-            self.differ("error", "it fails in another way", _failure(body.error), actual)
+        elif not alike(failure_of(body.error), actual):
+            self.differ("error", "it fails in another way", failure_of(body.error), actual)
         elif isinstance(body, ev.TaskFailed) and isinstance(error, Exception):
             then, _ = what_next(attempt, error)
             self.compare("error", "what follows its failure changed", body.then, then)
@@ -187,7 +121,7 @@ def _place(error: BaseException) -> str:
     return f" at {Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else ""
 
 
-def _failure(error: Tree) -> dict[str, str]:
+def failure_of(error: Tree) -> dict[str, str]:
     return {"type": class_name(error), "message": _ADDRESS.sub("0x…", error.get("message", ""))}
 
 

@@ -1,18 +1,22 @@
 """The recorder of a replayed attempt: it serves every call from the recording, and makes none."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
+from eventpregel.core import events as ev
 from eventpregel.core.calls.decision import Call, Evidence, Serve, decide
 from eventpregel.core.calls.identity import differences
+from eventpregel.core.calls.matcher import is_inside
 from eventpregel.core.commands import MISSING
+from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import Body
-from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.writer import Writer
+from eventpregel.replay.comparison import Comparison, failure_of
 from eventpregel.replay.diffing import alike, without
 from eventpregel.replay.plan import EventPosition
-from eventpregel.runtime.control_flow import Paused, Unrecorded
+from eventpregel.runtime.control_flow import GraphInterrupt, Paused, Unrecorded
 from eventpregel.runtime.drivers.flows import Flow, Sleep, current_task
 from eventpregel.runtime.recording.protocol import (
     Answer,
@@ -22,10 +26,9 @@ from eventpregel.runtime.recording.protocol import (
     StartedCall,
 )
 from eventpregel.runtime.recording.recorder import CallRecorder
-
-if TYPE_CHECKING:
-    from eventpregel.replay.comparison import Comparison
-    from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.recording.site import Site
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.writes import Output
 
 _PATIENCE = 60.0
 """Seconds to wait for a node to cancel a call that it cancelled in the recording."""
@@ -49,14 +52,12 @@ class ReplayRecorder:
 
     is_replay = True
 
-    def __init__(self, comparison: "Comparison", run: "Run", task: Task, attempt: int) -> None:
-        self.run, self.task, self.comparison, self.check = run, task, comparison, comparison.check
-        live = self._live = CallRecorder(run, task, attempt)
-        self.activity, self.questions, self.subgraphs = (
-            live.activity,
-            live.questions,
-            live.subgraphs,
-        )
+    def __init__(self, comparison: Comparison, site: Site) -> None:
+        self.comparison, self.check = comparison, comparison.check
+        self.writer, self.codec, self.task = site.writer, site.codec, site.task
+        live = self._live = CallRecorder(site)
+        self.activity, self.questions = live.activity, live.questions
+        self.subgraphs = live.subgraphs
         self.ran_out = False
         self.served = 0
         self.met: set[str] = set()  # of the recorded effects and subgraph calls
@@ -167,7 +168,7 @@ class ReplayRecorder:
     def _has_traits(self, call: Call, record: EffectRecord) -> bool:
         if record.traits is None:
             return call.key in (None, record.key) or bool(self.comparison.ignore)
-        changed = differences(record.traits, call.traits, self.run.writer.projection.counters)
+        changed = differences(record.traits, call.traits, self.writer.projection.counters)
         is_keyed_alike = record.key == call.key or bool(self.comparison.ignore)
         return is_keyed_alike and all(
             n.rpartition(".")[2] in self.comparison.ignore for n in changed
@@ -193,6 +194,71 @@ class ReplayRecorder:
 
     def count(self, scope: str, what: str) -> int:
         return self._live.count(scope, what)
+
+    def judge(self, attempt: Attempt, outcome: Output | BaseException) -> None:
+        """Judge how a replayed attempt ended, unless it has already diverged on the way."""
+        if isinstance(outcome, LiveCallError) and not self.comparison.found:
+            self.comparison.refused(outcome)
+        if self.comparison.found or self.ran_out:
+            return
+        ended_early = self._ending(attempt, outcome)
+        if ended_early:
+            return  # That explains any call that it did not get to.
+        for _, record, moment in self.missed_effects()[:1]:
+            self.comparison.differ(
+                "effect", f"it no longer calls {record.name}()", record.args, moment=moment
+            )
+        for call in self.missed_subgraphs()[:1]:
+            self.comparison.differ(
+                "graph", "it no longer calls a subgraph", moment=self.check.calls[call].moment
+            )
+
+    def _ending(self, attempt: Attempt, outcome: Output | BaseException) -> bool:
+        """True if the attempt diverged by failing or pausing."""
+        body, fields = self.check.body, self.check.fields
+        if isinstance(outcome, GraphInterrupt):
+            self._questions()
+            if not self.comparison.found and not (
+                self.comparison.was_cut_short or self.check.questions
+            ):
+                self.comparison.differ("question", "it now pauses")
+            return bool(self.comparison.found)
+        if isinstance(outcome, BaseException):
+            self.comparison.error(attempt, outcome)
+            return bool(self.comparison.found)
+        if isinstance(body, ev.TaskWrote):
+            if body.to_parent != outcome.to_parent:
+                self.comparison.differ("route", "its Command is now for another graph")
+            else:
+                self.comparison.output(fields["writes"], fields["routes"], outcome)
+        elif self.check.questions:
+            self.comparison.differ(
+                "question", "it no longer asks", self.check.questions[0]["value"]
+            )
+        elif not self.comparison.was_cut_short:
+            self.comparison.differ("error", "it no longer fails", failure_of(fields["error"]))
+        return False
+
+    def _questions(self) -> None:
+        """Questions inside a suspended effect are not asked again, since it is not called."""
+        expected = [
+            without(question["value"], self.comparison.ignore)
+            for question in self.check.questions
+            if not is_inside(self.task, question["scope"], self.suspended)
+        ]
+        for question, _ in self.questions.asked:
+            value = without(question.value, self.comparison.ignore)
+            match = next((i for i, other in enumerate(expected) if alike(other, value)), None)
+            if match is not None:
+                del expected[match]
+            elif question.id not in self.task.questions and not self.comparison.was_cut_short:
+                summary = "its question changed" if expected else "it now asks a question"
+                self.comparison.differ(
+                    "question", summary, expected[0] if expected else MISSING, value
+                )
+                return
+        if expected and not any(asked.aside for asked in self.questions.asked):
+            self.comparison.differ("question", "it no longer asks", expected[0])
 
     # A replay starts no call, so it has none to end, retry, doubt or cache.
 

@@ -23,18 +23,19 @@ from eventpregel.replay.report import Divergence, ReplayReport
 from eventpregel.runtime import bridge
 from eventpregel.runtime.control_flow import Abort, Paused, Unrecorded
 from eventpregel.runtime.drivers.flows import Flow
-from eventpregel.runtime.execution.lifecycle import (
-    Result,
+from eventpregel.runtime.execution.ending import Result
+from eventpregel.runtime.execution.lifecycle import isolate_experiments, new_scheduler
+from eventpregel.runtime.execution.node import route, run_attempt
+from eventpregel.runtime.execution.subgraph import (
     call_unlogged_subgraph,
     child_input,
     finished_call,
-    new_scheduler,
 )
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.recording.subgraph_matcher import ChildCall
+from eventpregel.runtime.recording.subgraph_matcher import SubgraphCall
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.options import Options, merge_configs
-from eventpregel.runtime.state.run import Run, Session
+from eventpregel.runtime.state.run import Caller, Run, Session
 from eventpregel.runtime.state.scope import CURRENT, Scope
 from eventpregel.runtime.state.untracked import UntrackedValues
 from eventpregel.runtime.state.writes import Output
@@ -57,6 +58,7 @@ class Replayer:
         is_async: bool,
     ) -> Flow[ReplayReport]:
         root = Run(program, options, new_scheduler(options, is_async=is_async))
+        isolate_experiments()
         batches = iter(ReplayPlan(repository, thread))
         try:
             while not self.found:
@@ -85,7 +87,7 @@ class Replayer:
     def _stage(self, base: Run, comparison: Comparison) -> Run:
         """A run that stands where the recording stood."""
         projection, frame = comparison.check.projection, comparison.check.frame
-        run = Run(base.program, base.options, base.scheduler, base.parent)
+        run = Run(base.program, base.options, base.scheduler, base.caller)
         session = Session(
             NoWriter(projection),
             recorder=partial(ReplayRecorder, comparison),
@@ -145,14 +147,14 @@ class Replayer:
         recorder = attempt.recorder
         assert isinstance(recorder, ReplayRecorder)
         try:
-            output = yield from attempt.execute()
+            output = yield from run_attempt(attempt)
         except (Exception, SystemExit) as error:
-            comparison.attempt(attempt, recorder, error)
+            recorder.judge(attempt, error)
         except (Unrecorded, BaseExceptionGroup):
             if not (recorder.ran_out or comparison.found):
                 raise
         else:
-            comparison.attempt(attempt, recorder, output)
+            recorder.judge(attempt, output)
             if isinstance(check.body, ev.TaskWrote) and not comparison.found:
                 run.untracked.add(attrs.evolve(task, routes=check.fields["routes"]), output)
         self.served.append(recorder.served)
@@ -164,9 +166,9 @@ class Replayer:
         output.writes = [w for w in recorded["writes"] if not w[0].startswith("join:")]
         output.routes = [route for route in recorded["routes"] if route[0] == "command"]
         attempt.is_task = comparison.check.task is not None
-        token = CURRENT.set(attempt.scope)
+        token = CURRENT.set(Scope.of(attempt))
         try:
-            yield from attempt.route(output)
+            yield from route(attempt, output)
         except Unrecorded:
             return
         except Abort as abort:
@@ -181,22 +183,24 @@ class Replayer:
         finally:
             CURRENT.reset(token)
 
-    def _child(self, run: Run, parent: Scope, given: Any) -> Flow[Result]:
+    def _child(self, run: Run, caller: Caller, given: Any) -> Flow[Result]:
         """A call of a subgraph: make its checks, then end as the recorded call ended."""
         if run.options.checkpointer is False:
-            return (yield from call_unlogged_subgraph(run, parent, given))
-        recorder = parent.attempt.recorder
+            return (yield from call_unlogged_subgraph(run, caller, given))
+        recorder = caller.own_recorder
         assert isinstance(recorder, ReplayRecorder)
         comparison = recorder.comparison
-        run.attach(parent.attempt.run.session)
+        run.attach(caller.run.session)
         tree, output = child_input(run, given)
-        name, _ = recorder.subgraphs.claim(ChildCall(run, parent.path, tree, by_position=True))
+        name, _ = recorder.subgraphs.claim(
+            SubgraphCall(run.program, run.declaration.graph, caller.path, tree, by_position=True)
+        )
         child, call = recorder.task.children.get(name), recorder.check.calls.get(name)
         if child is None:
             if not comparison.was_cut_short:
                 comparison.differ("graph", f"it now calls the subgraph {run.program.name!r}")
             recorder.run_out()
-        recorder.meet_subgraph(name, run.program.name, parent.position().strand)
+        recorder.meet_subgraph(name, run.program.name, caller.position.strand)
         if call is not None:
             summary = f"the input of the subgraph {run.program.name!r} changed"
             if call.is_new and not comparison.compare(

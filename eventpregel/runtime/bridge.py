@@ -5,12 +5,9 @@ from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from eventpregel.runtime.state.scope import Config, Observer
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.hooks import Config, Observer
 
 _PACKAGE = "eventpregel.integrations.langchain"
 _CHAT_MODELS = "langchain_core.language_models.chat_models"
@@ -20,7 +17,7 @@ class Bridge(Protocol):
     def ambient_config(self) -> Config | None:
         """The config of the Runnable that is calling the graph, if one is."""
 
-    def observe(self, run: "Run", given: Any) -> Observer | None: ...
+    def observe(self, run: Any, given: Any) -> Observer | None: ...
 
 
 @cache

@@ -1,11 +1,12 @@
 """A compiled graph as the runtime sees it, whichever API built it."""
 
-import sys
+import inspect
+import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
-from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any, Final, Protocol
+from typing import Any, Final
 
 import attrs
 import orjson
@@ -13,17 +14,15 @@ import orjson
 from eventpregel.codec import ValueCodec
 from eventpregel.core.barrier import Barrier, Check
 from eventpregel.core.commands import MISSING
+from eventpregel.core.errors import GraphWarning, InvalidUpdateError
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.merging import state_of
 from eventpregel.core.topology import Topology
 from eventpregel.core.values.trees import TAG, Codec, Tree
-from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.origins import Identity, identity_of
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
 
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.attempt import Attempt
-
+PACKAGE_FOLDER: Final = os.path.dirname(os.path.dirname(__file__)) + os.sep
 UNNAMED: Final = "graph"
 
 Items = Iterable[tuple[str, Any]]
@@ -37,7 +36,6 @@ class NodeCallable:
     plain: Callable[..., Any] | None
     coroutine: Callable[..., Any] | None = None
     wants: Sequence[tuple[str, str]] = ()  # a parameter's name, and what to pass for it
-    is_instant: bool = False  # it cannot block, so an event loop may call it
 
     direct: Callable[[Any], Any] | None = attrs.field(init=False)
     """The blocking form, if it needs nothing but the input."""
@@ -65,25 +63,11 @@ class InputSpec:
 
 
 @attrs.frozen
-class Glimpse:
-    """The few keys that a function's code is known to read."""
-
-    function: FunctionType
-    code: CodeType
-    reads: InputSpec
-
-    def holds(self) -> bool:
-        """Not once the function is reloaded in place, nor where a debugger would show the state."""
-        return self.function.__code__ is self.code and sys.gettrace() is None
-
-
-@attrs.frozen
 class Router:
     action: NodeCallable
     reads: InputSpec
     targets: Mapping[Any, str] | None
     sees_result: bool = False  # besides its keys, it is shown any others that the node returned
-    glimpse: Glimpse | None = None
 
 
 @attrs.frozen
@@ -104,7 +88,6 @@ class Node:
     tags: Sequence[str] = ()
     source: Any = None  # what the user gave as the node
     is_subgraph: bool = False
-    glimpse: Glimpse | None = None
 
     direct: Callable[[Any], Any] | None = attrs.field(init=False)
     """The function to call, if there is nothing more to running the node than that."""
@@ -134,16 +117,6 @@ class Node:
         return [action for action in listed if action is not None]
 
 
-class Executor(Protocol):
-    """Runs nodes somewhere other than this process."""
-
-    def check(self, node: Node) -> None:
-        """Raise, naming the node, if it could not be run. Called when the graph is compiled."""
-
-    def call(self, attempt: "Attempt", action: NodeCallable) -> Flow[Any]:
-        """What `action` returns for the attempt's input."""
-
-
 @attrs.frozen(slots=False, eq=False)
 class Program:
     name: str = attrs.field()
@@ -166,6 +139,15 @@ class Program:
     def _check_name(self, _: object, name: object) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError(f"A graph's name is text that is not empty, not {name!r}.")
+
+    def warn_or_raise(self, message: str, error: type[Exception] = InvalidUpdateError) -> None:
+        """Warn of a likely mistake, at the user's own line, or raise if the graph is strict."""
+        if self.strict:
+            raise error(message)
+        level, frame = 1, inspect.currentframe()
+        while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(message, GraphWarning, stacklevel=level)
 
     @cached_property
     def writable(self) -> frozenset[str]:

@@ -9,7 +9,7 @@ from multiprocessing.pool import ThreadPool
 import pytest
 
 from eventpregel import Command, LiveCallError, effect, get_config, interrupt
-from eventpregel.runtime.calls.threads import current_strand
+from eventpregel.runtime.drivers.strands import current_strand
 from eventpregel.runtime.state.scope import CURRENT
 from tests.faults.support import PATIENCE, T, chain, events, on, times
 

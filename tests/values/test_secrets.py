@@ -99,7 +99,7 @@ def test_bytes_and_pydantic_types_are_texts_too():
         {"properties": {"password": {"type": "string"}}},
         "Is password=hunter2 a good one?",
         "https://shop.example:8080/a@b",
-        [{"password": "in a long list"}] * 100,
+        [{"text": "a conversation"}] * 100,
         {"$": "bytes", "v": "a"},
         Account,
     ],

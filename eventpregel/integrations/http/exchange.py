@@ -129,7 +129,7 @@ class Exchange:
             raise
         self.secrets.learn_from_response(response.headers.multi_items())
         for secret in self.secrets.known():
-            self.recorder.run.writer.secrets.learn(secret)
+            self.recorder.writer.secrets.learn(secret)
         framing = () if self.method == "HEAD" else _FRAMING
         headers = [pair for pair in response.headers.multi_items() if pair[0] not in framing]
         kept = [

@@ -15,9 +15,10 @@ from eventpregel.core.errors import StoredTypeError, UnstorableValueError
 from eventpregel.integrations.langchain.handlers import Pulse, Tokens
 from eventpregel.integrations.langchain.replies import IN_MODEL
 from eventpregel.runtime.drivers.flows import Execute, Flow, Request, adrive, drive
+from eventpregel.runtime.hooks import Config, Observer
 from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.injection import node_config
 from eventpregel.runtime.state.run import Run
-from eventpregel.runtime.state.scope import Config, Observer
 
 # What a chain of several branches streams, and so what a node that adds the chunks up may write.
 register_type(AddableDict, encode=dict, decode=AddableDict)
@@ -56,13 +57,13 @@ class _Deferred(Mapping[str, Any]):
         self._attempt = attempt
 
     def __getitem__(self, key: str) -> Any:
-        return self._attempt.config[key]
+        return node_config(self._attempt)[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._attempt.config)
+        return iter(node_config(self._attempt))
 
     def __len__(self) -> int:
-        return len(self._attempt.config)
+        return len(node_config(self._attempt))
 
     def copy(self) -> dict[str, Any]:
         return dict(self)
@@ -84,7 +85,7 @@ class _Carrier:
         if not _runs_user_code(attempt):
             return None
         if self._must_edit or attempt.node.timeout is not None:
-            config = attempt.config
+            config = node_config(attempt)
             # These name the graph's own run, and a model would take them for its own.
             config.pop("run_id", None)
             config.pop("run_name", None)
@@ -150,7 +151,7 @@ class _Tracer(_Carrier):
         return self._request(self._enter(attempt)) if _runs_user_code(attempt) else None
 
     def _enter(self, attempt: Attempt) -> Flow[None]:
-        config, node = attempt.config, attempt.node
+        config, node = node_config(attempt), attempt.node
         graph = self._spans.get(self._run)  # A replay opens none.
         manager = self._manager.configure(self._manager if graph is None else graph.get_child())
         manager.add_tags(list(node.tags))

@@ -8,6 +8,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 
 from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.injection import node_config
 from eventpregel.runtime.views.messages import show
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ class Tokens(BaseCallbackHandler):
     def on_chat_model_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         tags = [tag for tag in kwargs.get("tags") or () if not tag.startswith("seq:step:")]
         if _QUIET.isdisjoint(tags):
-            metadata = {**self._attempt.config["metadata"], **(kwargs.get("metadata") or {})}
+            metadata = {**node_config(self._attempt)["metadata"], **(kwargs.get("metadata") or {})}
             self._metadata[run_id] = metadata | ({"tags": tags} if tags else {})
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:

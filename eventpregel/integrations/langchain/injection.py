@@ -11,8 +11,7 @@ from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from typing_extensions import TypeVar
 
-from eventpregel.runtime.calls.descriptions import Injected
-from eventpregel.runtime.state.scope import ContextT, ExecutionInfo, StreamWriter
+from eventpregel.runtime.state.injection import ContextT, ExecutionInfo, Injected, StreamWriter
 
 StateT = TypeVar("StateT", default=Any)
 

@@ -79,13 +79,7 @@ def _is_recording() -> bool:
     if scope is None or IN_MODEL.get():
         return False
     # Work that a finished node left running is on its own, unless it is an experiment's.
-    return _is_logged(scope) and (scope.is_isolated or enclosing(None) is not None)
-
-
-def _is_logged(scope: Scope) -> bool:
-    """A subgraph that keeps no log gives its calls to the task that called it."""
-    run = scope.attempt.run
-    return run.writer.durable or (run.parent is not None and _is_logged(run.parent))
+    return scope.recorder.writer.durable and (scope.is_isolated or enclosing(None) is not None)
 
 
 class _Recorded:

@@ -183,7 +183,7 @@ def _live(
             recorder.activity.blame([call.id], error)
             ending = CallOutcome("raised", scope.codec.encode_error(error))
             if pieces.trees:  # The node may keep what had come, so a later attempt needs that too.
-                stored = {"error": recorder.run.writer.scrub(ending.value)}
+                stored = {"error": recorder.writer.scrub(ending.value)}
                 ending = CallOutcome(
                     "returned", pieces.result(unfinished=True) | stored, failed=True
                 )

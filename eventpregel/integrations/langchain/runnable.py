@@ -7,8 +7,8 @@ from typing import Any
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.state.options import DEFAULT_LIMIT
-from eventpregel.runtime.state.scope import Config
 
 
 class GraphRunnable(Runnable[Any, Any]):

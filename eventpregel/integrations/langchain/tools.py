@@ -33,8 +33,9 @@ from eventpregel.integrations.langchain.toolcall import Invocation, error_messag
 from eventpregel.runtime.calls.effects import record, recording_scope
 from eventpregel.runtime.control_flow import Paused
 from eventpregel.runtime.drivers.flows import Execute, Flow, adrive, drive
+from eventpregel.runtime.state.injection import Runtime, node_runtime
 from eventpregel.runtime.state.inputs import Reader
-from eventpregel.runtime.state.scope import CURRENT, Runtime, Scope
+from eventpregel.runtime.state.scope import CURRENT, Scope
 
 __all__ = ["InjectedState", "InjectedStore", "ToolNode", "ToolRuntime", "tools_condition"]
 
@@ -223,7 +224,7 @@ class ToolNode(Runnable[Any, Any]):
 
     def _runtime(self, call: ToolCall, state: Any, config: RunnableConfig) -> ToolRuntime:
         scope = CURRENT.get()
-        node: Runtime[Any] = Runtime() if scope is None else scope.attempt.runtime
+        node: Runtime[Any] = Runtime() if scope is None else node_runtime(scope.attempt)
         tools = list(self.tools_by_name.values())
         about = node.stream_writer, call["id"], node.store, tools, node.execution_info
         return ToolRuntime(state, node.context, config, *about)

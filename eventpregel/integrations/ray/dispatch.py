@@ -18,6 +18,7 @@ from eventpregel.integrations.ray.job_payload import callers
 from eventpregel.integrations.ray.worker import work
 from eventpregel.runtime.drivers.flows import call_on
 from eventpregel.runtime.drivers.scheduler import Slots
+from eventpregel.runtime.recording.protocol import Recorder
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.run import Run
 
@@ -31,7 +32,7 @@ _LOST: Final = (
     exceptions.OutOfMemoryError,
 )
 
-_lenders: Final[dict[Attempt, Slots]] = {}
+_lenders: Final[dict[Recorder, Slots]] = {}
 """A task that waits for a subgraph lends its CPUs to one of that subgraph's tasks at a time.
 
 Otherwise a cluster full of such callers would wait for ever.
@@ -77,11 +78,11 @@ class Dispatch:
         attempt = self._attempt
         siblings = (_lookouts.get(attempt.run) or _Lookout(attempt.run)).dispatches
         siblings.add(self)
-        _lenders[attempt] = Slots(1)
+        _lenders[attempt.recorder] = Slots(1)
         try:
             return await self._until_not_lost()
         finally:
-            del _lenders[attempt]
+            del _lenders[attempt.recorder]
             siblings.remove(self)
 
     async def _until_not_lost(self) -> bytes | None:

@@ -14,7 +14,8 @@ from eventpregel.core.values.trees import Tree
 from eventpregel.integrations.ray.serialization import Failure, dumps, loads
 from eventpregel.runtime.calls.store import behind
 from eventpregel.runtime.drivers.flows import Flow, adrive, aiterate
-from eventpregel.runtime.execution.lifecycle import Result, launch
+from eventpregel.runtime.execution.ending import Result
+from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.recording.protocol import (
     Answer,
@@ -36,12 +37,12 @@ class DriverService:
 
     def __init__(self, attempt: Attempt, stop: asyncio.Future[None]) -> None:
         self._attempt, self._stop = attempt, stop
-        self._run, self._recorder = attempt.run, attempt.scope.recorder
+        self._run, self._recorder = attempt.run, Scope.of(attempt).recorder
         loop = asyncio.get_running_loop()
         self.begun: asyncio.Future[None] = loop.create_future()
         self._closed: asyncio.Future[None] = loop.create_future()
         self._serving: set[asyncio.Task[Any]] = set()
-        self._scopes = {attempt.scope.path}
+        self._scopes = {attempt.path}
         self._subgraphs: dict[int, _Subgraph] = {}
         self._numbers = itertools.count()
 
@@ -69,7 +70,7 @@ class DriverService:
         recorder, is_own = self._recorder, self._recorder is self._attempt.recorder
         assert isinstance(recorder, CallRecorder)
         with recorder.writer.lock:
-            recorder.enter(self._attempt.scope.path)
+            recorder.enter(self._attempt.path)
             # The recorder of a subgraph that keeps no log is shared with the task's siblings.
             recorder.questions.asked[:] = [
                 asked
@@ -89,6 +90,12 @@ class DriverService:
     async def on_is_stopping(self) -> bool:
         return self._run.is_stopping()
 
+    async def on_sleep(self, seconds: float) -> bool:
+        sleep = asyncio.ensure_future(adrive(self._run.sleep(seconds)))
+        either: list[asyncio.Future[Any]] = [sleep, self._closed]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        return not sleep.cancel() and sleep.result()
+
     async def on_is_cancelled(self) -> bool:
         return self._run.is_cancelled()
 
@@ -102,13 +109,13 @@ class DriverService:
         if mode == "messages":
             show(self._attempt, *chunk, once=False)
         else:
-            self._run.streams.emit(mode, lambda _: chunk)
+            self._run.emit(mode, lambda _: chunk)
 
     async def on_value(self, key: str) -> Tree:
         return self._run.frame.values[key]
 
     async def on_decode(self, tree: Tree) -> Any:
-        return self._recorder.run.codec.decode(tree)
+        return self._recorder.codec.decode(tree)
 
     async def on_store(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         store = behind(self._run.store, self._run)  # The worker has logged the call.
@@ -166,16 +173,16 @@ class DriverService:
         run = self._run
         options = attrs.evolve(
             options,
-            parent=_Caller(self._attempt, path, position),
             context=run.context if inherits_context else options.context,
             store=run.store,
             cache=run.cache,
             executor=options.executor or run.executor,
         )
+        caller = Scope(self._attempt, self._recorder, path).as_caller(position)
         number = next(self._numbers)
         # Always on the loop, where it can be cancelled if its caller is, or dies.
         self._subgraphs[number] = _Subgraph(
-            launch(program, options, given, listener, is_async=True)
+            launch(program, options, given, listener, caller, is_async=True)
         )
         return number
 
@@ -185,20 +192,6 @@ class DriverService:
     async def on_stop_subgraph(self, number: int) -> None:
         await self._subgraphs[number].stop()
         del self._subgraphs[number]
-
-
-class _Caller(Scope):
-    """The scope in a worker from which a subgraph is called."""
-
-    def __init__(self, attempt: Attempt, path: str, position: Position) -> None:
-        super().__init__(attempt, attempt.scope.recorder, path)
-        self._position = position
-
-    def position(self) -> Position:
-        return self._position
-
-    def is_in_order(self) -> bool:
-        return self._position.in_order
 
 
 class _Subgraph:

@@ -12,8 +12,10 @@ from eventpregel.integrations.ray.broker import BrokerClient
 from eventpregel.integrations.ray.dispatch import WORK, Dispatch
 from eventpregel.integrations.ray.serialization import WorkerResult, loads
 from eventpregel.runtime.drivers.flows import Cancelled, Flow, Join
+from eventpregel.runtime.execution.node import call_of
 from eventpregel.runtime.program import Node, NodeCallable
 from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.scope import Scope
 
 _OPTIONS: Final = (
     *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type"),
@@ -81,7 +83,7 @@ class RayExecutor:
     def call(self, attempt: Attempt, action: NodeCallable) -> Flow[Any]:
         node, run = attempt.node, attempt.run
         if (options := self._options(node)) is None:
-            return (yield attempt.request(action, attempt.input(), node.timeout))
+            return (yield call_of(attempt, action, attempt.input(), node.timeout))
         board = BrokerClient.current()
         prefers_async = run.scheduler.is_async or node.timeout is not None or action.plain is None
         is_async = prefers_async and action.coroutine is not None
@@ -94,9 +96,9 @@ class RayExecutor:
         if ending.failure is None:
             return ending.result
         error = ending.failure.error()
-        attempt.scope.recorder.activity.blame(ending.failure.causes, error)
+        Scope.of(attempt).recorder.activity.blame(ending.failure.causes, error)
         if ending.is_aborted and isinstance(error, Exception):
-            attempt.scope.abort(error)
+            Scope.of(attempt).abort(error)
         gave_way = dispatch.was_stopped and isinstance(error, asyncio.CancelledError)
         raise cancellation if gave_way else error
 

@@ -11,10 +11,12 @@ import ray
 from eventpregel.codec.registry import BY_CLASS, BY_NAME
 from eventpregel.core.projection import Frame, Task
 from eventpregel.integrations.ray.serialization import dumps, try_dumps
+from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.program import Node
+from eventpregel.runtime.recording.protocol import Recorder
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.run import Run
-from eventpregel.runtime.state.scope import SCOPE_KEY, Config
+from eventpregel.runtime.state.scope import SCOPE_KEY
 
 _INLINE: Final = 1024
 """Up to this many bytes, a value costs less inside each task than as an object of its own."""
@@ -77,7 +79,7 @@ def arguments(attempt: Attempt, *, is_async: bool) -> list[Any]:
         Task(task.id, task.node, [due._replace(arg=None) for due in task.triggers]),
         attempt.number,
         attempt.first_began,
-        attempt.scope.path,
+        attempt.path,
         is_async,
         list(frame.values),
         keys,
@@ -114,7 +116,7 @@ def _pack_setting(run: Run, node: str) -> bytes:
         frozenset(run.streams.modes),
         run.store is not None,
         run.cache is not None,
-        any(caller.node.timeout for caller in callers(run)),
+        _is_awaited_with_timeout(run),
         [data for cls in list(BY_CLASS) if (data := try_dumps(_registration(cls)))],
         run.session.is_experiment,
         tuple(run.options.allow_hosts),
@@ -127,9 +129,16 @@ def _registration(cls: type) -> tuple[type, Mapping[str, Any]]:
     return cls, BY_CLASS[cls]._asdict() | {"aliases": aliases}
 
 
-def callers(run: Run) -> list[Attempt]:
-    """The attempts within which a subgraph runs, from the nearest outward."""
-    return [] if run.parent is None else [run.parent.attempt, *callers(run.parent.attempt.run)]
+def _is_awaited_with_timeout(run: Run) -> bool:
+    if (caller := run.caller) is None:
+        return False
+    is_timed = caller.run.program.nodes[caller.task.node].timeout is not None
+    return is_timed or _is_awaited_with_timeout(caller.run)
+
+
+def callers(run: Run) -> list[Recorder]:
+    """Stands for each attempt that waits for this run, the nearest first."""
+    return [] if run.caller is None else [run.caller.own_recorder, *callers(run.caller.run)]
 
 
 class _Shelf:

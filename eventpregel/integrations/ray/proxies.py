@@ -11,7 +11,7 @@ import attrs
 from eventpregel.codec import ValueCodec
 from eventpregel.core.calls.decision import Call
 from eventpregel.core.errors import StoredTypeError
-from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.shared_objects import SharedObject
 from eventpregel.core.values.trees import Tree
@@ -19,7 +19,7 @@ from eventpregel.integrations.ray.job_payload import portable
 from eventpregel.integrations.ray.serialization import Failure, try_dumps
 from eventpregel.integrations.ray.worker_client import WorkerClient
 from eventpregel.runtime.drivers.flows import Deliver, Flow, adrive
-from eventpregel.runtime.execution.lifecycle import Result
+from eventpregel.runtime.execution.ending import Result
 from eventpregel.runtime.recording.activity import Activity
 from eventpregel.runtime.recording.protocol import (
     Answer,
@@ -28,8 +28,8 @@ from eventpregel.runtime.recording.protocol import (
     RecordedResult,
     StartedCall,
 )
-from eventpregel.runtime.state.run import Run
-from eventpregel.runtime.state.scope import Scope
+from eventpregel.runtime.recording.site import Site
+from eventpregel.runtime.state.run import Caller, Run
 from eventpregel.runtime.state.streams import Listener
 
 
@@ -41,18 +41,18 @@ class RemoteRecorder:
 
     is_replay = False
 
-    def __init__(self, line: WorkerClient, run: Run, task: Task, attempt: int) -> None:
-        self.run, self.task, self._line = run, task, line
+    def __init__(self, line: WorkerClient, site: Site) -> None:
+        self.writer, self.codec, self.task, self._line = site.writer, site.codec, site.task, line
         self.activity = line.activity = Activity()
 
     def _portable(self, call: Call) -> Call:
         """Without a log nothing will store the arguments, and they may not pickle."""
-        return call if self.run.writer.durable else attrs.evolve(call, args=None, implied=())
+        return call if self.writer.durable else attrs.evolve(call, args=None, implied=())
 
     def claim(self, call: Call) -> Call:
         for secret in call.secrets:
-            self.run.writer.secrets.learn(secret)
-        if not self.run.writer.durable:
+            self.writer.secrets.learn(secret)
+        if not self.writer.durable:
             call = attrs.evolve(call, digest=digest(_by_content(call.args)))
         return attrs.evolve(call, id=self._line.call("recorder", "claim", self._portable(call)).id)
 
@@ -67,10 +67,10 @@ class RemoteRecorder:
 
     def end(self, started: StartedCall, ending: CallOutcome) -> Flow[None]:
         if ending.outcome != "returned" and ending.value is not None:
-            if self.run.writer.durable:  # It may quote a cookie that only this process has seen.
-                value = self.run.writer.scrub(ending.value)
+            if self.writer.durable:  # It may quote a cookie that only this process has seen.
+                value = self.writer.scrub(ending.value)
             else:  # It may not pickle.
-                value = ValueCodec().encode_error(self.run.codec.decode_error(ending.value))
+                value = ValueCodec().encode_error(self.codec.decode_error(ending.value))
             ending = ending._replace(value=value)
         started = started._replace(call=attrs.evolve(started.call, args=None))
         yield from self._line.request("end_call", started, ending)
@@ -188,12 +188,12 @@ def remote_store(line: WorkerClient) -> Any:
     return type("RemoteStore", (), methods)()
 
 
-def call_subgraph(line: WorkerClient, run: Run, parent: Scope, given: Any) -> Flow[Result]:
+def call_subgraph(line: WorkerClient, run: Run, caller: Caller, given: Any) -> Flow[Result]:
     """Have the driver run a subgraph, whose steps must be logged, and pass on what it streams."""
-    outer, own = parent.attempt.run, run.streams.own
+    outer, own = caller.run, run.streams.own
     if run.store is not outer.store or run.cache is not outer.cache:
         raise ValueError(
-            f"Node {parent.attempt.node.name!r} runs on Ray, and calls a subgraph that has a store"
+            f"Node {caller.task.node!r} runs on Ray, and calls a subgraph that has a store"
             " or a cache of its own, which would be a copy. Give that to the outermost graph."
         )
     inherits_context = run.context is outer.context
@@ -203,14 +203,13 @@ def call_subgraph(line: WorkerClient, run: Run, parent: Scope, given: Any) -> Fl
         config=portable(run.config),
         checkpointer=checkpointer if isinstance(checkpointer, bool) else None,
         context=None if inherits_context else run.context,
-        parent=None,
         store=None,
         cache=None,
     )
-    listener = own and attrs.evolve(own, owner=None)
+    listener = own and attrs.evolve(own, wake=None)
     about = (
-        parent.path,
-        parent.position(),
+        caller.path,
+        caller.position,
         run.program,
         options,
         given,

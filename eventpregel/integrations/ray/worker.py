@@ -24,13 +24,13 @@ from eventpregel.runtime import bridge
 from eventpregel.runtime.calls.store import recorded
 from eventpregel.runtime.control_flow import ParentCommand
 from eventpregel.runtime.drivers.flows import Execute, Flow, adrive, call_on, drive
-from eventpregel.runtime.execution.lifecycle import new_scheduler
+from eventpregel.runtime.execution.lifecycle import isolate_experiments, new_scheduler
+from eventpregel.runtime.execution.node import call_of, run_attempt, wait_for_stragglers
 from eventpregel.runtime.program import InputSpec, Node, NodeCallable, Program
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.inputs import present
 from eventpregel.runtime.state.options import Options
-from eventpregel.runtime.state.run import Run, Session
-from eventpregel.runtime.state.scope import Scope
+from eventpregel.runtime.state.run import Caller, Run, Session
 
 
 def work(relay: Any, number: int, name: str, job: bytes, *parts: bytes) -> bytes:
@@ -79,14 +79,14 @@ def _attempt(
     keeper = run.executor = _Keeper(job, values)
     attempt = _RemoteAttempt(run, job)
     try:
-        yield from _observed(run, attempt.execute())
+        yield from _observed(run, run_attempt(attempt))
         return WorkerResult(keeper.result)
     except GeneratorExit:
         raise
     except BaseException as error:
         if isinstance(error, NodeTimeoutError):
             # The retry may run in another worker, where it could not wait for calls in flight.
-            yield from attempt.wait_for_stragglers()
+            yield from wait_for_stragglers(attempt)
         activity = attempt.recorder.activity
         return WorkerResult(
             None, Failure.of(error, activity.causes(error)), error is activity.aborted
@@ -148,6 +148,8 @@ class _Shell(Run):
             is_experiment=setting.is_experiment,
         )
         self.attach(session, job.frame.ns)
+        if setting.is_experiment:
+            isolate_experiments()
         self.codec = proxies.RemoteCodec(line, durable=setting.durable)
         self.enter(job.frame)
         self.frame.values = proxies.RemoteValues(line, job.held)  # type: ignore[assignment]
@@ -157,13 +159,16 @@ class _Shell(Run):
     def is_stopping(self) -> bool:
         return self.line.call("is_stopping")  # type: ignore[no-any-return]
 
+    def sleep(self, seconds: float) -> Flow[bool]:
+        return self.line.request("sleep", seconds)
+
     def is_cancelled(self) -> bool:
         return self.line.call("is_cancelled")  # type: ignore[no-any-return]
 
-    def _call_subgraph(self, run: Run, parent: Scope, given: Any) -> Flow[Any]:
+    def _call_subgraph(self, run: Run, caller: Caller, given: Any) -> Flow[Any]:
         self.has_subgraphs = True
-        with parent.recorder.activity.running(is_async=run.scheduler.is_async):
-            return (yield from proxies.call_subgraph(self.line, run, parent, given))
+        with caller.recorder.activity.running(is_async=run.scheduler.is_async):
+            return (yield from proxies.call_subgraph(self.line, run, caller, given))
 
 
 class _Keeper:
@@ -180,7 +185,7 @@ class _Keeper:
     def call(self, attempt: Attempt, action: NodeCallable) -> Flow[None]:
         try:
             # The timeout runs here, so that time in Ray's queue does not count.
-            result = yield attempt.request(action, self._input(attempt), attempt.node.timeout)
+            result = yield call_of(attempt, action, self._input(attempt), attempt.node.timeout)
             if inspect.iscoroutine(result) and not self._job.is_async:  # as from a lambda
                 result = yield Execute(partial(_runner().run, result, context=copy_context()))
         except ParentCommand as command:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cachetools import TLRUCache
 
@@ -14,11 +14,9 @@ from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.origins import Identity
 from eventpregel.runtime.policies import CachePolicy
 from eventpregel.runtime.recording.protocol import CallOutcome, StartedCall
+from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.scope import Scope
 from eventpregel.runtime.state.writes import encode
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.attempt import Attempt
 
 LOOK_UP = Effect("cache.get", kind="read_only")
 
@@ -80,10 +78,10 @@ def cached(
     return result, False
 
 
-def through_cache(attempt: "Attempt", policy: CachePolicy, compute: Flow[Any]) -> Flow[Any]:
+def through_cache(attempt: Attempt, policy: CachePolicy, compute: Flow[Any]) -> Flow[Any]:
     node, given = attempt.node, attempt.input()
     key = given if policy.key_func is None else policy.key_func(given)
     result, attempt.was_cached = yield from cached(
-        attempt.scope, node.name, node.identity, key, policy, compute
+        Scope.of(attempt), node.name, node.identity, key, policy, compute
     )
     return result

@@ -26,7 +26,7 @@ _MACHINERY: Final = (
     "platform.",  # It runs `uname`, and API clients ask it for their user agent.
     "ctypes.util.",  # It runs `ldconfig` to find a library.
 )
-_ENGINE: Final = ("eventpregel.runtime.drivers.flows.", "eventpregel.runtime.state.attempt.")
+_ENGINE: Final = ("eventpregel.runtime.drivers.flows.", "eventpregel.runtime.execution.node.")
 """The modules that call a task's code. Whatever lies further out called the graph, not the task."""
 
 _LOOP: Final = ("asyncio.events.", "asyncio.runners.")

@@ -19,14 +19,11 @@ from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.runtime.calls.traits import Traits, credentials_of, mark, traits_of
 from eventpregel.runtime.origins import place_of
 from eventpregel.runtime.recording.recorder import NAMES
-from eventpregel.runtime.state.scope import CURRENT, SCOPE_KEY, Runtime, Scope
+from eventpregel.runtime.state.injection import Injected, Runtime
+from eventpregel.runtime.state.scope import CURRENT, SCOPE_KEY, Scope
 from eventpregel.runtime.state.writes import encode
 
 SELF: Final = ("self", "cls")
-
-
-class Injected:
-    """Marks what the engine hands to nodes. As an argument, it is no part of a call's identity."""
 
 
 def _is_injected(value: Any) -> bool:

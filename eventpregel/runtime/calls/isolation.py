@@ -36,7 +36,7 @@ _addresses: Final[dict[str, set[str]]] = {}
 """What the allowed names have resolved to. A socket knows its peer by address only."""
 
 
-def isolate_experiments() -> None:
+def install() -> None:
     """Begin to watch. Code outside an experiment is never refused."""
     _watch_python()
     _watch_clients()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import attrs
 
@@ -12,16 +12,15 @@ from eventpregel.core.calls.decision import AFTER, Call
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.trees import Codec, Tree
-from eventpregel.runtime.calls.descriptions import Effect, Injected
+from eventpregel.runtime.calls.descriptions import Effect
 from eventpregel.runtime.calls.effects import record, recording_scope
 from eventpregel.runtime.drivers.flows import Execute, Flow, adrive, current_task, drive
 from eventpregel.runtime.recording import store_writes
 from eventpregel.runtime.recording.recorder import CallRecorder
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.injection import Injected
+from eventpregel.runtime.state.run import Run
 from eventpregel.runtime.state.scope import CURRENT, Scope
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.attempt import Attempt
-    from eventpregel.runtime.state.run import Run
 
 _ITEM_FIELDS: Final = ("namespace", "key", "value", "created_at", "updated_at")
 
@@ -69,7 +68,7 @@ def _operation(op: Any) -> Any:
 
 def _record(scope: Scope, call: Call, make: Callable[[], Any], is_async: bool) -> Flow[Any]:
     recorder, caller, handled = scope.recorder, current_task() or get_ident(), sys.exception()
-    with recorder.run.writer.lock:
+    with recorder.writer.lock:
         written = scope.written = scope.written or store_writes.Writes()
         call = attrs.evolve(
             call,
@@ -98,7 +97,7 @@ def _holds(item: Any, value: Tree, codec: Codec) -> bool:
         return False
 
 
-def restore_items(attempt: "Attempt") -> Flow[None]:
+def restore_items(attempt: Attempt) -> Flow[None]:
     """Make again the attempt's served writes that an earlier one went on to replace."""
     recorder, store, decode = attempt.recorder, attempt.run.store, attempt.run.codec.decode
     if store is None or not isinstance(recorder, CallRecorder):
@@ -122,7 +121,7 @@ def restore_items(attempt: "Attempt") -> Flow[None]:
         yield from record(scope, call, bound(method, named), is_async=attempt.on_loop)
 
 
-def behind(proxy: "RecordedStore", run: "Run | None") -> Any:
+def behind(proxy: "RecordedStore", run: Run | None) -> Any:
     """The store itself, or in an experiment the overlay that keeps writes away from it."""
     store, fork = object.__getattribute__(proxy, "_store"), run.session.fork if run else None
     return store if fork is None or fork.overlay is None else fork.overlay.over(store)

@@ -30,7 +30,6 @@ from eventpregel.runtime.drivers.flows import (
     current_task,
     drive,
 )
-from eventpregel.runtime.execution.task import wait_to_retry
 from eventpregel.runtime.origins import Identity, identity_of
 from eventpregel.runtime.policies import (
     CachePolicy,
@@ -43,6 +42,7 @@ from eventpregel.runtime.policies import (
     timeout_policy,
 )
 from eventpregel.runtime.recording.protocol import Position, RecordedResult, StartedCall
+from eventpregel.runtime.state.retry import with_retries
 from eventpregel.runtime.state.scope import Scope, require_scope
 
 P = ParamSpec("P")
@@ -122,32 +122,30 @@ class _Task:
     def _attempts(
         self, scope: Scope, call: Call, args: Any, kwargs: Any, in_order: bool
     ) -> Flow[Any]:
-        recorder, run, number = scope.recorder, scope.attempt.run, 1
+        recorder, run, tries = scope.recorder, scope.attempt.run, 0
         position = Position(recorder.activity.strand(), in_order)
-        while True:
+
+        def once() -> Flow[Any]:
+            nonlocal call, tries
             opened = yield from recorder.begin(call, position)
-            try:
-                if not isinstance(opened, StartedCall):
-                    # A logged failure may have tries left, if a crash came before the next.
-                    number = opened.tries
-                    return unwrap(scope, call, opened)
-                call = opened.call
-                body = self._body(*self.effect.copies(scope.codec, call, args, kwargs), call)
-                tree = yield from perform(scope, opened, body, self.effect.watch(args))
-            except (GraphBubbleUp, *NOT_THE_NODES_FAULT):
-                raise
-            except Exception as error:
-                delay = None if recorder.is_replay else retry_delay(self.retry, error, number)
-                if delay is None:
-                    raise
+            if not isinstance(opened, StartedCall):
+                tries = opened.tries  # A logged failure has some left, if a crash came before them.
+                return unwrap(scope, call, opened)
+            call, tries = opened.call, tries + 1
+            body = self._body(*self.effect.copies(scope.codec, call, args, kwargs), call)
+            tree = yield from perform(scope, opened, body, self.effect.watch(args))
+            run.emit("updates", functools.partial(_update, scope.codec, self.name, tree))
+            return unwrap(scope, call, RecordedResult("returned", tree))
+
+        def after(error: Exception) -> Flow[float | None]:
+            yield from ()
+            if recorder.is_replay or isinstance(error, (GraphBubbleUp, *NOT_THE_NODES_FAULT)):
+                return None
+            if (delay := retry_delay(self.retry, error, max(tries, 1))) is not None:
                 recorder.retry(call.id, recorder.activity.causes(error))
-                if not (yield from wait_to_retry(run, delay)):
-                    raise Cancelled from error
-                number += 1
-            else:
-                update = functools.partial(_update, scope.codec, self.name, tree)
-                run.streams.emit("updates", update)
-                return unwrap(scope, call, RecordedResult("returned", tree))
+            return delay
+
+        return with_retries(run, once, after)
 
     def _body(self, args: list[Any], kwargs: dict[str, Any], call: Call) -> Request:
         body: Callable[[], Any] = functools.partial(self.function, *args, **kwargs)
@@ -188,7 +186,7 @@ def _after(turn: Future[None] | None, flow: Flow[Any]) -> Flow[Any]:
 
 def _take_slot(scope: Scope) -> Future[None]:
     """A caller lends its own slot while it has tasks out, and the last to end hands one back."""
-    with scope.recorder.run.writer.lock:
+    with scope.recorder.writer.lock:
         scope.spawned += 1
         if scope.spawned > 1:
             return scope.attempt.run.slots.take()
@@ -204,7 +202,7 @@ def _track(scope: Scope, turn: Future[None] | None, job: Any) -> Callable[[Any],
     in_flight[done] = job
 
     def release(_: object) -> None:
-        with scope.recorder.run.writer.lock:
+        with scope.recorder.writer.lock:
             scope.spawned -= 1
             others = scope.spawned
         if others:

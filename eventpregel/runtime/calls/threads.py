@@ -18,11 +18,10 @@ from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, Final
 
-import attrs
-
 from eventpregel.runtime.calls.callers import is_machinery
 from eventpregel.runtime.control_flow import Abort, Paused
-from eventpregel.runtime.drivers.flows import current_task
+from eventpregel.runtime.drivers.scheduler import EnginePool
+from eventpregel.runtime.drivers.strands import PoolJob, running
 from eventpregel.runtime.state.scope import CURRENT, Scope
 
 _INHERITED: Final = "_eventpregel_inherited_daemon"
@@ -34,32 +33,13 @@ _POOL_METHODS: Final = (
 )
 
 
-class EnginePool(ThreadPoolExecutor):
-    """A run's own pool. The engine sees how each job ends, and hands that to the node."""
-
-
-@attrs.frozen(eq=False)
-class _Job:
-    is_exempt: bool
-
-
-class _Running(threading.local):
-    job: _Job | None = None
-
-
-_running: Final = _Running()
 _patched: Final[set[tuple[object, str]]] = set()
 _patching: Final = threading.RLock()
 
 
-def current_strand() -> object:
-    """Stands for the running coroutine, pool job or thread: code whose calls come one by one."""
-    return current_task() or _running.job or threading.current_thread()
-
-
 def is_exempt() -> bool:
     """Whether the running code is machinery such as a tracer, or a job that it has handed out."""
-    return (_running.job is not None and _running.job.is_exempt) or is_machinery()
+    return (running.job is not None and running.job.is_exempt) or is_machinery()
 
 
 def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -106,13 +86,13 @@ def _as_job(scope: Scope, function: Callable[..., Any]) -> Callable[..., Any]:
     exempt = scope.is_isolated and is_exempt()
 
     def job(*args: Any, **kwargs: Any) -> Any:
-        outer, _running.job = _running.job, _Job(exempt)
+        outer, running.job = running.job, PoolJob(exempt)
         token = CURRENT.set(scope)
         try:
             return function(*args, **kwargs)
         finally:
             CURRENT.reset(token)
-            _running.job = outer
+            running.job = outer
 
     return job
 

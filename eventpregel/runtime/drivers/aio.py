@@ -14,7 +14,6 @@ from eventpregel.core.errors import NodeTimeoutError
 from eventpregel.runtime.drivers.flows import Execute, Flow, Join, Request, adrive, call_on, drive
 from eventpregel.runtime.drivers.scheduler import Scheduler
 from eventpregel.runtime.policies import TimeoutPolicy
-from eventpregel.runtime.state.scope import CURRENT
 
 _PATIENCE: Final = 10.0
 """Seconds to wait for a paused node's other coroutines, one of which may run for ever."""
@@ -70,21 +69,21 @@ class AsyncScheduler(Scheduler):
         return await result if inspect.iscoroutine(result) else result
 
 
-async def outwait_coroutines(attempt: object, is_needed: Callable[[], bool]) -> None:
+async def outwait_coroutines(
+    is_own: Callable[[Context], bool], is_needed: Callable[[], bool]
+) -> None:
     """`gather` raises at its first pause, and leaves the node's other coroutines running."""
     deadline = time.monotonic() + _PATIENCE
     while is_needed() and time.monotonic() < deadline:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        if not (own := [task for task in tasks if _attempt_of(task) is attempt]):
+        if not (own := [task for task in tasks if is_own(_context_of(task))]):
             return
         await asyncio.wait(own, timeout=0.05)
 
 
-def _attempt_of(task: asyncio.Task[Any]) -> object:
+def _context_of(task: asyncio.Task[Any]) -> Context:
     # `Task.get_context` came with Python 3.12.
-    context = next((part for part in gc.get_referents(task) if type(part) is Context), None)
-    scope = context.get(CURRENT) if context is not None else None
-    return scope and scope.attempt
+    return next((part for part in gc.get_referents(task) if type(part) is Context), Context())
 
 
 async def within(

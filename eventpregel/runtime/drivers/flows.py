@@ -61,12 +61,13 @@ class Sleep:
 
 @attrs.define
 class Join:
-    """Wait until a future is done, whatever its outcome."""
+    """Wait until a future is done, whatever its outcome, or until the seconds have passed."""
 
     future: Future[Any]
+    timeout: float | None = None
 
     def block(self) -> None:
-        wait([self.future])
+        wait([self.future], self.timeout)
 
     async def wait(self) -> None:
         import asyncio
@@ -74,7 +75,9 @@ class Join:
         loop = asyncio.get_running_loop()
         done = asyncio.Event()
         self.future.add_done_callback(lambda _: call_on(loop, done.set))
-        await done.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.timeout):
+                await done.wait()
 
 
 def call_on(loop: Any, function: Callable[[], object]) -> None:

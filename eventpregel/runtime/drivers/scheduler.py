@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -13,10 +13,13 @@ from typing import Any, Final
 
 import attrs
 
-from eventpregel.runtime.calls.threads import EnginePool, follow_threads
 from eventpregel.runtime.drivers.flows import Execute, Flow, Request, drive
 
 DEFAULT_THREADS: Final = 64
+
+
+class EnginePool(ThreadPoolExecutor):
+    """A run's own pool. The engine sees how each job ends, and hands that to the node."""
 
 
 def _enlist(workers: list[threading.Thread]) -> None:
@@ -30,7 +33,6 @@ class Scheduler(ABC):
     is_async: bool
 
     def __init__(self, max_concurrency: int | None) -> None:
-        follow_threads()
         self.threads = max_concurrency or DEFAULT_THREADS
         self.running: dict[Any, str] = {}
         self._cancelled: set[Any] = set()

@@ -1,21 +1,65 @@
-"""Seeing a run through to its `run_ended`, however it ends."""
+"""Seeing a run through its supersteps to its `run_ended` and its result, however it ends."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any, NamedTuple
 
-from eventpregel.core.errors import LogError
-from eventpregel.core.events import (
-    Ending,
-    RunEnded,
+from eventpregel.core.barrier import Rejected
+from eventpregel.core.commands import Interrupt
+from eventpregel.core.errors import (
+    LogError,
 )
+from eventpregel.core.events import EMPTY, Ending, RunEnded
+from eventpregel.core.values.trees import Tree
 from eventpregel.log.writer import LogWriter
+from eventpregel.runtime.calls.interrupts import listed
+from eventpregel.runtime.control_flow import ParentCommand, Paused
 from eventpregel.runtime.drivers.flows import Cancelled, Commit, Flow, drive
 from eventpregel.runtime.execution.supersteps import supersteps
-from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.state.inputs import Reader
+from eventpregel.runtime.state.run import Phase, Run
+from eventpregel.runtime.views import chunks
 
 
-def execute(run: Run) -> Flow[Ending]:
-    """Run supersteps until the graph is done or pauses, and log how the run ended."""
+class Result(NamedTuple):
+    state: dict[str, Any] | None
+    """None if no run has written any output key."""
+    interrupts: Sequence[Interrupt] = ()
+    paused: bool = False
+
+
+def run_to_end(run: Run) -> Flow[Result]:
+    """Run an opened graph until it is done or pauses."""
+    is_done, run.phase = run.phase is Phase.DONE_ALREADY, Phase.RUNNING
+    status: Ending = "done" if is_done else (yield from _logged_supersteps(run))
+    frame, changed, interrupts = run.frame, EMPTY, tuple[Interrupt, ...]()
+    if status == "paused":
+        with suppress(Rejected):
+            changed = run.barrier.preview(frame, frame.finished())
+        chunks.paused(run, changed)
+        with run.writer.lock:
+            interrupts = listed(run.writer.projection, frame, run.codec)
+        if run.caller is not None:
+            raise Paused(interrupts)
+    result = result_of(run, run.reader, changed, frame.escape())
+    written = (key in frame.versions or key in run.untracked for key in run.options.output.keys)
+    if interrupts or not run.is_new_turn or run.caller is not None or any(written):
+        return Result(result.state, interrupts, status == "paused")
+    return Result(None, paused=status == "paused")
+
+
+def result_of(
+    run: Run, reader: Reader, changed: Mapping[str, Tree], escape: Sequence[Any] | None
+) -> Result:
+    if escape is not None:
+        raise ParentCommand(run.untracked.command(escape, run.codec))
+    if run.streams.own is not None and not (run.observer and run.observer.reads_output):
+        return Result(None)  # Nobody will look at it.
+    return Result(reader.read(run.options.output, changed))
+
+
+def _logged_supersteps(run: Run) -> Flow[Ending]:
     try:
         status = yield from supersteps(run)
     except GeneratorExit:
@@ -34,8 +78,7 @@ def execute(run: Run) -> Flow[Ending]:
 
 def _end_by(run: Run, error: BaseException) -> Flow[None]:
     failed = isinstance(error, Exception)
-    run.is_failing = True
-    run.was_cancelled = not failed or bool(run.scheduler.running)
+    run.stop(Phase.FAILING if failed and not run.scheduler.running else Phase.CANCELLED)
     try:
         yield from _wait_for_tasks(run)
     finally:
@@ -61,7 +104,7 @@ def _log_ending(run: Run, error: BaseException, failed: bool) -> bool:
     writer = run.writer
     try:
         if isinstance(error, KeyboardInterrupt) and isinstance(writer, LogWriter):
-            if run.parent is not None:
+            if run.caller is not None:
                 return False  # The root run first finds out what reached the log.
             writer.resync()
         stored = run.encode_error(error) if failed else None
@@ -72,7 +115,7 @@ def _log_ending(run: Run, error: BaseException, failed: bool) -> bool:
 
 
 def _commit_end(run: Run) -> Flow[None]:
-    if run.parent is not None and run.session.durability != "sync":
+    if run.caller is not None and run.session.durability != "sync":
         return
     try:
         yield Commit(run.writer)

@@ -25,12 +25,13 @@ from eventpregel.runtime.calls.interrupts import match_answers
 from eventpregel.runtime.execution.changes import check_graph
 from eventpregel.runtime.execution.time_travel import go_back, older_checkpoint
 from eventpregel.runtime.recording.forks import Fork, WhatIf
-from eventpregel.runtime.state.run import Run
-from eventpregel.runtime.state.writes import Output, encode, warn_or_raise
+from eventpregel.runtime.state.run import Phase, Run
+from eventpregel.runtime.state.writes import Output, encode
+from eventpregel.runtime.views import chunks
 
 
 def caller_metadata(run: Run) -> dict[str, Tree]:
-    if not run.writer.durable or run.parent is not None:
+    if not run.writer.durable or run.caller is not None:
         return {}
     for named in run.config.get("metadata") or {}, run.configurable:
         for secret in hide_credentials({k: v for k, v in named.items() if type(v) is str})[1]:
@@ -97,8 +98,9 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> 
     if output is not None and answers:
         _check_edit_arrives(run, output, [waiting for waiting, _ in answers])
     is_due = command or writer.projection.offset != head or frame.agenda or frame.tasks
-    run.is_needless = frame.status == "done" and not is_due
-    if not run.is_needless:
+    if frame.status == "done" and not is_due:
+        run.phase = Phase.DONE_ALREADY
+    else:
         _log_start(run, output)
     if redo:
         redone = writer.projection.frames[run.options.ns]
@@ -113,7 +115,7 @@ def _go_on(run: Run, command: Command[Any] | None, *, redo: bool, head: int) -> 
         # Whoever edits as they answer knows what that makes of the question, if it was current.
         bound = not (question.edits == edits < writer.projection.edits)
         writer.append(InterruptAnswered(*place, question.id, tree, frame.metadata, lane, bound))
-    run.streams.resumed()
+    chunks.resumed(run)
 
 
 def nothing_to_continue(run: Run) -> EmptyInputError:
@@ -159,7 +161,7 @@ def prepare_input(run: Run, given: Any) -> tuple[Tree, Output]:
         given, goto = given.update, given.goto
         output.go("command", goto)  # only to check it now: the START task does the routing
     if given is not None:
-        quietly = run.parent is not None
+        quietly = run.caller is not None
         output.write(program.accept(given), keys=program.input_keys, quietly=quietly)
     tree: Tree = {write[0]: write[1] for write in output.writes}
     if goto and START in program.nodes:
@@ -181,12 +183,11 @@ def start(run: Run, given: Tree, output: Output, **nested: Any) -> None:
 
 def _warn_of_open_calls(run: Run) -> None:
     projection = run.writer.projection
-    for frame in projection.frames.values() if run.parent is None else ():
+    for frame in projection.frames.values() if run.caller is None else ():
         for task in frame.tasks.values():
             for record in task.effects.values() if task.writes is None else ():
                 if record.status == "started":
-                    warn_or_raise(
-                        run.program,
+                    run.program.warn_or_raise(
                         f"A new input drops the unfinished task {task.node!r}, whose call of"
                         f" {record.name}() may have taken effect. To finish it instead, pass None.",
                     )
@@ -208,7 +209,7 @@ def resume_nested(run: Run, **nested: Any) -> None:
     check_graph(run, run.frame)
     _append_start(run, run.declare(), "continue", **nested)
     if run.frame.intent is None:
-        run.streams.resumed()
+        chunks.resumed(run)
     apply_pending_update(run)
 
 
@@ -249,6 +250,6 @@ def apply_pending_update(
         message = f"The thread's last input or edit could not be applied: {error!r}"
         warnings.warn(message, GraphWarning, stacklevel=2)
         return
-    run.bump(event)
+    run.writer.append(event)
     if run.streams.listeners and not inherited and event.source != "command":
-        run.streams.barrier(())
+        chunks.barrier(run, ())

@@ -17,8 +17,8 @@ from eventpregel.core.projection import Task
 from eventpregel.runtime.control_flow import GraphInterrupt
 from eventpregel.runtime.drivers.flows import Cancelled, Flow, current_task, drive
 from eventpregel.runtime.execution.task import run_task
-from eventpregel.runtime.state.run import Run
-from eventpregel.runtime.state.writes import warn_or_raise
+from eventpregel.runtime.state.run import Phase, Run
+from eventpregel.runtime.views import chunks
 
 
 def supersteps(run: Run) -> Flow[Ending]:
@@ -39,10 +39,10 @@ def supersteps(run: Run) -> Flow[Ending]:
             return "done"
         if (yield from _step(run, inline)):
             return "paused"
-        if run.parent is not None:
+        if run.caller is not None:
             if frame.escape() is not None:
                 return "done"
-            run.parent.attempt.progress()
+            run.caller.progress()
         _close_step(run)
 
 
@@ -63,7 +63,7 @@ def _runs_inline(run: Run) -> bool:
 
 def _step(run: Run, inline: bool) -> Flow[bool]:
     """Run the open step's unfinished tasks. True if any of them has paused."""
-    if run.parent is not None and run.is_cancelled():
+    if run.caller is not None and run.is_cancelled():
         raise Cancelled
     tasks = run.frame.unfinished()
     if not tasks:
@@ -72,14 +72,14 @@ def _step(run: Run, inline: bool) -> Flow[bool]:
     if not lone:
         tasks.sort(key=_is_pull)  # Sends start first. Writes still merge as planned.
     if streams.listeners:
-        streams.tasks_started(tasks)
+        chunks.tasks_started(run, tasks)
     if lone and tasks[0].node == START and not run.program.nodes[START].routers:
         # No user code runs, so this step can share the next one's commit.
         return _has_paused(run, [drive(run_task(run, tasks[0]))])
     if run.writer.durable:
         yield from run.flush()
     if streams.own is not None:
-        yield from streams.deliver()
+        yield from chunks.deliver(run)
         inline = _runs_inline(run)  # Whoever asks for the next chunk may be under a loop.
     if lone and inline:
         outcome = copy_context().run(drive, run_task(run, tasks[0]))
@@ -122,14 +122,15 @@ def _side_by_side(run: Run, tasks: Sequence[Task]) -> Flow[dict[str, BaseExcepti
         for task_id, outcome in scheduler.ended():
             outcomes[task_id] = outcome
             if outcome is not None and not isinstance(outcome, GraphInterrupt):
-                run.is_failing, queued = True, []
+                run.stop(Phase.FAILING)
+                queued = []
                 scheduler.cancel(spare_threads=True)
         if scheduler.running or queued:  # The last to finish shares the barrier's commit.
             if deadline is not None and time.monotonic() >= deadline:
                 raise _out_of_time(run)
             yield from run.flush()
-            yield from run.streams.deliver()
-            if run.parent is not None and run.is_cancelled():
+            yield from chunks.deliver(run)
+            if run.caller is not None and run.is_cancelled():
                 raise Cancelled
     return outcomes
 
@@ -147,9 +148,9 @@ def _close_step(run: Run) -> None:
         event = run.barrier.close_step(run.frame, "loop", untracked)
     except Rejected as rejected:
         raise run.reject(rejected) from rejected.error.__cause__
-    run.bump(event)
+    run.writer.append(event)
     if run.streams.listeners:
-        run.streams.barrier([*event.channels, *untracked])
+        chunks.barrier(run, [*event.channels, *untracked])
 
 
 def _out_of_steps(run: Run) -> GraphRecursionError:
@@ -175,7 +176,7 @@ def _warn_of_waiting_joins(run: Run) -> None:
             missing = [name for name in sources.split("|") if name not in arrived]
             problem = f"The run ended while {target!r} still waited for {missing}."
             cure = "Use separate edges, or defer=True, if those do not always run."
-            warn_or_raise(run.program, f"{problem} {cure}", InvalidUpdateError)
+            run.program.warn_or_raise(f"{problem} {cure}", InvalidUpdateError)
 
 
 def _among(nodes: Sequence[str], chosen: Collection[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """A task from start to end: its attempts, retries and error handler."""
 
 import time
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.calls.invalidation import to_forget
@@ -10,45 +10,49 @@ from eventpregel.core.events import TaskFailed, TaskWrote
 from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Task
 from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT, GraphInterrupt
-from eventpregel.runtime.drivers.flows import Cancelled, Flow, Join, Sleep
+from eventpregel.runtime.drivers.flows import Cancelled, Flow, Join
+from eventpregel.runtime.execution.node import run_attempt, wait_for_stragglers
 from eventpregel.runtime.policies import retry_delay
 from eventpregel.runtime.recording.recorder import CallRecorder
 from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.retry import with_retries
+from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.state.scope import Scope
 from eventpregel.runtime.state.writes import Output
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.views import chunks
 
 Then = Literal["retry", "handler", "raise"]
 
 
-def run_task(run: "Run", task: Task) -> Flow[BaseException | None]:
+def run_task(run: Run, task: Task) -> Flow[BaseException | None]:
     """Returns None if the task finished or was stopped, or else what paused or failed it."""
-    return _in_a_slot(run, task) if run.max_concurrency else _attempts(run, task)
+    return _in_a_slot(run, task) if run.max_concurrency else _Attempts().run(run, task)
 
 
-def _in_a_slot(run: "Run", task: Task) -> Flow[BaseException | None]:
+def _in_a_slot(run: Run, task: Task) -> Flow[BaseException | None]:
     slots = run.slots
     turn = slots.take()
     try:
         yield Join(turn)
-        return (yield from _attempts(run, task))
+        return (yield from _Attempts().run(run, task))
     finally:
         if not turn.cancel():
             slots.give()
 
 
-def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
-    has_handler = task.handling and run.program.nodes[task.node].handler is not None
-    attempt = Attempt(run, task, 1, run.codec.decode_error(task.error) if has_handler else None)
-    while True:
+class _Attempts:
+    _attempt: Attempt
+    _next: tuple[BaseException | None, int] | None = None  # its failure and number
+    _has_given_up = False
+
+    def run(self, run: Run, task: Task) -> Flow[BaseException | None]:
+        has_handler = task.handling and run.program.nodes[task.node].handler is not None
+        failure = run.codec.decode_error(task.error) if has_handler else None
+        self._attempt, outcome = Attempt(run, task, 1, failure), None
         try:
-            log_writes(attempt, (yield from attempt.execute()))
+            yield from with_retries(run, self._once, self._after)
         except GraphInterrupt as pause:
-            if _recorder(attempt).calls.knows_better:  # It paused over a false alarm.
-                attempt = _follow(attempt, attempt.failure, attempt.number)
-                continue
-            outcome: BaseException | None = _suspend(attempt) or pause
+            outcome = _suspend(self._attempt) or pause
         except Rejected as rejected:
             outcome = run.reject(rejected)
         except Cancelled:
@@ -56,23 +60,36 @@ def _attempts(run: "Run", task: Task) -> Flow[BaseException | None]:
                 raise
             return None  # What stopped the run is the thing to report.
         except Exception as error:
-            then, delay = what_next(attempt, error)
-            if then != "retry":
-                yield from attempt.wait_for_stragglers()
-            _log_failure(attempt, error, then)
-            if then != "raise":
-                yield from run.flush()
-                if (yield from wait_to_retry(run, delay)):
-                    failure = error if then == "handler" else None
-                    attempt = _follow(attempt, failure, attempt.number + 1)
-                    continue
-            outcome = None if then != "raise" else _annotate(attempt, error)
-        else:
-            outcome = None
+            if not self._has_given_up:  # It is the log's, and not the node's.
+                raise
+            outcome = _annotate(self._attempt, error)
         if run.streams.listeners:
-            run.streams.task_ended(attempt, outcome)
-        attempt.discard()
+            chunks.task_ended(run, self._attempt, outcome)
+        self._attempt.config = None  # This breaks the cycle through the config's scope.
         return outcome
+
+    def _once(self) -> Flow[None]:
+        if self._next is not None:
+            self._attempt = _follow(self._attempt, *self._next)
+        log_writes(self._attempt, (yield from run_attempt(self._attempt)))
+
+    def _after(self, error: Exception) -> Flow[float | None]:
+        attempt = self._attempt
+        if isinstance(error, GraphInterrupt) and _recorder(attempt).calls.knows_better:
+            self._next = attempt.failure, attempt.number  # It paused over a false alarm.
+            return 0
+        if isinstance(error, GraphInterrupt | Rejected):
+            return None
+        then, delay = what_next(attempt, error)
+        if then != "retry":
+            yield from wait_for_stragglers(attempt)
+        _log_failure(attempt, error, then)
+        self._has_given_up = then == "raise"
+        if self._has_given_up:
+            return None
+        yield from attempt.run.flush()
+        self._next = error if then == "handler" else None, attempt.number + 1
+        return delay
 
 
 def _recorder(attempt: Attempt) -> CallRecorder:
@@ -96,14 +113,6 @@ def what_next(attempt: Attempt, error: Exception) -> tuple[Then, float]:
     if delay is not None:
         return "retry", delay
     return ("raise" if node.handler is None else "handler"), 0
-
-
-def wait_to_retry(run: "Run", delay: float) -> Flow[bool]:
-    """Sleep, in slices so that a run which is stopping need not wait. False if it is."""
-    deadline = time.monotonic() + delay
-    while not run.is_stopping() and (left := deadline - time.monotonic()) > 0:
-        yield Sleep(min(left, 0.05))
-    return not run.is_stopping()
 
 
 def _milliseconds(attempt: Attempt) -> float:
@@ -138,13 +147,13 @@ def _suspend(attempt: Attempt) -> Exception | None:
 
 
 def _log_failure(attempt: Attempt, error: Exception, then: Then) -> None:
-    run, recorder, forget = attempt.run, attempt.scope.recorder, []
+    run, recorder, forget = attempt.run, Scope.of(attempt).recorder, []
     causes = recorder.activity.causes(error)
     if recorder is attempt.recorder:
         with run.writer.lock:
             forget = to_forget(attempt.task, causes)
     else:
-        recorder.retry(attempt.scope.path, causes)
+        recorder.retry(attempt.path, causes)
     stored, ms = run.encode_error(error), _milliseconds(attempt)
     place = run.ns, attempt.step, attempt.task.id, attempt.task.node
     try:

@@ -16,6 +16,7 @@ from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.control_flow import Abort
 from eventpregel.runtime.drivers.flows import Commit, Flow
 from eventpregel.runtime.execution.lifecycle import holding, new_scheduler, take_thread, when_free
+from eventpregel.runtime.execution.node import conclude
 from eventpregel.runtime.execution.start import (
     apply_pending_update,
     caller_metadata,
@@ -27,7 +28,7 @@ from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.options import Options
 from eventpregel.runtime.state.run import Run
-from eventpregel.runtime.state.scope import CURRENT
+from eventpregel.runtime.state.scope import CURRENT, Scope
 from eventpregel.runtime.state.writes import Output
 from eventpregel.runtime.views.snapshots import config_of
 
@@ -141,7 +142,7 @@ def _apply_finished(run: Run) -> None:
     while finished := run.frame.finished():
         source: Source = "loop" if len(finished) == len(run.frame.tasks) else "partial"
         try:
-            run.bump(run.barrier.close_step(run.frame, source))
+            run.writer.append(run.barrier.close_step(run.frame, source))
         except Rejected as rejected:
             error = run.reject(rejected)
             if not rejected.tasks:
@@ -201,9 +202,9 @@ def edit_output(run: Run, values: Any, name: str, *, routed: bool) -> Flow[Outpu
         output.take(program.nodes.get(name), values)
         return output
     attempt = Attempt(run, task, is_task=False)
-    token = CURRENT.set(attempt.scope)
+    token = CURRENT.set(Scope.of(attempt))
     try:
-        return (yield from attempt.conclude(values))
+        return (yield from conclude(attempt, values))
     except Rejected as rejected:
         raise rejected.error from rejected.error.__cause__
     except Abort as abort:

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, Self
 
-from eventpregel.runtime.calls.threads import current_strand
 from eventpregel.runtime.control_flow import Abort, Paused
 from eventpregel.runtime.drivers.flows import Flow, Join, current_task
+from eventpregel.runtime.drivers.strands import current_strand
 
 
 class _Failure(NamedTuple):

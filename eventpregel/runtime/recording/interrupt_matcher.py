@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Final, NamedTuple, NoReturn
+from typing import Final, NamedTuple, NoReturn
 
 from eventpregel.core.calls.decision import HANDLER
 from eventpregel.core.commands import Interrupt
@@ -11,13 +11,11 @@ from eventpregel.core.errors import QuestionChangedError, StoredTypeError, Unsto
 from eventpregel.core.events import InterruptAnswered, InterruptRaised
 from eventpregel.core.ids import long_id
 from eventpregel.core.packing import slot
-from eventpregel.core.projection import IMPORTED, Question, Task
+from eventpregel.core.projection import IMPORTED, Question
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.trees import TAG, Codec, Tree
 from eventpregel.runtime.control_flow import Paused
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.recording.site import Site
 
 _IMPORTS_INTO: Final = (IMPORTED, HANDLER)
 
@@ -32,12 +30,10 @@ class InterruptMatcher:
 
     _complaint: Exception | None = None
 
-    def __init__(
-        self, run: "Run", task: Task, attempt: int, digest_today: Callable[[Tree], str]
-    ) -> None:
-        self.run, self.task, self.attempt, self.digest_today = run, task, attempt, digest_today
-        self.codec, self.writer, self.projection = run.codec, run.writer, run.writer.projection
-        self.place = (run.ns, run.frame.step + 1, task.id, task.node)
+    def __init__(self, site: Site, digest_today: Callable[[Tree], str]) -> None:
+        self.task, self.attempt, self.place = site.task, site.attempt, site.place
+        self.codec, self.writer, self.projection = site.codec, site.writer, site.writer.projection
+        self._program, self.digest_today = site.program, digest_today
         self.asked: list[Asked] = []
         self._claimed: dict[str, set[str]] = {}
         self._new: dict[str, Counter[str]] = {}  # by scope and digest
@@ -138,7 +134,7 @@ class InterruptMatcher:
 
     def suspend(self, void: list[Question], is_current: Callable[[str], bool]) -> Exception | None:
         """Log this attempt's open questions. Returns an error if an answer could not be used."""
-        changed, decode = self._complaint, self.run.program.reading_codec.decode
+        changed, decode = self._complaint, self._program.reading_codec.decode
         per_scope = Counter(asked.question.scope for asked in self.asked)
         wanted = {asked.question.id for asked in self.asked}
         # An open question lapses with the call that it was about, or that an edit has replaced.

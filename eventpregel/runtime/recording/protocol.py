@@ -5,17 +5,15 @@ it (`ReplayRecorder`), and a Ray worker's forwards to the driver's (`RemoteRecor
 """
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 from eventpregel.core.calls.decision import Call
 from eventpregel.core.events import Outcome
 from eventpregel.core.projection import Task
-from eventpregel.core.values.trees import Tree
+from eventpregel.core.values.trees import Codec, Tree
+from eventpregel.log.writer import Writer
 from eventpregel.runtime.drivers.flows import Flow
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.recording.activity import Activity
-    from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.recording.activity import Activity
 
 
 class RecordedResult(NamedTuple):
@@ -57,9 +55,10 @@ class Answer(NamedTuple):
 
 
 class Recorder(Protocol):
-    run: "Run"
+    writer: Writer
+    codec: Codec
     task: Task
-    activity: "Activity"
+    activity: Activity
     is_replay: bool
 
     def claim(self, call: Call) -> Call:

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING, Final, NoReturn, Self
+from typing import Final, NoReturn, Self
 
 import attrs
 
@@ -16,7 +16,7 @@ from eventpregel.core.errors import LiveCallError, StoredTypeError, UnstorableVa
 from eventpregel.core.events import EffectFinished, EffectStarted, Origin
 from eventpregel.core.ids import uuid_text
 from eventpregel.core.packing import slot
-from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.trees import Tree
 from eventpregel.runtime.control_flow import Abort, Paused
@@ -32,10 +32,8 @@ from eventpregel.runtime.recording.protocol import (
     RecordedResult,
     StartedCall,
 )
-from eventpregel.runtime.recording.subgraph_matcher import SubgraphCalls
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.recording.site import Site
+from eventpregel.runtime.recording.subgraph_matcher import SubgraphMatcher
 
 NAMES: Final = "names"
 """A pseudo-scope for detecting two effects with one name and key. Its counts survive retries."""
@@ -45,19 +43,18 @@ class CallRecorder:
     is_replay = False
     calls: CallMatcher
 
-    def __init__(self, run: "Run", task: Task, attempt: int) -> None:
-        self.run, self.task, self.writer = run, task, run.writer
-        self._place = (run.ns, run.frame.step + 1, task.id, task.node)
+    def __init__(self, site: Site) -> None:
+        self.task, self.writer, self.codec, outer = site.task, site.writer, site.codec, site.outer
+        self._ns, self._place, self._fork = site.ns, site.place, site.fork
         self._digests: dict[str, str] = {}
         self._counts: dict[str, Counter[str]] = {}
         self._cancelled: list[str] = []
         self._asking: set[str] = set()  # the scopes in which a call waits for a person
-        outer = run.parent.recorder if run.parent else None
         self.activity = Activity(outer.activity if outer else None)
         around = outer.calls if isinstance(outer, CallRecorder) else None
-        self.calls = CallMatcher(self.writer.projection, task, self.redigest, around)
-        self.questions = InterruptMatcher(run, task, attempt, self.digest_today)
-        self.subgraphs = SubgraphCalls(run, self.calls, attempt, self.digest_today)
+        self.calls = CallMatcher(self.writer.projection, site.task, self.redigest, around)
+        self.questions = InterruptMatcher(site, self.digest_today)
+        self.subgraphs = SubgraphMatcher(site, self.calls, self.digest_today)
         self._confirmations = Confirmations(self.questions)
 
     def follow(self, earlier: Self, *, same_attempt: bool) -> None:
@@ -70,7 +67,7 @@ class CallRecorder:
         """The digest that a logged value would get now that its classes may have moved or grown."""
         if self.writer.durable:
             with suppress(StoredTypeError, UnstorableValueError):
-                logged = self.run.codec.encode(self.run.codec.decode(logged))
+                logged = self.codec.encode(self.codec.decode(logged))
         return digest(logged)
 
     def redigest(self, record: EffectRecord) -> str:
@@ -130,9 +127,9 @@ class CallRecorder:
         self, call: Call, seen: Evidence, position: Position
     ) -> tuple[StartedCall, CallOutcome | None, Origin]:
         """Log the start of a call that is new to the task, and say if its outcome is known."""
-        fork = self.run.session.fork
+        fork = self._fork
         if fork is not None:
-            seen = fork.add_evidence(call, seen, self.calls, self.redigest, self.run.codec)
+            seen = fork.add_evidence(call, seen, self.calls, self.redigest, self.codec)
         decision = decide(call, seen)
         if isinstance(decision, Serve):
             assert fork is not None
@@ -163,8 +160,8 @@ class CallRecorder:
 
     def _admit(self, call: Call) -> None:
         try:
-            if self.run.session.fork is not None:
-                self.run.session.fork.admit(call)
+            if self._fork is not None:
+                self._fork.admit(call)
         except LiveCallError as refusal:
             self.activity.abort(refusal)
 
@@ -286,7 +283,7 @@ class CallRecorder:
         yield Commit(self.writer)
 
     def check_open(self, too_late: bool = False) -> None:
-        frame = self.writer.projection.frames.get(self.run.ns)
+        frame = self.writer.projection.frames.get(self._ns)
         if too_late or frame is None or frame.tasks.get(self.task.id) is not self.task:
             raise RuntimeError(
                 f"A call outlived its task, {self.task.node!r}, and cannot be logged."
@@ -320,7 +317,7 @@ class CallRecorder:
     def may_cache(self, *, is_first_attempt: bool) -> bool:
         """An answer is for its own thread only, and an experiment's results may be pretended."""
         may_rest_on_answer = not is_first_attempt and (self.task.questions or self.task.children)
-        return not (self.run.session.is_experiment or may_rest_on_answer)
+        return not (self.writer.projection.is_experiment or may_rest_on_answer)
 
     def suspend(self) -> Exception | None:
         """Log the attempt's open questions. Returns an error if an answer could not be used."""

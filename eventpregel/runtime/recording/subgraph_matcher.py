@@ -7,7 +7,7 @@ new call. If that is about to repeat an effect of one that it displaced, `CallMa
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from eventpregel.core.calls.matcher import CallMatcher
 from eventpregel.core.commands import START
@@ -17,11 +17,8 @@ from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.trees import Tree
 from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT
-from eventpregel.runtime.program import UNNAMED
-from eventpregel.runtime.state.writes import warn_or_raise
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.run import Run
+from eventpregel.runtime.program import UNNAMED, Program
+from eventpregel.runtime.recording.site import Site
 
 _FROM_THE_LOG: Final = (
     "This is the logged error of an earlier attempt, from which the node had gone on. To call the"
@@ -29,8 +26,9 @@ _FROM_THE_LOG: Final = (
 )
 
 
-class ChildCall(NamedTuple):
-    run: "Run"
+class SubgraphCall(NamedTuple):
+    program: Program
+    graph: str  # its fingerprint
     scope: str
     given: Tree
     in_order: bool = True
@@ -41,13 +39,13 @@ class ChildCall(NamedTuple):
     """Whether the task built the graph, whose nodes may then read more than its input."""
 
 
-class SubgraphCalls:
-    def __init__(
-        self, run: "Run", calls: CallMatcher, attempt: int, digest_today: Callable[[Tree], str]
-    ) -> None:
-        self.run, self.task, self.writer, self._calls = run, calls.task, run.writer, calls
+class SubgraphMatcher:
+    def __init__(self, site: Site, calls: CallMatcher, digest_today: Callable[[Tree], str]) -> None:
+        self._site, self.task, self.writer, self._calls = site, site.task, site.writer, calls
         self._digest_today = digest_today
-        self._earlier = set(self.task.children) if attempt == 1 and run.writer.durable else set()
+        self._earlier = (
+            set(self.task.children) if site.attempt == 1 and site.writer.durable else set()
+        )
         """The calls made by an earlier run, whose code may have been different."""
         self._displaced: list[str] = []
         self._numbers = map(str, count())
@@ -58,10 +56,10 @@ class SubgraphCalls:
         self._has_unknown_inputs = any(map(self._has_unknown_input, children.values()))
         self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
 
-    def claim(self, new: ChildCall) -> tuple[str, list[str]]:
+    def claim(self, new: SubgraphCall) -> tuple[str, list[str]]:
         """The call's id and, if it is new, the unfinished calls in whose place it comes."""
         with self.writer.lock:
-            may_repeat = self.writer.durable or self.run.program.nodes[self.task.node].retry
+            may_repeat = self.writer.durable or self._site.program.nodes[self.task.node].retry
             if may_repeat and not new.in_order:
                 self._check_distinct(new)
             children, unclaimed = self.task.children, self._calls.unclaimed_subgraphs()
@@ -78,10 +76,10 @@ class SubgraphCalls:
             self._calls.take(new.scope, call)
             return call, displaced
 
-    def _with_input(self, unclaimed: Collection[str], new: ChildCall) -> list[str]:
+    def _with_input(self, unclaimed: Collection[str], new: SubgraphCall) -> list[str]:
         children, edits = self.task.children, self.writer.projection.edits
         first = children[oldest := next(iter(unclaimed))]
-        is_alike = (first.scope, first.graph) == (new.scope, new.run.declaration.graph)
+        is_alike = (first.scope, first.graph) == (new.scope, new.graph)
         if is_alike and same(first.input, new.given):  # The usual case needs no digests.
             equal = [oldest]
         else:
@@ -95,7 +93,7 @@ class SubgraphCalls:
             return [c for c in equal if children[c].values is None or children[c].edits == edits]
         return equal
 
-    def _by_position(self, new: ChildCall) -> str | None:
+    def _by_position(self, new: SubgraphCall) -> str | None:
         """Neither an import nor format 1, after a take-over, knows the input of a call."""
         if not (new.by_position or self._has_unknown_inputs):
             return None
@@ -131,7 +129,7 @@ class SubgraphCalls:
         child = self.task.children.get(call)
         if child is None or child.error is None or is_spoiled or not self._could_catch(child):
             return None
-        error = self.run.codec.decode_error(child.error)
+        error = self._site.codec.decode_error(child.error)
         if isinstance(error, NOT_THE_NODES_FAULT):
             return None
         self._calls.served.add(call)
@@ -141,24 +139,23 @@ class SubgraphCalls:
 
     def _could_catch(self, child: SubgraphRecord) -> bool:
         """Whether the log would show that this call's error had failed the task."""
-        is_hosted = self.run.session.host is not None
-        return not (self._is_node or is_hosted or IMPORTED in self._outline(child))
+        return not (self._is_node or self._site.is_hosted or IMPORTED in self._outline(child))
 
     @property
     def _is_node(self) -> bool:
-        return self.run.program.nodes[self.task.node].is_subgraph
+        return self._site.program.nodes[self.task.node].is_subgraph
 
     def _outline(self, child: SubgraphRecord) -> Mapping[str, Any]:
         return self.writer.projection.graphs[child.graph].outline
 
-    def _of_its_graph(self, calls: Collection[str], new: ChildCall) -> list[str]:
+    def _of_its_graph(self, calls: Collection[str], new: SubgraphCall) -> list[str]:
         """Those made of this very graph, or else of what may be an earlier version of it."""
         children = self.task.children
         fitting = [call for call in calls if self._may_fit(call, new)]
-        return [c for c in fitting if children[c].graph == new.run.declaration.graph] or fitting
+        return [c for c in fitting if children[c].graph == new.graph] or fitting
 
-    def _may_fit(self, call: str, new: ChildCall) -> bool:
-        child, program = self.task.children[call], new.run.program
+    def _may_fit(self, call: str, new: SubgraphCall) -> bool:
+        child, program = self.task.children[call], new.program
         outline = self._outline(child)
         if IMPORTED in outline:  # An import knows neither its name nor which tool called it.
             return child.scope == new.scope or len(self.task.children) == 1
@@ -172,11 +169,11 @@ class SubgraphCalls:
             child.values is None or old <= now or old >= now
         )
 
-    def _shares_a_node(self, child: SubgraphRecord, new: ChildCall) -> bool:
-        nodes = new.run.program.nodes
+    def _shares_a_node(self, child: SubgraphRecord, new: SubgraphCall) -> bool:
+        nodes = new.program.nodes
         return any(node != START and node in nodes for node in self._outline(child)["nodes"])
 
-    def _check_not_renamed(self, others: Sequence[str], new: ChildCall) -> None:
+    def _check_not_renamed(self, others: Sequence[str], new: SubgraphCall) -> None:
         """Changed code, in which a graph may be one that has run already, or may be another."""
         if not (others and new.in_order):
             return
@@ -191,9 +188,8 @@ class SubgraphCalls:
         if (call := next(iter(alike), None)) is None:
             return
         if self._status(call) == "failed":  # To turn to another graph is then a usual cure.
-            warn_or_raise(
-                self.run.program,
-                f"Node {self.task.node!r} now gives {new.run.program.name!r} the input of a like"
+            self._site.program.warn_or_raise(
+                f"Node {self.task.node!r} now gives {new.program.name!r} the input of a like"
                 " subgraph that failed. It counts as another graph, and runs with all its effects.",
                 GraphChangedError,
             )
@@ -201,17 +197,17 @@ class SubgraphCalls:
             outline = self._outline(children[call])
             raise GraphChangedError(
                 f"Node {self.task.node!r} called the subgraph {outline['name']!r} with the nodes"
-                f" {outline['nodes']}. It now gives that input to {new.run.program.name!r} with"
-                f" {list(new.run.program.nodes)}. If that is the same graph, finish this thread"
+                f" {outline['nodes']}. It now gives that input to {new.program.name!r} with"
+                f" {list(new.program.nodes)}. If that is the same graph, finish this thread"
                 " with the old code. To run it anew, with its effects, first call"
                 " update_state(config, {})."
             )
 
-    def _check_distinct(self, new: ChildCall) -> None:
+    def _check_distinct(self, new: SubgraphCall) -> None:
         """Two graphs that the log cannot tell apart could swap places in the next attempt."""
-        sources = (node.source for node in new.run.program.nodes.values())
+        sources = (node.source for node in new.program.nodes.values())
         code = tuple(getattr(source, "__code__", None) for source in sources)
-        inputs = self._side_by_side.setdefault((new.scope, new.run.declaration.graph), {})
+        inputs = self._side_by_side.setdefault((new.scope, new.graph), {})
         others = (given for other in inputs if other != code for given in inputs[other])
         if any(same(given, new.given) for given in others):
             raise InvalidUpdateError(

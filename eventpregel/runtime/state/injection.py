@@ -3,35 +3,75 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeAlias
+
+import attrs
+from typing_extensions import TypeVar
 
 from eventpregel.core.projection import Task
-from eventpregel.runtime.calls.descriptions import Injected
 from eventpregel.runtime.program import NodeCallable
-from eventpregel.runtime.state.scope import (
-    SCOPE_KEY,
-    ExecutionInfo,
-    NodeError,
-    Runtime,
-)
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.scope import SCOPE_KEY, Scope, require_scope
 
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.attempt import Attempt
+ContextT = TypeVar("ContextT", default=Any)
+
+StreamWriter: TypeAlias = Callable[[Any], None]
+
+
+class Injected:
+    """Marks what the engine hands to nodes. As an argument, it is no part of a call's identity."""
+
+
+@attrs.frozen
+class ExecutionInfo:
+    checkpoint_id: str
+    checkpoint_ns: str
+    task_id: str
+    thread_id: str | None = None
+    run_id: str | None = None
+    node_attempt: int = 1
+    node_first_attempt_time: float | None = None
+
+
+def _ignore(*args: Any) -> None:
+    pass
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class Runtime(Generic[ContextT]):
+    """What a node may use besides the state. None of it is logged."""
+
+    context: ContextT = None  # type: ignore[assignment]
+    store: Any = None
+    stream_writer: StreamWriter = _ignore
+    heartbeat: Callable[[], None] = _ignore
+    previous: Any = None
+    execution_info: ExecutionInfo | None = None
+
+
+@attrs.frozen
+class NodeError:
+    """Passed to an error handler: which node gave up, and on what."""
+
+    node: str
+    error: BaseException
 
 
 class _CustomWriter(Injected):
-    def __init__(self, attempt: "Attempt") -> None:
+    def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
 
     def __call__(self, chunk: Any) -> None:
         self._attempt.progress()
-        self._attempt.run.streams.emit("custom", lambda _: chunk)
+        self._attempt.run.emit("custom", lambda _: chunk)
 
 
-def config_for(attempt: "Attempt") -> dict[str, Any]:
+def node_config(attempt: Attempt) -> dict[str, Any]:
+    if attempt.config is not None:
+        return attempt.config
     run, node = attempt.run, attempt.node
     config, ns = run.config.copy(), run.frame.child_ns(attempt.task)
-    config["configurable"] = {**run.configurable, "checkpoint_ns": ns, SCOPE_KEY: attempt.scope}
+    config["configurable"] = {**run.configurable, "checkpoint_ns": ns, SCOPE_KEY: Scope.of(attempt)}
     config["metadata"] = {
         **run.metadata,
         "langgraph_step": attempt.step,
@@ -42,10 +82,17 @@ def config_for(attempt: "Attempt") -> dict[str, Any]:
     }
     if node.tags:
         config["tags"] = [*config.get("tags", ()), *node.tags]
+    attempt.config = config
     return config
 
 
-def runtime_for(attempt: "Attempt") -> Runtime[Any]:
+def node_runtime(attempt: Attempt) -> Runtime[Any]:
+    runtime: Runtime[Any] = attempt.runtime or _new_runtime(attempt)
+    attempt.runtime = runtime
+    return runtime
+
+
+def _new_runtime(attempt: Attempt) -> Runtime[Any]:
     run = attempt.run
     thread_id, run_id = run.configurable.get("thread_id"), run.config.get("run_id")
     info = ExecutionInfo(
@@ -68,7 +115,7 @@ def runtime_for(attempt: "Attempt") -> Runtime[Any]:
 
 
 def bind(
-    attempt: "Attempt", action: NodeCallable, function: Callable[..., Any], given: Any
+    attempt: Attempt, action: NodeCallable, function: Callable[..., Any], given: Any
 ) -> Callable[[], Any]:
     if not action.wants:
         return partial(function, given)
@@ -80,17 +127,17 @@ def bind(
     return partial(function, given, **extra)
 
 
-def _injected(attempt: "Attempt", what: str) -> Any:
+def _injected(attempt: Attempt, what: str) -> Any:
     match what:
         case "config":
-            return attempt.config
+            return node_config(attempt)
         case "runtime":
-            return attempt.runtime
+            return node_runtime(attempt)
         case "writer":
-            return attempt.runtime.stream_writer
+            return node_runtime(attempt).stream_writer
         case "error" if attempt.failure is not None:
             return NodeError(attempt.node.name, attempt.failure)
-    return getattr(attempt.runtime, what, None)
+    return getattr(node_runtime(attempt), what, None)
 
 
 def _has_default(function: Callable[..., Any], name: str) -> bool:
@@ -107,3 +154,23 @@ def trigger_names(task: Task) -> tuple[str, ...]:
         if name not in names:
             names += (name,)
     return names
+
+
+def get_config() -> dict[str, Any]:
+    """The config of the running node."""
+    return node_config(require_scope("get_config()").attempt)
+
+
+def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
+    """The running node's `Runtime`. `context_schema` only serves type checkers."""
+    return node_runtime(require_scope("get_runtime()").attempt)
+
+
+def get_stream_writer() -> StreamWriter:
+    """A function that sends its argument to `stream_mode="custom"`."""
+    return get_runtime().stream_writer
+
+
+def get_store() -> Any:
+    """The store that the graph was compiled with."""
+    return get_runtime().store

@@ -8,9 +8,9 @@ import attrs
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.records import thread_name
 from eventpregel.runtime import bridge
-from eventpregel.runtime.program import Executor, InputSpec
+from eventpregel.runtime.hooks import Config, Executor
+from eventpregel.runtime.program import InputSpec
 from eventpregel.runtime.recording.forks import WhatIf
-from eventpregel.runtime.state.scope import Config, Scope
 
 Durability: TypeAlias = Literal["sync", "async", "exit"]
 
@@ -59,7 +59,6 @@ class Options:
     config: dict[str, Any]
     output: InputSpec
     checkpointer: EventLog | bool | None = None
-    parent: Scope | None = None
     context: Any = None
     store: Any = None
     cache: Any = None

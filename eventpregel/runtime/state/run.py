@@ -1,14 +1,20 @@
-"""A run: one call of one graph in one namespace, and all that its tasks share."""
+"""A run: one call of one graph in one namespace, and all that its tasks share.
 
+This is state alone. What a run does is in `execution`.
+"""
+
+import enum
+import time
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import attrs
 
 from eventpregel.core.barrier import Barrier, Rejected
 from eventpregel.core.events import (
     GraphDeclared,
-    VersionsBumped,
     WritesRejected,
 )
 from eventpregel.core.ids import new_seed
@@ -16,19 +22,47 @@ from eventpregel.core.projection import Frame, Task
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
-from eventpregel.runtime.drivers.flows import Commit, Flow
+from eventpregel.runtime.drivers.flows import Commit, Flow, Join
 from eventpregel.runtime.drivers.scheduler import Scheduler, Slots
-from eventpregel.runtime.program import Executor, Program
+from eventpregel.runtime.hooks import Executor, Observer
+from eventpregel.runtime.program import Program
 from eventpregel.runtime.recording.forks import Fork
-from eventpregel.runtime.recording.protocol import Recorder
+from eventpregel.runtime.recording.protocol import Position, Recorder
 from eventpregel.runtime.recording.recorder import CallRecorder
+from eventpregel.runtime.recording.site import Site
 from eventpregel.runtime.state.inputs import Reader
 from eventpregel.runtime.state.options import Durability, Options
-from eventpregel.runtime.state.scope import Observer, Scope
-from eventpregel.runtime.state.streams import Streams
+from eventpregel.runtime.state.streams import Listener, Streams
 from eventpregel.runtime.state.untracked import UntrackedValues
 
 PREVIOUS = "__previous__"
+
+
+class Phase(enum.Enum):
+    OPENING = enum.auto()
+    DONE_ALREADY = enum.auto()  # The thread had nothing to do, so the run logs nothing.
+    RUNNING = enum.auto()
+    FAILING = enum.auto()  # A task has failed, so no other starts or tries again.
+    CANCELLED = enum.auto()  # Likewise, and its subgraphs stop too.
+
+
+class Caller(NamedTuple):
+    """What a subgraph's run needs of the code that called it."""
+
+    run: "Run"
+    task: Task
+    path: str  # of the calling scope
+    position: Position
+    own_recorder: Recorder  # of the calling attempt
+    recorder: Recorder  # where the calling scope's effects go: the same, unless that is hosted
+    progress: Callable[[], None]
+
+
+class Host(NamedTuple):
+    """Where a subgraph that keeps no log records its effects: with the task that called it."""
+
+    recorder: Recorder
+    path: str
 
 
 @attrs.frozen
@@ -38,9 +72,9 @@ class Session:
     writer: Writer
     durability: Durability = "sync"
     fork: Fork | None = None
-    host: Scope | None = None  # of a subgraph that keeps no log: the task that called it
-    recorder: "Callable[[Run, Task, int], Recorder]" = CallRecorder
-    subgraphs: "Callable[[Run, Scope, Any], Flow[Any]] | None" = None  # in place of running them
+    host: Host | None = None
+    recorder: Callable[[Site], Recorder] = CallRecorder
+    subgraphs: "Callable[[Run, Caller, Any], Flow[Any]] | None" = None  # in place of running them
     is_experiment: bool = False  # a replay, or a run of a fork that is not live
 
 
@@ -53,35 +87,28 @@ class Run:
     codec: Codec
     frame: Frame
     reader: Reader
+    streams: Streams
 
     def __init__(
-        self, program: Program, options: Options, scheduler: Scheduler, parent: Scope | None = None
+        self, program: Program, options: Options, scheduler: Scheduler, caller: Caller | None = None
     ) -> None:
-        self.program, self.options, self.scheduler, self.parent = (
-            program,
-            options,
-            scheduler,
-            parent,
-        )
+        self.program, self.options = program, options
+        self.scheduler, self.caller = scheduler, caller
         self.config, self.configurable = options.config, options.configurable
         self.context, self.store, self.cache = options.context, options.store, options.cache
         self.max_concurrency = options.max_concurrency
         self.executor: Executor | None = options.executor
         self.ns = ""
         self.untracked, self.slots = UntrackedValues(), Slots(scheduler.threads)
-        self.streams = Streams(self)
+        self.streams = Streams(caller.run.streams if caller else None)
         self.observer: Observer | None = None
-        self.has_begun = self.is_new_turn = self.is_failing = self.was_cancelled = False
-        self.is_needless = False  # its thread was done already, so it logs nothing
+        self.phase = Phase.OPENING
+        self.is_new_turn = False
+        # A future for each wait before a retry, in this run and those around and inside it.
+        self._sleepers: set[Future[None]] = caller.run._sleepers if caller else set()
 
     def attach(self, session: Session, ns: str = "") -> None:
         self.session, self.writer, self.ns = session, session.writer, ns
-        if session.is_experiment:
-            from eventpregel.runtime.calls.isolation import (
-                isolate_experiments,  # `ssl` is slow to load.
-            )
-
-            isolate_experiments()
         program = self.program
         self.barrier = program.barrier if self.writer.durable else program.volatile_barrier
         self.codec = self.barrier.codec
@@ -121,12 +148,36 @@ class Run:
         """What an entrypoint saved the last time."""
         return self.codec.decode(self.frame.values.get(PREVIOUS))
 
+    def stop(self, phase: Phase) -> None:
+        self.phase = phase
+        for sleeper in list(self._sleepers):
+            with suppress(InvalidStateError):  # Another run has woken it.
+                sleeper.set_result(None)
+
     def is_stopping(self) -> bool:
-        return self.is_failing or self.is_cancelled()
+        return self.phase is Phase.FAILING or self.is_cancelled()
 
     def is_cancelled(self) -> bool:
-        parent = self.parent
-        return self.was_cancelled or (parent is not None and parent.attempt.run.is_cancelled())
+        caller = self.caller
+        return self.phase is Phase.CANCELLED or (caller is not None and caller.run.is_cancelled())
+
+    def sleep(self, seconds: float) -> Flow[bool]:
+        """Wait before a retry. False, and at once, if the run is stopping."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self._sleepers.add(woken := Future[None]())
+            try:
+                if self.is_stopping() or (left := deadline - time.monotonic()) <= 0:
+                    return not self.is_stopping()
+                yield Join(woken, left)
+            finally:
+                self._sleepers.discard(woken)
+
+    def emit(self, mode: str, make: Callable[[Listener], Any]) -> None:
+        """Send each listener of `mode` a chunk of its own."""
+        for listener in self.streams.listeners:
+            if mode in listener.modes:
+                listener.push(self.ns, mode, make(listener))
 
     def flush(self) -> Flow[None]:
         """Flush what has been appended, as far as the run's durability asks."""
@@ -140,15 +191,6 @@ class Run:
         writer = self.writer
         if isinstance(writer, LogWriter) and (ticket := writer.flush()) is not None:
             writer.repository.committer.start(ticket)
-
-    def bump(self, event: VersionsBumped) -> None:
-        """Log a barrier."""
-        self.writer.append(event)
-        if templates := self.reader.templates:
-            if event.source == "loop":
-                self.reader.refresh(event.channels)
-            else:
-                templates.clear()
 
     def encode_error(self, error: BaseException) -> Tree:
         return self.writer.scrub(self.codec.encode_error(error))

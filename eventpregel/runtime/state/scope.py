@@ -1,84 +1,21 @@
 """Where running code is: which task, and which effect within it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, Final, Generic, NoReturn, Protocol, TypeAlias
-
-import attrs
-from typing_extensions import TypeVar
+from typing import Final, NoReturn
 
 from eventpregel.core.values.trees import Codec
-from eventpregel.runtime.drivers.flows import Request, current_task
+from eventpregel.runtime.drivers.flows import current_task
+from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.recording.protocol import Position, Recorder, StartedCall
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.recording.store_writes import Writes
-    from eventpregel.runtime.state.attempt import Attempt
-
-ContextT = TypeVar("ContextT", default=Any)
-
-Config: TypeAlias = Mapping[str, Any]
-StreamWriter: TypeAlias = Callable[[Any], None]
+from eventpregel.runtime.recording.store_writes import Writes
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.run import Caller
 
 SCOPE_KEY: Final = "__eventpregel_scope"
 """In a node's `configurable`, so that passing the config on also works across daemon threads."""
-
-
-@attrs.frozen
-class ExecutionInfo:
-    checkpoint_id: str
-    checkpoint_ns: str
-    task_id: str
-    thread_id: str | None = None
-    run_id: str | None = None
-    node_attempt: int = 1
-    node_first_attempt_time: float | None = None
-
-
-def _ignore(*args: Any) -> None:
-    pass
-
-
-@attrs.frozen(kw_only=True, slots=False)
-class Runtime(Generic[ContextT]):
-    """What a node may use besides the state. None of it is logged."""
-
-    context: ContextT = None  # type: ignore[assignment]
-    store: Any = None
-    stream_writer: StreamWriter = _ignore
-    heartbeat: Callable[[], None] = _ignore
-    previous: Any = None
-    execution_info: ExecutionInfo | None = None
-
-
-@attrs.frozen
-class NodeError:
-    """Passed to an error handler: which node gave up, and on what."""
-
-    node: str
-    error: BaseException
-
-
-class Observer(Protocol):
-    """Follows one run on behalf of another library. A hook may ask the run to wait for it."""
-
-    awaits: bool
-    """Whether its requests need the run's event loop, if there is one."""
-    reads_output: bool
-    """Whether `close` looks at the run's output."""
-
-    def open(self) -> Request | None: ...
-
-    def enter(self, attempt: "Attempt") -> Request | None:
-        """An attempt is about to call user code, in the context in which it will."""
-
-    def leave(
-        self, attempt: "Attempt", result: Any, error: BaseException | None
-    ) -> Request | None: ...
-
-    def close(self, output: Any, error: BaseException | None) -> Request | None: ...
 
 
 class Scope:
@@ -97,7 +34,7 @@ class Scope:
 
     def __init__(
         self,
-        attempt: "Attempt",
+        attempt: Attempt,
         recorder: Recorder | None = None,
         path: str = "",
         idempotency_key: str | None = None,
@@ -109,6 +46,19 @@ class Scope:
         self.spawned = 0  # @task calls that have not ended
         self.thread = get_ident()
         self.written: Writes | None = None  # to the store
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> "Scope":
+        """The node's own. To keep it would make a cycle, and work for the garbage collector."""
+        host = attempt.run.session.host
+        return cls(attempt, host.recorder if host else None, attempt.path)
+
+    def as_caller(self, position: Position | None = None) -> Caller:
+        """For the run of a subgraph that this scope's code calls."""
+        attempt, where = self.attempt, (self.path, position or self.position())
+        return Caller(
+            attempt.run, attempt.task, *where, attempt.recorder, self.recorder, attempt.progress
+        )
 
     def within(self, started: StartedCall) -> "Scope":
         """The scope of a call that this one makes."""
@@ -144,7 +94,7 @@ class Scope:
 
     @property
     def codec(self) -> Codec:
-        return self.recorder.run.codec
+        return self.recorder.codec
 
     @property
     def is_isolated(self) -> bool:
@@ -188,23 +138,3 @@ def enclosing(config: Config | None) -> Scope | None:
     configurable = config.get("configurable") if isinstance(config, Mapping) else None
     scope = CURRENT.get() or (configurable or {}).get(SCOPE_KEY)
     return scope if isinstance(scope, Scope) and not scope.is_on_its_own else None
-
-
-def get_config() -> dict[str, Any]:
-    """The config of the running node."""
-    return require_scope("get_config()").attempt.config
-
-
-def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
-    """The running node's `Runtime`. `context_schema` only serves type checkers."""
-    return require_scope("get_runtime()").attempt.runtime
-
-
-def get_stream_writer() -> StreamWriter:
-    """A function that sends its argument to `stream_mode="custom"`."""
-    return get_runtime().stream_writer
-
-
-def get_store() -> Any:
-    """The store that the graph was compiled with."""
-    return get_runtime().store

@@ -1,15 +1,11 @@
 """From what user code returns to the writes and routes that are logged."""
 
-import inspect
-import os
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from eventpregel.core.channels import LastValue
 from eventpregel.core.commands import END, MISSING, START, Command, Overwrite, Send
 from eventpregel.core.errors import (
-    GraphWarning,
     InvalidUpdateError,
     UnstorableValueError,
     did_you_mean,
@@ -19,7 +15,6 @@ from eventpregel.core.ids import minter
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.runtime.program import Items, Node, Program
 
-PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _MAY_OVERWRITE = frozenset({dict, Overwrite})
 
 
@@ -29,18 +24,6 @@ def encode(codec: Codec, value: Any, key: str, node: str | None) -> Tree:
     except UnstorableValueError as error:
         error.key, error.node = key, node or None
         raise
-
-
-def warn_or_raise(
-    program: Program, message: str, error: type[Exception] = InvalidUpdateError
-) -> None:
-    """Warn of a likely mistake, or raise if the graph is strict."""
-    if program.strict:
-        raise error(message)
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, GraphWarning, stacklevel=level)
 
 
 class Output:
@@ -131,7 +114,7 @@ class Output:
             if key not in keys:
                 if not quietly and key not in program.ignored_keys:
                     problem = f"{self.who} wrote {key!r}, which is not a key that it can write."
-                    warn_or_raise(program, f"{problem} {did_you_mean(key, keys)}")
+                    program.warn_or_raise(f"{problem} {did_you_mean(key, keys)}")
             elif key in topology.untracked:
                 self.untracked.append((key, value))
             else:

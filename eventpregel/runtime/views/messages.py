@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from eventpregel.core.commands import Overwrite
-
-if TYPE_CHECKING:
-    from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.attempt import Attempt
+from eventpregel.runtime.state.injection import node_config
 
 _HIDDEN: Final = "langsmith:hidden"
 
@@ -31,7 +30,7 @@ def _messages_in(value: Any, *, dicts: bool) -> Iterator[Any]:
             yield item
 
 
-def _given_ids(attempt: "Attempt") -> set[Any]:
+def _given_ids(attempt: Attempt) -> set[Any]:
     """The ids of the messages that were there before the task ran."""
     run, task = attempt.run, attempt.task
     keys = {*attempt.node.reads.keys, *(key for key, _ in task.writes or ())}
@@ -43,7 +42,7 @@ def _given_ids(attempt: "Attempt") -> set[Any]:
     return {each for each in ids if isinstance(each, str)}
 
 
-def show(attempt: "Attempt", message: Any, metadata: Mapping[str, Any], *, once: bool) -> None:
+def show(attempt: Attempt, message: Any, metadata: Mapping[str, Any], *, once: bool) -> None:
     """Send listeners a message or a piece of one. With `once`, not to those who have had any."""
     run, key = attempt.run, field(message, "id")
     codec = run.program.volatile_barrier.codec
@@ -55,7 +54,7 @@ def show(attempt: "Attempt", message: Any, metadata: Mapping[str, Any], *, once:
             listener.push(run.ns, "messages", (copy, dict(metadata)))
 
 
-def stream_written(attempt: "Attempt") -> None:
+def stream_written(attempt: Attempt) -> None:
     """Show the new messages of a finished task, read from its writes so that the ids are final."""
     run, task = attempt.run, attempt.task
     if _HIDDEN in attempt.node.tags:
@@ -70,4 +69,4 @@ def stream_written(attempt: "Attempt") -> None:
     given = _given_ids(attempt) if written else ()
     for message in written:
         if field(message, "id") not in given:
-            show(attempt, message, attempt.config["metadata"], once=True)
+            show(attempt, message, node_config(attempt)["metadata"], once=True)
