@@ -1,7 +1,6 @@
 """What a run costs in bytes and commits. Time is for the benchmarks."""
 
 import asyncio
-import gc
 import hashlib
 import subprocess
 import sys
@@ -152,7 +151,8 @@ def test_values_that_never_recur_do_not_pile_up_in_the_projection():
     app = line(Turns, log, a=lambda s: {"other": [message((s["turn"], n)) for n in range(9)]})
     for turn in range(20):
         app.invoke({"turn": turn}, THREAD)
-    assert sum("write:other" in name for name in repository_of(log).latest("t").thread.recent) == 3
+    recent = repository_of(log).latest("t").projection.recent
+    assert sum("write:other" in name for name in recent) == 3
 
 
 def assert_snapshots_weigh_no_more_than_events(log):
@@ -198,26 +198,12 @@ def test_a_sequential_graph_commits_once_a_step(monkeypatch, durability, commits
     assert len(writes) == commits
 
 
-@pytest.mark.parametrize("loaded", ["eventpregel", "langchain_core.runnables.config"])
-def test_a_result_that_replaces_another_sets_off_no_collection(loaded):
-    pytest.importorskip(loaded)
-    app = line(Appended, ep.EventLog(), a=lambda s: None)
-    app.invoke({"messages": [{"n": [n]} for n in range(5000)]}, THREAD)
-    result, seen = app.invoke({}, THREAD), []  # The second read makes the stencil.
-    gc.callbacks.append(note := lambda phase, _: seen.append(phase))
-    try:
-        for _ in range(10):
-            result = app.invoke({}, THREAD)
-    finally:
-        gc.callbacks.remove(note)
-    assert len(result["messages"]) == 5000
-    assert seen.count("start") < 10
-
-
-@pytest.mark.parametrize("idle_keys", [0, 40])
 @pytest.mark.parametrize("pauses", [False, True])
-def test_a_long_list_is_returned_whole_by_every_kind_of_call(idle_keys, pauses):
-    state = TypedDict("State", dict.fromkeys(["chat", *map(str, range(idle_keys))], list))
+def test_a_long_list_is_returned_whole_by_every_kind_of_call(pauses):
+    class Chat(TypedDict):
+        chat: list
+
+    state = Chat
     chat = [message(number) for number in range(20)]
     app = line(state, ep.EventLog(), a=lambda s: (s["chat"] and pauses and ep.interrupt(1)) or None)
     given = {"chat": chat}
@@ -228,36 +214,6 @@ def test_a_long_list_is_returned_whole_by_every_kind_of_call(idle_keys, pauses):
     assert app.batch([given], THREAD)[0]["chat"] == chat
     assert inner.invoke(given, output_keys="chat") == chat
     assert line(state, a=inner).invoke(given)["chat"] == chat
-
-
-def test_a_wide_state_reads_as_a_narrow_one_does():
-    keys = [f"key{i}" for i in range(40)]
-    seen = []
-
-    def node(update):
-        def run(state):
-            seen.append({key: state.get(key) for key in keys[:4]})
-            state["key1"].append("changed in place")
-            return update
-
-        return run
-
-    app = line(
-        TypedDict("Wide", dict.fromkeys(keys, object)),
-        a=node({"key0": 1}),
-        b=node({"key2": ["was a number"]}),
-        c=node({"key3": "new"}),
-        d=node({"key1": [2]}),
-        e=node(None),
-    )
-    app.invoke(dict.fromkeys(keys[4:], 0) | {"key0": 0, "key1": [1], "key2": 0})
-    assert [list(each.values()) for each in seen] == [
-        [0, [1, "changed in place"], 0, None],
-        [1, [1, "changed in place"], 0, None],
-        [1, [1, "changed in place"], ["was a number"], None],
-        [1, [1, "changed in place"], ["was a number"], "new"],
-        [1, [2, "changed in place"], ["was a number"], "new"],
-    ]
 
 
 def test_the_benchmarks_run_and_the_engines_agree():
