@@ -8,10 +8,9 @@ from eventpregel.audit import summaries
 from eventpregel.audit.text import moment, path
 from eventpregel.core.events import Branched, RunEnded
 from eventpregel.core.projection import Frame, Projection
-from eventpregel.log.chain import source_of
 from eventpregel.log.eventlog import EventLog, project, repository_of
 from eventpregel.log.plain import brief, plain, printable
-from eventpregel.log.records import parse, thread_name
+from eventpregel.log.records import parse, source_of, thread_name
 from eventpregel.log.repository import ThreadRepository
 
 Standing: TypeAlias = Literal["done", "paused", "failed", "cancelled", "running", "crashed"]
@@ -70,7 +69,7 @@ def status(log: EventLog, thread: object) -> ThreadStatus:
         now = project(repository, name)
         standing = _standing(repository, now)
         # A run that ended between the two looks has let go of its lock, and has not crashed.
-        if standing != "crashed" or repository.locate(name)[5] == now.hash:
+        if standing != "crashed" or repository.locate(name).hash == now.hash:
             break
     waiting = [
         OpenQuestion(asked.id, frame.ns, task.node, plain(asked.value), brief(asked.value, 400))
@@ -78,7 +77,7 @@ def status(log: EventLog, thread: object) -> ThreadStatus:
     ]
     error = _last_error(repository, now) if standing == "failed" else None
     first = repository.locate(name, 0)
-    source = source_of(first)[:2] if first[2] == Branched.kind else None
+    source = source_of(first)[:2] if first.kind == Branched.kind else None
     about = _next(now.root), waiting, error, source, now.is_experiment
     return ThreadStatus(name, standing, now.offset, now.at, *about)
 
@@ -101,7 +100,7 @@ def _next(frame: Frame) -> list[str]:
 def _last_error(repository: ThreadRepository, now: Projection) -> str | None:
     for segment in repository.lineage(now.thread, now.offset):
         for row in repository.database.read(*segment, kind=RunEnded.kind, reverse=True):
-            body = parse(row, repository.locate(row[0], row[1] - 1)[5], row[1])
+            body = parse(row, repository.locate(row[0], row[1] - 1).hash, row.offset)
             if isinstance(body, RunEnded) and not body.ns:
                 return summaries.error(body.error, 400) if body.error else None
     return None

@@ -39,8 +39,8 @@ class Entry(NamedTuple):
         fields = self.fields
         if not full and type(self.body) is ev.VersionsBumped:
             fields = {name: v for name, v in fields.items() if name not in ("values", "saved")}
-        thread, offset, kind, at, _, hashed = self.row
-        event = Event(thread, offset, kind, at, hashed, fields, _PLAIN)
+        row = self.row
+        event = Event(row.thread, row.offset, row.kind, row.at, row.hash, fields, _PLAIN)
         return {name: getattr(event, name) for name in _ENVELOPE} | event.fields
 
 
@@ -59,8 +59,8 @@ class Filter:
             (not self.kinds or body.kind in self.kinds)
             and (not self.nodes or any(name in self.nodes for name in _nodes(body)))
             and (not self.actors or actor_of(body) in self.actors)
-            and (self.since is None or datetime.fromisoformat(row[3]) >= self.since)
-            and (self.until is None or datetime.fromisoformat(row[3]) <= self.until)
+            and (self.since is None or datetime.fromisoformat(row.at) >= self.since)
+            and (self.until is None or datetime.fromisoformat(row.at) <= self.until)
         )
 
 
@@ -86,16 +86,16 @@ class Timeline:
 
     def read(self, progress: Progress | None = None) -> Iterator[Entry]:
         head = self.repository.database.head(self.thread)
-        if head is None or self.next > head[1] or self.is_finished:
+        if head is None or self.next > head.offset or self.is_finished:
             return
-        last = head[1] if self.stop is None else min(self.stop, head[1])
+        last = head.offset if self.stop is None else min(self.stop, head.offset)
         for row, body, after in self.repository.scan(self.thread, self.next, last):
-            self.next = row[1] + 1
+            self.next = row.offset + 1
             if self.filter.accepts(row, body):
                 yield Entry(row, body, resolve(body, after))
             if progress:
                 progress(1)
-            if row[1] == last:
+            if row.offset == last:
                 self.repository.remember(
                     CachedProjection(after)
                 )  # So the next read folds only what is new.

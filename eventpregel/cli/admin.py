@@ -157,7 +157,9 @@ def import_(db: str, file: str, force: bool, as_json: bool) -> None:
         threads, name = logs.load(log, file, force=force), repository_of(log).database.name
         is_unfinished = status(log, threads[-1]).status == "crashed"
         forked = fork_points(repository_of(log).database)
-        stretches = [each for each in threads[:-1] if repository_of(log).locate(each)[5] in forked]
+        stretches = [
+            each for each in threads[:-1] if repository_of(log).locate(each).hash in forked
+        ]
     if as_json:
         say_json({"threads": threads})
     else:
@@ -195,7 +197,7 @@ def delete(
     The log keeps a record of when it was erased, by whom and why, with none of its content.
     """
     with logs.writing(db) as log:
-        events = counted(repository_of(log).locate(thread)[1] + 1, "event")
+        events = counted(repository_of(log).locate(thread).offset + 1, "event")
         if not yes and sys.stdin.isatty():
             also = " and all its forks" if forks else ""
             click.confirm(f"Erase thread {thread!r} ({events}){also}?", abort=True, err=True)

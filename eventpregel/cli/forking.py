@@ -79,7 +79,7 @@ def fork(
     metadata = {} if actor is None else {"actor": actor}
     with logs.writing(db) as log:
         # Checked first, since a fork that has been made cannot be taken back without a trace.
-        at = repository_of(log).locate(thread, at)[1]
+        at = repository_of(log).locate(thread, at).offset
         if results:
             effect = effect or getattr(next(log.events(thread, start=at)), "call", None)
             open_effect(project(repository_of(log), thread, at), effect)

@@ -57,14 +57,14 @@ class EventPrinter:
         self._heading: tuple[str, str] | None = None
 
     def print(self, entry: Entry) -> None:
-        thread, offset, kind, at = entry.row[:4]
+        row = entry.row
         if self._terse and is_bookkeeping(entry.body):
             return
         role, actor, where = _role(entry.body), actor_of(entry.body), entry.where
-        parts: list[Span] = [(f"{offset:>{self._digits}}  ", "faint")]
+        parts: list[Span] = [(f"{row.offset:>{self._digits}}  ", "faint")]
         if not self._terse:
-            self._head(thread, at[:10])
-            parts += [(f"{at[11:19]}  ", "faint"), (f"{kind:<{_KIND}}  ", role)]
+            self._head(row.thread, row.at[:10])
+            parts += [(f"{row.at[11:19]}  ", "faint"), (f"{row.kind:<{_KIND}}  ", role)]
         if where:
             parts.append((f"{where}: ", "faint" if role == "faint" else "strong"))
         said: Span = entry.summary(self._value), role if self._terse or role == "faint" else "plain"

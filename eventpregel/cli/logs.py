@@ -48,7 +48,10 @@ def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[s
             yield log, [exported]
     else:
         with reading(location) as log:
-            yield log, log.threads() if thread is None else [repository_of(log).locate(thread)[0]]
+            yield (
+                log,
+                log.threads() if thread is None else [repository_of(log).locate(thread).thread],
+            )
 
 
 def load(log: EventLog, export: str, *, force: bool = False) -> list[str]:
@@ -78,7 +81,7 @@ def writing(location: str, *, create: bool = False) -> EventLog:
 def count_events(log: EventLog, thread: str | None = None) -> int:
     database = repository_of(log).database
     heads = map(database.head, database.threads() if thread is None else [thread])
-    return sum(head[1] + 1 for head in heads if head)
+    return sum(head.offset + 1 for head in heads if head)
 
 
 def check_target(target: str, *sources: str) -> None:

@@ -90,7 +90,7 @@ def threads(db: str, wanted: Sequence[str], experiments: bool, as_json: bool) ->
                     if not wanted or (found.status in wanted and is_counted):
                         head = database.head(name) if forked else None
                         is_idle = found.status not in ("done", "running")
-                        yield _Listed(found, forked.get(head[5]) if head and is_idle else None)
+                        yield _Listed(found, forked.get(head.hash) if head and is_idle else None)
 
             if as_json:
                 terminal.say_json_array(map(_Listed.to_json, statuses()))
@@ -196,7 +196,7 @@ def _all_threads(repository: ThreadRepository) -> Iterator[str]:
 def _polls(timeline: Timeline) -> Iterator[None]:
     database, thread = timeline.repository.database, timeline.thread
     if database.head(thread) is None:
-        note(f"Waiting for thread {thread!r} to begin. BatchCopier Ctrl-C to stop.")
+        note(f"Waiting for thread {thread!r} to begin. Press Ctrl-C to stop.")
     while (first := timeline.repository.row(thread, 0)) is None:
         time.sleep(POLL_SECONDS)
     while timeline.repository.row(thread, 0) == first:

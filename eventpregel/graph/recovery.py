@@ -8,9 +8,10 @@ from typing import Any, Literal
 import attrs
 
 from eventpregel.core.errors import EventPregelError, GraphChangedError, ThreadBusyError
-from eventpregel.core.events import RunEnded, RunStarted
+from eventpregel.core.events import RunStarted
 from eventpregel.core.projection import Projection
 from eventpregel.log.admin.deletions import fork_points
+from eventpregel.log.records import ends_root_run
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS
 from eventpregel.runtime.execution.lifecycle import Result, launch
@@ -68,9 +69,7 @@ def unended(repository: ThreadRepository) -> Iterator[str]:
     database = repository.database
     for name in database.threads():
         head = database.head(name)
-        if head is None or (head[2] == RunEnded.kind and '"ns":""' in str(head[4])[:9]):
-            continue
-        if not database.is_locked(name):
+        if head is not None and not ends_root_run(head) and not database.is_locked(name):
             yield name
 
 

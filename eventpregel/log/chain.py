@@ -5,10 +5,8 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
-import orjson
-
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.log.database import Row
+from eventpregel.log.database import Row, as_row
 
 GENESIS = ""
 """What stands for the previous hash at offset 0."""
@@ -24,6 +22,12 @@ def link(previous: str, thread: str, offset: int, kind: str, at: str, payload: b
     return outer.hexdigest()
 
 
+def new_row(previous: str, thread: str, offset: int, kind: str, at: str, payload: bytes) -> Row:
+    """The row of a new event, chained to the event whose hash is `previous`."""
+    hashed = link(previous, thread, offset, kind, at, payload)
+    return as_row((thread, offset, kind, at, payload.decode(), hashed))
+
+
 @lru_cache(maxsize=1)
 def _second(seconds: str) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(int(seconds)))
@@ -36,7 +40,7 @@ def now() -> str:
 
 def check(row: Row, previous: str, expected_offset: int) -> bytes:
     """The row's payload, if the row is the one that follows the event hashed `previous`."""
-    thread, offset, kind, at, text, stored = row
+    thread, offset, kind, at, text, stored = row[:]  # A plain tuple is quicker to unpack.
     if offset != expected_offset:
         raise damaged(thread, expected_offset, "is missing")
     payload = text.encode() if type(text) is str else b""
@@ -51,18 +55,6 @@ class Source(NamedTuple):
     thread: str
     offset: int
     hash: str
-
-
-def source_of(row: Row) -> Source:
-    """Where a `branched` event points."""
-    try:
-        payload = orjson.loads(row[4])
-        source = Source(payload["source"], payload["source_offset"], payload["source_hash"])
-        if tuple(map(type, source)) == (str, int, str) and 0 <= source.offset < 2**63:
-            return source
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise damaged(row[0], row[1], "does not say where it branches from")
 
 
 def damaged(thread: str, offset: int, fault: str) -> CorruptLogError:

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
-from typing import Any, NamedTuple
-
-import orjson
+from typing import NamedTuple
 
 from eventpregel.core.errors import UnknownOffsetError
 from eventpregel.core.events import Body, Branched, RunEnded, StepPlanned, VersionsBumped
 from eventpregel.core.projection import Declaration, Frame, Projection, Question, Task
-from eventpregel.log.chain import damaged
 from eventpregel.log.database import Row
+from eventpregel.log.records import peek
 from eventpregel.log.repository import Segment, ThreadRepository
 
 _NOT_CHECKPOINTS = ("command", "partial")
@@ -39,25 +37,17 @@ def checkpoint_id(reader: str, thread: str, offset: int) -> str:
     return f"{offset:012d}" if thread == reader else f"{offset:012d}@{thread}"
 
 
-def _payload(row: Row) -> dict[str, Any]:
-    """For finding events only: those that are then folded are checked against their hashes."""
-    try:
-        return dict(orjson.loads(row[4]))
-    except (ValueError, TypeError):
-        raise damaged(row[0], row[1], "is not JSON") from None
-
-
 def _is_checkpoint(row: Row, ns: str) -> bool:
-    if row[2] != VersionsBumped.kind:
+    if row.kind != VersionsBumped.kind:
         return False
-    fields = _payload(row)
+    fields = peek(row)
     return fields.get("ns") == ns and fields.get("source") not in _NOT_CHECKPOINTS
 
 
 def ancestry(repository: ThreadRepository, thread: str) -> Iterator[Segment]:
     """The whole of a thread, then as much of each ancestor as came before the fork."""
     head = repository.database.head(thread)
-    stop = head[1] if head else -1
+    stop = head.offset if head else -1
     while stop >= 0:
         yield Segment(thread, 0, stop)
         source = next(islice(repository.lineage(thread, 0), 1, None), None)
@@ -76,7 +66,7 @@ def places(
         stop, before = before.offset - 1 if before else horizon, None
         for row in repository.database.read(name, 0, stop, reverse=True):
             if _is_checkpoint(row, ns):
-                yield CheckpointRef(name, row[1], horizon)
+                yield CheckpointRef(name, row.offset, horizon)
 
 
 def newest(repository: ThreadRepository, thread: str, ns: str) -> CheckpointRef:
@@ -95,7 +85,7 @@ def find(repository: ThreadRepository, thread: str, ns: str, wanted: object) -> 
             if name == (owner or thread) and int(digits) <= horizon:
                 row = repository.row(name, int(digits))
                 if row is not None and _is_checkpoint(row, ns):
-                    return CheckpointRef(name, row[1], horizon)
+                    return CheckpointRef(name, row.offset, horizon)
     ids = [checkpoint_id(thread, *place[:2]) for place in places(repository, thread, ns)]
     where = f"Thread {thread!r}" + (f", in namespace {ns!r}," if ns else "")
     valid = f"Its {len(ids)} run from {ids[-1]!r} to {ids[0]!r}" if ids else "It has none yet"
@@ -141,7 +131,7 @@ def _read_forward(
             current = None
             if len(found) == len(wanted):
                 break
-        if row[1] in offsets:
+        if row.offset in offsets:
             frame = projection.frames[ns]
             live = list(frame.tasks.values())
             current = HistoricCheckpoint(
@@ -161,9 +151,9 @@ def _read_forward(
 def pauses(repository: ThreadRepository, ns: str, place: CheckpointRef) -> Iterator[Projection]:
     """The thread at each moment when the step after this checkpoint waited for an answer."""
     for row, body, projection in repository.scan(*place):
-        if row[1] > place.offset and _ends_step(body, ns):
+        if row.offset > place.offset and _ends_step(body, ns):
             return
         # An edit makes a checkpoint at which a question is open already.
-        is_at_rest = row[1] == place.offset or (type(body) is RunEnded and not body.ns)
+        is_at_rest = row.offset == place.offset or (type(body) is RunEnded and not body.ns)
         if is_at_rest and any(projection.waiting(projection.root)):
             yield projection.copy()

@@ -135,7 +135,7 @@ class Committer:
         """Whether a write that was interrupted had already committed this batch."""
         with suppress(LogError):  # If the log cannot be read, writing again will say why.
             for row in ticket.batch.rows[-1:]:
-                ticket.done = row in self._database.read(row[0], row[1], row[1])
+                ticket.done = row in self._database.read(row.thread, row.offset, row.offset)
         return ticket.done
 
     def _write(self, tickets: list[Ticket]) -> None:

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 from eventpregel.core.errors import LogError
-
-Row: TypeAlias = tuple[str, int, str, str, str, str]
-"""A stored event: thread, offset, kind, at, payload, hash. A bare tuple, as drivers give it."""
 
 RESERVED: Final = "$"
 """Names that start so are kept for the log's own threads."""
@@ -42,6 +40,21 @@ def name_fault(name: str) -> str | None:
 
 class UnreachableError(LogError):
     """The database's server did not answer within the timeout."""
+
+
+class Row(NamedTuple):
+    """An event as it is stored. `payload` is JSON text, which only `records` looks into."""
+
+    thread: str
+    offset: int
+    kind: str
+    at: str
+    payload: str
+    hash: str
+
+
+as_row: Final[Callable[[Sequence[Any]], Row]] = partial(tuple.__new__, Row)
+"""Like `Row._make`, in half the time. It runs for every event that is read or written."""
 
 
 class Snapshot(NamedTuple):

@@ -13,7 +13,7 @@ from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import Projection
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.chain import GENESIS, link, now
+from eventpregel.log.chain import GENESIS, new_row, now
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, WRITE, Batch
 from eventpregel.log.event import Event, view
@@ -82,9 +82,9 @@ class EventLog:
 
     def _events(self, thread: str, start: int, stop: int | None) -> Iterator[Event]:
         head = self._repository.head(thread)
-        if head is not None and start <= head[1]:
+        if head is not None and start <= head.offset:
             self._repository.locate(thread, start)
-            last = head[1] if stop is None else stop
+            last = head.offset if stop is None else stop
             for _, body, after in self._repository.scan(thread, start, last):
                 yield view(body, after, self._codec)
 
@@ -114,21 +114,19 @@ class EventLog:
         """
         sys.audit(WRITE, "forks a thread")
         repository, name = self._repository, thread_name(into)
-        source, offset, _, _, _, source_hash = repository.locate(thread_name(thread), at)
+        cut = repository.locate(thread_name(thread), at)
         about = encode_metadata(metadata, ValueCodec())
-        if live and project(repository, source).is_experiment:
+        if live and project(repository, cut.thread).is_experiment:
             raise ValueError(
-                f"Thread {source!r} is an experiment, whose results may be pretended, so no fork of"
-                " it can be live. Fork the real thread that it came from."
+                f"Thread {cut.thread!r} is an experiment, whose results may be pretended, so no"
+                " fork of it can be live. Fork the real thread that it came from."
             )
-        data = serialise(Branched(source, offset, source_hash, new_seed(), "cut", about, not live))
-        at_time = now()
-        chained = link(GENESIS, name, 0, Branched.kind, at_time, data)
+        event = Branched(cut.thread, cut.offset, cut.hash, new_seed(), "cut", about, not live)
+        row = new_row(GENESIS, name, 0, event.kind, now(), serialise(event))
         lease = repository.database.lock(name)
         try:
             if repository.database.head(name) is not None:
                 raise LogError(f"Thread {name!r} already exists. Fork into a new name.")
-            row = (name, 0, Branched.kind, at_time, data.decode(), chained)
             repository.committer.wait(repository.committer.enqueue(Batch(lease, [row])))
         finally:
             lease.release()

@@ -1,12 +1,14 @@
 """The one mapping between events and stored rows."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 import orjson
 
-from eventpregel.core.errors import LogError, UnstorableValueError
-from eventpregel.core.events import KINDS, Body, payload_of
-from eventpregel.log.chain import check, damaged
+from eventpregel.core.errors import CorruptLogError, LogError, UnstorableValueError
+from eventpregel.core.events import KINDS, Body, RunEnded, payload_of
+from eventpregel.log.chain import Source, check, damaged
 from eventpregel.log.database import Row, name_fault
 
 MAX_EVENT_BYTES = 128 * 2**20
@@ -29,14 +31,37 @@ def parse(row: Row, previous: str, offset: int) -> Body:
     """The event in `row`, checked to be the one at `offset`, after the hash `previous`."""
     data = check(row, previous, offset)
     try:
-        return KINDS[row[2]](**orjson.loads(data))
+        return KINDS[row.kind](**orjson.loads(data))
     except orjson.JSONDecodeError:
-        raise damaged(row[0], offset, "is not JSON") from None
+        raise damaged(row.thread, offset, "is not JSON") from None
     except (KeyError, TypeError):
         raise LogError(
-            f"The {row[2]} event at offset {offset} of thread {row[0]!r} is not one that this"
+            f"The {row.kind} event at offset {offset} of thread {row.thread!r} is not one that this"
             " version knows. Upgrade eventpregel."
         ) from None
+
+
+def peek(row: Row) -> dict[str, Any]:
+    """A row's fields, not checked against its hash. It serves to find events, not to fold them."""
+    try:
+        return dict(orjson.loads(row.payload))
+    except (ValueError, TypeError):
+        raise damaged(row.thread, row.offset, "is not JSON") from None
+
+
+def source_of(row: Row) -> Source:
+    """The event that a `branched` event goes on from."""
+    with suppress(CorruptLogError, KeyError):
+        fields = peek(row)
+        source = Source(fields["source"], fields["source_offset"], fields["source_hash"])
+        if tuple(map(type, source)) == (str, int, str) and 0 <= source.offset < 2**63:
+            return source
+    raise damaged(row.thread, row.offset, "does not say where it branches from")
+
+
+def ends_root_run(row: Row) -> bool:
+    """Whether this is the root graph's `run_ended`. Its `ns` is stored first, so none is parsed."""
+    return row.kind == RunEnded.kind and '"ns":""' in str(row.payload)[:9]
 
 
 def thread_name(given: object) -> str:

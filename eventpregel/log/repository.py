@@ -90,14 +90,14 @@ class ThreadRepository:
 
     def head(self, thread: str) -> Row | None:
         head = self.database.head(thread)
-        if head is not None and type(head[1]) is not int:
-            raise damaged(thread, head[1], "has an offset that is not a number")
+        if head is not None and type(head.offset) is not int:
+            raise damaged(thread, head.offset, "has an offset that is not a number")
         return head
 
     def body(self, row: Row) -> Body:
         """The event in a row that is read on its own, checked against the hash before it."""
-        before = self.row(row[0], row[1] - 1) if row[1] else None
-        return parse(row, before[5] if before else GENESIS, row[1])
+        before = self.row(row.thread, row.offset - 1) if row.offset else None
+        return parse(row, before.hash if before else GENESIS, row.offset)
 
     def locate(self, thread: str, at: int | None = None) -> Row:
         """The row at offset `at`, by default the head; or an error that says what there is."""
@@ -106,9 +106,9 @@ class ThreadRepository:
             raise unknown_thread(self.database, thread)
         if at is None:
             return head
-        if type(at) is not int or not 0 <= at <= head[1]:
+        if type(at) is not int or not 0 <= at <= head.offset:
             raise UnknownOffsetError(
-                f"Thread {thread!r} has no offset {at!r}. Its offsets run from 0 to {head[1]}."
+                f"Thread {thread!r} has no offset {at!r}. Its offsets run from 0 to {head.offset}."
             )
         row = self.row(thread, at)
         if row is None:
@@ -126,8 +126,8 @@ class ThreadRepository:
             return CachedProjection(Projection(thread))
         with self._warm_lock:
             warm = self._warm.get(thread)
-        if warm is None or warm.projection.hash != head[5]:
-            warm = self._load(thread, head[1])
+        if warm is None or warm.projection.hash != head.hash:
+            warm = self._load(thread, head.offset)
             self.remember(warm)
         return warm
 
@@ -148,7 +148,7 @@ class ThreadRepository:
             if before is not None:
                 before(row, body, projection)
             if type(body) is Branched:
-                wanted = self._rewinds(thread, row[1] + 1, stop) if wanted is None else wanted
+                wanted = self._rewinds(thread, row.offset + 1, stop) if wanted is None else wanted
                 at = body.source_offset
                 if body.source == thread and at in kept:
                     wanted[at] -= 1
@@ -157,8 +157,8 @@ class ThreadRepository:
                     projection = self.project(body.source, at)
                 _check_source(row, body, projection)
             advance(projection, row, body)
-            if wanted and row[1] in wanted:
-                kept[row[1]] = projection.copy()
+            if wanted and row.offset in wanted:
+                kept[row.offset] = projection.copy()
             yield row, body, projection
 
     def retrace(self, thread: str, at: int) -> Iterator[tuple[Row, Body, Projection]]:
@@ -166,9 +166,9 @@ class ThreadRepository:
         projection = Projection(thread)
         for segment in reversed(list(self.lineage(thread, at))):
             start = segment.start
-            previous = self.locate(segment.thread, start - 1)[5] if start else GENESIS
+            previous = self.locate(segment.thread, start - 1).hash if start else GENESIS
             for offset, row in enumerate(self.database.read(*segment), start):
-                body, previous = parse(row, previous, offset), row[5]
+                body, previous = parse(row, previous, offset), row.hash
                 advance(projection, row, body)
                 yield row, body, projection
 
@@ -184,7 +184,7 @@ class ThreadRepository:
         """The runs of events that the state at `at` is made from, newest first."""
         while branch := self._last_branch(thread, 0, at):
             row, body = branch
-            yield Segment(thread, row[1], at)
+            yield Segment(thread, row.offset, at)
             thread, at = body.source, body.source_offset
         yield Segment(thread, 0, at)
 
@@ -195,7 +195,7 @@ class ThreadRepository:
         body = self.body(row)
         assert type(body) is Branched
         source = self.row(body.source, body.source_offset)
-        if source is None or source[5] != body.source_hash:
+        if source is None or source.hash != body.source_hash:
             raise _lost_source(row, body)
         return row, body
 
@@ -222,7 +222,7 @@ class ThreadRepository:
         if projection.offset < stop:
             for row in self.database.read(projection.thread, projection.offset + 1, stop):
                 advance(projection, row, parse(row, projection.hash, projection.offset + 1))
-                size += len(row[4]) + ROW_OVERHEAD
+                size += len(row.payload) + ROW_OVERHEAD
         if projection.offset != stop:
             raise damaged(projection.thread, projection.offset + 1, "is missing")
         loaded.bytes_since += size
@@ -243,16 +243,17 @@ class ThreadRepository:
 
     def _is_in_log(self, projection: Projection) -> bool:
         row = self.row(projection.thread, projection.offset)
-        return row is not None and row[5] == projection.hash
+        return row is not None and row.hash == projection.hash
 
 
 def advance(projection: Projection, row: Row, body: Body) -> None:
     """Fold a stored event."""
-    projection.thread, projection.offset, _, projection.at, _, projection.hash = row
+    projection.thread, projection.offset = row.thread, row.offset
+    projection.at, projection.hash = row.at, row.hash
     try:
         fold(projection, body)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise damaged(row[0], row[1], "does not fit the events before it") from error
+        raise damaged(row.thread, row.offset, "does not fit the events before it") from error
 
 
 def _check_source(row: Row, body: Branched, source: Projection) -> None:
@@ -262,7 +263,7 @@ def _check_source(row: Row, body: Branched, source: Projection) -> None:
 
 def _lost_source(row: Row, body: Branched) -> Exception:
     fault = f"branches from offset {body.source_offset} of {body.source!r}, which has changed"
-    return damaged(row[0], row[1], fault)
+    return damaged(row.thread, row.offset, fault)
 
 
 def snapshot_faults(repository: ThreadRepository, thread: str) -> Iterator[tuple[int, str]]:
@@ -272,13 +273,13 @@ def snapshot_faults(repository: ThreadRepository, thread: str) -> Iterator[tuple
         return
     # Only earlier snapshots can feed this fold, at a branch, and those are checked first.
     for row, _, projection in repository.scan(thread, 0, max(saved)):
-        snapshot = saved.pop(row[1], None)
+        snapshot = saved.pop(row.offset, None)
         if snapshot is None:
             continue
         if not snapshots.is_intact(snapshot):
-            yield row[1], "has a snapshot that does not match its checksum"
+            yield row.offset, "has a snapshot that does not match its checksum"
         elif snapshots.is_current(snapshot) and not snapshots.agrees(snapshot, projection):
-            yield row[1], "has a snapshot that disagrees with the events"
+            yield row.offset, "has a snapshot that disagrees with the events"
     for offset in saved:
         yield offset, "has a snapshot but no event"
 

@@ -15,7 +15,7 @@ from eventpregel.core.errors import (
     UnknownThreadError,
     did_you_mean,
 )
-from eventpregel.log.chain import Source, source_of
+from eventpregel.log.chain import Source
 from eventpregel.log.database import (
     FORMAT_VERSION,
     RESERVED,
@@ -27,6 +27,7 @@ from eventpregel.log.database import (
     Snapshot,
     name_fault,
 )
+from eventpregel.log.records import source_of
 
 COLUMNS: Final = 'thread, "offset", kind, at, payload, hash'
 LAST_OFFSET: Final = 2**63 - 1
@@ -101,7 +102,7 @@ class SqlDatabase(ABC):
             yield from rows
             if len(rows) < limit and not heavy:
                 return
-            start, stop = (start, rows[-1][1] - 1) if reverse else (rows[-1][1] + 1, stop)
+            start, stop = (start, rows[-1].offset - 1) if reverse else (rows[-1].offset + 1, stop)
             limit = min(len(rows) * 4, _LARGEST_PAGE)
 
     def head(self, thread: str) -> Row | None:
@@ -167,10 +168,10 @@ class SqlDatabase(ABC):
 
 
 def head(execute: Execute, thread: str) -> Row | None:
-    rows: list[Row] = execute(
+    rows = execute(
         f'SELECT {COLUMNS} FROM events WHERE thread = ? ORDER BY "offset" DESC LIMIT 1', (thread,)
     )
-    return rows[0] if rows else None
+    return Row(*rows[0]) if rows else None
 
 
 def hash_at(execute: Execute, thread: str, offset: int) -> str | None:
@@ -180,23 +181,22 @@ def hash_at(execute: Execute, thread: str, offset: int) -> str | None:
 
 def forks(execute: Execute) -> Iterator[tuple[str, Source]]:
     """Each fork, with the event that it goes on from."""
-    for row in execute(
-        f"""SELECT {COLUMNS} FROM events WHERE kind = 'branched' AND "offset" = 0"""
-    ):
+    found = execute(f"""SELECT {COLUMNS} FROM events WHERE kind = 'branched' AND "offset" = 0""")
+    for row in map(Row._make, found):
         with suppress(CorruptLogError):  # One damaged fork must not hide the others.
-            yield row[0], source_of(row)
+            yield row.thread, source_of(row)
 
 
 def thread_of(batch: Batch) -> str:
     if batch.rows:
-        return batch.rows[0][0]
+        return batch.rows[0].thread
     if batch.snapshot:
         return batch.snapshot.thread
     raise LogError("A batch needs an event or a snapshot.")
 
 
 def starts_fork(row: Row) -> bool:
-    return row[1] == 0 and row[2] == "branched"
+    return row.offset == 0 and row.kind == "branched"
 
 
 def _insert(rows: Sequence[Row]) -> tuple[str, list[Any]]:
@@ -215,8 +215,8 @@ def _require_source(execute: Execute, row: Row) -> None:
     source = source_of(row)
     if hash_at(execute, source.thread, source.offset) != source.hash:
         raise UnknownThreadError(
-            f"Cannot fork {source.thread!r} into {row[0]!r}: its event at offset {source.offset}"
-            " is no longer in the log. The thread was deleted meanwhile."
+            f"Cannot fork {source.thread!r} into {row.thread!r}: its event at offset"
+            f" {source.offset} is no longer in the log. The thread was deleted meanwhile."
         )
 
 

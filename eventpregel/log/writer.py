@@ -14,7 +14,7 @@ from eventpregel.core.projection import Projection
 from eventpregel.core.values.secrets import Secrets
 from eventpregel.core.values.trees import Tree
 from eventpregel.log import snapshots
-from eventpregel.log.chain import link, now
+from eventpregel.log.chain import new_row, now
 from eventpregel.log.database import Batch, Row, Snapshot
 from eventpregel.log.records import serialise
 from eventpregel.log.repository import ROW_OVERHEAD, CachedProjection, Segment, ThreadRepository
@@ -97,18 +97,14 @@ class LogWriter(Writer):
         data = serialise(body)
         projection = self.projection
         name, offset, at = projection.thread, projection.offset + 1, self.clock()
-        chained = link(projection.hash, name, offset, body.kind, at, data)
+        row = new_row(projection.hash, name, offset, body.kind, at, data)
         self._refusal = "an append was cut short"  # stands if Ctrl-C lands in the next lines
         if type(body) is Branched:
             projection = self.projection = self._loaded.projection = self._source
-        projection.thread, projection.offset, projection.at, projection.hash = (
-            name,
-            offset,
-            at,
-            chained,
-        )
+        projection.thread, projection.offset = name, offset
+        projection.at, projection.hash = at, row.hash
         fold(projection, body)
-        self._rows.append((name, offset, body.kind, at, data.decode(), chained))
+        self._rows.append(row)
         self._loaded.bytes_since += len(data) + ROW_OVERHEAD
         self._refusal = None
 

@@ -97,7 +97,7 @@ class ReplayPlan:
         yield self._ready
 
     def _before(self, row: Row, body: ev.Body, projection: Projection) -> None:
-        self._moment = EventPosition(self._moment.order + 1, row[0], row[1])
+        self._moment = EventPosition(self._moment.order + 1, row.thread, row.offset)
         previous, self._made = self._made, None
         match body:
             case ev.EffectStarted():

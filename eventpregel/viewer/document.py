@@ -21,7 +21,7 @@ def document(log: EventLog, thread: str | None) -> dict[str, Any]:
         repository.locate(thread)
     # The heads are fixed first, since a thread may be running.
     names = family(repository.database, thread)
-    heads = {name: head[1] for name in names if (head := repository.database.head(name))}
+    heads = {name: head.offset for name in names if (head := repository.database.head(name))}
     reader = _Reader(log, heads)
     threads = [reader.read(name, head) for name, head in heads.items()]
     verified = [log.verify(name) for name in (heads if thread is not None else [None])]
@@ -67,15 +67,15 @@ class _Reader:
 
     def _scan(self, thread: str, head: int) -> None:
         cursor = Cursor(self.values)
-        for (_, offset, kind, at, _, digest), body, after in self._repository.scan(thread, 0, head):
+        for row, body, after in self._repository.scan(thread, 0, head):
             if type(body) is Branched:
                 cut = self._cuts.get((body.source, body.source_offset))
                 if cut is None:
-                    raise damaged(thread, offset, "branches from an event that cannot be read")
+                    raise damaged(thread, row.offset, "branches from an event that cannot be read")
                 cursor = cut.copy()
             drawing = self.shapes.note(body, after)
             entry = cursor.entry(len(self.entries), body, after)
-            entry |= {"kind": kind, "at": at, "hash": digest, "drawing": drawing}
+            entry |= {"kind": row.kind, "at": row.at, "hash": row.hash, "drawing": drawing}
             self.entries.append(entry)
-            if (thread, offset) in self._wanted:
-                self._cuts[thread, offset] = cursor.copy()
+            if (thread, row.offset) in self._wanted:
+                self._cuts[thread, row.offset] = cursor.copy()

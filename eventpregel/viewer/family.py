@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.core.events import Branched
-from eventpregel.log.chain import Source, source_of
+from eventpregel.log.chain import Source
 from eventpregel.log.database import Database
+from eventpregel.log.records import source_of
 
 
 def branch_points(database: Database, thread: str, stop: int) -> Iterator[Source]:

@@ -11,7 +11,7 @@ import pytest
 
 from eventpregel.log.admin.erase import delete_thread
 from eventpregel.log.chain import GENESIS, link
-from eventpregel.log.database import Batch
+from eventpregel.log.database import Batch, Row
 
 AT = "2026-01-02T03:04:05.678901+00:00"
 
@@ -20,19 +20,19 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 def chained(thread, payloads, after=None, kind="task_wrote"):
     """Rows for these payloads (or that many numbered ones), following the row `after`."""
-    previous, start = (after[5], after[1] + 1) if after else (GENESIS, 0)
+    previous, start = (after.hash, after.offset + 1) if after else (GENESIS, 0)
     if isinstance(payloads, int):
         payloads = [{"n": start + n} for n in range(payloads)]
     rows = []
     for offset, payload in enumerate(payloads, start):
         data = payload.encode() if isinstance(payload, str) else orjson.dumps(payload)
         previous = link(previous, thread, offset, kind, AT, data)
-        rows.append((thread, offset, kind, AT, data.decode(), previous))
+        rows.append(Row(thread, offset, kind, AT, data.decode(), previous))
     return rows
 
 
 def write(db, rows, snapshot=None):
-    lease = db.lock(rows[0][0] if rows else snapshot.thread)
+    lease = db.lock(rows[0].thread if rows else snapshot.thread)
     try:
         db.write([Batch(lease, rows, snapshot)])
     finally:
@@ -45,7 +45,12 @@ def grow(db, thread, payloads, kind="task_wrote"):
 
 
 def pointer(row):
-    return {"source": row[0], "source_offset": row[1], "source_hash": row[5], "mode": "cut"}
+    return {
+        "source": row.thread,
+        "source_offset": row.offset,
+        "source_hash": row.hash,
+        "mode": "cut",
+    }
 
 
 def branch(db, thread, source_row):

@@ -127,7 +127,7 @@ def _import_thread(
                 )
             notes = _transcribe(source, thread, writer, program)
             rows = list(writer.repository.database.read(name, 0, None))
-            is_due = snapshots.is_due(writer.projection, sum(len(row[4]) for row in rows), 0)
+            is_due = snapshots.is_due(writer.projection, sum(len(row.payload) for row in rows), 0)
             batch = Batch(lease, rows, snapshots.take(writer.projection) if is_due else None)
         repository.committer.wait(repository.committer.enqueue(batch))
     finally:

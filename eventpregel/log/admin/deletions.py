@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import orjson
-
+from eventpregel.core.errors import CorruptLogError
 from eventpregel.log import sql
 from eventpregel.log.database import DELETIONS, Database
+from eventpregel.log.records import peek
 
 
 class Deletion(NamedTuple):
@@ -29,15 +29,15 @@ class Deletion(NamedTuple):
 
 
 def _recorded(database: Database, start: int = 0) -> Iterator[Deletion]:
-    for _, offset, _, at, payload, _ in database.read(DELETIONS, start):
+    for row in database.read(DELETIONS, start):
         try:
-            said = orjson.loads(payload)
+            said = peek(row)
             erased = str(said["name"]), int(said["last_offset"]), str(said["last_hash"])
             source = str(said.get("source_hash") or "") or None
             actor = said.get("metadata", {}).get("actor")
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (CorruptLogError, ValueError, KeyError, TypeError, AttributeError):
             continue  # The chain's own check reports it.
-        yield Deletion(offset, str(at), *erased, source, actor, said.get("reason"))
+        yield Deletion(row.offset, str(row.at), *erased, source, actor, said.get("reason"))
 
 
 def fork_points(database: Database) -> dict[str, str]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
-from eventpregel.log.chain import GENESIS, Source, link, now
+from eventpregel.log.chain import GENESIS, Source, new_row, now
 from eventpregel.log.database import DELETIONS, Database, Execute, Row
 from eventpregel.log.records import serialise
 
@@ -37,7 +37,7 @@ def delete_thread(
             for name in family:
                 if last := sql.head(execute, name):
                     source = sources[name].hash if name in sources else None
-                    event = ThreadDeleted(name, last[1], last[5], source, reason, metadata)
+                    event = ThreadDeleted(name, last.offset, last.hash, source, reason, metadata)
                     database.append(execute, [_record(execute, event)])
                 database.remove(execute, name)
     if family:
@@ -67,10 +67,8 @@ def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
 
 def _record(execute: Execute, event: ThreadDeleted) -> Row:
     before = sql.head(execute, DELETIONS)
-    previous, offset = (before[5], before[1] + 1) if before else (GENESIS, 0)
-    payload = serialise(event)
-    envelope = (DELETIONS, offset, ThreadDeleted.kind, now())
-    return *envelope, payload.decode(), link(previous, *envelope, payload)
+    previous, offset = (before.hash, before.offset + 1) if before else (GENESIS, 0)
+    return new_row(previous, DELETIONS, offset, event.kind, now(), serialise(event))
 
 
 def _scrub(database: Database, thread: str) -> None:

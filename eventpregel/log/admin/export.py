@@ -12,8 +12,9 @@ from eventpregel.log import files, sql
 from eventpregel.log.admin import jsonlines
 from eventpregel.log.admin.deletions import Deletion, Deletions
 from eventpregel.log.admin.jsonlines import File, Reader
-from eventpregel.log.chain import GENESIS, Source, check, damaged, link, source_of
+from eventpregel.log.chain import GENESIS, Source, check, damaged, new_row
 from eventpregel.log.database import Database, Execute, Progress, Row
+from eventpregel.log.records import source_of
 
 _FIELDS = {"thread": str, "offset": int, "kind": str, "at": str, "payload": dict, "hash": str}
 _AFTER_PAYLOAD = len(',"hash":""}') + 64
@@ -37,25 +38,29 @@ def export(
                 count += len(chunk)
                 if progress:
                     progress(len(chunk))
-        write(jsonlines.footer("export", events=count, hash=head[5]))
+        write(jsonlines.footer("export", events=count, hash=head.hash))
     return count
 
 
 def ancestry(database: Database, head: Row) -> list[Source]:
     """The last event needed of each thread that `head` rests on, oldest ancestor first."""
-    ends = {head[0]: Source(head[0], head[1], head[5])}
-    threads = [head[0]]
+    ends = {head.thread: Source(head.thread, head.offset, head.hash)}
+    threads = [head.thread]
     for thread in threads:
         # A branch points only to its own thread or up the line, so this thread's end is final.
         for row in database.read(thread, 0, ends[thread].offset, kind="branched"):
             source = source_of(row)
             if sql.hash_at(database.query, source.thread, source.offset) != source.hash:
-                raise damaged(thread, row[1], "branches from an event that is missing or changed")
+                raise damaged(
+                    thread, row.offset, "branches from an event that is missing or changed"
+                )
             ends[source.thread] = max(source, ends.get(source.thread, source))
-            if row[1] == 0 and source.thread not in threads:
+            if row.offset == 0 and source.thread not in threads:
                 threads.append(source.thread)
     if strangers := ends.keys() - threads:
-        raise damaged(head[0], head[1], f"rests on {min(strangers)!r}, which is not an ancestor")
+        raise damaged(
+            head.thread, head.offset, f"rests on {min(strangers)!r}, which is not an ancestor"
+        )
     return [ends[thread] for thread in reversed(threads)]
 
 
@@ -63,16 +68,14 @@ def _checked(database: Database, end: Source) -> Iterator[Row]:
     previous, offset = GENESIS, 0
     for row in database.read(end.thread, 0, end.offset):
         check(row, previous, offset)
-        previous, offset = row[5], offset + 1
+        previous, offset = row.hash, offset + 1
         yield row
     if previous != end.hash:
         raise damaged(end.thread, offset, "is missing")
 
 
 def _render(row: Row) -> str:
-    thread, offset, kind, at, payload, stored = row
-    text = orjson.Fragment(payload)
-    return jsonlines.line(thread=thread, offset=offset, kind=kind, at=at, payload=text, hash=stored)
+    return jsonlines.line(**row._asdict() | {"payload": orjson.Fragment(row.payload)})
 
 
 def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -80,11 +83,13 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chunk: list[Row] = []
     size = 0
     for row in rows:
-        if chunk and (len(chunk) == _CHUNK or size > sql.PAGE_BYTES or row[0] != chunk[0][0]):
+        if chunk and (
+            len(chunk) == _CHUNK or size > sql.PAGE_BYTES or row.thread != chunk[0].thread
+        ):
             yield chunk
             chunk, size = [], 0
         chunk.append(row)
-        size += len(row[4])
+        size += len(row.payload)
     if chunk:
         yield chunk
 
@@ -100,7 +105,7 @@ def load(
         with database.transaction() as execute:
             for chunk in _chunks(parser.rows()):
                 if new := _not_yet_stored(execute, chunk, reader.name):
-                    if (thread := new[0][0]) not in held:
+                    if (thread := new[0].thread) not in held:
                         if not force and (erased := deletions.of(thread)):
                             raise _was_erased(erased[-1], reader.name)
                         leases.callback(database.lock(thread).release)
@@ -120,16 +125,16 @@ def _was_erased(deletion: Deletion, file: str) -> LogError:
 
 
 def _not_yet_stored(execute: Execute, chunk: list[Row], file: str) -> list[Row]:
-    thread = chunk[0][0]
+    thread = chunk[0].thread
     stored = execute(
         'SELECT hash FROM events WHERE thread = ? AND "offset" BETWEEN ? AND ? ORDER BY "offset"',
-        (thread, chunk[0][1], chunk[-1][1]),
+        (thread, chunk[0].offset, chunk[-1].offset),
     )
     for row, (found,) in zip(chunk, stored, strict=False):
-        if row[5] != found:
+        if row.hash != found:
             raise LogError(
                 f"Cannot load {file}: the log already has a thread {thread!r}, which differs from"
-                f" offset {row[1]} on. Load the file into another log."
+                f" offset {row.offset} on. Load the file into another log."
             )
     return chunk[len(stored) :]
 
@@ -155,9 +160,9 @@ class _Parser:
             if fields["offset"] != expected:
                 raise reader.fault(f"offset {expected} of thread {thread!r} should come here")
             row = _as_written(text, fields, previous) or self._respelled(text, fields, previous)
-            if row[2] == "branched":
+            if row.kind == "branched":
                 self._note_branch(row)
-            previous, lengths[thread] = row[5], expected + 1
+            previous, lengths[thread] = row.hash, expected + 1
             yield row
         reader.require(reader.footer, events=int, hash=str)
         if (reader.footer["events"], reader.footer["hash"]) != (sum(lengths.values()), previous):
@@ -204,9 +209,8 @@ def _as_written(text: str, fields: dict[str, Any], previous: str) -> Row | None:
 
 def _row(fields: dict[str, Any], payload: str, previous: str) -> Row | None:
     envelope = fields["thread"], fields["offset"], fields["kind"], fields["at"]
-    if link(previous, *envelope, payload.encode()) != fields["hash"]:
-        return None
-    return *envelope, payload, fields["hash"]
+    row = new_row(previous, *envelope, payload.encode())
+    return row if row.hash == fields["hash"] else None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -17,10 +17,10 @@ def seal(database: Database, path: File) -> int:
     count = deletions = 0
     with jsonlines.writing(database, path) as write:
         write(jsonlines.header("seal", at=now()))
-        for thread, offset, _, _, _, hashed in _heads(database):
-            write(jsonlines.line(thread=thread, offset=offset, hash=hashed))
+        for head in _heads(database):
+            write(jsonlines.line(thread=head.thread, offset=head.offset, hash=head.hash))
             count += 1
-            deletions += thread == DELETIONS
+            deletions += head.thread == DELETIONS
         write(jsonlines.footer("seal", heads=count))
     return count - deletions
 
@@ -32,7 +32,7 @@ def _heads(database: Database) -> Iterator[Row]:
     """
     if last := database.head(DELETIONS):
         yield last
-    meanwhile = Deletions(database, last[1] + 1 if last else 0)
+    meanwhile = Deletions(database, last.offset + 1 if last else 0)
     for thread in database.threads():
         if (head := database.head(thread)) and not meanwhile.of(thread):
             yield head

@@ -12,9 +12,10 @@ from eventpregel.log import sql
 from eventpregel.log.admin.deletions import Deletion, Deletions
 from eventpregel.log.admin.jsonlines import File
 from eventpregel.log.admin.seal import seal, sealed_heads
-from eventpregel.log.chain import GENESIS, Source, link, source_of
+from eventpregel.log.chain import GENESIS, Source, link
 from eventpregel.log.database import DELETIONS, Database, Progress, Row
 from eventpregel.log.plain import printable
+from eventpregel.log.records import source_of
 
 __all__ = ["Problem", "Verification", "seal", "verify"]
 
@@ -159,13 +160,13 @@ class _Audit:
         database, previous, offset, problem = self._database, GENESIS, 0, None
         try:
             for row in database.read(thread, 0, stop):
-                if row[1] != offset or not _fits(row, previous, offset):
+                if row.offset != offset or not _fits(row, previous, offset):
                     problem = _diagnose(database, row, previous, offset)
                     break
-                if row[2] == "branched" and not _is_linked(database, row, rests_on):
+                if row.kind == "branched" and not _is_linked(database, row, rests_on):
                     problem = Problem(thread, offset, _LOST_SOURCE)
                     break
-                previous, offset = row[5], offset + 1
+                previous, offset = row.hash, offset + 1
                 if progress and offset % _REPORT_EVERY == 0:
                     progress(_REPORT_EVERY)
             else:
@@ -219,9 +220,9 @@ class _Audit:
         """How many events of these threads the seal that was compared does not cover."""
         heads = filter(None, map(self._database.head, threads))
         return sum(
-            max(offset + 1 - self._covered.get(thread, 0), 0)
-            for thread, offset, *_ in heads
-            if type(offset) is int
+            max(head.offset + 1 - self._covered.get(head.thread, 0), 0)
+            for head in heads
+            if type(head.offset) is int
         )
 
 
@@ -237,11 +238,8 @@ def _is_undone(database: Database, deletion: Deletion) -> bool:
 
 def _fits(row: Row, previous: str, offset: int) -> bool:
     """Whether the row was written at this offset, after the event hashed `previous`."""
-    thread, _, kind, at, payload, stored = row
-    return (
-        type(payload) is str
-        and link(previous, thread, offset, kind, at, payload.encode()) == stored
-    )
+    payload = row.payload.encode() if type(row.payload) is str else b""
+    return link(previous, row.thread, offset, row.kind, row.at, payload) == row.hash
 
 
 def _is_linked(database: Database, row: Row, rests_on: dict[str, int] | None) -> bool:
@@ -264,16 +262,16 @@ def _parent(database: Database, thread: str) -> str:
 
 def _diagnose(database: Database, row: Row, previous: str, offset: int) -> Problem:
     """Name the fault, given the first row that is not the one expected at `offset`."""
-    thread = row[0]
-    if row[1] < offset:
+    thread = row.thread
+    if row.offset < offset:
         return Problem(thread, offset, "has an inserted event before it")
     here = database.read(thread, offset, offset + _NEARBY)
-    moved = next((found[1] for found in here if _fits(found, previous, offset)), None)
+    moved = next((found.offset for found in here if _fits(found, previous, offset)), None)
     if moved is not None:
-        if row[1] == offset and not _belongs_later(database, row, moved):
+        if row.offset == offset and not _belongs_later(database, row, moved):
             return Problem(thread, offset, "was inserted")
         return Problem(thread, offset, f"is out of order: it is stored at offset {moved}")
-    if row[1] > offset:
+    if row.offset > offset:
         return Problem(thread, offset, "is missing")
     if offset and _fits(
         row, sql.hash_at(database.query, thread, offset - 2) or GENESIS, offset - 1
@@ -285,9 +283,9 @@ def _diagnose(database: Database, row: Row, previous: str, offset: int) -> Probl
 def _belongs_later(database: Database, row: Row, moved: int) -> bool:
     """Whether the row is a real event, that was swapped with `moved`, pushed up or pulled down."""
     return any(
-        _fits(row, before[5], offset)
-        for before in database.read(row[0], row[1], row[1] + _NEARBY)
-        for offset in (before[1], before[1] + 1, row[1] + 1, moved)
+        _fits(row, before.hash, offset)
+        for before in database.read(row.thread, row.offset, row.offset + _NEARBY)
+        for offset in (before.offset, before.offset + 1, row.offset + 1, moved)
     )
 
 
@@ -309,9 +307,9 @@ def _against_seal(database: Database, sealed: Source) -> Problem:
     if head is None:
         what = "is missing with its whole thread, and no deletion on record accounts for that"
         return Problem(sealed.thread, 0, what)
-    if head[1] < sealed.offset:
+    if head.offset < sealed.offset:
         what = f"is missing: the tail was cut, since the seal goes up to offset {sealed.offset}"
-        return Problem(sealed.thread, head[1] + 1, what)
+        return Problem(sealed.thread, head.offset + 1, what)
     what = "differs from the seal: the chain was rewritten, here or earlier"
     return Problem(sealed.thread, sealed.offset, what)
 

@@ -154,7 +154,7 @@ class PostgresDatabase(sql.SqlDatabase):
         self, statement: str, parameters: Sequence[Any], order: str
     ) -> tuple[list[Row], bool]:
         rows = self.query(_PAGE.format(rows=statement, order=order), parameters)
-        return [row[:6] for row in rows], bool(rows and rows[-1][6])
+        return [Row(*row[:-1]) for row in rows], bool(rows and rows[-1][-1])
 
     def _retry(self, action: Callable[[Connection], T]) -> T:
         """Run on a pooled connection, and on another if that one is lost, until the timeout."""
@@ -192,7 +192,9 @@ class PostgresDatabase(sql.SqlDatabase):
 
 def _landed(run: Execute, batches: Sequence[Batch]) -> bool:
     lasts = [batch.rows[-1] for batch in batches if batch.rows]
-    return bool(lasts) and all(sql.hash_at(run, row[0], row[1]) == row[5] for row in lasts)
+    return bool(lasts) and all(
+        sql.hash_at(run, row.thread, row.offset) == row.hash for row in lasts
+    )
 
 
 def _let_go(server: Server, locks: AdvisoryLocks) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row
+from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row, as_row
 from eventpregel.log.files import identity
 from eventpregel.log.sqlite import byte_locks, errors, locks, schema
 from eventpregel.log.sqlite.errors import FAILURES
@@ -196,9 +196,9 @@ class SqliteDatabase(sql.SqlDatabase):
         def fetch(connection: sqlite3.Connection) -> tuple[list[Row], bool]:
             rows, room = [], sql.PAGE_BYTES
             with closing(connection.execute(statement, parameters)) as cursor:
-                for row in cursor:
+                for row in map(as_row, cursor):
                     rows.append(row)
-                    room -= len(row[4] or "")
+                    room -= len(row.payload or "")
                     if room <= 0:
                         break
             return rows, room <= 0

@@ -68,7 +68,8 @@ def meet_ancestors(run: Run, head: int) -> None:
         run.session = attrs.evolve(run.session, fork=fork)
         if not (what_if or writer.projection.is_experiment):
             return
-        if head >= 0 and writer.repository.locate(writer.projection.thread, 0)[2] == Branched.kind:
+        name = writer.projection.thread
+        if head >= 0 and writer.repository.locate(name, 0).kind == Branched.kind:
             fork.prepare(run.codec, is_experiment=writer.projection.is_experiment)
             return
     if what_if is not None:

@@ -79,7 +79,9 @@ def _refuse_repeat(run: Run, writer: LogWriter, since: int, answers: Mapping[str
     repository, name, given = writer.repository, writer.projection.thread, set()
     for row in repository.database.read(name, since, kind=InterruptAnswered.kind):
         if isinstance(body := repository.body(row), InterruptAnswered) and body.id in answers:
-            given.add((body.id, digest(resolve(body, repository.project(name, row[1]))["answer"])))
+            given.add(
+                (body.id, digest(resolve(body, repository.project(name, row.offset))["answer"]))
+            )
     again = {(key, digest(encode(run.codec, a, "resume", None))) for key, a in answers.items()}
     if again <= given and not writer.projection.is_experiment:
         raise UnknownInterruptError(

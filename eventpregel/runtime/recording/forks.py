@@ -84,7 +84,7 @@ class Fork:
         for branch, parent in pairwise(self._lineage()):
             # A rewind's parent is the stretch of the same thread that it left behind.
             is_rewind = branch.thread == parent.thread
-            stop = branch.start - 1 if is_rewind else self._repository.locate(parent.thread)[1]
+            stop = branch.start - 1 if is_rewind else self._repository.locate(parent.thread).offset
             yield branch, Segment(parent.thread, parent.stop + 1, stop)
 
     def prepare(self, codec: Codec, *, is_experiment: bool) -> None:
