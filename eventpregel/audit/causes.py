@@ -11,6 +11,7 @@ from eventpregel.audit.text import Paint, Role, Span, fitted, moment, path, unpa
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.errors import EventPregelError, did_you_mean
+from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import Projection, Trigger
 from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
@@ -166,8 +167,8 @@ def _event(seen: Seen, width: int) -> Cause:
 
 
 def _trigger(due: Trigger) -> str:
-    if due.via == "channel" and due.source.startswith("join:"):
-        return "the join of " + due.source.split(":")[1].replace("|", ", ")
+    if due.via == "channel" and is_join(due.source):
+        return "the join of " + ", ".join(parse_join(due.source).sources)
     if due.via == "channel":
         return f"a write to {due.source}"
     if due.via == "input" or due.source == START:

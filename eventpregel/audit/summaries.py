@@ -7,6 +7,7 @@ from typing import Any, Final, TypeAlias, assert_never
 from eventpregel.audit.text import clip
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
+from eventpregel.core.joins import is_join
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.plain import brief, plain, printable
 
@@ -94,7 +95,7 @@ def _update(update: Fields, width: int) -> str:
 
 
 def _barrier(body: ev.VersionsBumped) -> str:
-    keys = names(key for key in body.channels if not key.startswith("join:"))
+    keys = names(key for key in body.channels if not is_join(key))
     if body.source in _BARRIERS:
         return f"{_BARRIERS[body.source]} takes effect" + (f" on {keys}" if keys else "")
     return f"step {body.step} changed {keys or 'no key'}"
@@ -102,7 +103,7 @@ def _barrier(body: ev.VersionsBumped) -> str:
 
 def output(writes: Sequence[ev.Write], routes: Sequence[ev.Route], width: int) -> str:
     """`a = 1, b = 2 → next`."""
-    parts = [f"{key} = {brief(tree, width)}" for key, tree in writes if not key.startswith("join:")]
+    parts = [f"{key} = {brief(tree, width)}" for key, tree in writes if not is_join(key)]
     targets = names(route[1] for route in routes)
     return ", ".join(parts) + (f"{' ' if parts else 'nothing '}→ {targets}" if targets else "")
 

@@ -8,6 +8,7 @@ import attrs
 from eventpregel.core.channels import BinaryOperatorAggregate, NamedBarrierValue
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import InvalidUpdateError
+from eventpregel.core.joins import join_name
 from eventpregel.core.topology import Topology, TreeReducer
 from eventpregel.graph.bytecode import glimpse
 from eventpregel.graph.compiled import CompiledGraph
@@ -26,7 +27,7 @@ def compile_spec(
 ) -> Program:
     # Plain edges need no channel: they are routes. A join is a barrier that its sources write to.
     joins = {
-        f"join:{'|'.join(sources)}:{target}": (sources, target)
+        join_name(sources, target): (sources, target)
         for sources, target in spec.joins
         if target != END
     }

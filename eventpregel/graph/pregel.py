@@ -8,6 +8,7 @@ import attrs
 from eventpregel.core.channels import BaseChannel
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import InvalidUpdateError, did_you_mean
+from eventpregel.core.joins import is_join
 from eventpregel.core.topology import Topology
 from eventpregel.graph.actions import to_action
 from eventpregel.graph.arguments import refuse
@@ -234,7 +235,7 @@ def _check_channels(channels: Mapping[str, Any], used: Sequence[str]) -> None:
     for key, channel in channels.items():
         if not isinstance(channel, BaseChannel):
             raise TypeError(f"Channel {key!r} must be a channel, such as LastValue(int).")
-        if key == "$" or key.startswith("join:"):
+        if key == "$" or is_join(key):
             raise ValueError(f"{key!r} is reserved. Give the channel another name.")
     for key in used:
         if key not in channels:

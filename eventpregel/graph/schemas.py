@@ -12,6 +12,7 @@ from eventpregel.core.barrier import Check, Rejected
 from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from eventpregel.core.commands import Interrupt, Overwrite, Send
 from eventpregel.core.errors import InvalidUpdateError
+from eventpregel.core.joins import is_join
 from eventpregel.core.values.trees import TAG, Codec, Tree
 from eventpregel.runtime.program import InputSpec, Items
 
@@ -92,7 +93,7 @@ def read_schema(source: Any) -> Schema:
     hints = _hints(cls)
     channels, managed = {}, {}
     for name in names:
-        if name in (TAG, "__interrupt__") or name.startswith("join:"):
+        if name in (TAG, "__interrupt__") or is_join(name):
             raise ValueError(f"{name!r} is reserved, and cannot be a key of {cls.__name__}.")
         hint = _bare(hints.get(name, Any))
         marks = [mark for mark in _marks(hint) if isinstance(mark, Managed)]

@@ -13,6 +13,7 @@ from eventpregel.core.calls.matcher import args_as_logged, differences, is_insid
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.fold import writes_by_key
+from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.plain import class_name, plain
@@ -193,16 +194,14 @@ def _written(writes: Sequence[ev.Write]) -> dict[str, Tree]:
     return {
         key: values[0] if len(values) == 1 else {"several writes": values}
         for key, values in grouped.items()
-        if not key.startswith("join:")
+        if not is_join(key)
     }
 
 
 def _routed(writes: Sequence[ev.Write], routes: Sequence[ev.Route]) -> dict[str, Any]:
     """What is to run next. Whether by an edge, a router or a Command makes no difference."""
-    parts = [key.split(":") for key, _ in writes if key.startswith("join:")]
-    joins = [
-        f"{target}, once {sources.replace('|', ' and ')} have run" for _, sources, target in parts
-    ]
+    parts = [parse_join(key) for key, _ in writes if is_join(key)]
+    joins = [f"{target}, once {' and '.join(sources)} have run" for sources, target in parts]
     return {
         "next": sorted({route[1] for route in routes if len(route) == 2}.union(joins)),
         "sends": [{"node": route[1], "arg": route[2]} for route in routes if len(route) == 3],

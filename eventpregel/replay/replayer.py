@@ -12,6 +12,7 @@ from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import StoredTypeError
 from eventpregel.core.fold import fold, writes_by_key
+from eventpregel.core.joins import is_join
 from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
 from eventpregel.log.plain import class_name
@@ -161,7 +162,7 @@ class Replayer:
         """Take a node's writes and Commands from the recording, and check where they lead."""
         attempt = Attempt(run, task)
         output = Output(run.program, run.codec, task.node, "", task.id)
-        output.writes = [w for w in recorded["writes"] if not w[0].startswith("join:")]
+        output.writes = [w for w in recorded["writes"] if not is_join(w[0])]
         output.routes = [route for route in recorded["routes"] if route[0] == "command"]
         attempt.is_task = comparison.check.task is not None
         token = CURRENT.set(attempt.scope)

@@ -14,6 +14,7 @@ from eventpregel.codec import ValueCodec
 from eventpregel.core.barrier import Barrier, Check
 from eventpregel.core.commands import MISSING
 from eventpregel.core.events import GraphDeclared
+from eventpregel.core.joins import is_join
 from eventpregel.core.merging import state_of
 from eventpregel.core.topology import Topology
 from eventpregel.core.values.trees import TAG, Codec, Tree
@@ -169,7 +170,7 @@ class Program:
 
     @cached_property
     def writable(self) -> frozenset[str]:
-        return frozenset(key for key in self.topology.channels if not key.startswith("join:"))
+        return frozenset(key for key in self.topology.channels if not is_join(key))
 
     @cached_property
     def needs_loop(self) -> bool:

@@ -5,7 +5,8 @@ from typing import Any
 
 from eventpregel.audit.threads import status
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.core.events import Branched
+from eventpregel.core.events import Branched, GraphDeclared
+from eventpregel.core.joins import is_join, parse_join
 from eventpregel.log.chain import damaged, now
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.viewer.entries import Cursor, Entry
@@ -33,6 +34,7 @@ def document(log: EventLog, thread: str | None) -> dict[str, Any]:
         "texts": reader.values.texts,
         "bases": reader.values.bases,
         "drawings": reader.shapes.drawings(),
+        "joins": reader.joins,
         "problems": [str(problem) for problem in problems],
     }
 
@@ -44,6 +46,7 @@ class _Reader:
         self._log, self._repository = log, repository_of(log)
         self.values, self.shapes = Values(), Shapes()
         self.entries: list[Entry] = []
+        self.joins: dict[str, dict[str, Any]] = {}  # by channel: its sources and its target
         self._wanted = {
             (source.thread, source.offset)
             for name, head in heads.items()
@@ -73,6 +76,9 @@ class _Reader:
                 if cut is None:
                     raise damaged(thread, row.offset, "branches from an event that cannot be read")
                 cursor = cut.copy()
+            elif type(body) is GraphDeclared:
+                for channel in filter(is_join, body.outline["channels"]):
+                    self.joins[channel] = parse_join(channel)._asdict()
             drawing = self.shapes.note(body, after)
             entry = cursor.entry(len(self.entries), body, after)
             entry |= {"kind": row.kind, "at": row.at, "hash": row.hash, "drawing": drawing}

@@ -7,6 +7,7 @@ from typing import Any, Final
 import attrs
 
 from eventpregel.core.commands import END, START
+from eventpregel.core.joins import is_join, join_name
 from eventpregel.core.projection import IMPORTED
 from eventpregel.integrations.langgraph_import.source import Uncarried
 from eventpregel.integrations.langgraph_import.values import Snapshot
@@ -14,7 +15,7 @@ from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.run import PREVIOUS
 
 EDGE: Final = "branch:to:"
-JOIN: Final = "join:"
+JOIN: Final = "join:"  # LangGraph spells a join `join:a+b:c`.
 SENDS: Final = "__pregel_tasks"
 PULL_PATH: Final = "~__pregel_pull, "
 DELTA_COUNTERS: Final = "counters_since_delta_snapshot"
@@ -64,7 +65,7 @@ class Layout:
         """Work out who takes the input, once every checkpoint has been seen."""
         if self.program is not None:
             for channel, nodes in self.program.topology.subscribers.items():
-                for node in () if channel.startswith(JOIN) else nodes:
+                for node in () if is_join(channel) else nodes:
                     self.triggers.setdefault(node, set()).add(channel)
             self.deferred.update(self.program.topology.deferred)
         elif START not in self.channels and not any(map(target, self.channels)):
@@ -93,7 +94,7 @@ class Layout:
         """Our name for a channel."""
         if not channel.startswith(JOIN):
             return channel
-        return f"{JOIN}{'|'.join(self.join_sources(channel))}:{target(channel)}"
+        return join_name(self.join_sources(channel), target(channel))
 
     def outline(self, about: Mapping[str, Any]) -> dict[str, Any]:
         """What `graph_declared` holds. A checkpoint knows no edges, and no kinds of channel."""

@@ -6,6 +6,7 @@ from eventpregel.core.errors import (
     did_you_mean,
 )
 from eventpregel.core.fold import writes_by_key
+from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import Frame
 from eventpregel.runtime.state.run import Run
 
@@ -27,9 +28,9 @@ def check_graph(run: Run, frame: Frame) -> None:
             )
     if frame.graph != run.declaration.graph and (lost := _lost_channel(run, frame)):
         what = f"a value for the key {lost!r}"
-        if lost.startswith("join:"):
-            _, sources, target = lost.split(":")
-            what = f"an arrival at the join of {sources.split('|')} into {target!r}"
+        if is_join(lost):
+            sources, target = parse_join(lost)
+            what = f"an arrival at the join of {sources} into {target!r}"
         config = "the subgraph's config" if frame.ns else "config"
         raise GraphChangedError(
             f"Thread {run.writer.projection.thread!r} holds {what}, which the graph no longer has."
@@ -41,7 +42,7 @@ def check_graph(run: Run, frame: Frame) -> None:
 def _lost_channel(run: Run, frame: Frame) -> str | None:
     """A channel that has gone, and that holds a value or has one coming."""
     outline = run.writer.projection.graphs[frame.graph].outline
-    joins = [key for key, arrived in frame.saved.items() if key.startswith("join:") and arrived]
+    joins = [key for key, arrived in frame.saved.items() if is_join(key) and arrived]
     gone = outline["channels"].keys() - run.program.topology.channels.keys()
     is_due = frame.tasks or frame.agenda
     held = [key for key in outline["keys"] if key in frame.values and key in frame.versions]

@@ -12,6 +12,7 @@ from eventpregel.core.events import (
     InterruptRaised,
     StepPlanned,
 )
+from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
 from eventpregel.runtime.control_flow import GraphInterrupt
@@ -170,9 +171,9 @@ def _out_of_time(run: Run) -> TimeoutError:
 
 def _warn_of_waiting_joins(run: Run) -> None:
     for key, arrived in run.frame.saved.items():
-        if key.startswith("join:") and key in run.program.topology.channels:
-            _, sources, target = key.split(":")
-            missing = [name for name in sources.split("|") if name not in arrived]
+        if is_join(key) and key in run.program.topology.channels:
+            sources, target = parse_join(key)
+            missing = [name for name in sources if name not in arrived]
             problem = f"The run ended while {target!r} still waited for {missing}."
             cure = "Use separate edges, or defer=True, if those do not always run."
             warn_or_raise(run.program, f"{problem} {cure}", InvalidUpdateError)

@@ -99,8 +99,7 @@ function actorOf(log, event) {
 }
 
 const named = (event, role) => event.values?.filter((v) => v[0] === role).map((v) => v[1]) ?? [];
-const isJoinKey = (key) => key.startsWith("join:");
-const stateKeys = (keys) => [...new Set(keys)].filter((key) => !isJoinKey(key));
+const stateKeys = (keys) => [...new Set(keys)].filter((key) => !joins.has(key));
 const pathOf = (event) =>
   [...nodePath(event.ns), event.node].filter(Boolean).map(nodeName).join(" › ");
 const listed = (names) => joinSome(names, String, PREVIEW);
@@ -113,8 +112,8 @@ function tally(names) {
 
 /** Where an event leads other than by a Send, as `[via, node]`. */
 function routesOf(event) {
-  const joins = named(event, "write").filter(isJoinKey);
-  return [...(event.routes ?? []), ...joins.map((key) => ["join", key.split(":").at(-1)])];
+  const joined = named(event, "write").flatMap((key) => joins.get(key) ?? []);
+  return [...(event.routes ?? []), ...joined.map(({ target }) => ["join", target])];
 }
 
 function outputOf(event) {

@@ -42,7 +42,7 @@ function showEvent(log, event, go) {
     clock(event.at),
   ];
   const values = [...questionOf(event), ...(event.values ?? [])].filter(([role, name]) =>
-    role === "metadata" ? name !== "actor" : !isJoinKey(name),
+    role === "metadata" ? name !== "actor" : !joins.has(name),
   );
   const row = (index) => {
     const [role, name, number] = values[index];

@@ -2,6 +2,7 @@
 
 const START = "__start__";
 const END = "__end__";
+const joins = new Map(); // By the name of its channel, each join's `{ sources, target }`.
 
 function bytesOf(base64) {
   if (Uint8Array.fromBase64) return Uint8Array.fromBase64(base64);
@@ -20,6 +21,7 @@ class Log {
   constructor(data) {
     this.data = data;
     this.values = new Values(data.texts, data.bases);
+    for (const [channel, join] of Object.entries(data.joins)) joins.set(channel, join);
     this.threads = new Map();
     for (const thread of data.threads) {
       thread.events = data.events.slice(thread.first, thread.first + thread.count);

@@ -6,9 +6,8 @@ const VIA = { edge: "edge from", router: "router of", command: "command from" };
 
 function triggerText([via, source, , isSend]) {
   if (via === "channel") {
-    return isJoinKey(source)
-      ? `the join of ${source.split(":")[1].replaceAll("|", ", ")}`
-      : `a write to ${source}`;
+    const join = joins.get(source);
+    return join ? `the join of ${join.sources.join(", ")}` : `a write to ${source}`;
   }
   if (via === "input" || source === START) return "the input";
   if (!source) return "the caller's command";
