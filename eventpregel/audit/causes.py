@@ -109,8 +109,10 @@ def explain(
     version, links = now.frames[ns].versions.get(key), []
     if version is not None:
         tracer = Tracer(key, depth)
-        for body, after in _history(repository, now, progress):
+        for _, body, after in repository.retrace(now.thread, now.offset):
             tracer.feed(body, after)
+            if progress:
+                progress(1)
             is_barrier = type(body) is ev.VersionsBumped and body.ns == ns
             if is_barrier and after.frames[ns].versions.get(key) == version:
                 break
@@ -125,15 +127,6 @@ def _no_value(now: Projection, ns: str, key: str) -> UnknownKeyError:
     if key in keys:
         return UnknownKeyError(f"{where} has no value for {key!r}. Try another offset.")
     return UnknownKeyError(f"{where} has no key {key!r}. {did_you_mean(key, keys)}")
-
-
-def _history(
-    repository: ThreadRepository, now: Projection, progress: Progress | None
-) -> Iterator[tuple[ev.Body, Projection]]:
-    for _, body, after in repository.retrace(now.thread, now.offset):
-        yield body, after
-        if progress:
-            progress(1)
 
 
 def _ancestors(links: Sequence[Link]) -> list[Link]:

@@ -59,9 +59,8 @@ def diff(
     """
     repository = repository_of(log)
     first = project(repository, thread_name(thread), at)
-    second = project(
-        repository, thread_name(thread if other_thread is None else other_thread), other_at
-    )
+    other = first.thread if other_thread is None else thread_name(other_thread)
+    second = project(repository, other, other_at)
     changes = list(_changes(shown(first, ns), shown(second, ns)))
     return StateDiff(first.thread, first.offset, second.thread, second.offset, changes)
 

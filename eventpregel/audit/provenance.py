@@ -202,7 +202,8 @@ class Tracer:
         for author in authors:
             for key, tree in author.writes:
                 fresh.setdefault(key, []).extend(author.result)
-                overwritten |= key == self._key and type(tree) is dict and _is_overwrite(tree)
+                if key == self._key and type(tree) is dict and tree.get(TAG) == "overwrite":
+                    overwritten = True
         for key, links in fresh.items():
             earlier = trail.writers.get(key, ())
             if key == self._key:
@@ -233,10 +234,6 @@ class Tracer:
             if len(trail.barriers) >= self._depth:
                 for link in trail.barriers.popleft():
                     link.shorten()
-
-
-def _is_overwrite(tree: dict[str, Any]) -> bool:
-    return tree.get(TAG) == "overwrite"
 
 
 def _contribute(writers: Sequence[Link], earlier: Sequence[Link]) -> None:

@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, TypeAlias, assert_never
 
-from eventpregel.audit.text import clip
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.joins import is_join
 from eventpregel.core.values.trees import TAG, Tree
-from eventpregel.log.plain import brief, plain, printable
+from eventpregel.log.plain import brief, clip, plain, printable
 
 Fields: TypeAlias = Mapping[str, Any]
 """An event's fields as whole trees: what `log.event.resolve` returns."""

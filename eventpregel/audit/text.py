@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from eventpregel.log.plain import printable
+from eventpregel.log.plain import clip, printable
 
 Role: TypeAlias = Literal["plain", "faint", "strong", "good", "bad", "notice", "outside", "person"]
 Span: TypeAlias = tuple[str, Role]
@@ -15,10 +15,6 @@ def unpainted(text: str, role: Role) -> str:
     return printable(text)
 
 
-def clip(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: max(width - 1, 0)] + "…"
-
-
 def fitted(
     before: Sequence[Span], middle: Span, after: Sequence[Span], paint: Paint, columns: int | None
 ) -> str:
@@ -27,10 +23,6 @@ def fitted(
         room = columns - sum(len(text) for text, _ in (*before, *after))
         middle = clip(middle[0], max(room, 20)), middle[1]
     return "".join(paint(*span) for span in (*before, middle, *after) if span[0])
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def moment(at: str) -> str:

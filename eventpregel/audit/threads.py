@@ -10,7 +10,7 @@ from eventpregel.core.events import Branched, RunEnded
 from eventpregel.core.projection import Frame, Projection
 from eventpregel.log.eventlog import EventLog, project, repository_of
 from eventpregel.log.plain import brief, plain, printable
-from eventpregel.log.records import parse, source_of, thread_name
+from eventpregel.log.records import source_of, thread_name
 from eventpregel.log.repository import ThreadRepository
 
 Standing: TypeAlias = Literal["done", "paused", "failed", "cancelled", "running", "crashed"]
@@ -92,7 +92,7 @@ def _standing(repository: ThreadRepository, now: Projection) -> Standing:
 
 
 def _next(frame: Frame) -> list[str]:
-    nodes = [task.node for task in frame.tasks.values() if task.writes is None]
+    nodes = [task.node for task in frame.unfinished()]
     routed = [route[1] for task in frame.finished() for route in task.routes]
     return list(dict.fromkeys(nodes or [due.node for due in frame.agenda] + routed))
 
@@ -100,7 +100,7 @@ def _next(frame: Frame) -> list[str]:
 def _last_error(repository: ThreadRepository, now: Projection) -> str | None:
     for segment in repository.lineage(now.thread, now.offset):
         for row in repository.database.read(*segment, kind=RunEnded.kind, reverse=True):
-            body = parse(row, repository.locate(row[0], row[1] - 1).hash, row.offset)
+            body = repository.body(row)
             if isinstance(body, RunEnded) and not body.ns:
                 return summaries.error(body.error, 400) if body.error else None
     return None

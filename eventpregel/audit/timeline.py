@@ -95,7 +95,5 @@ class Timeline:
                 yield Entry(row, body, resolve(body, after))
             if progress:
                 progress(1)
-            if row.offset == last:
-                self.repository.remember(
-                    CachedProjection(after)
-                )  # So the next read folds only what is new.
+            if row.offset == last:  # Cache it, so that the next read folds only what is new.
+                self.repository.remember(CachedProjection(after))

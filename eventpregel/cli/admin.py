@@ -11,7 +11,6 @@ import attrs
 import click
 
 from eventpregel.audit import status
-from eventpregel.audit.text import counted
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, in_a_shell
 from eventpregel.cli.graphs import load_graph
@@ -30,6 +29,7 @@ from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.eventlog import repository_of
 from eventpregel.log.files import is_export
+from eventpregel.log.plain import counted
 from eventpregel.log.repository import snapshot_faults
 
 _WITHOUT_A_SEAL: Final = (

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 from eventpregel.audit.summaries import actor_of, names
-from eventpregel.audit.text import Role, Span, clip, fitted
+from eventpregel.audit.text import Role, Span, fitted
 from eventpregel.audit.threads import Standing, ThreadStatus
 from eventpregel.audit.timeline import Entry
 from eventpregel.cli.terminal import columns, paint, say
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.plain import brief, printable
+from eventpregel.log.plain import brief, clip, printable
 
 UNCUT: Final = sys.maxsize
 

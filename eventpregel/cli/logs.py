@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Final
 
 from eventpregel.cli.failures import Failure
@@ -35,8 +35,7 @@ def unpacked(export: str) -> Iterator[tuple[EventLog, str]]:
             scratch = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log.db")
         log = stack.enter_context(EventLog(scratch, fsync=False))
         threads = load(log, export)
-        with suppress(AttributeError):
-            repository_of(log).database.name = export  # type: ignore[misc]
+        repository_of(log).database.name = export
         yield log, threads[-1]
 
 

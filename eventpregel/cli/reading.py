@@ -23,11 +23,10 @@ from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.admin.deletions import fork_points
-from eventpregel.log.database import DELETIONS
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import plain, printable
-from eventpregel.log.repository import ThreadRepository
+from eventpregel.log.sql import all_threads
 
 POLL_SECONDS: Final = 0.2
 _WIDEST_NAME: Final = 40
@@ -175,7 +174,7 @@ def log(
         printer = EventPrinter(logs.count_events(opened, thread) - 1 if thread else 0, full=full)
         printed = 0
         with progress("Reading", lambda: logs.count_events(opened, thread), hidden=follow) as step:
-            for name in [thread] if thread else _all_threads(repository):
+            for name in [thread] if thread else all_threads(repository.database):
                 timeline = Timeline(repository, name, start or 0, stop, wanted)
                 for _ in _polls(timeline) if follow else [None]:
                     for entry in timeline.read(step):
@@ -186,11 +185,6 @@ def log(
                             printer.print(entry)
     if not printed and not as_json:
         note("No events match.")
-
-
-def _all_threads(repository: ThreadRepository) -> Iterator[str]:
-    yield from repository.database.threads()
-    yield DELETIONS
 
 
 def _polls(timeline: Timeline) -> Iterator[None]:

@@ -6,7 +6,6 @@ from typing import Any
 import attrs
 import click
 
-from eventpregel.audit.text import counted
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, failure_of, in_a_shell
 from eventpregel.cli.graphs import load_graph, prints_aside
@@ -15,6 +14,7 @@ from eventpregel.cli.terminal import progress, say_json, tell, tell_lines
 from eventpregel.cli.visualize import write_page
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
+from eventpregel.log.plain import counted
 from eventpregel.replay.report import ReplayReport
 
 

@@ -10,7 +10,7 @@ import click
 
 from eventpregel import WhatIf
 from eventpregel.audit import ThreadStatus, status
-from eventpregel.audit.text import Role, counted
+from eventpregel.audit.text import Role
 from eventpregel.audit.timeline import Timeline
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, describe, failure_of
@@ -31,7 +31,7 @@ from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
-from eventpregel.log.plain import plain
+from eventpregel.log.plain import counted, plain
 from eventpregel.runtime.state.options import merge_configs
 
 F = TypeVar("F", bound=Callable[..., Any])

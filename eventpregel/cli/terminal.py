@@ -113,9 +113,9 @@ def tell(line: str, role: Role = "plain") -> None:
     say(paint(line, role))
 
 
-def tell_lines(report: str, role: Role = "plain") -> None:
+def tell_lines(report: str) -> None:
     """Print the details of the line before, such as an error or a diff, behind a bar."""
-    say(*(line and BAR + paint(line, role) for line in report.split("\n")))
+    say(*(line and BAR + printable(line) for line in report.split("\n")))
 
 
 def note(text: str) -> None:

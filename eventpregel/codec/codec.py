@@ -39,14 +39,11 @@ class ValueCodec:
     - "volatile": for trees that are never stored. What would be refused is shared instead.
     """
 
-    __slots__ = ("_classes", "_decoder", "_volatile", "mode")
+    __slots__ = ("_classes", "_decoder", "_volatile")
 
     def __init__(
         self, schemas: Iterable[Any] = (), mode: Literal["run", "read", "volatile"] = "run"
     ) -> None:
-        if mode not in ("run", "read", "volatile"):
-            raise ValueError(f'mode must be "run", "read" or "volatile", not {mode!r}.')
-        self.mode = mode
         self._volatile = mode == "volatile"
         classes = ClassFinder(schemas, needed=mode != "read")
         self._classes = None if self._volatile else classes
@@ -65,14 +62,11 @@ class ValueCodec:
                 return value.copy()
         try:
             return Encoder(writer_for, self._classes, self._volatile).encode(value, 0)
-        except Refusal as refusal:
-            if self._volatile:
+        except Exception as error:
+            if self._volatile:  # Whatever went wrong: say, another thread was changing a dict.
                 return self._share(value)
-            raise refusal.explain(value) from refusal.__cause__
-        except Exception:
-            # Such as a class that cannot be hashed, or a dict that another thread is changing.
-            if self._volatile:
-                return self._share(value)
+            if isinstance(error, Refusal):
+                raise error.explain(value) from error.__cause__
             raise
 
     def _share(self, value: Any) -> Tree:

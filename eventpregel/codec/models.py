@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import repeat, starmap
 from types import NoneType, UnionType
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, get_args, get_origin
 
 from eventpregel.codec.classes import ClassFinder
 from eventpregel.codec.decoder import (
@@ -19,7 +19,6 @@ from eventpregel.codec.decoder import (
     copy_each,
     refilled,
 )
-from eventpregel.codec.dumped import without_computed
 from eventpregel.codec.encoder import Encoder, is_text
 from eventpregel.codec.faults import Misfit, expect
 from eventpregel.codec.layouts import (
@@ -137,7 +136,7 @@ class ModelLayout(Layout):
 
     def _validate(self, dumped: State) -> Any:
         """An imported model: only validation can turn the dicts in it back into models."""
-        dumped = without_computed(self.cls, dumped)
+        dumped = _without_computed(self.cls, dumped)
         try:
             return self.cls(**dumped)
         except Exception:  # such as an alias, dumped by name, or a strict tuple, saved as a list
@@ -199,7 +198,7 @@ def _write_hint(hint: Any) -> Tree:
     for name, special in _SPECIAL_HINTS.items():
         if hint is special:
             return name
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin, arguments = get_origin(hint), get_args(hint)
     generic = getattr(hint, "__pydantic_generic_metadata__", None)
     if generic and generic["origin"]:
         head, arguments = name_of(generic["origin"]), generic["args"]
@@ -228,3 +227,37 @@ def read_hint(classes: ClassFinder, tree: Tree) -> Any:
         return origin[arguments]
     except Exception as error:
         raise Misfit(f"{head} no longer takes these type arguments.") from error
+
+
+def _without_computed(hint: Any, value: Any) -> Any:
+    """Drop the computed fields that `model_dump` gave, since validation takes them for extras."""
+    if isinstance(hint, type) and hasattr(hint, "model_computed_fields"):
+        return _of_model(hint, value)
+    origin, arguments = get_origin(hint), get_args(hint)
+    is_container = isinstance(origin, type) and hasattr(origin, "__iter__")
+    if not is_container:  # a union, or Annotated
+        return _as_any_of(arguments, value)
+    if isinstance(value, dict):
+        return {key: _as_any_of(arguments[1:], item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_any_of(arguments, item) for item in value]
+    return value
+
+
+def _as_any_of(hints: tuple[Any, ...], value: Any) -> Any:
+    for hint in hints:
+        value = _without_computed(hint, value)
+    return value
+
+
+def _of_model(cls: Any, value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    fields, computed = cls.model_fields, cls.model_computed_fields
+    if value.keys() - fields.keys() - computed.keys() and cls.model_config.get("extra") != "allow":
+        return value  # It may be another member of a union, where that name is a real field.
+    return {
+        name: _without_computed(fields[name].annotation, item) if name in fields else item
+        for name, item in value.items()
+        if name not in computed
+    }

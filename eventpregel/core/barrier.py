@@ -40,7 +40,8 @@ class Barrier:
         authors = frame.finished()
         if len(authors) == 1 and source == "loop" and not (untracked or self.check):
             taken = self.taken(authors[0].writes or ())
-            if taken is not None and not (self.topology.subscribers and _is_woken(authors[0])):
+            was_woken = self.topology.subscribers and _triggering(authors[0].triggers)
+            if taken is not None and not was_woken:
                 bumps = {}
                 for key in taken:
                     bumps[key] = (frame.versions.get(key, 0) + 1, "take")
@@ -49,7 +50,8 @@ class Barrier:
         ends_step = source == "loop"
         merged = self._merge(frame, authors, consumed, age=ends_step)
         woke = self._woken(merged, untracked)
-        if ends_step and self.topology.finishing and not woke and self._is_idle(frame, authors):
+        may_finish = ends_step and self.topology.finishing and not (woke or frame.agenda)
+        if may_finish and not any(task.routes for task in authors):
             merged = self._merge(frame, authors, consumed, age=True, finish=True)
             woke = self._woken(merged, untracked)
         return self._event(frame, source, authors, merged, woke)
@@ -98,9 +100,6 @@ class Barrier:
                 if key in frame.values:
                     written.setdefault(key, [])
         return written
-
-    def _is_idle(self, frame: Frame, authors: Sequence[Task]) -> bool:
-        return not frame.agenda and not any(task.routes for task in authors)
 
     def _merge(
         self,
@@ -208,10 +207,6 @@ def step_after(frame: Frame, source: Source) -> int:
     if source == "command" or source == "partial":
         return frame.step
     return max(frame.step + 1, 0) if source == "update" else frame.step + 1
-
-
-def _is_woken(task: Task) -> bool:
-    return any(due.via == "channel" for due in task.triggers)
 
 
 def _triggering(dues: Iterable[Trigger]) -> dict[str, None]:

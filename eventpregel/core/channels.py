@@ -238,9 +238,5 @@ def needs_every_step(channel: BaseChannel[Any, Any, Any]) -> bool:
     """Whether the channel may change in a step that does not write to it."""
     if type(channel) is Topic:
         return not channel.accumulate
-    return type(channel) not in (
-        LastValue,
-        BinaryOperatorAggregate,
-        NamedBarrierValue,
-        UntrackedValue,
-    )
+    lasting = LastValue, BinaryOperatorAggregate, NamedBarrierValue, UntrackedValue
+    return type(channel) not in lasting

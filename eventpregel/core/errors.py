@@ -1,6 +1,6 @@
 """Errors and warnings. Each message says what happened, where, and what to do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 
@@ -117,5 +117,8 @@ def did_you_mean(name: object, known: Iterable[str]) -> str:
     names = sorted(known)
     if nearest := difflib.get_close_matches(str(name), names, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    listed = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
-    return f"Choose from: {listed}." if names else "There are none."
+    return f"Choose from: {first_few(names)}." if names else "There are none."
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")

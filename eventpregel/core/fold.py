@@ -44,9 +44,8 @@ def fold(projection: Projection, event: ev.Body) -> None:
 
 
 def _graph_declared(projection: Projection, event: ev.GraphDeclared) -> None:
-    projection.graphs[event.graph] = Declaration(
-        event.outline, dict(event.initial), dict(event.saved)
-    )
+    declared = Declaration(event.outline, dict(event.initial), dict(event.saved))
+    projection.graphs[event.graph] = declared
     projection.seed = event.seed or projection.seed
     if not projection.root.graph:
         _adopt(projection, projection.root, event.graph)
@@ -241,9 +240,8 @@ def _effect_finished(projection: Projection, event: ev.EffectFinished) -> None:
     frame = projection.frames[event.ns]
     task, value = frame.tasks[event.task], event.error
     if event.outcome == "returned":
-        value = unpack(
-            event.result, projection.recent, slot("result", event.node, event.name), event.lane
-        )
+        name = slot("result", event.node, event.name)
+        value = unpack(event.result, projection.recent, name, event.lane)
     failed = event.failed or event.outcome == "raised"
     record = task.effects[event.call] = task.effects[event.call]._replace(
         status=event.outcome, value=value, failed=failed, ended=_tick(task)
@@ -357,16 +355,8 @@ def _versions_bumped(projection: Projection, event: ev.VersionsBumped) -> None:
     elif source != "command":
         last, frame.step = frame.checkpoint, event.step
         parent = last and last[:2]
-        where = (
-            projection.thread,
-            projection.offset,
-            projection.at,
-            event.step,
-            source,
-            frame.metadata,
-            parent,
-        )
-        frame.checkpoint = _new(Checkpoint, where)
+        where = projection.thread, projection.offset, projection.at
+        frame.checkpoint = _new(Checkpoint, (*where, event.step, source, frame.metadata, parent))
 
 
 def _drop_displaced(projection: Projection, frame: Frame, event: ev.VersionsBumped) -> None:

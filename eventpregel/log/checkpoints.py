@@ -94,14 +94,12 @@ def find(repository: ThreadRepository, thread: str, ns: str, wanted: object) -> 
     )
 
 
-def _starts_checkpoint(body: Body, ns: str) -> bool:
-    return type(body) is VersionsBumped and body.ns == ns and body.source not in _NOT_CHECKPOINTS
-
-
 def _ends_step(body: Body, ns: str) -> bool:
     if type(body) is RunEnded:
         return body.ns == ns and body.status == "done"
-    return type(body) is Branched or _starts_checkpoint(body, ns)
+    if type(body) is VersionsBumped:
+        return body.ns == ns and body.source not in _NOT_CHECKPOINTS
+    return type(body) is Branched
 
 
 def read(

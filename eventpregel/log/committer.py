@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from eventpregel.core.errors import LogBusyError, LogError
 from eventpregel.log.database import Batch, Database, UnreachableError
+from eventpregel.log.sql import closed
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -59,7 +60,7 @@ class Committer:
         ticket = Ticket(batch)
         with self._mutex:
             if self._closed:
-                raise LogError(f"The log {self._database.name} is closed. Open it again to use it.")
+                raise closed(self._database.name)
             self._queue.append(ticket)
         return ticket
 

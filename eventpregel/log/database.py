@@ -91,13 +91,11 @@ class Execute(Protocol):
 class Database(Protocol):
     """Safe to share between threads, and to inherit across `fork`. Raises only `LogError`."""
 
-    @property
-    def name(self) -> str:
-        """Where the log is, fit for a message: it holds no password."""
+    name: str
+    """Where the log is, fit for a message: it holds no password."""
 
-    @property
-    def files(self) -> Sequence[str]:
-        """The real paths that belong to the log, whether or not they exist just now."""
+    files: Sequence[str]
+    """The real paths that belong to the log, whether or not they exist just now."""
 
     def lock(self, thread: str) -> Lease:
         """Take the thread at once, or raise `ThreadBusyError`."""

@@ -47,9 +47,8 @@ class EventLog:
         timeout: float = 30.0,
         readonly: bool = False,
     ) -> None:
-        self._repository = ThreadRepository(
-            connect(path, fsync=fsync, timeout=timeout, readonly=readonly)
-        )
+        database = connect(path, fsync=fsync, timeout=timeout, readonly=readonly)
+        self._repository = ThreadRepository(database)
         self._codec = ValueCodec(mode="read")
 
     def __repr__(self) -> str:
@@ -169,7 +168,7 @@ class EventLog:
 
     def seal(self, path: Path) -> None:
         """Write every thread's head to a small file, to keep elsewhere for `verify(seal=...)`."""
-        from eventpregel.log.admin.verify import seal
+        from eventpregel.log.admin.seal import seal
 
         seal(self._repository.database, path)
 

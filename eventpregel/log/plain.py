@@ -55,8 +55,15 @@ def brief(tree: Tree, width: int = 80) -> str:
         text += piece
         if len(text) > width:
             break
-    text = printable(text)
+    return clip(printable(text), width)
+
+
+def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: max(width - 1, 0)] + "…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def printable(text: str) -> str:

@@ -42,9 +42,7 @@ class CachedProjection:
         return min(max(size, _CACHE_BYTES // _CACHE_THREADS), _CACHE_BYTES)
 
     def copy(self) -> "CachedProjection":
-        return CachedProjection(
-            self.projection.copy(), self.snapshot_size, self.bytes_since, self.useful()
-        )
+        return attrs.evolve(self, projection=self.projection.copy(), copy_plans=self.useful())
 
     def useful(self) -> CopyPlans:
         """The copy plans that the next run can use. Others would hold uncounted memory."""
@@ -155,7 +153,8 @@ class ThreadRepository:
                     projection = kept[at].copy() if wanted[at] else kept.pop(at)
                 else:
                     projection = self.project(body.source, at)
-                _check_source(row, body, projection)
+                if projection.hash != body.source_hash:
+                    raise _lost_source(row, body)
             advance(projection, row, body)
             if wanted and row.offset in wanted:
                 kept[row.offset] = projection.copy()
@@ -254,11 +253,6 @@ def advance(projection: Projection, row: Row, body: Body) -> None:
         fold(projection, body)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise damaged(row.thread, row.offset, "does not fit the events before it") from error
-
-
-def _check_source(row: Row, body: Branched, source: Projection) -> None:
-    if source.hash != body.source_hash:
-        raise _lost_source(row, body)
 
 
 def _lost_source(row: Row, body: Branched) -> Exception:

@@ -24,20 +24,10 @@ from eventpregel.log.database import Snapshot
 _FOLD_REVISION: Final = 2
 """Raise this when the fold comes to put other values in the same fields."""
 
+_TUPLES = Checkpoint, SubgraphRecord, Declaration, Trigger, EffectRecord, PendingUpdate, Question
 _FIELDS: Final = [
     *([field.name for field in attrs.fields(cls)] for cls in (Projection, Frame, Task)),
-    *(
-        cls._fields
-        for cls in (
-            Checkpoint,
-            SubgraphRecord,
-            Declaration,
-            Trigger,
-            EffectRecord,
-            PendingUpdate,
-            Question,
-        )
-    ),
+    *(cls._fields for cls in _TUPLES),
 ]
 LAYOUT: Final = crc32(repr([_FOLD_REVISION, _FIELDS]).encode())
 """Snapshots of any other layout are ignored."""
@@ -112,11 +102,8 @@ def restore(snapshot: Snapshot) -> Projection | None:
         projection.left = [EffectRecord._make(raw) for raw in projection.left]
     except (TypeError, ValueError, LookupError, AttributeError):
         return None
-    return (
-        projection
-        if (projection.thread, projection.offset, projection.hash) == snapshot[:3]
-        else None
-    )
+    place = projection.thread, projection.offset, projection.hash
+    return projection if place == (snapshot.thread, snapshot.offset, snapshot.hash) else None
 
 
 def _each(cls: Any, raw: Any) -> dict[str, Any]:

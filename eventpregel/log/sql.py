@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from typing import Any, Final
 
 from eventpregel.core.errors import (
@@ -17,6 +18,7 @@ from eventpregel.core.errors import (
 )
 from eventpregel.log.chain import Source
 from eventpregel.log.database import (
+    DELETIONS,
     FORMAT_VERSION,
     RESERVED,
     SNAPSHOTS_KEPT,
@@ -58,7 +60,7 @@ DELETE FROM snapshots WHERE thread = ? AND "offset" NOT IN (
 )"""
 
 
-class SqlDatabase(ABC):
+class SqlDatabase(Database, ABC):
     """The reads of a `Database`, and its writes within a transaction."""
 
     version = FORMAT_VERSION
@@ -67,12 +69,6 @@ class SqlDatabase(ABC):
     @abstractmethod
     def _raise_version(self, execute: Execute) -> None:
         """Within a transaction, give the log `FORMAT_VERSION` if it has an earlier one."""
-
-    @abstractmethod
-    def query(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]: ...
-
-    @abstractmethod
-    def has_table(self, name: str) -> bool: ...
 
     @abstractmethod
     def _page(self, sql: str, parameters: Sequence[Any], order: str) -> tuple[list[Row], bool]:
@@ -185,6 +181,11 @@ def forks(execute: Execute) -> Iterator[tuple[str, Source]]:
     for row in map(Row._make, found):
         with suppress(CorruptLogError):  # One damaged fork must not hide the others.
             yield row.thread, source_of(row)
+
+
+def all_threads(database: Database) -> Iterator[str]:
+    """The users' threads, and then the record of deletions."""
+    return chain(database.threads(), [DELETIONS])
 
 
 def thread_of(batch: Batch) -> str:

@@ -169,12 +169,8 @@ class LogWriter(Writer):
     def close(self) -> None:
         with self.lock:
             committed = all(ticket.done and ticket.error is None for ticket in self._tickets)
-            if (
-                committed
-                and not self._rows
-                and self._refusal is None
-                and self.projection.offset >= 0
-            ):
+            is_in_log = committed and not self._rows and self._refusal is None
+            if is_in_log and self.projection.offset >= 0:
                 self._loaded.copy_plans = self._loaded.useful()
                 self.repository.remember(self._loaded)
             self._rows, self._refusal = [], "its run has ended"

@@ -9,7 +9,8 @@ import pytest
 
 from eventpregel.core.errors import LogError
 from eventpregel.log.admin.export import export, load
-from eventpregel.log.admin.verify import seal, verify
+from eventpregel.log.admin.seal import seal
+from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from tests.storage.support import branch, chained, erase, grow, tamper, write
 

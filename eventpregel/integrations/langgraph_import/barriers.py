@@ -35,7 +35,7 @@ def share_out(routes: Sequence[Route], tasks: Sequence[Work]) -> None:
 
 def still_waiting(frame: Frame, due: Sequence[Work]) -> list[str]:
     """The frame's unfinished tasks, if they are just those that are due again; else none."""
-    tasks = [task for task in frame.tasks.values() if task.writes is None]
+    tasks = frame.unfinished()
     alike = len(tasks) == len(due) and all(
         task.node == work.node and _same(task.arg if task.sent else MISSING, work.arg)
         for task, work in zip(tasks, due, strict=True)

@@ -19,7 +19,7 @@ from eventpregel.log import snapshots
 from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.database import Batch, Progress
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import printable
+from eventpregel.log.plain import counted, printable
 from eventpregel.log.records import thread_name
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.writer import LogWriter
@@ -43,8 +43,7 @@ class ImportReport:
         return sorted(named - set(self.threads), key=str)
 
     def __str__(self) -> str:
-        count = len(self.threads)
-        lines = [f"Imported {count} thread{'' if count == 1 else 's'}."]
+        lines = [f"Imported {counted(len(self.threads), 'thread')}."]
         if self.skipped:
             lines.append("Not carried over:")
             lines += [f"  {_label(thread)}: {what}." for thread, what in self.skipped]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from eventpregel.core.errors import LogError
+from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
 from eventpregel.log.chain import GENESIS, Source, new_row, now
@@ -31,7 +31,11 @@ def delete_thread(
             sources = dict(sql.forks(execute))
             family = _family(sources, thread) if sql.head(execute, thread) else []
             if len(family) > 1 and not forks:
-                raise _has_forks(thread, family[1:])
+                raise LogError(
+                    f"Cannot delete thread {thread!r} while forks depend on it:"
+                    f" {first_few(family[1:])}. Delete them first, or take them too with"
+                    " forks=True."
+                )
             for fork in family[1:]:
                 leases.callback(database.lock(fork).release)
             for name in family:
@@ -81,11 +85,3 @@ def _scrub(database: Database, thread: str) -> None:
             f"Thread {thread!r} is deleted, but some of its bytes may remain on disk: {obstacle}.",
             stacklevel=4,
         )
-
-
-def _has_forks(thread: str, forks: list[str]) -> LogError:
-    listed = ", ".join(map(repr, forks[:10])) + (", ..." if len(forks) > 10 else "")
-    return LogError(
-        f"Cannot delete thread {thread!r} while forks depend on it: {listed}. Delete them first,"
-        " or take them too with forks=True."
-    )

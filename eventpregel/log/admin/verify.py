@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain
 from typing import TypeAlias
 
 import attrs
@@ -11,20 +10,17 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.log import sql
 from eventpregel.log.admin.deletions import Deletion, Deletions
 from eventpregel.log.admin.jsonlines import File
-from eventpregel.log.admin.seal import seal, sealed_heads
+from eventpregel.log.admin.seal import sealed_heads
 from eventpregel.log.chain import GENESIS, Source, link
 from eventpregel.log.database import DELETIONS, Database, Progress, Row
-from eventpregel.log.plain import printable
+from eventpregel.log.plain import counted, printable
 from eventpregel.log.records import source_of
-
-__all__ = ["Problem", "Verification", "seal", "verify"]
 
 SnapshotCheck: TypeAlias = Callable[[str], Iterable[tuple[int, str]]]
 
 _NEARBY = 1000
 """How far ahead to look for an event that is not in its place."""
 
-_REPORT_EVERY = 1024
 _LOST_SOURCE = "branches from an event that is missing or has changed"
 
 
@@ -65,12 +61,12 @@ class Verification:
         return self.ok
 
     def __str__(self) -> str:
-        verdict = "OK" if self.ok else f"FAILED with {_count(len(self.problems), 'problem')}"
-        summary = f"{verdict}: {_count(self.events, 'sound event')}"
-        summary += f" in {_count(self.threads, 'thread')}"
+        verdict = "OK" if self.ok else f"FAILED with {counted(len(self.problems), 'problem')}"
+        summary = f"{verdict}: {counted(self.events, 'sound event')}"
+        summary += f" in {counted(self.threads, 'thread')}"
         if self.sealed is not None:
             summary += f", {self.sealed:,} compared with the seal"
-            summary += f"; {_count(self.past_seal or 0, 'event')} past the seal"
+            summary += f"; {counted(self.past_seal or 0, 'event')} past the seal"
         lines = [summary + ".", *map(str, self.problems)]
         for name in self.deleted:
             back = ", and imported again" if name in self.restored else ""
@@ -89,7 +85,7 @@ def verify(
     """Check every thread, or one and as much of its ancestors as it rests on."""
     audit = _Audit(database, check_snapshots, progress)
     if thread is None:
-        for name in _all_threads(database):
+        for name in sql.all_threads(database):
             audit.check(name)
     else:
         audit.check_with_ancestors(thread)
@@ -97,15 +93,11 @@ def verify(
     if thread is not None and not sealed and database.head(thread) is None:
         raise sql.unknown_thread(database, thread)
     problems = audit.problems + audit.consequences
-    threads = _all_threads(database) if thread is None else [thread]
+    threads = sql.all_threads(database) if thread is None else [thread]
     past_seal = None if seal is None else audit.past_seal(threads)
     return Verification(
         problems, audit.threads, audit.events, sealed, audit.deleted, audit.restored, past_seal
     )
-
-
-def _all_threads(database: Database) -> Iterable[str]:
-    return chain(database.threads(), [DELETIONS])
 
 
 class _Audit:
@@ -167,16 +159,14 @@ class _Audit:
                     problem = Problem(thread, offset, _LOST_SOURCE)
                     break
                 previous, offset = row.hash, offset + 1
-                if progress and offset % _REPORT_EVERY == 0:
-                    progress(_REPORT_EVERY)
+                if progress:
+                    progress(1)
             else:
                 problem = _stray(database, thread, offset) if stop is None else None
         except CorruptLogError:
             problem = Problem(
                 thread, offset, "or one soon after it is in a damaged part of the file"
             )
-        if progress and offset % _REPORT_EVERY:
-            progress(offset % _REPORT_EVERY)
         return offset, problem
 
     def compare(self, seal: File, only: str | None) -> int:
@@ -312,7 +302,3 @@ def _against_seal(database: Database, sealed: Source) -> Problem:
         return Problem(sealed.thread, head.offset + 1, what)
     what = "differs from the seal: the chain was rewritten, here or earlier"
     return Problem(sealed.thread, sealed.offset, what)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -27,12 +27,7 @@ class SqliteDatabase(sql.SqlDatabase):
     """One connection writes and another reads, so that no read waits for the disk to sync."""
 
     def __init__(
-        self,
-        name: str,
-        reader: Handle,
-        writer: Handle,
-        held: locks.Locks,
-        timeout: float,
+        self, name: str, reader: Handle, writer: Handle, held: locks.Locks, timeout: float
     ) -> None:
         self.name = name
         self.files = [reader.path + end for end in ("", "-wal", "-shm", "-lock") if reader.path]

@@ -44,9 +44,7 @@ class Handle:
     def read(self, action: Callable[[sqlite3.Connection], T]) -> T:
         with self.mutex:
             connection = self.connection()
-            self.guard.hold(
-                self, connection, self._timeout
-            )  # The file may only now be in WAL mode.
+            self.guard.hold(self, connection, self._timeout)  # It may only now be in WAL mode.
             try:
                 self.guard.begin_read(self, self._timeout)
                 return action(connection)
