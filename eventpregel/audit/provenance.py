@@ -56,7 +56,7 @@ class Link:
 
 
 @attrs.define
-class _Task:
+class _TaskLinks:
     causes: list[Link] = attrs.Factory(list)
     used: dict[object, Seen] = attrs.Factory(dict)
     result: Sequence[Link] = ()
@@ -64,17 +64,17 @@ class _Task:
 
 
 @attrs.define
-class _Trail:
+class _FrameLinks:
     """The links behind each part of a `Frame`."""
 
     agenda: list[Sequence[Link]] = attrs.Factory(list)
-    tasks: dict[str, _Task] = attrs.Factory(dict)
-    intent: _Task | None = None
+    tasks: dict[str, _TaskLinks] = attrs.Factory(dict)
+    intent: _TaskLinks | None = None
     writers: dict[str, Sequence[Link]] = attrs.Factory(dict)
     interventions: list[Link] = attrs.Factory(list)  # since the last step ended
     last_step: Sequence[Link] = ()
     barriers: deque[Sequence[Link]] = attrs.Factory(deque)
-    caller: _Task | None = None
+    caller: _TaskLinks | None = None
 
 
 class Tracer:
@@ -82,7 +82,7 @@ class Tracer:
 
     def __init__(self, key: str, depth: int | None) -> None:
         self._key, self._depth, self._count = key, depth, 0
-        self._trails = {"": _Trail()}
+        self._trails = {"": _FrameLinks()}
 
     def writers(self, ns: str) -> Sequence[Link]:
         return self._trails[ns].writers.get(self._key, ())
@@ -121,7 +121,7 @@ class Tracer:
 
     def _started(self, body: ev.RunStarted, after: Projection) -> None:
         if body.ns and after.frames[body.ns].checkpoint is None:
-            self._trails[body.ns] = _Trail()
+            self._trails[body.ns] = _FrameLinks()
         trail = self._trails[body.ns]
         causes: list[Link] = []
         if body.caller:
@@ -136,16 +136,16 @@ class Tracer:
         elif body.mode == "continue" and not body.ns:  # A command's answers speak for themselves.
             trail.interventions.append(link)
 
-    def _intend(self, trail: _Trail, link: Link, after: Projection, ns: str) -> None:
+    def _intend(self, trail: _FrameLinks, link: Link, after: Projection, ns: str) -> None:
         intent = after.frames[ns].intent
         assert intent is not None
         writes = [write for author in intent.authors for write in author.writes or ()]
-        trail.intent = _Task(result=[link], writes=writes)
+        trail.intent = _TaskLinks(result=[link], writes=writes)
 
     def _planned(self, body: ev.StepPlanned) -> None:
         trail, tasks, taken = self._trails[body.ns], {}, set()
         for planned in body.tasks:
-            task = tasks[planned["id"]] = trail.tasks.get(planned["id"]) or _Task()
+            task = tasks[planned["id"]] = trail.tasks.get(planned["id"]) or _TaskLinks()
             for _, _, index in planned["triggers"]:
                 task.causes += trail.agenda[index]
                 taken.add(index)
@@ -195,7 +195,7 @@ class Tracer:
         self._schedule(trail, frame, routed, kinds)
 
     def _note_writers(
-        self, trail: _Trail, body: ev.VersionsBumped, authors: Iterable[_Task], kinds: Any
+        self, trail: _FrameLinks, body: ev.VersionsBumped, authors: Iterable[_TaskLinks], kinds: Any
     ) -> None:
         fresh: dict[str, list[Link]] = {}
         overwritten = False
@@ -215,7 +215,7 @@ class Tracer:
             trail.writers[key] = [*earlier, *links] if is_join else links
 
     def _schedule(
-        self, trail: _Trail, frame: Frame, routed: dict[str, Sequence[Link]], kinds: Any
+        self, trail: _FrameLinks, frame: Frame, routed: dict[str, Sequence[Link]], kinds: Any
     ) -> None:
         woken = []
         for due in frame.agenda[len(trail.agenda) :]:
@@ -228,7 +228,7 @@ class Tracer:
             if kinds.get(key) == "NamedBarrierValue" and key != self._key:
                 trail.writers.pop(key, None)
 
-    def _age(self, trail: _Trail, links: Sequence[Link]) -> None:
+    def _age(self, trail: _FrameLinks, links: Sequence[Link]) -> None:
         if self._depth is not None:
             trail.barriers.append(links)
             if len(trail.barriers) >= self._depth:

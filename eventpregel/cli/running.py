@@ -38,7 +38,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @attrs.frozen
-class Request:
+class RunRequest:
     """What `run` and `resume` are both told."""
 
     graph: str
@@ -116,7 +116,7 @@ def run(inputs: Sequence[Any], **shared: Any) -> None:
     MODULE:GRAPH names a builder, a compiled graph or a function that returns one, as agent:graph or
     path/to/agent.py:graph. DB is created if need be. Exits with 1 if the run fails.
     """
-    request = Request(**shared)
+    request = RunRequest(**shared)
     if len(inputs) > 1:
         raise click.UsageError("Give --input once.")
     graph = load_graph(request.graph)
@@ -147,7 +147,7 @@ def resume(answers: Sequence[Any], ids: Sequence[str], **shared: Any) -> None:
     With no --answer, go on from a breakpoint, a failure, a crash or a fork. `eventpregel threads`
     lists the questions and their ids. Exits with 1 if the run fails.
     """
-    request = Request(**shared)
+    request = RunRequest(**shared)
     if len(ids) != len(answers) and (ids or len(answers) > 1):
         raise click.UsageError("Give one --answer, or an --id for each --answer.")
     graph = load_graph(request.graph)
@@ -217,7 +217,7 @@ def narrator(timeline: Timeline) -> Callable[[], None]:
     return narrate
 
 
-def _execute(request: Request, graph: CompiledGraph, log: EventLog, given: Any) -> None:
+def _execute(request: RunRequest, graph: CompiledGraph, log: EventLog, given: Any) -> None:
     thread, error = request.thread, None
     before = logs.count_events(log, thread)
     each = (
@@ -240,7 +240,7 @@ def _execute(request: Request, graph: CompiledGraph, log: EventLog, given: Any) 
         raise error
 
 
-def _report(request: Request, log: EventLog, what_if: Any) -> None:
+def _report(request: RunRequest, log: EventLog, what_if: Any) -> None:
     found = status(log, request.thread)
     state = shown(project(repository_of(log), request.thread))
     if request.as_json:

@@ -34,7 +34,7 @@ class _Batch(NamedTuple):
     sources: list[Any]
 
 
-class _Stencil(NamedTuple):
+class _CopyPlan(NamedTuple):
     codec: Codec
     items: list[Tree]
     batches: dict[BatchCopier, _Batch]  # none until the list is read a second time
@@ -46,18 +46,18 @@ class _Stencil(NamedTuple):
             codec.class_named(name) is cls for name, cls in self.classes.items()
         )
 
-    def add(self, position: int, press: BatchCopier, source: Any) -> None:
-        if (batch := self.batches.get(press)) is None:
-            batch = self.batches[press] = _Batch([], [])
+    def add(self, position: int, copier: BatchCopier, source: Any) -> None:
+        if (batch := self.batches.get(copier)) is None:
+            batch = self.batches[copier] = _Batch([], [])
         batch.positions.append(position)
         batch.sources.append(source)
 
     def copies(self) -> list[Any]:
         values: list[Any] = [None] * len(self.items)
-        for press, (positions, sources) in self.batches.items():
+        for copier, (positions, sources) in self.batches.items():
             if len(sources) == len(values):
-                return press(sources)
-            any(map(setitem, repeat(values), positions, press(sources)))
+                return copier(sources)
+            any(map(setitem, repeat(values), positions, copier(sources)))
         return values
 
 
@@ -65,7 +65,7 @@ class CopyPlans:
     """For each graph and key, the stencil of the list last read there. Any thread may use them."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[str, str], _Stencil] = {}
+        self._last: dict[tuple[str, str], _CopyPlan] = {}
 
     def decode(self, codec: Codec, graph: str, key: str, tree: Tree) -> Any:
         """The same as `codec.decode(tree)`."""
@@ -77,86 +77,86 @@ class CopyPlans:
             return codec.decode(tree)
         last = self._last.get((graph, key))
         stencil = _follow(last, tree) if last is not None and last.holds(codec) else None
-        self._last[graph, key] = stencil or _Stencil(codec, tree, {}, {})
+        self._last[graph, key] = stencil or _CopyPlan(codec, tree, {}, {})
         return stencil or codec.decode(tree)
 
     def within(self, graph: str, values: Mapping[str, Tree]) -> "CopyPlans":
         """Those that keep nothing alive which this state does not."""
         kept = CopyPlans()
-        for (its_graph, key), stencil in self._last.copy().items():
+        for (its_graph, key), plan in self._last.copy().items():
             now = values.get(key) if its_graph == graph else None
-            if type(now) is list and _starts_with(now, stencil.items):
-                kept._last[graph, key] = stencil
+            if type(now) is list and _starts_with(now, plan.items):
+                kept._last[graph, key] = plan
         return kept
 
 
 def finished(begun: Any) -> Any:
-    return uncollected(_Stencil.copies, begun) if type(begun) is _Stencil else begun
+    return uncollected(_CopyPlan.copies, begun) if type(begun) is _CopyPlan else begun
 
 
 def _starts_with(items: list[Tree], head: list[Tree]) -> bool:
     return items is head or (len(items) >= len(head) and all(map(is_, items, head)))
 
 
-def _follow(last: _Stencil, items: list[Tree]) -> _Stencil | None:
+def _follow(last: _CopyPlan, items: list[Tree]) -> _CopyPlan | None:
     """A stencil for `items`, unless they are mostly new, and so may never be read again."""
     if items is last.items and last.batches:
         return last
-    new = _Stencil(last.codec, items, {}, last.classes.copy())
+    new = _CopyPlan(last.codec, items, {}, last.classes.copy())
     if _starts_with(items, last.items):
-        for press, (positions, sources) in last.batches.items():
-            new.batches[press] = _Batch(positions.copy(), sources.copy())
+        for copier, (positions, sources) in last.batches.items():
+            new.batches[copier] = _Batch(positions.copy(), sources.copy())
         for position in range(len(last.items) if last.batches else 0, len(items)):
-            new.add(position, *_press(items[position], new))
+            new.add(position, *_copier(items[position], new))
     elif 2 * len(set(map(id, last.items)).intersection(map(id, items))) > len(items):
         known = {
-            id(last.items[position]): (press, source)
-            for press, batch in last.batches.items()
+            id(last.items[position]): (copier, source)
+            for copier, batch in last.batches.items()
             for position, source in zip(*batch, strict=True)
         }
         for position, item in enumerate(items):
-            new.add(position, *(known.get(id(item)) or _press(item, new)))
+            new.add(position, *(known.get(id(item)) or _copier(item, new)))
     else:
         return None
     return new
 
 
-def _press(tree: Tree, stencil: _Stencil) -> tuple[BatchCopier, Any]:
-    if layout := _regular_layout(tree, stencil):
-        return layout.press(tree, _inner_makers(tree["v"], stencil))
+def _copier(tree: Tree, plan: _CopyPlan) -> tuple[BatchCopier, Any]:
+    if layout := _regular_layout(tree, plan):
+        return layout.copier(tree, _inner_makers(tree["v"], plan))
     if type(tree) is dict and TAG not in tree and SCALARS.issuperset(map(type, tree.values())):
         return copy_each, tree
-    return call_each, _maker(tree, stencil)
+    return call_each, _maker(tree, plan)
 
 
-def _maker(tree: Tree, stencil: _Stencil) -> Maker:
+def _maker(tree: Tree, plan: _CopyPlan) -> Maker:
     if type(tree) is list or (type(tree) is dict and TAG not in tree):
-        if inner := _inner_makers(tree, stencil):
+        if inner := _inner_makers(tree, plan):
             return partial(refilled, tree, inner)
         return tree.copy if tree else EMPTY_MAKERS[type(tree)]
-    if layout := _regular_layout(tree, stencil):
-        return layout.maker(tree, _inner_makers(tree["v"], stencil))
-    return partial(stencil.codec.decode, tree)
+    if layout := _regular_layout(tree, plan):
+        return layout.maker(tree, _inner_makers(tree["v"], plan))
+    return partial(plan.codec.decode, tree)
 
 
-def _regular_layout(tree: Tree, stencil: _Stencil) -> "Layout | None":
+def _regular_layout(tree: Tree, plan: _CopyPlan) -> "Layout | None":
     if type(tree) is dict and tree.get(TAG) == "object":
         from eventpregel.codec.objects import layout_of
 
-        cls = _class_of(tree, stencil)
+        cls = _class_of(tree, plan)
         if cls is not None and (layout := layout_of(cls)) and layout.is_regular(tree):
             return layout
     return None
 
 
-def _inner_makers(tree: Tree, stencil: _Stencil) -> Inner:
+def _inner_makers(tree: Tree, plan: _CopyPlan) -> Inner:
     places = tree.items() if type(tree) is dict else enumerate(tree)
-    return [(at, _maker(item, stencil)) for at, item in places if type(item) not in SCALARS]
+    return [(at, _maker(item, plan)) for at, item in places if type(item) not in SCALARS]
 
 
-def _class_of(tree: Tree, stencil: _Stencil) -> type | None:
+def _class_of(tree: Tree, plan: _CopyPlan) -> type | None:
     if "class" in tree:
         return tree["class"].value  # type: ignore[no-any-return]
-    if (name := tree["type"]) not in stencil.classes:
-        stencil.classes[name] = stencil.codec.class_named(name)
-    return stencil.classes[name]
+    if (name := tree["type"]) not in plan.classes:
+        plan.classes[name] = plan.codec.class_named(name)
+    return plan.classes[name]

@@ -110,7 +110,7 @@ class Layout:
         """`read` for a regular tree, given the makers of its fields."""
         return lambda: self._instance(refilled(tree["v"], inner))
 
-    def press(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
+    def copier(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
         """`maker` for an item of a long list: the press for its shape, and its source."""
         return call_each, self.maker(tree, inner)
 

@@ -54,7 +54,7 @@ class ModelLayout(Layout):
         self.private = _private_defaults(cls)
         self.generic = _write_hint(cls) if cls.__pydantic_generic_metadata__["origin"] else None
         # Models of one shape must get the same press, to be copied together.
-        self._press_for = lru_cache(maxsize=64)(partial(partial, self._models))
+        self._copier_for = lru_cache(maxsize=64)(partial(partial, self._models))
 
     def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:
         tree = Layout.write(self, encoder, value, depth)
@@ -106,13 +106,13 @@ class ModelLayout(Layout):
             refilled(fields, inner), given, {} if self.allows_extra else None, None
         )
 
-    def press(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
+    def copier(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
         given = tuple(tree["given"])
         dicts = tuple(name for name, make in inner if make is EMPTY_MAKERS[dict])
         lists = tuple(name for name, make in inner if make is EMPTY_MAKERS[list])
         if len(dicts) + len(lists) == len(inner):
-            return self._press_for(given, copy_each, dicts, lists), tree["v"]
-        return self._press_for(given, call_each, (), ()), partial(refilled, tree["v"], inner)
+            return self._copier_for(given, copy_each, dicts, lists), tree["v"]
+        return self._copier_for(given, call_each, (), ()), partial(refilled, tree["v"], inner)
 
     def _models(
         self, given: Names, states_of: BatchCopier, dicts: Names, lists: Names, sources: list[Any]

@@ -49,7 +49,7 @@ def check(row: Row, previous: str, expected_offset: int) -> bytes:
     return payload
 
 
-class Source(NamedTuple):
+class EventRef(NamedTuple):
     """The event that a `branched` event goes on from."""
 
     thread: str

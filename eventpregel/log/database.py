@@ -82,7 +82,7 @@ class Batch(NamedTuple):
     snapshot: Snapshot | None = None
 
 
-class Execute(Protocol):
+class ExecuteSql(Protocol):
     """Runs one statement, written with `?` for each parameter, and returns its rows."""
 
     def __call__(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]: ...
@@ -139,13 +139,13 @@ class Database(Protocol):
     def has_table(self, name: str) -> bool:
         """Whether a table exists, such as one that an earlier `transaction` added."""
 
-    def transaction(self) -> AbstractContextManager[Execute]:
+    def transaction(self) -> AbstractContextManager[ExecuteSql]:
         """Commit all the statements of a block or none. Such blocks run one at a time."""
 
-    def append(self, execute: Execute, rows: Sequence[Row]) -> None:
+    def append(self, execute: ExecuteSql, rows: Sequence[Row]) -> None:
         """Within a `transaction`, add events."""
 
-    def remove(self, execute: Execute, thread: str) -> None:
+    def remove(self, execute: ExecuteSql, thread: str) -> None:
         """Within a `transaction`, take a thread's events and snapshots past the triggers."""
 
     def scrub(self) -> str | None:

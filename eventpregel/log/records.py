@@ -8,7 +8,7 @@ import orjson
 
 from eventpregel.core.errors import CorruptLogError, LogError, UnstorableValueError
 from eventpregel.core.events import KINDS, Body, RunEnded, payload_of
-from eventpregel.log.chain import Source, check, damaged
+from eventpregel.log.chain import EventRef, check, damaged
 from eventpregel.log.database import Row, name_fault
 
 MAX_EVENT_BYTES = 128 * 2**20
@@ -49,11 +49,11 @@ def peek(row: Row) -> dict[str, Any]:
         raise damaged(row.thread, row.offset, "is not JSON") from None
 
 
-def source_of(row: Row) -> Source:
+def source_of(row: Row) -> EventRef:
     """The event that a `branched` event goes on from."""
     with suppress(CorruptLogError, KeyError):
         fields = peek(row)
-        source = Source(fields["source"], fields["source_offset"], fields["source_hash"])
+        source = EventRef(fields["source"], fields["source_offset"], fields["source_hash"])
         if tuple(map(type, source)) == (str, int, str) and 0 <= source.offset < 2**63:
             return source
     raise damaged(row.thread, row.offset, "does not say where it branches from")

@@ -42,9 +42,9 @@ class CachedProjection:
         return min(max(size, _CACHE_BYTES // _CACHE_THREADS), _CACHE_BYTES)
 
     def copy(self) -> "CachedProjection":
-        return attrs.evolve(self, projection=self.projection.copy(), copy_plans=self.useful())
+        return attrs.evolve(self, projection=self.projection.copy(), copy_plans=self.useful_plans())
 
-    def useful(self) -> CopyPlans:
+    def useful_plans(self) -> CopyPlans:
         """The copy plans that the next run can use. Others would hold uncounted memory."""
         return self.copy_plans.within(self.projection.root.graph, self.projection.root.values)
 
@@ -65,7 +65,7 @@ class ThreadRepository:
         self.committer = Committer(database)
         self.streaming: set[str] = set()  # threads held by an async stream of this process
         self.drop_cache()
-        _LEDGERS.add(self)
+        _repositories.add(self)
 
     def drop_cache(self) -> None:
         # A cached projection is never changed: whoever wants to fold takes a copy.
@@ -74,9 +74,9 @@ class ThreadRepository:
         )
         self._warm_lock = threading.Lock()
 
-    def remember(self, loaded: CachedProjection) -> None:
+    def remember(self, cached: CachedProjection) -> None:
         with self._warm_lock:
-            self._warm[loaded.projection.thread] = loaded
+            self._warm[cached.projection.thread] = cached
 
     def close(self) -> None:
         self.committer.close()
@@ -202,29 +202,29 @@ class ThreadRepository:
         # A loop, not recursion: forks of forks may go to any depth.
         later: list[tuple[Row, Branched, int]] = []
         while True:
-            loaded = self._nearest(thread, at)
-            start = loaded.projection.offset + 1
+            cached = self._nearest(thread, at)
+            start = cached.projection.offset + 1
             branch = self._last_branch(thread, start, at) if start <= at else None
             if branch is None:
                 break
             later.append((*branch, at))
             thread, at = branch[1].source, branch[1].source_offset
-        self._fold_to(loaded, at)
+        self._fold_to(cached, at)
         for row, body, stop in reversed(later):
-            advance(loaded.projection, row, body)
-            loaded.bytes_since += snapshots.MIN_BYTES // 4  # a hop costs several queries
-            self._fold_to(loaded, stop)
-        return loaded
+            advance(cached.projection, row, body)
+            cached.bytes_since += snapshots.MIN_BYTES // 4  # a hop costs several queries
+            self._fold_to(cached, stop)
+        return cached
 
-    def _fold_to(self, loaded: CachedProjection, stop: int) -> None:
-        projection, size = loaded.projection, 0
+    def _fold_to(self, cached: CachedProjection, stop: int) -> None:
+        projection, size = cached.projection, 0
         if projection.offset < stop:
             for row in self.database.read(projection.thread, projection.offset + 1, stop):
                 advance(projection, row, parse(row, projection.hash, projection.offset + 1))
                 size += len(row.payload) + ROW_OVERHEAD
         if projection.offset != stop:
             raise damaged(projection.thread, projection.offset + 1, "is missing")
-        loaded.bytes_since += size
+        cached.bytes_since += size
 
     def _nearest(self, thread: str, at: int) -> CachedProjection:
         """The latest cached or saved projection at or before `at` that still fits the log."""
@@ -278,12 +278,12 @@ def snapshot_faults(repository: ThreadRepository, thread: str) -> Iterator[tuple
         yield offset, "has a snapshot but no event"
 
 
-_LEDGERS: "weakref.WeakSet[ThreadRepository]" = weakref.WeakSet()
+_repositories: "weakref.WeakSet[ThreadRepository]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
     # Another thread of the parent may have held a cache's lock.
-    for repository in _LEDGERS:
+    for repository in _repositories:
         repository.drop_cache()
 
 

@@ -16,7 +16,7 @@ from eventpregel.core.errors import (
     UnknownThreadError,
     did_you_mean,
 )
-from eventpregel.log.chain import Source
+from eventpregel.log.chain import EventRef
 from eventpregel.log.database import (
     DELETIONS,
     FORMAT_VERSION,
@@ -24,7 +24,7 @@ from eventpregel.log.database import (
     SNAPSHOTS_KEPT,
     Batch,
     Database,
-    Execute,
+    ExecuteSql,
     Row,
     Snapshot,
     name_fault,
@@ -67,7 +67,7 @@ class SqlDatabase(Database, ABC):
     """The log's format version, when it was last seen."""
 
     @abstractmethod
-    def _raise_version(self, execute: Execute) -> None:
+    def _raise_version(self, execute: ExecuteSql) -> None:
         """Within a transaction, give the log `FORMAT_VERSION` if it has an earlier one."""
 
     @abstractmethod
@@ -131,7 +131,7 @@ class SqlDatabase(Database, ABC):
             yield found
             at = found.offset - 1
 
-    def append(self, execute: Execute, rows: Sequence[Row]) -> None:
+    def append(self, execute: ExecuteSql, rows: Sequence[Row]) -> None:
         if self.version < FORMAT_VERSION:
             self._raise_version(execute)
         # Many rows a statement, since each statement gives up the GIL or crosses a network.
@@ -143,7 +143,7 @@ class SqlDatabase(Database, ABC):
             execute(*_insert(rows[done : done + size]))
             done += size
 
-    def _store(self, execute: Execute, batches: Sequence[Batch]) -> None:
+    def _store(self, execute: ExecuteSql, batches: Sequence[Batch]) -> None:
         """Write batches inside a transaction."""
         self.append(execute, [row for batch in batches for row in batch.rows])
         for _, rows, snapshot in batches:
@@ -163,19 +163,19 @@ class SqlDatabase(Database, ABC):
         return _insert(rows) if rows and self.version == FORMAT_VERSION else None
 
 
-def head(execute: Execute, thread: str) -> Row | None:
+def head(execute: ExecuteSql, thread: str) -> Row | None:
     rows = execute(
         f'SELECT {COLUMNS} FROM events WHERE thread = ? ORDER BY "offset" DESC LIMIT 1', (thread,)
     )
     return Row(*rows[0]) if rows else None
 
 
-def hash_at(execute: Execute, thread: str, offset: int) -> str | None:
+def hash_at(execute: ExecuteSql, thread: str, offset: int) -> str | None:
     rows = execute('SELECT hash FROM events WHERE thread = ? AND "offset" = ?', (thread, offset))
     return rows[0][0] if rows else None
 
 
-def forks(execute: Execute) -> Iterator[tuple[str, Source]]:
+def forks(execute: ExecuteSql) -> Iterator[tuple[str, EventRef]]:
     """Each fork, with the event that it goes on from."""
     found = execute(f"""SELECT {COLUMNS} FROM events WHERE kind = 'branched' AND "offset" = 0""")
     for row in map(Row._make, found):
@@ -212,7 +212,7 @@ def _insert_sql(count: int) -> str:
     return f"INSERT INTO events ({COLUMNS}) VALUES " + ", ".join(["(?, ?, ?, ?, ?, ?)"] * count)
 
 
-def _require_source(execute: Execute, row: Row) -> None:
+def _require_source(execute: ExecuteSql, row: Row) -> None:
     source = source_of(row)
     if hash_at(execute, source.thread, source.offset) != source.hash:
         raise UnknownThreadError(

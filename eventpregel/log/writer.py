@@ -78,14 +78,14 @@ class LogWriter(Writer):
         self._lease = repository.database.lock(name)
         try:
             self._start_from(repository.latest(name).copy())
-            super().__init__(self._loaded.projection, self._loaded.copy_plans)
+            super().__init__(self._cached.projection, self._cached.copy_plans)
         except BaseException:
             self._lease.release()
             raise
 
-    def _start_from(self, loaded: CachedProjection) -> None:
-        self._loaded = loaded
-        self.projection = loaded.projection
+    def _start_from(self, cached: CachedProjection) -> None:
+        self._cached = cached
+        self.projection = cached.projection
         self._rows: list[Row] = []
         self._tickets: list[Ticket] = []
         self._refusal: str | None = None
@@ -100,12 +100,12 @@ class LogWriter(Writer):
         row = new_row(projection.hash, name, offset, body.kind, at, data)
         self._refusal = "an append was cut short"  # stands if Ctrl-C lands in the next lines
         if type(body) is Branched:
-            projection = self.projection = self._loaded.projection = self._source
+            projection = self.projection = self._cached.projection = self._source
         projection.thread, projection.offset = name, offset
         projection.at, projection.hash = at, row.hash
         fold(projection, body)
         self._rows.append(row)
-        self._loaded.bytes_since += len(data) + ROW_OVERHEAD
+        self._cached.bytes_since += len(data) + ROW_OVERHEAD
         self._refusal = None
 
     def branch(
@@ -116,7 +116,7 @@ class LogWriter(Writer):
         # An experiment stays one, even if it goes back to a checkpoint from before it was forked.
         about = mode, metadata, self.projection.is_experiment
         self.append(Branched(source, at, self._source.hash, new_seed(), *about))
-        self._loaded.bytes_since += snapshots.MIN_BYTES  # reaching the source may have been slow
+        self._cached.bytes_since += snapshots.MIN_BYTES  # reaching the source may have been slow
 
     def lineage(self, head: int) -> list[Segment]:
         """The lineage as of the committed `head`, and of any branch that is not yet."""
@@ -144,15 +144,15 @@ class LogWriter(Writer):
             del tickets[0]
 
     def _snapshot(self) -> Snapshot | None:
-        loaded = self._loaded
-        since = loaded.projection, loaded.bytes_since, loaded.snapshot_size
+        cached = self._cached
+        since = cached.projection, cached.bytes_since, cached.snapshot_size
         if self._refusal or not snapshots.is_due(*since):
             return None
-        snapshot = snapshots.take(loaded.projection)
-        loaded.snapshot_size = len(snapshot.body)  # Even if it is dropped, the next can wait.
-        if not snapshots.is_due(*since, loaded.snapshot_size):
+        snapshot = snapshots.take(cached.projection)
+        cached.snapshot_size = len(snapshot.body)  # Even if it is dropped, the next can wait.
+        if not snapshots.is_due(*since, cached.snapshot_size):
             return None
-        loaded.bytes_since = 0
+        cached.bytes_since = 0
         return snapshot
 
     def commit(self) -> None:
@@ -171,7 +171,7 @@ class LogWriter(Writer):
             committed = all(ticket.done and ticket.error is None for ticket in self._tickets)
             is_in_log = committed and not self._rows and self._refusal is None
             if is_in_log and self.projection.offset >= 0:
-                self._loaded.copy_plans = self._loaded.useful()
-                self.repository.remember(self._loaded)
+                self._cached.copy_plans = self._cached.useful_plans()
+                self.repository.remember(self._cached)
             self._rows, self._refusal = [], "its run has ended"
         self._lease.release()

@@ -14,7 +14,7 @@ from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.event import resolve
 from eventpregel.log.eventlog import shown
 from eventpregel.viewer.links import is_fresh, links
-from eventpregel.viewer.values import Held, Values
+from eventpregel.viewer.values import TableValue, Values
 
 Entry: TypeAlias = dict[str, Any]
 Shown: TypeAlias = tuple[str, str, int]
@@ -39,10 +39,10 @@ class _Mirror:
     """What the table holds of one frame."""
 
     graph: str = ""
-    channels: dict[str, Held] = attrs.Factory(dict)
+    channels: dict[str, TableValue] = attrs.Factory(dict)
     changed: dict[str, int] = attrs.Factory(dict)  # the number of each key's last barrier
-    written: dict[str, Held] = attrs.Factory(dict)
-    state: Held | None = None
+    written: dict[str, TableValue] = attrs.Factory(dict)
+    state: TableValue | None = None
     due: int = 0  # the length of its agenda
 
     def copy(self) -> "_Mirror":
@@ -56,7 +56,7 @@ class Cursor:
 
     values: Values
     _mirrors: dict[str, _Mirror] = attrs.Factory(dict)
-    _recent: dict[tuple[Any, ...], Held] = attrs.Factory(dict)
+    _recent: dict[tuple[Any, ...], TableValue] = attrs.Factory(dict)
 
     def copy(self) -> Self:
         mirrors = {ns: mirror.copy() for ns, mirror in self._mirrors.items()}
@@ -137,7 +137,9 @@ class Cursor:
                 name = ("send", route[1], *packed[3:])
                 yield "send", route[1], self._add(name, packed[2], route[2]).number
 
-    def _add(self, name: tuple[Any, ...], packed: Tree, tree: Tree, *bases: Held | None) -> Held:
+    def _add(
+        self, name: tuple[Any, ...], packed: Tree, tree: Tree, *bases: TableValue | None
+    ) -> TableValue:
         # What the log stores whole, the page can afford to store whole.
         is_delta = type(packed) is dict and packed.get(TAG) == "ref"
         similar = (*bases, self._recent.get(name)) if is_delta else ()

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.core.events import Branched
-from eventpregel.log.chain import Source
+from eventpregel.log.chain import EventRef
 from eventpregel.log.database import Database
 from eventpregel.log.records import source_of
 
 
-def branch_points(database: Database, thread: str, stop: int) -> Iterator[Source]:
+def branch_points(database: Database, thread: str, stop: int) -> Iterator[EventRef]:
     """The events that the thread's `branched` events, up to offset `stop`, go on from."""
     for row in database.read(thread, 0, stop, kind=Branched.kind):
         with suppress(CorruptLogError):  # Reading the thread reports it.

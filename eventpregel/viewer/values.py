@@ -12,7 +12,7 @@ from eventpregel.core.values.deltas import Op, diff
 from eventpregel.core.values.trees import Tree
 
 
-class Held(NamedTuple):
+class TableValue(NamedTuple):
     """A value in the table, kept at hand as the base of a later one."""
 
     number: int
@@ -26,7 +26,7 @@ class Values:
         self.bases: list[int] = []  # -1 for a whole tree
         self._numbers: dict[tuple[int, bytes], int] = {}
 
-    def add(self, tree: Tree, *bases: Held | None) -> Held:
+    def add(self, tree: Tree, *bases: TableValue | None) -> TableValue:
         """Store `tree`, as a delta on the first of `bases` that it resembles."""
         known = [base for base in bases if base is not None]
         for base in known:
@@ -38,17 +38,17 @@ class Values:
                 if len(text) < base.size // 2:
                     return self._delta(tree, base, text)
         text = orjson.dumps(tree)
-        return Held(self._store(-1, text), tree, len(text))
+        return TableValue(self._store(-1, text), tree, len(text))
 
-    def extend(self, tree: list[Tree], base: Held) -> Held:
+    def extend(self, tree: list[Tree], base: TableValue) -> TableValue:
         """Store a list that is known to start with `base`, without comparing the two."""
         start = len(base.tree)
         splice: Op = ["splice", [], start, 0, tree[start:]]
         return self._delta(tree, base, orjson.dumps([splice]))
 
-    def _delta(self, tree: Tree, base: Held, text: bytes) -> Held:
+    def _delta(self, tree: Tree, base: TableValue, text: bytes) -> TableValue:
         number = base.number if text == b"[]" else self._store(base.number, text)
-        return Held(number, tree, base.size + len(text))
+        return TableValue(number, tree, base.size + len(text))
 
     def _store(self, base: int, text: bytes) -> int:
         number = self._numbers.setdefault((base, text), len(self.texts))
@@ -58,7 +58,7 @@ class Values:
         return number
 
 
-def _comparable(base: Held, tree: Tree) -> bool:
+def _comparable(base: TableValue, tree: Tree) -> bool:
     kind = type(tree)
     if base.size <= WORTH_A_DELTA or kind is not type(base.tree) or kind not in (list, dict, str):
         return False

@@ -9,18 +9,18 @@ from eventpregel.core.fold import writes_by_key
 from eventpregel.core.merging import Merged, describe
 from eventpregel.core.projection import Frame, Task
 from eventpregel.core.values.deltas import same
-from eventpregel.integrations.langgraph_import.steps import Work
+from eventpregel.integrations.langgraph_import.steps import SavedTask
 
 _EMPTY: Final = Merged(MISSING)
 
 
-def route_to(work: Work) -> Route:
+def route_to(work: SavedTask) -> Route:
     if work.arg is MISSING:
         return ("edge", work.node)
     return ("input" if work.node == START else "router", work.node, work.arg)
 
 
-def share_out(routes: Sequence[Route], tasks: Sequence[Work]) -> None:
+def share_out(routes: Sequence[Route], tasks: Sequence[SavedTask]) -> None:
     """Leave each task those of `routes` that it made, and give the last all the others."""
     authors = [work.handler or work for work in tasks]
     sends = [route for route in routes if len(route) == 3]
@@ -33,7 +33,7 @@ def share_out(routes: Sequence[Route], tasks: Sequence[Work]) -> None:
     authors[-1].routes += [*sorted(left, key=tuple), *([] if keeps_sends else sends)]
 
 
-def still_waiting(frame: Frame, due: Sequence[Work]) -> list[str]:
+def still_waiting(frame: Frame, due: Sequence[SavedTask]) -> list[str]:
     """The frame's unfinished tasks, if they are just those that are due again; else none."""
     tasks = frame.unfinished()
     alike = len(tasks) == len(due) and all(

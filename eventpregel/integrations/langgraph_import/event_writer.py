@@ -25,10 +25,10 @@ from eventpregel.integrations.langgraph_import.barriers import (
     share_out,
     still_waiting,
 )
-from eventpregel.integrations.langgraph_import.history import Call, History
+from eventpregel.integrations.langgraph_import.history import GraphCall, SavedThread
 from eventpregel.integrations.langgraph_import.questions import Place, write_questions
-from eventpregel.integrations.langgraph_import.source import Entry, Uncarried
-from eventpregel.integrations.langgraph_import.steps import Step, Work
+from eventpregel.integrations.langgraph_import.source import SavedCheckpoint, Uncarried
+from eventpregel.integrations.langgraph_import.steps import SavedTask, Step
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.program import Program
 
@@ -36,17 +36,17 @@ _LIMIT: Final = 25  # A checkpoint does not say; the next run sets its own.
 
 
 @attrs.frozen
-class Job:
+class ThreadImport:
     """What the frames of one thread share."""
 
     writer: LogWriter
-    history: History
+    history: SavedThread
     program: Program | None
     fingerprint: str
 
 
-def write_thread(job: Job) -> None:
-    Scribe(job, job.history.root()).write()
+def write_thread(job: ThreadImport) -> None:
+    EventWriter(job, job.history.root()).write()
     for call in job.history.memories():
         ns = call.entries[0].ns
         if (frame := job.writer.projection.frames.get(ns)) and frame.caller:
@@ -54,13 +54,15 @@ def write_thread(job: Job) -> None:
                 f"the subgraph in {ns!r} has a newer state than the call that is open. Let"
                 " LangGraph finish that step"
             )
-        Scribe(job, call, ns).write(is_over=True)
+        EventWriter(job, call, ns).write(is_over=True)
 
 
-class Scribe:
+class EventWriter:
     """Writes the root graph's checkpoints, or those of one call of a subgraph."""
 
-    def __init__(self, job: Job, call: Call, ns: str = "", caller: Sequence[str] = ()) -> None:
+    def __init__(
+        self, job: ThreadImport, call: GraphCall, ns: str = "", caller: Sequence[str] = ()
+    ) -> None:
         self.job, self.writer, self.history = job, job.writer, job.history
         self.call, self.ns, self.caller, self.codec = call, ns, caller, job.history.codec
         program, projection = job.program, self.writer.projection
@@ -77,7 +79,7 @@ class Scribe:
 
     def write(self, *, is_over: bool = False, is_last: bool = True) -> ev.Ending:
         """`is_over`: the calling task has ended. `is_last`: a run may go on from here."""
-        barriers: dict[str, tuple[Entry, int]] = {}
+        barriers: dict[str, tuple[SavedCheckpoint, int]] = {}
         step: Step | None = None
         last_edits = self._last_edits()
         for entry in self.call.entries:
@@ -249,7 +251,9 @@ class Scribe:
         if parent is not None and (parent.due or parent.source != "loop"):
             self._branch(self.writer.projection.offset, "cut")  # which closes the parent's step
         nodes = enumerate(step.last_ran or [START])
-        return attrs.evolve(step, due=[Work(f"{step.entry.id}-{at}", node) for at, node in nodes])
+        return attrs.evolve(
+            step, due=[SavedTask(f"{step.entry.id}-{at}", node) for at, node in nodes]
+        )
 
     # Tasks
 
@@ -280,7 +284,7 @@ class Scribe:
             failed = failed or (last.error is not None and not is_finished)
         return failed
 
-    def _plan(self, tasks: Sequence[Work], number: int) -> None:
+    def _plan(self, tasks: Sequence[SavedTask], number: int) -> None:
         pulls: dict[str, list[Any]] = {}
         sends: list[Any] = []
         for index, due in enumerate(self.frame.agenda):
@@ -297,7 +301,7 @@ class Scribe:
         ]
         self.writer.append(ev.StepPlanned(self.ns, number, planned))
 
-    def _run_subgraphs(self, step: Step, work: Work, *, is_over: bool, is_last: bool) -> None:
+    def _run_subgraphs(self, step: Step, work: SavedTask, *, is_over: bool, is_last: bool) -> None:
         for number, call in enumerate(self.history.calls(step, work)):
             if is_last and not is_over and call.number > number and not call.has_input:
                 raise Uncarried(
@@ -307,10 +311,10 @@ class Scribe:
             ns = self.frame.child_ns(self.frame.tasks[work.id]) + (f"|{number}" if number else "")
             if call.persistent:
                 ns = "|".join(part.partition(":")[0] for part in ns.split("|"))
-            scribe = Scribe(self.job, call, ns, (self.ns, work.id, str(number), ""))
-            scribe.write(is_over=is_over, is_last=is_last)
+            inner = EventWriter(self.job, call, ns, (self.ns, work.id, str(number), ""))
+            inner.write(is_over=is_over, is_last=is_last)
 
-    def _fail(self, place: Place, work: Work, then: Literal["handler", "raise"]) -> None:
+    def _fail(self, place: Place, work: SavedTask, then: Literal["handler", "raise"]) -> None:
         if work.error is not None:  # LangGraph keeps only its `repr`.
             error = StoredError(work.error.partition("(")[0], work.error)
             self.writer.append(ev.TaskFailed(*place, 0, self.codec.encode_error(error), then))

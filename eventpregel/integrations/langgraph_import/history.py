@@ -12,28 +12,33 @@ from eventpregel.core.merging import Merged, state_of
 from eventpregel.core.projection import Frame
 from eventpregel.core.values.trees import Tree
 from eventpregel.integrations.http.secrets import is_secret
-from eventpregel.integrations.langgraph_import.layout import DELTA_COUNTERS, Layout, target
+from eventpregel.integrations.langgraph_import.layout import DELTA_COUNTERS, InferredGraph, target
 from eventpregel.integrations.langgraph_import.reducers import Reducer
-from eventpregel.integrations.langgraph_import.source import Entry, SavedWrite, Source, Uncarried
+from eventpregel.integrations.langgraph_import.source import (
+    SavedCheckpoint,
+    SavedWrite,
+    SaverFile,
+    Uncarried,
+)
 from eventpregel.integrations.langgraph_import.steps import (
     INTERRUPT,
+    SavedTask,
     Step,
     StepReader,
-    Work,
     encode_write,
     questions_in,
 )
-from eventpregel.integrations.langgraph_import.values import Snapshot, Unpacker
+from eventpregel.integrations.langgraph_import.values import DeltaSnapshot, Unpacker
 from eventpregel.runtime.program import Program
 
 _ENGINES_METADATA: Final = ("source", "step", "parents", "writes", "thread_id", DELTA_COUNTERS)
 
 
 @attrs.frozen
-class Call:
+class GraphCall:
     """The checkpoints of the root graph, or of one call of a subgraph."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[SavedCheckpoint]
     number: int = 0  # among the calls of its task
     persistent: bool = False
 
@@ -42,56 +47,58 @@ class Call:
         return self.entries[0].metadata.get("source") == "input"
 
 
-class History:
-    def __init__(self, source: Source, thread: str) -> None:
+class SavedThread:
+    def __init__(self, source: SaverFile, thread: str) -> None:
         self.codec = ValueCodec()
         self.notes: dict[str, None] = {}
         self._source, self._thread = source, thread
         self._unpacker = Unpacker()
-        self._by_ns: dict[str, list[Entry]] = {}
+        self._by_ns: dict[str, list[SavedCheckpoint]] = {}
         every = source.entries(thread)
         for entry in every:
             self._by_ns.setdefault(entry.ns, []).append(entry)
-        self._numbered: dict[str, dict[int, list[Entry]]] = {}  # by the first call's namespace
+        self._numbered: dict[
+            str, dict[int, list[SavedCheckpoint]]
+        ] = {}  # by the first call's namespace
         for ns, entries in self._by_ns.items():
             first, _, last = ns.rpartition("|")
             first, number = (first, int(last)) if last.isdigit() else (ns, 0)
             self._numbered.setdefault(first, {})[number] = entries
         self._unread = {(ns, e.id) for ns, entries in self._by_ns.items() for e in entries}
         self._edited = {e.parent for e in every if e.metadata.get("source") == "update"}
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, InferredGraph] = {}
         self._asked_in: dict[str, str] = {}  # by a question's id: the deepest namespace so far
 
-    def root(self) -> Call:
+    def root(self) -> GraphCall:
         if "" not in self._by_ns:
             raise Uncarried("it has checkpoints of subgraphs only")
-        return Call(self._by_ns[""])
+        return GraphCall(self._by_ns[""])
 
-    def calls(self, step: Step, work: Work) -> list[Call]:
+    def calls(self, step: Step, work: SavedTask) -> list[GraphCall]:
         """The subgraphs that a task called, each as the one branch that it ended on."""
         ns = step.entry.ns
         first = f"{ns}|{work.node}:{work.id}" if ns else f"{work.node}:{work.id}"
         numbered = sorted(self._numbered.get(first, {}).items())
-        calls = [Call(_last_branch(entries), number) for number, entries in numbered]
+        calls = [GraphCall(_last_branch(entries), number) for number, entries in numbered]
         # A subgraph with checkpointer=True has one namespace for all its calls.
         parts = (part.partition(":")[0] for part in first.split("|") if not part.isdigit())
         shared = self._by_ns.get("|".join(parts), ())
         if own := [e for e in shared if e.metadata.get("parents", {}).get(ns) == step.entry.id]:
-            calls.append(Call(_last_branch(own), persistent=True))
+            calls.append(GraphCall(_last_branch(own), persistent=True))
         return calls
 
-    def memories(self) -> Iterator[Call]:
+    def memories(self) -> Iterator[GraphCall]:
         """What subgraphs with checkpointer=True remember of calls whose steps were not saved."""
         for ns in sorted(ns for ns in self._by_ns if ns and ":" not in ns):
             if unread := list(takewhile(self._is_unread, _last_branch(self._by_ns[ns])[::-1])):
-                yield Call(unread[::-1], persistent=True)
+                yield GraphCall(unread[::-1], persistent=True)
 
-    def _is_unread(self, entry: Entry) -> bool:
+    def _is_unread(self, entry: SavedCheckpoint) -> bool:
         return (entry.ns, entry.id) in self._unread
 
-    def layout(self, ns: str, locate: Callable[[], Program | None]) -> Layout:
+    def layout(self, ns: str, locate: Callable[[], Program | None]) -> InferredGraph:
         if ns not in self._layouts:
-            layout = self._layouts[ns] = Layout(locate())
+            layout = self._layouts[ns] = InferredGraph(locate())
             for entry in self._by_ns[ns]:
                 layout.learn(self._checkpoint(entry), entry.metadata)
                 for write in self._source.writes(self._thread, entry):
@@ -104,16 +111,16 @@ class History:
             layout.complete()
         return self._layouts[ns]
 
-    def _checkpoint(self, entry: Entry) -> Any:
+    def _checkpoint(self, entry: SavedCheckpoint) -> Any:
         return self._unpacker.load(self._source.checkpoint(self._thread, entry))
 
-    def step(self, entry: Entry) -> Step:
+    def step(self, entry: SavedCheckpoint) -> Step:
         self._unread.discard((entry.ns, entry.id))
         reader = StepReader(self._layouts[entry.ns], self._unpacker, self.codec)
         saved = self._source.writes(self._thread, entry)
         return reader.read(entry, self._checkpoint(entry), saved, entry.id in self._edited)
 
-    def own_questions(self, step: Step, work: Work) -> list[Interrupt]:
+    def own_questions(self, step: Step, work: SavedTask) -> list[Interrupt]:
         """A subgraph's question is saved again for each task that it rises through."""
         return [asked for asked in work.questions if self._asked_in[asked.id] == step.entry.ns]
 
@@ -134,7 +141,9 @@ class History:
         """Each channel that has a value at this checkpoint. `frame` stands at its parent."""
         layout = self._layouts[step.entry.ns]
         state = {
-            key: self._channel(key, value.value if isinstance(value, Snapshot) else value, layout)
+            key: self._channel(
+                key, value.value if isinstance(value, DeltaSnapshot) else value, layout
+            )
             for key, value in step.values.items()
         }
         follows_on = parent and step.source == "loop" and parent.number + 1 == step.number
@@ -149,7 +158,7 @@ class History:
             state[key] = Merged(None if is_full else MISSING, arrived)
         return state
 
-    def _channel(self, key: str, value: Any, layout: Layout) -> Merged:
+    def _channel(self, key: str, value: Any, layout: InferredGraph) -> Merged:
         """A checkpoint holds what a channel saves. Only its class knows what it then shows."""
         tree, program = self.codec.encode(value), layout.program
         channel = program and program.topology.channels.get(key)
@@ -172,7 +181,7 @@ class History:
         values = (self._unpacker.load(write.blob) for write in ordered if write.channel == key)
         return [encode_write(self.codec, value) for value in values]
 
-    def _saved_by_last_call(self, key: str, entry: Entry) -> Sequence[SavedWrite]:
+    def _saved_by_last_call(self, key: str, entry: SavedCheckpoint) -> Sequence[SavedWrite]:
         before = next((e for e in self._by_ns[entry.ns] if e.id == entry.parent), None)
         if before and self._is_unread(before):
             raise Uncarried(
@@ -182,7 +191,7 @@ class History:
         return self._source.writes(self._thread, before) if before else ()
 
 
-def _last_branch(entries: Sequence[Entry]) -> list[Entry]:
+def _last_branch(entries: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
     by_id = {entry.id: entry for entry in entries}
     branch = [by_id.pop(entries[-1].id)]
     while branch[-1].parent in by_id:

@@ -13,7 +13,7 @@ from eventpregel.core.errors import StoredTypeError, ThreadBusyError, Unstorable
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.projection import IMPORTED
 from eventpregel.graph.subgraphs import program_of
-from eventpregel.integrations.langgraph_import.source import Source, Uncarried, open_source
+from eventpregel.integrations.langgraph_import.source import SaverFile, Uncarried, open_source
 from eventpregel.integrations.langgraph_import.type_check import check_fit
 from eventpregel.log import snapshots
 from eventpregel.log.admin.deletions import Deletions
@@ -100,7 +100,7 @@ def import_langgraph(
 
 
 def _import_thread(
-    source: Source,
+    source: SaverFile,
     thread: str,
     repository: ThreadRepository,
     program: Program | None,
@@ -136,7 +136,7 @@ def _import_thread(
     return notes
 
 
-def _check_same(source: Source, thread: str, repository: ThreadRepository) -> None:
+def _check_same(source: SaverFile, thread: str, repository: ThreadRepository) -> None:
     _, first, _ = next(repository.scan(thread, 0, 0))
     about = first.outline.get(IMPORTED) if isinstance(first, GraphDeclared) else None
     if about is None:
@@ -149,14 +149,14 @@ def _check_same(source: Source, thread: str, repository: ThreadRepository) -> No
 
 
 def _transcribe(
-    source: Source, thread: str, writer: LogWriter, program: Program | None
+    source: SaverFile, thread: str, writer: LogWriter, program: Program | None
 ) -> list[str]:
-    from eventpregel.integrations.langgraph_import.event_writer import Job, write_thread
-    from eventpregel.integrations.langgraph_import.history import History
+    from eventpregel.integrations.langgraph_import.event_writer import ThreadImport, write_thread
+    from eventpregel.integrations.langgraph_import.history import SavedThread
 
     try:
-        history = History(source, thread)
-        job = Job(writer, history, program, source.fingerprint(thread))
+        history = SavedThread(source, thread)
+        job = ThreadImport(writer, history, program, source.fingerprint(thread))
         write_thread(job)
         if program is not None:
             check_fit(writer.projection, program)

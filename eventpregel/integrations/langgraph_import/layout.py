@@ -10,7 +10,7 @@ from eventpregel.core.commands import END, START
 from eventpregel.core.joins import is_join, join_name
 from eventpregel.core.projection import IMPORTED
 from eventpregel.integrations.langgraph_import.source import Uncarried
-from eventpregel.integrations.langgraph_import.values import Snapshot
+from eventpregel.integrations.langgraph_import.values import DeltaSnapshot
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.run import PREVIOUS
 
@@ -25,7 +25,7 @@ _FORMAT: Final = 4
 
 
 @attrs.define
-class Layout:
+class InferredGraph:
     """Channels go by LangGraph's names. Dicts stand for sets that keep their order."""
 
     program: Program | None
@@ -47,7 +47,7 @@ class Layout:
             if node not in _NOT_NODES:
                 self.triggers.setdefault(node, set()).update(seen)
         for channel, value in checkpoint["channel_values"].items():
-            if isinstance(value, Snapshot):
+            if isinstance(value, DeltaSnapshot):
                 self.deltas.add(channel)
             elif (node := target(channel)) and isinstance(value, list):  # with a flag beside it
                 self.deferred.add(node)

@@ -9,14 +9,14 @@ from eventpregel.core.packing import slot
 from eventpregel.core.projection import IMPORTED
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.trees import Codec, Tree
-from eventpregel.integrations.langgraph_import.steps import Work
+from eventpregel.integrations.langgraph_import.steps import SavedTask
 from eventpregel.log.writer import LogWriter
 
 Place = tuple[str, int, str, str]
 
 
 def write_questions(
-    writer: LogWriter, codec: Codec, place: Place, work: Work, *, is_finished: bool
+    writer: LogWriter, codec: Codec, place: Place, work: SavedTask, *, is_finished: bool
 ) -> None:
     scope = IMPORTED if work.id == place[2] else HANDLER
     alone = len(work.questions) <= 1

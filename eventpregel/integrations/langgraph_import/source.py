@@ -29,7 +29,7 @@ class Blob(NamedTuple):
     data: bytes
 
 
-class Entry(NamedTuple):
+class SavedCheckpoint(NamedTuple):
     """A checkpoint without its content."""
 
     ns: str
@@ -46,7 +46,7 @@ class SavedWrite(NamedTuple):
     blob: Blob
 
 
-class Source:
+class SaverFile:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._query = connection.execute
         columns = {row[1] for row in self._query("PRAGMA table_info(writes)")}
@@ -63,16 +63,16 @@ class Source:
             return 0
         return int(self._query("SELECT count(*) FROM store").fetchone()[0])
 
-    def entries(self, thread: str) -> list[Entry]:
+    def entries(self, thread: str) -> list[SavedCheckpoint]:
         """Oldest first: an id begins with its time."""
         rows = self._query(
             "SELECT checkpoint_ns, checkpoint_id, parent_checkpoint_id, metadata FROM checkpoints"
             " WHERE thread_id = ? ORDER BY checkpoint_id",
             (thread,),
         )
-        return [Entry._make((*row[:3], json.loads(row[3] or "{}"))) for row in rows]
+        return [SavedCheckpoint._make((*row[:3], json.loads(row[3] or "{}"))) for row in rows]
 
-    def checkpoint(self, thread: str, entry: Entry) -> Blob:
+    def checkpoint(self, thread: str, entry: SavedCheckpoint) -> Blob:
         rows = self._query(
             "SELECT type, checkpoint FROM checkpoints"
             " WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?",
@@ -80,7 +80,7 @@ class Source:
         )
         return Blob(*rows.fetchone())
 
-    def writes(self, thread: str, entry: Entry) -> list[SavedWrite]:
+    def writes(self, thread: str, entry: SavedCheckpoint) -> list[SavedWrite]:
         """In the order in which they were made."""
         rows = self._query(
             f"SELECT task_id, {self._path}, idx, channel, type, value FROM writes"
@@ -98,7 +98,7 @@ class Source:
 
 
 @contextmanager
-def open_source(path: Path) -> Iterator[Source]:
+def open_source(path: Path) -> Iterator[SaverFile]:
     """Even a read-only connection writes to the files beside a database, so a copy is opened."""
     if not path.is_file():
         raise LogError(
@@ -109,7 +109,7 @@ def open_source(path: Path) -> Iterator[Source]:
         _copy(path.resolve(), copy)
         with closing(sqlite3.connect(copy)) as connection:
             try:
-                source = Source(connection)
+                source = SaverFile(connection)
                 source.threads()
             except sqlite3.DatabaseError as error:
                 raise LogError(

@@ -15,10 +15,10 @@ from eventpregel.integrations.langgraph_import.layout import (
     JOIN,
     PULL_PATH,
     SENDS,
-    Layout,
+    InferredGraph,
     target,
 )
-from eventpregel.integrations.langgraph_import.source import Entry, SavedWrite
+from eventpregel.integrations.langgraph_import.source import SavedCheckpoint, SavedWrite
 from eventpregel.integrations.langgraph_import.values import Unpacker
 
 CALLER: Final = "00000000-0000-0000-0000-000000000000"
@@ -30,7 +30,7 @@ _PULL, _PUSH = "__pregel_pull", "__pregel_push"
 
 
 @attrs.define
-class Work:
+class SavedTask:
     """A task, with all that was saved of it."""
 
     id: str
@@ -44,7 +44,7 @@ class Work:
     answers: Sequence[Any] = ()
     is_answered: bool = False  # the last answer is known to be to `questions`
     error: str | None = None
-    handler: "Work | None" = None
+    handler: "SavedTask | None" = None
 
     @property
     def has_begun(self) -> bool:
@@ -53,14 +53,14 @@ class Work:
 
 @attrs.define
 class Step:
-    entry: Entry
+    entry: SavedCheckpoint
     at: str
     number: int
     values: dict[str, Any]  # as LangGraph saved them
     joins: dict[str, tuple[list[str], bool]]  # who has arrived, and whether that is everyone
-    due: list[Work]
-    held: list[Work]  # deferred nodes whose turn has not come
-    command: Work
+    due: list[SavedTask]
+    held: list[SavedTask]  # deferred nodes whose turn has not come
+    command: SavedTask
     last_ran: Sequence[str]
     saved: Sequence[SavedWrite]
     strays: Sequence[str]  # tasks that wrote, and are none of those due
@@ -77,13 +77,13 @@ class Step:
 
 @attrs.frozen
 class StepReader:
-    layout: Layout
+    layout: InferredGraph
     unpacker: Unpacker
     codec: Codec
 
     def read(
         self,
-        entry: Entry,
+        entry: SavedCheckpoint,
         checkpoint: Mapping[str, Any],
         saved: Sequence[SavedWrite],
         is_edited: bool,
@@ -93,7 +93,7 @@ class StepReader:
         by_task: dict[str, list[SavedWrite]] = {}
         for write in saved:
             by_task.setdefault(write.task, []).append(write)
-        command = self._fill(Work(CALLER, ""), by_task.pop(CALLER, []))
+        command = self._fill(SavedTask(CALLER, ""), by_task.pop(CALLER, []))
         due, held = self._pulls(checkpoint, [r[1] for r in command.routes if len(r) == 2])
         ids = _Ids(entry, number + 1, {write.path: write.task for write in saved})
         for work in due:
@@ -102,7 +102,7 @@ class StepReader:
             ("", send.node, self.codec.encode(send.arg)) for send in values.get(SENDS, ())
         ]
         sends += [route for route in command.routes if len(route) == 3]
-        due += [Work(ids.sent(node, at), node, arg) for at, (_, node, arg) in enumerate(sends)]
+        due += [SavedTask(ids.sent(node, at), node, arg) for at, (_, node, arg) in enumerate(sends)]
         if not is_edited:
             _pair_leftovers(due, by_task)
         self._match(due, by_task, ids)
@@ -122,10 +122,10 @@ class StepReader:
 
     def _pulls(
         self, checkpoint: Mapping[str, Any], goto: Sequence[str]
-    ) -> tuple[list[Work], list[Work]]:
+    ) -> tuple[list[SavedTask], list[SavedTask]]:
         values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
-        due: list[Work] = []
-        held: list[Work] = []
+        due: list[SavedTask] = []
+        held: list[SavedTask] = []
         for node, triggers in sorted(self.layout.triggers.items()):
             seen = checkpoint["versions_seen"].get(node, {})
             fired = [
@@ -135,11 +135,11 @@ class StepReader:
                 if self._is_filled(channel, values[channel])
             ]
             if node == START and fired:
-                due.append(Work("", node, self.codec.encode(values[START])))
+                due.append(SavedTask("", node, self.codec.encode(values[START])))
             elif fired or node in goto:
                 woken_by = [self.layout.key(c) for c in fired if not c.startswith(EDGE)]
                 waits = bool(fired) and all(_is_held(channel, values[channel]) for channel in fired)
-                (held if waits else due).append(Work("", node, woken_by=woken_by))
+                (held if waits else due).append(SavedTask("", node, woken_by=woken_by))
         return due, held
 
     def _is_filled(self, channel: str, value: Any) -> bool:
@@ -152,16 +152,18 @@ class StepReader:
             if channel.startswith(JOIN) and (arrived := _arrived(value)):
                 yield self.layout.key(channel), (arrived, self._is_filled(channel, value))
 
-    def _match(self, due: list[Work], by_task: dict[str, list[SavedWrite]], ids: "_Ids") -> None:
+    def _match(
+        self, due: list[SavedTask], by_task: dict[str, list[SavedWrite]], ids: "_Ids"
+    ) -> None:
         """Hand each task its writes, which leaves in `by_task` those of no task."""
         for work in due:
             writes = by_task.pop(work.id, [])
             self._fill(work, writes)
             if any(write.channel == _HANDLED for write in writes):
-                handler = Work(ids.handler(work, by_task), work.node)
+                handler = SavedTask(ids.handler(work, by_task), work.node)
                 work.handler = self._fill(handler, by_task.pop(handler.id, []))
 
-    def _fill(self, work: Work, saved: Sequence[SavedWrite]) -> Work:
+    def _fill(self, work: SavedTask, saved: Sequence[SavedWrite]) -> SavedTask:
         results = [w for w in saved if w.channel not in (_ERROR, INTERRUPT, _RESUME, _HANDLED)]
         for write in sorted(results, key=lambda write: write.position):
             self._add_result(work, write.channel, self.unpacker.load(write.blob))
@@ -179,7 +181,7 @@ class StepReader:
         work.is_answered = 0 < answered == len(work.answers)
         return work
 
-    def _add_result(self, work: Work, channel: str, value: Any) -> None:
+    def _add_result(self, work: SavedTask, channel: str, value: Any) -> None:
         if channel == SENDS:
             work.routes.append(("router", value.node, self.codec.encode(value.arg)))
         elif channel.startswith(EDGE):
@@ -206,7 +208,7 @@ def _is_held(channel: str, value: Any) -> bool:
     return bool(target(channel)) and isinstance(value, list) and not value[1]
 
 
-def _pair_leftovers(due: Sequence[Work], by_task: Mapping[str, Sequence[SavedWrite]]) -> None:
+def _pair_leftovers(due: Sequence[SavedTask], by_task: Mapping[str, Sequence[SavedWrite]]) -> None:
     """A task's id cannot be worked out if it covers a join that nothing has written to yet."""
     idle = [work for work in due if work.id not in by_task]
     others = by_task.keys() - {work.id for work in due}
@@ -223,7 +225,7 @@ def _is_stray(writes: Sequence[SavedWrite]) -> bool:
     return all(write.channel != _RETURN for write in writes)
 
 
-def _last_ran(versions_seen: Mapping[str, Mapping[str, Any]], layout: Layout) -> list[str]:
+def _last_ran(versions_seen: Mapping[str, Mapping[str, Any]], layout: InferredGraph) -> list[str]:
     """The nodes that have seen the newest version. One is a count, a dot and a random part."""
     newest = {
         node: max(int(str(version).partition(".")[0]) for version in seen.values())
@@ -237,7 +239,7 @@ def _last_ran(versions_seen: Mapping[str, Mapping[str, Any]], layout: Layout) ->
 class _Ids:
     """Writes name their task by an id, and only newer files also by its path."""
 
-    entry: Entry
+    entry: SavedCheckpoint
     step: int
     by_path: Mapping[str, str]
 
@@ -247,7 +249,7 @@ class _Ids:
     def sent(self, node: str, index: int) -> str:
         return self._hash(node, _PUSH, str(index))
 
-    def handler(self, failed: Work, candidates: Mapping[str, object]) -> str:
+    def handler(self, failed: SavedTask, candidates: Mapping[str, object]) -> str:
         names = (f"__error_handler__{failed.node}", "__default_error_handler__")
         parts, within = (_PUSH, "node_error_handler", failed.id), f"{failed.node}:{failed.id}"
         ids = [self._hash(name, *parts, within=within) for name in names]

@@ -30,7 +30,7 @@ _MESSAGE_FIELDS: Final = frozenset(
 )
 
 
-class Snapshot(NamedTuple):
+class DeltaSnapshot(NamedTuple):
     """The whole value of a `DeltaChannel`, which most checkpoints leave out."""
 
     value: Any
@@ -105,7 +105,7 @@ class Unpacker:
     def _read_extension(self, code: int, data: bytes) -> Any:
         content = self._unpack(data)
         if code == _SNAPSHOT:
-            return Snapshot(content)
+            return DeltaSnapshot(content)
         if code == _ARRAY:
             return _array(*content)
         if code > _SNAPSHOT:

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
-from eventpregel.log.chain import GENESIS, Source, new_row, now
-from eventpregel.log.database import DELETIONS, Database, Execute, Row
+from eventpregel.log.chain import GENESIS, EventRef, new_row, now
+from eventpregel.log.database import DELETIONS, Database, ExecuteSql, Row
 from eventpregel.log.records import serialise
 
 
@@ -57,7 +57,7 @@ def _require_text(**given: object) -> None:
             raise LogError(f"The {name} {value!r} holds a lone surrogate. Remove that.")
 
 
-def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
+def _family(sources: Mapping[str, EventRef], thread: str) -> list[str]:
     """The thread and its forks to any depth, each after its source."""
     children = defaultdict(list)
     for fork, source in sources.items():
@@ -69,7 +69,7 @@ def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
     return family
 
 
-def _record(execute: Execute, event: ThreadDeleted) -> Row:
+def _record(execute: ExecuteSql, event: ThreadDeleted) -> Row:
     before = sql.head(execute, DELETIONS)
     previous, offset = (before.hash, before.offset + 1) if before else (GENESIS, 0)
     return new_row(previous, DELETIONS, offset, event.kind, now(), serialise(event))

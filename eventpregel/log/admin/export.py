@@ -11,9 +11,9 @@ from eventpregel.core.errors import LogError
 from eventpregel.log import files, sql
 from eventpregel.log.admin import jsonlines
 from eventpregel.log.admin.deletions import Deletion, Deletions
-from eventpregel.log.admin.jsonlines import File, Reader
-from eventpregel.log.chain import GENESIS, Source, check, damaged, new_row
-from eventpregel.log.database import Database, Execute, Progress, Row
+from eventpregel.log.admin.jsonlines import File, JsonLinesReader
+from eventpregel.log.chain import GENESIS, EventRef, check, damaged, new_row
+from eventpregel.log.database import Database, ExecuteSql, Progress, Row
 from eventpregel.log.records import source_of
 
 _FIELDS = {"thread": str, "offset": int, "kind": str, "at": str, "payload": dict, "hash": str}
@@ -42,9 +42,9 @@ def export(
     return count
 
 
-def ancestry(database: Database, head: Row) -> list[Source]:
+def ancestry(database: Database, head: Row) -> list[EventRef]:
     """The last event needed of each thread that `head` rests on, oldest ancestor first."""
-    ends = {head.thread: Source(head.thread, head.offset, head.hash)}
+    ends = {head.thread: EventRef(head.thread, head.offset, head.hash)}
     threads = [head.thread]
     for thread in threads:
         # A branch points only to its own thread or up the line, so this thread's end is final.
@@ -64,7 +64,7 @@ def ancestry(database: Database, head: Row) -> list[Source]:
     return [ends[thread] for thread in reversed(threads)]
 
 
-def _checked(database: Database, end: Source) -> Iterator[Row]:
+def _checked(database: Database, end: EventRef) -> Iterator[Row]:
     previous, offset = GENESIS, 0
     for row in database.read(end.thread, 0, end.offset):
         check(row, previous, offset)
@@ -99,7 +99,7 @@ def load(
 ) -> list[str]:
     """Verify an export and take all of it or nothing. Returns its threads, ancestors first."""
     files.require(source, "read")
-    with closing(Reader(database, source, "export")) as reader, ExitStack() as leases:
+    with closing(JsonLinesReader(database, source, "export")) as reader, ExitStack() as leases:
         parser, deletions = _Parser(reader), Deletions(database)
         held: set[str] = set()
         with database.transaction() as execute:
@@ -124,7 +124,7 @@ def _was_erased(deletion: Deletion, file: str) -> LogError:
     )
 
 
-def _not_yet_stored(execute: Execute, chunk: list[Row], file: str) -> list[Row]:
+def _not_yet_stored(execute: ExecuteSql, chunk: list[Row], file: str) -> list[Row]:
     thread = chunk[0].thread
     stored = execute(
         'SELECT hash FROM events WHERE thread = ? AND "offset" BETWEEN ? AND ? ORDER BY "offset"',
@@ -142,10 +142,10 @@ def _not_yet_stored(execute: Execute, chunk: list[Row], file: str) -> list[Row]:
 class _Parser:
     """The events of an export, each checked against the chain before it is given out."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: JsonLinesReader) -> None:
         self._reader = reader
         self._header = reader.header()
-        self._branches: list[tuple[int, Source]] = []
+        self._branches: list[tuple[int, EventRef]] = []
         self.lengths: dict[str, int] = {}
 
     def rows(self) -> Iterator[Row]:
@@ -171,7 +171,7 @@ class _Parser:
             reader.number = 1
             raise reader.fault("the header does not name the thread that the file ends with")
 
-    def check_branches(self, execute: Execute) -> None:
+    def check_branches(self, execute: ExecuteSql) -> None:
         for number, source in self._branches:
             if sql.hash_at(execute, source.thread, source.offset) != source.hash:
                 self._reader.number = number

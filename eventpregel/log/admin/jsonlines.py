@@ -66,7 +66,7 @@ def _replacing(path: str) -> Iterator[IO[str]]:
             os.unlink(temporary)
 
 
-class Reader:
+class JsonLinesReader:
     """One pass over such a file, however it was saved again. Errors name the current line."""
 
     def __init__(self, database: Database, source: File, kind: str) -> None:

@@ -6,8 +6,8 @@ from contextlib import closing
 from eventpregel.log import files, sql
 from eventpregel.log.admin import jsonlines
 from eventpregel.log.admin.deletions import Deletions
-from eventpregel.log.admin.jsonlines import File, Reader
-from eventpregel.log.chain import Source, now
+from eventpregel.log.admin.jsonlines import File, JsonLinesReader
+from eventpregel.log.chain import EventRef, now
 from eventpregel.log.database import DELETIONS, Database, Row
 
 
@@ -38,9 +38,9 @@ def _heads(database: Database) -> Iterator[Row]:
             yield head
 
 
-def sealed_heads(database: Database, path: File) -> Iterator[Source]:
+def sealed_heads(database: Database, path: File) -> Iterator[EventRef]:
     files.require(path, "read")
-    with closing(Reader(database, path, "seal")) as reader:
+    with closing(JsonLinesReader(database, path, "seal")) as reader:
         reader.header()
         count = 0
         for _, fields in reader.records():
@@ -48,6 +48,6 @@ def sealed_heads(database: Database, path: File) -> Iterator[Source]:
             if not 0 <= fields["offset"] <= sql.LAST_OFFSET:
                 raise reader.fault("the offset is out of range")
             count += 1
-            yield Source(fields["thread"], fields["offset"], fields["hash"])
+            yield EventRef(fields["thread"], fields["offset"], fields["hash"])
         if reader.footer.get("heads") != count:
             raise reader.fault("the footer does not match the heads before it")

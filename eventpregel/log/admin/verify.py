@@ -11,7 +11,7 @@ from eventpregel.log import sql
 from eventpregel.log.admin.deletions import Deletion, Deletions
 from eventpregel.log.admin.jsonlines import File
 from eventpregel.log.admin.seal import sealed_heads
-from eventpregel.log.chain import GENESIS, Source, link
+from eventpregel.log.chain import GENESIS, EventRef, link
 from eventpregel.log.database import DELETIONS, Database, Progress, Row
 from eventpregel.log.plain import counted, printable
 from eventpregel.log.records import source_of
@@ -187,7 +187,7 @@ class _Audit:
             self.check(DELETIONS)
         return count
 
-    def _compare_head(self, sealed: Source, deletions: Deletions) -> Problem | None:
+    def _compare_head(self, sealed: EventRef, deletions: Deletions) -> Problem | None:
         """A sealed thread must be whole, or deleted on record, or back with all that it had."""
         database, thread = self._database, sealed.thread
         is_whole = sql.hash_at(database.query, thread, sealed.offset) == sealed.hash
@@ -216,7 +216,7 @@ class _Audit:
         )
 
 
-def _accounts_for(deletion: Deletion, sealed: Source) -> bool:
+def _accounts_for(deletion: Deletion, sealed: EventRef) -> bool:
     """Whether the thread was erased at its sealed head, or after growing beyond it."""
     return deletion.last_offset > sealed.offset or deletion.last_hash == sealed.hash
 
@@ -292,7 +292,7 @@ def _stray(database: Database, thread: str, length: int) -> Problem | None:
     return Problem(thread, offset if type(offset) is int else length, "was inserted or renumbered")
 
 
-def _against_seal(database: Database, sealed: Source) -> Problem:
+def _against_seal(database: Database, sealed: EventRef) -> Problem:
     head = database.head(sealed.thread)
     if head is None:
         what = "is missing with its whole thread, and no deletion on record accounts for that"

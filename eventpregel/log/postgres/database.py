@@ -11,7 +11,7 @@ from psycopg_pool import PoolClosed, PoolTimeout
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row
+from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, Row
 from eventpregel.log.postgres import schema
 from eventpregel.log.postgres.client import (
     FAILURES,
@@ -90,7 +90,7 @@ class PostgresDatabase(sql.SqlDatabase):
         self._retry(attempt)
         self.version = FORMAT_VERSION
 
-    def _raise_version(self, execute: Execute) -> None:
+    def _raise_version(self, execute: ExecuteSql) -> None:
         execute(schema.RAISE_VERSION)
 
     def _commit(
@@ -110,7 +110,7 @@ class PostgresDatabase(sql.SqlDatabase):
         run("COMMIT")
 
     @contextmanager
-    def transaction(self) -> Iterator[Execute]:
+    def transaction(self) -> Iterator[ExecuteSql]:
         self._require_writable()
         with self._server.begin() as connection:
             run = partial(self._execute, connection)
@@ -138,7 +138,7 @@ class PostgresDatabase(sql.SqlDatabase):
     def has_table(self, name: str) -> bool:
         return bool(self.query("SELECT to_regclass(quote_ident(?)) IS NOT NULL", (name,))[0][0])
 
-    def remove(self, execute: Execute, thread: str) -> None:
+    def remove(self, execute: ExecuteSql, thread: str) -> None:
         execute("SET LOCAL eventpregel.erasing = 'on'")
         execute("DELETE FROM events WHERE thread = ?", (thread,))
         execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
@@ -190,7 +190,7 @@ class PostgresDatabase(sql.SqlDatabase):
             raise LogError(f"Cannot write to the log {self.name}: {sql.OPENED_READONLY}.")
 
 
-def _landed(run: Execute, batches: Sequence[Batch]) -> bool:
+def _landed(run: ExecuteSql, batches: Sequence[Batch]) -> bool:
     lasts = [batch.rows[-1] for batch in batches if batch.rows]
     return bool(lasts) and all(
         sql.hash_at(run, row.thread, row.offset) == row.hash for row in lasts

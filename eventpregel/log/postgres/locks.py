@@ -22,7 +22,7 @@ def lock_key(log_id: int, thread: str) -> int:
     return int.from_bytes(digest[:8]) >> 1
 
 
-class Session:
+class LockSession:
     """One connection and the threads that it holds. It also holds `key`, as a sign of life."""
 
     def __init__(self, connection: Connection) -> None:
@@ -90,7 +90,7 @@ class Session:
 class AdvisoryLease:
     __slots__ = ("_claim", "_key", "session", "thread")
 
-    def __init__(self, session: Session, thread: str, key: int) -> None:
+    def __init__(self, session: LockSession, thread: str, key: int) -> None:
         self.session, self.thread, self._key, self._claim = session, thread, key, object()
 
     def take(self) -> bool:
@@ -110,7 +110,7 @@ class AdvisoryLocks:
 
     def __init__(self, server: Server, log_id: int) -> None:
         self._server, self._log_id = server, log_id
-        self._session: Session | None = None
+        self._session: LockSession | None = None
         self._mutexes: dict[int, threading.Lock] = {}  # By process, as a fork may copy a held one.
 
     def lock(self, thread: str) -> AdvisoryLease:
@@ -133,8 +133,8 @@ class AdvisoryLocks:
         if self._session:
             self._session.close()
 
-    def _current(self) -> Session:
+    def _current(self) -> LockSession:
         with self._mutexes.setdefault(os.getpid(), threading.Lock()):
             if self._session is None or not self._session.alive:
-                self._session = Session(self._server.connect())
+                self._session = LockSession(self._server.connect())
             return self._session

@@ -3,7 +3,7 @@
 from typing import Final
 
 from eventpregel.core.errors import LogError
-from eventpregel.log.database import FORMAT_VERSION, Execute
+from eventpregel.log.database import FORMAT_VERSION, ExecuteSql
 from eventpregel.log.sql import check_version
 
 NOT_AT_HEAD: Final = "EP001"
@@ -75,7 +75,7 @@ _TABLES = """SELECT relname, oid::integer FROM pg_class
 WHERE relname IN ('eventpregel', 'events', 'snapshots') AND pg_table_is_visible(oid)"""
 
 
-def prepare(execute: Execute, name: str, *, readonly: bool) -> int:
+def prepare(execute: ExecuteSql, name: str, *, readonly: bool) -> int:
     """Find the log, creating what it lacks, and return an id that no other schema's log has."""
     tables = _inspect(execute, name)
     if readonly and not tables:
@@ -93,11 +93,11 @@ def prepare(execute: Execute, name: str, *, readonly: bool) -> int:
     return tables["events"]
 
 
-def version(execute: Execute) -> int:
+def version(execute: ExecuteSql) -> int:
     return int(execute("SELECT coalesce(max(format_version), 0) FROM eventpregel")[0][0])
 
 
-def _inspect(execute: Execute, name: str) -> dict[str, int]:
+def _inspect(execute: ExecuteSql, name: str) -> dict[str, int]:
     tables = dict(execute(_TABLES))
     if tables and not tables.keys() >= {"eventpregel", "events"}:
         raise LogError(

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row, as_row
+from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, Row, as_row
 from eventpregel.log.files import identity
 from eventpregel.log.sqlite import byte_locks, errors, locks, schema
 from eventpregel.log.sqlite.errors import FAILURES
@@ -80,7 +80,7 @@ class SqliteDatabase(sql.SqlDatabase):
             self.version = FORMAT_VERSION
 
     @contextmanager
-    def transaction(self) -> Iterator[Execute]:
+    def transaction(self) -> Iterator[ExecuteSql]:
         self._require_writable()
         self._require_in_place()
         yield from self._turn()
@@ -91,7 +91,7 @@ class SqliteDatabase(sql.SqlDatabase):
     def has_table(self, name: str) -> bool:
         return bool(self.query("SELECT 1 FROM pragma_table_info(?)", (name,)))
 
-    def remove(self, execute: Execute, thread: str) -> None:
+    def remove(self, execute: ExecuteSql, thread: str) -> None:
         execute("DROP TRIGGER IF EXISTS events_no_delete")  # No other connection sees it gone.
         execute("DELETE FROM events WHERE thread = ?", (thread,))
         execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
@@ -125,7 +125,7 @@ class SqliteDatabase(sql.SqlDatabase):
     def close(self) -> None:
         self._finalizer()
 
-    def _raise_version(self, execute: Execute) -> None:
+    def _raise_version(self, execute: ExecuteSql) -> None:
         if schema.version(execute) < FORMAT_VERSION:
             execute(schema.SET_VERSION)
 
@@ -134,7 +134,7 @@ class SqliteDatabase(sql.SqlDatabase):
         [rows] = self._turn_after(statement, parameters)
         return rows
 
-    def _turn(self) -> Iterator[Execute]:
+    def _turn(self) -> Iterator[ExecuteSql]:
         """Yield once, inside a transaction.
 
         A `for` loop over this ends the turn wherever Ctrl-C lands, which `with` cannot promise.

@@ -93,7 +93,7 @@ class Handle:
         guard.leave(self, connection)
 
 
-class Onlooker(Handle):
+class ReadOnlyHandle(Handle):
     """Reads a file without changing it or making any file beside it.
 
     Even a read-only connection creates `-wal` and `-shm`. When those are absent nobody is writing,

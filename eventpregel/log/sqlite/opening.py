@@ -8,7 +8,7 @@ from eventpregel.log.files import identity
 from eventpregel.log.sql import OPENED_READONLY
 from eventpregel.log.sqlite import errors, locks, schema
 from eventpregel.log.sqlite.database import SqliteDatabase
-from eventpregel.log.sqlite.handles import Handle, Onlooker
+from eventpregel.log.sqlite.handles import Handle, ReadOnlyHandle
 
 _SMALLEST_PAGE = 512
 
@@ -65,7 +65,7 @@ def _why_unwritable(path: str) -> str | None:
 
 
 def _look_at(name: str, path: str, timeout: float) -> SqliteDatabase:
-    handle = Onlooker(path, timeout)
+    handle = ReadOnlyHandle(path, timeout)
     return SqliteDatabase(name, handle, handle, locks.Locks(), timeout)
 
 

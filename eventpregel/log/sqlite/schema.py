@@ -4,7 +4,7 @@ import sqlite3
 from typing import Final
 
 from eventpregel.core.errors import LogError
-from eventpregel.log.database import FORMAT_VERSION, Execute
+from eventpregel.log.database import FORMAT_VERSION, ExecuteSql
 from eventpregel.log.sql import check_version
 
 APPLICATION_ID: Final = int.from_bytes(b"EvPg")
@@ -30,7 +30,7 @@ _MARKS = """SELECT application_id, user_version, (SELECT json_group_array(name) 
 FROM pragma_application_id, pragma_user_version"""
 
 
-def missing_tables(execute: Execute, name: str) -> set[str]:
+def missing_tables(execute: ExecuteSql, name: str) -> set[str]:
     """The tables still to be made: both, in a blank file. Refuses any other file but a log."""
     [(application, found, objects)] = execute(_MARKS)
     if (application, found, objects) == (0, 0, "[]"):
@@ -43,7 +43,7 @@ def missing_tables(execute: Execute, name: str) -> set[str]:
     return set() if '"snapshots"' in objects else {"snapshots"}
 
 
-def version(execute: Execute) -> int:
+def version(execute: ExecuteSql) -> int:
     return int(execute("PRAGMA user_version")[0][0])
 
 

@@ -8,7 +8,7 @@ from typing import Any, Final
 import orjson
 
 from eventpregel.codec import ValueCodec
-from eventpregel.log.database import WRITE, Execute
+from eventpregel.log.database import WRITE, ExecuteSql
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.stores.base import BaseStore, Item, Namespace
 
@@ -51,7 +51,7 @@ class LogStore(BaseStore):
         self._has_table = self._has_table or self._database.has_table("store_items")
         return self._database.query(statement, parameters) if self._has_table else []
 
-    def _create_table(self, execute: Execute) -> None:
+    def _create_table(self, execute: ExecuteSql) -> None:
         from eventpregel.log.sqlite.database import SqliteDatabase
 
         is_sqlite = isinstance(self._database, SqliteDatabase)
