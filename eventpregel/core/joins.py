@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Join(NamedTuple):
+class JoinEdge(NamedTuple):
     sources: list[str]
     target: str
 
@@ -21,6 +21,6 @@ def is_join(channel: str) -> bool:
     return channel.startswith("join:")
 
 
-def parse_join(channel: str) -> Join:
+def parse_join(channel: str) -> JoinEdge:
     _, sources, target = channel.split(":")
-    return Join(sources.split("|"), target)
+    return JoinEdge(sources.split("|"), target)
