@@ -147,7 +147,7 @@ def run_out_of_file_space(child, way, path):
 
 
 @needs_fork
-def test_so_does_a_write_that_the_system_cuts_short(flat, path):
+def test_a_write_that_the_system_cuts_short_stops_the_run_until_there_is_room(flat, path):
     with Child(run_out_of_file_space, flat, path) as child:
         child.receive()
 

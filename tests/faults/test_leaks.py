@@ -63,7 +63,7 @@ def test_ten_thousand_runs(path):
 
 
 @pytest.mark.parametrize(("ending", "kept"), [("kept", 1), ("cleared", 0), ("in a subgraph", 0)])
-def test_a_warm_thread_keeps_stencils_only_of_the_lists_in_its_state(log, ending, kept):
+def test_a_warm_thread_keeps_copy_plans_only_of_the_lists_in_its_state(log, ending, kept):
     def pages(state):
         return {"value": [{"page": number} for number in range(50)]}
 
@@ -78,7 +78,7 @@ def test_a_warm_thread_keeps_stencils_only_of_the_lists_in_its_state(log, ending
         inner = builder.compile()
         builder = chain(lambda state: inner.invoke({}))
     assert builder.compile(log).invoke({}, on("t"))["out"] == 50
-    assert len(repository_of(log).latest("t").stencils._last) == kept
+    assert len(repository_of(log).latest("t").copy_plans._last) == kept
 
 
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])

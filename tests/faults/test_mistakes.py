@@ -52,7 +52,7 @@ def test_a_route_to_an_unknown_node_suggests_the_nearest(way, maybe_log, by, tar
     assert ran == []
 
 
-def test_so_does_a_command_from_a_subgraph_or_the_caller(flat, log):
+def test_an_unknown_goto_from_a_subgraph_or_the_caller_suggests_the_nearest(flat, log):
     inner = chain(lambda state: Command(graph=Command.PARENT, goto="refnud")).compile()
     builder = StateGraph(State).add_node("inner", inner).add_node("refund", marker("refund"))
     app = builder.add_edge(START, "inner").add_edge("inner", "refund").compile(log)

@@ -257,7 +257,7 @@ def test_no_secret_of_the_config_or_context_reaches_a_file(way, path):
     assert_no_secret(path.parent)
 
 
-def test_nor_when_langchain_passes_the_config_on(flat, path):
+def test_no_secret_reaches_a_file_when_langchain_passes_the_config_on(flat, path):
     runnables = pytest.importorskip("langchain_core.runnables")
     config = {"configurable": {"thread_id": "t", "api_key": SECRET, "db_password": SECRET}}
     with EventLog(path, fsync=False) as log:

@@ -35,7 +35,7 @@ def test_the_state_at_every_offset_equals_log_state(viewer, full_log, full_page)
 
 
 @pytest.mark.parametrize("thread", ["nested", "steering"])
-def test_so_does_the_state_of_a_subgraph(viewer, full_log, full_page, thread):
+def test_the_state_of_a_subgraph_equals_log_state(viewer, full_log, full_page, thread):
     inside = [event for event in full_log.events(thread) if event.ns]
     shown = viewer(full_page).states(thread, [event.offset for event in inside], "inner")
     assert len(inside) > 20
