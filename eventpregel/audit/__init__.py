@@ -1,4 +1,4 @@
-"""Questions that the log alone can answer: what happened, what changed, and why."""
+"""Says what happened, what changed and why. It only reads the log, and needs no graph."""
 
 from eventpregel.audit.causes import Cause, Explanation, why
 from eventpregel.audit.comparing import Change, StateDiff, diff

@@ -53,9 +53,9 @@ def diff(
     *,
     ns: str = "",
 ) -> StateDiff:
-    """From the state of `thread` at `at` to that of `other_thread` at `other_at`.
+    """Compare the state of `thread` at offset `at` with that of `other_thread` at `other_at`.
 
-    The other thread defaults to the same one, and each offset to its thread's head.
+    The other thread defaults to the same one, and each offset to its thread's last event.
     """
     repository = repository_of(log)
     first = project(repository, thread_name(thread), at)

@@ -1,4 +1,4 @@
-"""Putting text from a log before a reader. Whoever talked to the agent may have written it."""
+"""Lays out text from a log safely, since whoever talked to the agent may have written it."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias

@@ -63,7 +63,7 @@ class ThreadStatus:
 
 
 def status(log: EventLog, thread: object) -> ThreadStatus:
-    """Whether a thread is done, paused, failed, cancelled, running or crashed, and on what."""
+    """Whether a thread is done, paused, failed, cancelled, running or crashed, and what is next."""
     repository, name = repository_of(log), thread_name(thread)
     while True:
         now = project(repository, name)

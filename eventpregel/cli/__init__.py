@@ -1,1 +1,1 @@
-"""The eventpregel command."""
+"""The `eventpregel` command. `main` lists the commands, which all print through `terminal`."""

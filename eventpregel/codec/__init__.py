@@ -1,4 +1,7 @@
-"""Values to trees and back: equal and of the same type, or refused. See docs/value-format.md."""
+"""Turns values into trees and back, equal and of the same type, or else refuses them.
+
+It uses only `core`, and serves runs with no log too. docs/value-format.md gives the format.
+"""
 
 from eventpregel.codec.codec import ValueCodec
 from eventpregel.codec.faults import MAX_DEPTH

@@ -1,4 +1,4 @@
-"""`ValueCodec`: the door to the walks, where their faults become the public errors."""
+"""`ValueCodec` starts the encoder and the decoder, and turns their faults into public errors."""
 
 from collections.abc import Iterable
 from dataclasses import fields

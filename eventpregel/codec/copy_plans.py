@@ -1,8 +1,8 @@
 """Fresh copies of a long list that is read again and again, as a conversation is.
 
-Decoding works out what each item is, every time. A stencil keeps the answer: it sorts the items
-into batches of one shape, each with a *press* that only allocates. Trees never change, so an item
-that is the same object as last time keeps its press.
+Decoding works out what each item is, every time. A *copy plan* keeps the answer: it sorts the items
+into batches of one shape, each with a *copier* that only allocates. Trees never change, so an item
+that is the same object as last time keeps its copier.
 """
 
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ class _CopyPlan(NamedTuple):
     classes: dict[str, type | None]  # what the names in the items led to
 
     def holds(self, codec: Codec) -> bool:
-        """Not once a name leads to another class, as after a reload or a `register_type`."""
+        """Whether each class name still leads to the same class. A reload may change that."""
         return codec is self.codec and all(
             codec.class_named(name) is cls for name, cls in self.classes.items()
         )
@@ -62,7 +62,7 @@ class _CopyPlan(NamedTuple):
 
 
 class CopyPlans:
-    """For each graph and key, the stencil of the list last read there. Any thread may use them."""
+    """For each graph and key, the plan of the list last read there. Any thread may use them."""
 
     def __init__(self) -> None:
         self._last: dict[tuple[str, str], _CopyPlan] = {}
@@ -81,7 +81,7 @@ class CopyPlans:
         return stencil or codec.decode(tree)
 
     def within(self, graph: str, values: Mapping[str, Tree]) -> "CopyPlans":
-        """Those that keep nothing alive which this state does not."""
+        """The plans for lists that are still in this state. Others would only hold memory."""
         kept = CopyPlans()
         for (its_graph, key), plan in self._last.copy().items():
             now = values.get(key) if its_graph == graph else None
@@ -99,7 +99,7 @@ def _starts_with(items: list[Tree], head: list[Tree]) -> bool:
 
 
 def _follow(last: _CopyPlan, items: list[Tree]) -> _CopyPlan | None:
-    """A stencil for `items`, unless they are mostly new, and so may never be read again."""
+    """A plan for `items`, unless they are mostly new, and so may never be read again."""
     if items is last.items and last.batches:
         return last
     new = _CopyPlan(last.codec, items, {}, last.classes.copy())

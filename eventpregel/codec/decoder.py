@@ -106,12 +106,12 @@ def refilled(tree: Tree, inner: Inner) -> Any:
 
 
 def call_each(makers: list[Maker]) -> list[Any]:
-    """The press for values of any shape."""
+    """The copier for values of any shape."""
     return list(map(call, makers))
 
 
 def copy_each(trees: list[Tree]) -> list[Any]:
-    """The press for dicts of scalars."""
+    """The copier for dicts of scalars."""
     return list(map(dict.copy, trees))
 
 

@@ -111,7 +111,7 @@ class Layout:
         return lambda: self._instance(refilled(tree["v"], inner))
 
     def copier(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
-        """`maker` for an item of a long list: the press for its shape, and its source."""
+        """`maker` for an item of a long list: the copier for its shape, and its source."""
         return call_each, self.maker(tree, inner)
 
     def read_state(self, decoder: Decoder, tree: Tree) -> State:

@@ -53,7 +53,7 @@ class ModelLayout(Layout):
         self.names = frozenset(self.order)
         self.private = _private_defaults(cls)
         self.generic = _write_hint(cls) if cls.__pydantic_generic_metadata__["origin"] else None
-        # Models of one shape must get the same press, to be copied together.
+        # Models of one shape must get the same copier, to be copied together.
         self._copier_for = lru_cache(maxsize=64)(partial(partial, self._models))
 
     def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:

@@ -1,1 +1,4 @@
-"""The pure heart: events, channels, deltas, the fold, the planner and the barrier. No I/O."""
+"""The rules of a graph run: its events, the state that they add up to, and what runs next.
+
+Nothing here does I/O or imports another package of eventpregel. Start with `events` and `fold`.
+"""

@@ -1,4 +1,8 @@
-"""The barrier: from the writes of a step, an input or an edit to one `versions_bumped`."""
+"""The barrier ends a step: it merges the step's writes into one `versions_bumped` event.
+
+An input, a command or an edit takes effect in the same way. The barrier runs reducers, but changes
+nothing: the state moves only when its event is folded.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -84,7 +88,7 @@ class Barrier:
         return changed
 
     def taken(self, writes: Sequence[Any]) -> dict[str, Tree] | None:
-        """`preview` for the usual step, which asks no channel: plain keys, each written once."""
+        """A quick `preview` for the usual step, whose keys have no reducer. None for any other."""
         taken, plain = {}, self.topology.plain
         for key, tree in writes:
             if key not in plain or key in taken:
@@ -210,7 +214,7 @@ def step_after(frame: Frame, source: Source) -> int:
 
 
 def _triggering(dues: Iterable[Trigger]) -> dict[str, None]:
-    """The channels among these reasons to run, in a fixed order."""
+    """The channels that these triggers name, as an ordered set."""
     return {due.source: None for due in dues if due.via == "channel"}
 
 

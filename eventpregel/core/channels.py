@@ -21,7 +21,7 @@ Saved = TypeVar("Saved", default=Any)
 
 
 class BaseChannel(ABC, Generic[Value, Update, Saved]):
-    """Subclass this for a merge rule of your own."""
+    """The rule by which a key takes writes. Subclass it, and annotate the key with your class."""
 
     key: str = ""
 
@@ -50,6 +50,7 @@ class BaseChannel(ABC, Generic[Value, Update, Saved]):
         """What readers see. Raises `EmptyChannelError` if there is nothing."""
 
     def is_available(self) -> bool:
+        """Whether `get` has a value to return."""
         try:
             self.get()
         except EmptyChannelError:

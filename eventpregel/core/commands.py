@@ -43,7 +43,11 @@ class Send:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Command(Generic[N]):
-    """Update the state and choose what runs next; as a run's input, also answer a question."""
+    """Update the state and choose what runs next; as a run's input, also answer a question.
+
+    `goto` takes node names and Sends. `resume` is the answer to `interrupt`, or a dict of answers
+    by id. With `graph=Command.PARENT`, a subgraph's node updates and routes its parent graph.
+    """
 
     PARENT: ClassVar[Literal["__parent__"]] = "__parent__"
 
@@ -67,7 +71,7 @@ class Overwrite:
 
 @dataclass(frozen=True, slots=True)
 class Interrupt:
-    """A question that waits for `Command(resume=...)`."""
+    """A question, `value`, that waits for `Command(resume={id: answer})`."""
 
     value: Any
     id: str = ""

@@ -4,8 +4,8 @@ A frame moves in a cycle. A barrier (`versions_bumped`) applies the writes of th
 and puts their routes on the *agenda*. `step_planned` turns the agenda into tasks. Each task then
 gathers effects, questions, failures and subgraph calls until `task_wrote` finishes it.
 
-An input, command or edit is first an *intent*, which the next barrier applies in place of the
-tasks. So a thread cut after any event knows what it has still to do.
+An input, command or edit is first a *pending update* (`Frame.intent`), which the next barrier
+applies in place of the tasks. So a thread cut after any event knows what it has still to do.
 
 Nothing here runs user code or needs the graph.
 """
@@ -36,7 +36,7 @@ _new = tuple.__new__
 
 
 def fold(projection: Projection, event: ev.Body) -> None:
-    """Apply one event. The caller has already moved `thread.offset` and `thread.at` to it.
+    """Apply one event. The caller has already moved the projection's `offset` and `at` to it.
 
     Before a `Branched`, the caller swaps in the projection of the event that it names.
     """
@@ -59,13 +59,13 @@ def _branched(projection: Projection, event: ev.Branched) -> None:
 
 
 def _disown(projection: Projection) -> None:
-    """A run that was cut or edited midway is no crash: whoever did that decides what follows."""
+    """Mark a run that was cut or edited midway as idle, so that `recover` leaves it alone."""
     if projection.root.status == "running":
         projection.root.status = "idle"
 
 
 def _clear_breakpoints(projection: Projection) -> None:
-    """Someone has seen the pause. Until then, a crash must not let recovery run past it."""
+    """Let the next run pass the breakpoints. Only do so once a caller has seen the pause."""
     for frame in projection.frames.values():
         if frame.stopped:
             frame.stopped, frame.cleared = False, True
@@ -198,7 +198,7 @@ def _tick(task: Task) -> int:
 
 
 def _tell_callers(projection: Projection, frame: Frame, change: EffectRecord) -> None:
-    """The subgraph has acted. Its callers keep note of that, since its frame will be dropped."""
+    """Record a subgraph's call in each task above it, since its own frame will be dropped."""
     while frame.caller:
         ns, task_id, call, _ = frame.caller
         frame = projection.frames[ns]
@@ -462,5 +462,5 @@ RULES: Final[Mapping[type[ev.Body], Callable[[Projection, Any], None]]] = {
     ev.StateEdited: _state_edited,
     ev.Branched: _branched,
     ev.RunEnded: _run_ended,
-    ev.ThreadDeleted: lambda thread, event: None,  # It speaks of another thread.
+    ev.ThreadDeleted: lambda projection, event: None,  # It is about another thread.
 }

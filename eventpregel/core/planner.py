@@ -1,4 +1,4 @@
-"""Turning a frame's agenda into the tasks of its next step."""
+"""Turns a frame's agenda, the list of reasons for nodes to run, into its next step's tasks."""
 
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""What a thread's events add up to. Only `fold` changes any of it."""
+"""What a thread's events add up to: a `Projection`, with a `Frame` for each open namespace.
+
+Only `fold` changes any of it. A field named `edits` holds the thread's count of edits at some
+moment, so comparing it with `Projection.edits` tells whether the state was edited since.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
@@ -24,7 +28,7 @@ class Trigger(NamedTuple):
     origin: str = ""  # the id of the task that routed
     sent: bool = False
     arg: Tree = None
-    edits: int = 0  # of the thread, when it was routed
+    edits: int = 0  # when it was routed
 
 
 class EffectRecord(NamedTuple):
@@ -45,11 +49,11 @@ class EffectRecord(NamedTuple):
     hints: Mapping[str, str]
     strand: int  # numbers the coroutine, pool job or thread that made it
     replaces: str | None  # the idempotency key of the call in whose place it was confirmed
-    edits: int  # of the thread, when it last started
+    edits: int  # when it last started
     starts: int
     first_seed: str  # the seeds of the branches on which it first and last started
     last_seed: str
-    began: int  # by its task's clock
+    began: int  # the value of `Task.clock` then
     ended: int = 0
     status: Outcome | Literal["started", "forgotten"] = "started"
     value: Tree = None
@@ -67,7 +71,7 @@ class Question(NamedTuple):
     value: Tree
     digest: str
     alone: bool
-    edits: int  # of the thread, when it was last shown
+    edits: int  # when it was last shown
     response_schema: Tree = None
     status: Literal["open", "answered", "replaced"] = "open"
     answer: Tree = None
@@ -76,7 +80,7 @@ class Question(NamedTuple):
 
     @property
     def is_confirmation(self) -> bool:
-        """Whether the engine asked it, about a call."""
+        """Whether the engine asked it, to confirm an effect, rather than the node."""
         return ":" in self.scope
 
 
@@ -87,7 +91,7 @@ class SubgraphRecord(NamedTuple):
     graph: str
     scope: str
     input: Tree
-    edits: int  # of the thread, when it began
+    edits: int  # when it began
     changes: dict[str, EffectRecord]
     """Its calls that were not read only, at any depth, by idempotency key."""
     acted: int = 0  # by its task's clock: when it last made such a call, or finished
@@ -170,11 +174,11 @@ class Frame:
     step: int = -2
     last_step: int = 0
     plans: int = 0
-    ran: Sequence[str] = ()  # who wrote the agenda; "" for an error handler
+    ran: Sequence[str] = ()  # the nodes whose routes are on the agenda; "" for an error handler
     halfway: bool = False  # an edit has applied some of the open step's tasks
     replan: bool = False  # an edit's routes are to join the open step
     stopped: bool = False  # at a breakpoint that no caller has been told of yet
-    cleared: bool = False  # this barrier's breakpoints are behind us
+    cleared: bool = False  # the breakpoints at this barrier have been passed
     status: Status = "idle"
     metadata: Mapping[str, Tree] = attrs.Factory(dict)
     caller: Sequence[str] = ()  # the namespace, task and call that run this subgraph
@@ -247,7 +251,7 @@ class Projection:
     once: list[EffectRecord] = attrs.Factory(list)
     """The at-most-once calls since the last input, until its run is done."""
     left: Sequence[EffectRecord] = ()
-    """Those of the unfinished runs that this input has replaced."""
+    """The at-most-once calls of the unfinished runs that the last input replaced."""
 
     @property
     def root(self) -> Frame:

@@ -1,1 +1,1 @@
-"""What users build and call."""
+"""What users build and call. It compiles a graph to a `Program`, which `runtime` then runs."""

@@ -35,7 +35,7 @@ PathMap = Mapping[Any, str] | Sequence[str] | None
 
 
 class CompiledStateGraph(CompiledGraph, Generic[StateT, ContextT, InputT, OutputT]):
-    """What `StateGraph.compile` returns."""
+    """What `StateGraph.compile` returns. Run it with `invoke` or `stream`."""
 
 
 def _policies(
@@ -116,6 +116,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
         Args:
             defer: Wait until nothing else is left to run.
             input_schema: What the node reads. By default, its first parameter's annotation.
+            retry_policy: A `RetryPolicy`, or several, of which the first that matches applies.
             error_handler: Runs in the node's place once its retries are used up.
             destinations: Where its Commands go, for drawing and for `compile`'s checks.
             timeout: For an async node: seconds for each attempt, or a `TimeoutPolicy`.
@@ -216,12 +217,15 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
         return self
 
     def set_entry_point(self, key: str) -> Self:
+        """Start at this node. The same as `add_edge(START, key)`."""
         return self.add_edge(START, key)
 
     def set_conditional_entry_point(self, path: Any, path_map: PathMap = None) -> Self:
+        """Start where `path(state)` says. The same as `add_conditional_edges(START, ...)`."""
         return self.add_conditional_edges(START, path, path_map)
 
     def set_finish_point(self, key: str) -> Self:
+        """End after this node. The same as `add_edge(key, END)`."""
         return self.add_edge(key, END)
 
     def compile(
@@ -243,6 +247,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
         Args:
             checkpointer: An `EventLog`. For a subgraph: None to share its parent's, True to keep
                 its state between calls, False to keep its state out of the log.
+            store: Memory that threads share, which nodes get as `runtime.store`.
             interrupt_before: Nodes to pause before, or "*" for all.
             interrupt_after: Nodes to pause after, or "*" for all.
             strict: Raise where there would be a `GraphWarning`.

@@ -39,7 +39,10 @@ def _input(given: Any) -> Items:
 
 
 class entrypoint:
-    """Makes a function a graph. It takes one input, and may ask for `previous` by name."""
+    """`@entrypoint(checkpointer=log)` makes a function of one input into a graph.
+
+    If the function has a parameter `previous`, that gets what the thread's last call returned.
+    """
 
     @attrs.frozen(slots=False, kw_only=True)
     class final(Generic[R, S]):

@@ -83,7 +83,7 @@ def _ids(trees: list[Tree]) -> Iterator[Any]:
 def _lacks(old: list[Tree], wanted: set[Any], memo: list[Any]) -> bool:
     """Whether no message has one of these ids. Only those added since the last call are read."""
     try:
-        seen, ids = memo.pop()  # and so this thread's alone
+        seen, ids = memo.pop()  # Taken out, so that no other thread changes them.
     except IndexError:
         seen, ids = [], set()
     added = old[len(seen) :]

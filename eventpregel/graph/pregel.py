@@ -88,19 +88,23 @@ class NodeBuilder:
         return self
 
     def meta(self, *tags: str, **metadata: Any) -> Self:
+        """Add tags and metadata to the node's config."""
         self._tags += tags
         self._metadata |= metadata
         return self
 
     def add_retry_policies(self, *policies: RetryPolicy) -> Self:
+        """Run the node again when it raises an error that one of these policies matches."""
         self._retry += retry_policies(policies)
         return self
 
     def add_cache_policy(self, policy: CachePolicy) -> Self:
+        """Reuse the node's writes for an equal input, if the graph has a `cache`."""
         self._cache = policy
         return self
 
     def set_timeout(self, timeout: Timeout) -> Self:
+        """Limit each attempt of an async node, in seconds or with a `TimeoutPolicy`."""
         self._timeout = timeout_policy(timeout)
         return self
 
@@ -167,7 +171,11 @@ def _edges(
 
 
 class Pregel(CompiledGraph):
-    """A graph given as channels, and nodes that run whenever a channel they follow changes."""
+    """A graph given as channels, and nodes that run whenever a channel they follow changes.
+
+    `input_channels` and `output_channels` are each one name, for a bare value, or a list, for a
+    dict.
+    """
 
     def __init__(
         self,

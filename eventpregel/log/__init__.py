@@ -1,1 +1,4 @@
-"""Storage: the codec, the hash chain, snapshots and the databases."""
+"""Stores events, and reads threads back from them. It uses `core` and `codec`, and runs no node.
+
+An event goes in through `writer`, `committer` and a `database`, and out through `repository`.
+"""

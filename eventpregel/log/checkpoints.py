@@ -1,4 +1,4 @@
-"""Checkpoints: a namespace's barriers, each read together with the step that follows it."""
+"""LangGraph's checkpoints, read from events: each is a barrier, with the step that follows it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice

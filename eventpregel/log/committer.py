@@ -186,7 +186,7 @@ class Committer:
             errands, self._errands = self._errands, []
         for ticket, _ in errands:
             self._settle(ticket)
-        with self._mutex:  # Latecomers may have shared the commit.
+        with self._mutex:  # Batches that were queued meanwhile may be in the same commit.
             late, self._errands = self._errands, []
             for errand in late:
                 (errands if errand[0].done else self._errands).append(errand)

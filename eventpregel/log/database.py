@@ -1,4 +1,4 @@
-"""What the log asks of a database."""
+"""What the log asks of a database. `sql` holds what SQLite and PostgreSQL do in the same way."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager

@@ -61,6 +61,7 @@ class EventLog:
         self.close()
 
     def close(self) -> None:
+        """Commit what is queued, and close the database. A log in memory is then gone."""
         self._repository.close()
 
     def threads(self) -> list[str]:
@@ -219,6 +220,7 @@ class EventLog:
         actor: str | None = None,
         reason: str | None = None,
     ) -> list[str]:
+        """`delete_thread`, without blocking the event loop."""
         import asyncio
 
         return await asyncio.to_thread(

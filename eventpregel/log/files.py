@@ -12,7 +12,7 @@ from typing import Final, Literal, TypeAlias
 Path: TypeAlias = str | os.PathLike[str]
 
 guarded: Final[set[tuple[int, int]]] = set()
-"""The `identity` of each log file that this process has open. `sqlite_guards` keeps it."""
+"""The `identity` of each log file that this process has open. `sqlite.guards` keeps it."""
 
 
 def require(file: object, use: Literal["read", "write"]) -> None:
@@ -83,7 +83,7 @@ def _start(path: Path) -> bytes:
     try:
         with open(path, "rb") as file:
             return file.read(256)
-    except OSError:  # Whoever opens it in earnest will say why.
+    except OSError:  # The caller gets the error when it opens the file.
         return b""
 
 

@@ -1,4 +1,4 @@
-"""Trees for people and for JSON tools, with no class needed and no promise of a round trip."""
+"""Shows trees as plain JSON or as one line of text. It needs no classes, and goes one way only."""
 
 import json
 from collections.abc import Iterator

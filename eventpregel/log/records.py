@@ -1,4 +1,4 @@
-"""The one mapping between events and stored rows."""
+"""The one mapping between events and stored rows. No other module looks inside a payload."""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,4 +1,7 @@
-"""Reading threads: from rows, snapshots and a cache of warm projections to a projection."""
+"""Reads a thread as of any offset, by folding its events into a projection.
+
+A fold starts from the nearest cached projection or snapshot whose hash still matches the log.
+"""
 
 import os
 import threading

@@ -54,7 +54,7 @@ def is_due(projection: Projection, bytes_since: int, last_size: int, size: int =
             items += sum(map(_parts, frame.tasks.values()))
         if items > _MAX_OPEN_ITEMS:
             return False
-    return items < 2 or size <= last_size + bytes_since  # It takes two to share.
+    return items < 2 or size <= last_size + bytes_since  # One item shares with nobody.
 
 
 def _parts(task: Task) -> int:
@@ -134,6 +134,6 @@ def _task(raw: Any) -> Task:
 
 
 def agrees(snapshot: Snapshot, projection: Projection) -> bool:
-    """Whether `snapshot` holds `thread`. Values are compared, since floats have many spellings."""
+    """Whether `snapshot` holds `projection`. Both are written anew, as floats vary in text."""
     restored = restore(snapshot)
     return restored is not None and take(restored).body == take(projection).body

@@ -44,7 +44,7 @@ class Writer:
                 self._record(body)
             else:
                 self.projection.offset += 1
-                RULES[type(body)](self.projection, body)  # `fold`, a call sooner
+                RULES[type(body)](self.projection, body)  # `fold`, less one call
             if self.watchers:
                 for watcher in self.watchers:
                     watcher(body, self.projection)
@@ -98,7 +98,7 @@ class LogWriter(Writer):
         projection = self.projection
         name, offset, at = projection.thread, projection.offset + 1, self.clock()
         row = new_row(projection.hash, name, offset, body.kind, at, data)
-        self._refusal = "an append was cut short"  # stands if Ctrl-C lands in the next lines
+        self._refusal = "an append was cut short"  # It stays set if Ctrl-C interrupts what follows.
         if type(body) is Branched:
             projection = self.projection = self._cached.projection = self._source
         projection.thread, projection.offset = name, offset

@@ -36,7 +36,7 @@ _COPIED: Final = frozenset(
 
 @attrs.define
 class _Mirror:
-    """What the table holds of one frame."""
+    """Where the table of values has each part of one frame's state."""
 
     graph: str = ""
     channels: dict[str, TableValue] = attrs.Factory(dict)

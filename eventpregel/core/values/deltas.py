@@ -64,7 +64,7 @@ def _same_items(a: list[Tree], b: list[Tree]) -> bool:
         a, b = list(compress(a, differs)), list(compress(b, differs))
     try:
         return a == b and spelled(a) == spelled(b)
-    except Exception:  # A foreign leaf's own `==` can raise anything.
+    except Exception:  # A shared object's own `==` can raise anything.
         return all(map(same, a, b))
 
 

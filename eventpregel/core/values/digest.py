@@ -61,7 +61,8 @@ def _normal(tree: Tree) -> Tree:
 def _has_made_up_id(tree: Tree) -> bool:
     """LangChain draws a random id for a message made without one, and its `==` ignores that.
 
-    If the digest did not, a node that builds its prompt would never repeat a call exactly.
+    If the digest did not, a node that builds its prompt would never repeat a call exactly. This
+    test is narrower than `graph.messages.has_made_up_id`, and stored digests keep it so.
     """
     if "id" in tree.get("given", ("id",)):
         return False

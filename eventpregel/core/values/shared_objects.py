@@ -23,5 +23,5 @@ class SharedObject:
 
 
 def identity(leaf: object) -> dict[str, Any]:
-    """JSON that stands for a foreign leaf for as long as the leaf lives."""
+    """JSON that stands for a shared object for as long as the leaf lives."""
     return {"$": "foreign", "v": id(leaf.value if type(leaf) is SharedObject else leaf)}

@@ -2,7 +2,7 @@
 
 A tree is never changed once made, so trees share their parts freely. User code only ever sees
 what a codec decodes from one, which is always a fresh copy. A dict with a "$" key is a tagged
-value; docs/log-format.md lists the tags.
+value; docs/value-format.md lists the tags.
 """
 
 from typing import Any, Final, Protocol, TypeAlias

@@ -1,7 +1,7 @@
-"""Threads from a LangGraph `SqliteSaver` file, as ordinary events. See docs/migrating.md.
+"""Imports the threads of a LangGraph `SqliteSaver` file as ordinary events, without LangGraph.
 
-`source` reads the file, `values` its blobs, `steps` works out what a checkpoint means, and
-`scribe` writes the events that say the same. None of it needs LangGraph.
+`source` reads a copy of the file and `values` its blobs, `steps` works out what a checkpoint means,
+and `event_writer` writes the events that say the same. See docs/migrating.md.
 """
 
 from eventpregel.integrations.langgraph_import.importer import ImportReport, import_langgraph

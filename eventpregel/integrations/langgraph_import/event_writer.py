@@ -37,7 +37,7 @@ _LIMIT: Final = 25  # A checkpoint does not say; the next run sets its own.
 
 @attrs.frozen
 class ThreadImport:
-    """What the frames of one thread share."""
+    """What the writers of one thread's root graph and subgraphs share."""
 
     writer: LogWriter
     history: SavedThread

@@ -1,0 +1,1 @@
+"""The log on PostgreSQL. Only this package imports psycopg, which is optional."""

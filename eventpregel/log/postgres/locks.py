@@ -23,7 +23,7 @@ def lock_key(log_id: int, thread: str) -> int:
 
 
 class LockSession:
-    """One connection and the threads that it holds. It also holds `key`, as a sign of life."""
+    """One connection and the threads that it holds. Its lock on `key` shows that it is alive."""
 
     def __init__(self, connection: Connection) -> None:
         self.key, self._pid = int.from_bytes(os.urandom(8)) >> 1, os.getpid()

@@ -1,4 +1,4 @@
-"""SQLite connections that are safe across threads and `fork`, and one that leaves no trace."""
+"""SQLite connections that are safe across threads and `fork`, and one that only reads."""
 
 import atexit
 import os

@@ -1,7 +1,7 @@
 """Locks that die with their process: single bytes of one empty file beside the database.
 
 Byte 0 is the turn to write. A thread has two bytes, found from its name. Whoever gets the first
-owns the thread, and then takes the second. Onlookers try only the second, so they can delay an
+owns the thread, and then takes the second. Readers try only the second, so they can delay an
 owner for an instant but never turn one away.
 
 A process opens the file once, and settles its own contests in memory.
