@@ -11,20 +11,11 @@ import attrs
 import click
 
 from eventpregel.audit import status
-from eventpregel.cli import logs, parameters
+from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure, in_a_shell
 from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import (
-    command_line,
-    document_stream,
-    note,
-    paint,
-    progress,
-    say,
-    say_json,
-    tell,
-)
+from eventpregel.cli.terminal import command_line, note, paint, progress, say, say_json, tell
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.eventlog import repository_of
@@ -87,7 +78,7 @@ def _write(
         raise click.UsageError("Name the file once: as FILE, or with -o.")
     target = output if file is None else file
     if target is None or target == "-":
-        return None, write(document_stream())
+        return None, write(terminal.document_stream())
     logs.check_target(target, db)
     return target, write(target)
 

@@ -9,12 +9,7 @@ from typing import Final
 
 import click
 
-from eventpregel.core.errors import (
-    CorruptLogError,
-    EventPregelError,
-    LogBusyError,
-    ThreadBusyError,
-)
+from eventpregel.core.errors import CorruptLogError, EventPregelError, LogBusyError, ThreadBusyError
 from eventpregel.log.plain import printable
 
 

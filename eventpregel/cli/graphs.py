@@ -3,8 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -25,12 +24,17 @@ def load_graph(reference: str) -> CompiledGraph:
     where, colon, name = reference.rpartition(":")
     if not colon:
         where, name = reference, ""
-    with output_aside(), _blaming(f"Cannot load {reference}"):
-        found = _attribute(_module(where), where, name)
-        if callable(found) and not isinstance(found, CompiledGraph | type):
-            found = _call_factory(found, reference)
-        if isinstance(found, StateGraph):
-            found = found.compile()
+    with output_aside():
+        try:
+            found = _attribute(_module(where), where, name)
+            if callable(found) and not isinstance(found, CompiledGraph | type):
+                found = _call_factory(found, reference)
+            if isinstance(found, StateGraph):
+                found = found.compile()
+        except Failure:
+            raise
+        except (Exception, SystemExit) as error:
+            raise Failure(f"Cannot load {reference}: {describe(error)}") from error
     if not isinstance(found, CompiledGraph):
         raise Failure(
             f"{reference} gives a {type(found).__module__}.{type(found).__name__}. Name an"
@@ -55,16 +59,6 @@ def needs_loop(graph: CompiledGraph) -> bool:
 def prints_aside(as_json: bool) -> AbstractContextManager[object]:
     """What nodes print must not end up in the middle of JSON."""
     return output_aside() if as_json else nullcontext()
-
-
-@contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Failure:
-        raise
-    except (Exception, SystemExit) as error:
-        raise Failure(f"{what}: {describe(error)}") from error
 
 
 def _module(where: str) -> ModuleType:

@@ -12,21 +12,12 @@ from eventpregel import WhatIf
 from eventpregel.audit import ThreadStatus, status
 from eventpregel.audit.text import Role
 from eventpregel.audit.timeline import Timeline
-from eventpregel.cli import logs, parameters
+from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure, describe, failure_of
 from eventpregel.cli.formatting import STANDINGS, EventPrinter, print_state, remarks
 from eventpregel.cli.graphs import load_graph, needs_loop, on_log, prints_aside
 from eventpregel.cli.parameters import command, given_value
-from eventpregel.cli.terminal import (
-    command_line,
-    paint,
-    progress,
-    say,
-    say_json,
-    stop_printing,
-    tell,
-    tell_lines,
-)
+from eventpregel.cli.terminal import command_line, paint, progress, say, say_json, tell
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
@@ -212,7 +203,7 @@ def narrator(timeline: Timeline) -> Callable[[], None]:
                 printer.print(entry)
             sys.stdout.flush()
         except BrokenPipeError:  # A reader who leaves must not stop a run halfway.
-            stop_printing()
+            terminal.stop_printing()
 
     return narrate
 
@@ -294,7 +285,7 @@ def recover(
             role: Role = "bad" if result["status"] == "failed" else "plain"
             tell(f"{result['thread']}: {result['status']}", role)
             if result["error"]:
-                tell_lines(f"  {result['error']}")
+                terminal.tell_lines(f"  {result['error']}")
         tell(f"Found {counted(len(results), 'crashed run')}.")
     if any(each.status == "failed" for each in recoveries):
         raise click.exceptions.Exit(Exit.FAILED)

@@ -7,16 +7,9 @@ from collections.abc import Callable, Mapping
 from math import isfinite
 from typing import Any, Final, TypeAlias
 
+from eventpregel.codec import faults
 from eventpregel.codec.classes import ClassFinder
-from eventpregel.codec.faults import (
-    MAX_DEPTH,
-    MAX_SIZE,
-    NO_STEP,
-    PastLimit,
-    Refusal,
-    too_deep,
-    too_large,
-)
+from eventpregel.codec.faults import MAX_DEPTH, MAX_SIZE, NO_STEP, PastLimit, Refusal
 from eventpregel.core.values.shared_objects import SharedObject
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -82,7 +75,7 @@ class Encoder:
     def charge(self, size: int) -> None:
         self.size += size
         if self.size > MAX_SIZE:
-            raise too_large()
+            raise faults.too_large()
 
     def mapping(self, value: dict[Any, Any], depth: int) -> Tree:
         size = 0
@@ -96,7 +89,7 @@ class Encoder:
     def fields(self, value: dict[str, Any], depth: int) -> dict[str, Tree]:
         """A dict whose keys are known to be plain strings."""
         if depth >= MAX_DEPTH:
-            raise too_deep()
+            raise faults.too_deep()
         tree = value.copy()
         size = 4 * len(tree)
         try:
@@ -115,12 +108,12 @@ class Encoder:
             raise
         self.size += size
         if self.size > MAX_SIZE:
-            raise too_large()
+            raise faults.too_large()
         return tree
 
     def items(self, value: Any, depth: int, indexed: bool = True) -> list[Tree]:
         if depth >= MAX_DEPTH:
-            raise too_deep()
+            raise faults.too_deep()
         self.charge(2 * len(value))
         tree = list(value)
         size = 0
@@ -154,7 +147,7 @@ class Encoder:
     def inner(self, owner: Any, value: Any, depth: int) -> Tree:
         """The one value that `owner` wraps."""
         if depth >= MAX_DEPTH:
-            raise too_deep()
+            raise faults.too_deep()
         try:
             return self.encode(value, depth + 1)
         except Refusal as refusal:

@@ -8,6 +8,7 @@ from itertools import repeat, starmap
 from types import NoneType, UnionType
 from typing import Any, Final, TypeAlias, get_args, get_origin
 
+from eventpregel.codec import layouts
 from eventpregel.codec.classes import ClassFinder
 from eventpregel.codec.decoder import (
     EMPTY_MAKERS,
@@ -21,14 +22,7 @@ from eventpregel.codec.decoder import (
 )
 from eventpregel.codec.encoder import Encoder, is_text
 from eventpregel.codec.faults import Misfit, expect
-from eventpregel.codec.layouts import (
-    Default,
-    Layout,
-    State,
-    is_plain,
-    make_default,
-    pydantic_default,
-)
+from eventpregel.codec.layouts import Default, Layout, State
 from eventpregel.codec.registry import name_of
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -43,7 +37,8 @@ class ModelLayout(Layout):
     """Besides its fields, a model has extras, private attributes and the set of fields given."""
 
     def __init__(self, cls: Any) -> None:
-        super().__init__(cls, {name: pydantic_default(f) for name, f in cls.model_fields.items()})
+        defaults = {name: layouts.pydantic_default(f) for name, f in cls.model_fields.items()}
+        super().__init__(cls, defaults)
         self.set_given = self.slots.pop("__pydantic_fields_set__").__set__
         self.set_extra = self.slots.pop("__pydantic_extra__").__set__
         self.set_private = self.slots.pop("__pydantic_private__").__set__
@@ -160,7 +155,7 @@ class ModelLayout(Layout):
         private = expect(dict, decoder.decode(tree.get("private", {})))
         for name, default in self.private.items():
             if name not in private and name not in tree.get("unset", ()):
-                private[name] = make_default(name, default, {})
+                private[name] = layouts.make_default(name, default, {})
         return private
 
 
@@ -188,7 +183,7 @@ def _base_model() -> Any:
 
 def model_layout(cls: Any) -> Layout | None:
     base = _base_model()
-    if base is None or cls is base or not issubclass(cls, base) or not is_plain(cls):
+    if base is None or cls is base or not issubclass(cls, base) or not layouts.is_plain(cls):
         return None
     return None if TAG in cls.model_fields else ModelLayout(cls)
 

@@ -77,12 +77,18 @@ class StepPlanned:
 
 
 @_event
-class TaskWrote:
-    kind: ClassVar[str] = "task_wrote"
+class _InTask:
+    """The fields with which every event of one task begins."""
+
     ns: str
     step: int
     task: str
     node: str
+
+
+@_event
+class TaskWrote(_InTask):
+    kind: ClassVar[str] = "task_wrote"
     ms: float
     writes: Sequence[Write] = ()
     routes: Sequence[Route] = ()
@@ -91,12 +97,8 @@ class TaskWrote:
 
 
 @_event
-class TaskFailed:
+class TaskFailed(_InTask):
     kind: ClassVar[str] = "task_failed"
-    ns: str
-    step: int
-    task: str
-    node: str
     ms: float
     error: Tree
     then: Literal["retry", "handler", "raise"]
@@ -106,12 +108,8 @@ class TaskFailed:
 
 
 @_event
-class EffectStarted:
+class EffectStarted(_InTask):
     kind: ClassVar[str] = "effect_started"
-    ns: str
-    step: int
-    task: str
-    node: str
     call: str
     name: str
     args: Tree
@@ -130,12 +128,8 @@ class EffectStarted:
 
 
 @_event
-class EffectFinished:
+class EffectFinished(_InTask):
     kind: ClassVar[str] = "effect_finished"
-    ns: str
-    step: int
-    task: str
-    node: str
     call: str
     name: str
     outcome: Outcome
@@ -172,12 +166,8 @@ class InterruptRaised:
 
 
 @_event
-class InterruptAnswered:
+class InterruptAnswered(_InTask):
     kind: ClassVar[str] = "interrupt_answered"
-    ns: str
-    step: int
-    task: str
-    node: str
     id: str
     answer: Tree
     metadata: Mapping[str, Tree] = EMPTY

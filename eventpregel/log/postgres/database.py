@@ -12,15 +12,8 @@ from psycopg_pool import PoolClosed, PoolTimeout
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
 from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, Row
-from eventpregel.log.postgres import schema
-from eventpregel.log.postgres.client import (
-    FAILURES,
-    POOL_SIZE,
-    Connection,
-    Server,
-    execute,
-    execute_prepared,
-)
+from eventpregel.log.postgres import client, schema
+from eventpregel.log.postgres.client import FAILURES, Connection, Server, execute
 from eventpregel.log.postgres.locks import IS_LOCKED, AdvisoryLease, AdvisoryLocks, lock_key
 from eventpregel.log.postgres.schema import LEASE_LOST, LOCK_CLASS
 
@@ -99,7 +92,7 @@ class PostgresDatabase(sql.SqlDatabase):
         run = partial(execute, connection)
         if len(sessions) == 1 and (single := self._as_one_statement(batches)):
             statement = single[0] + " RETURNING eventpregel_fence(?)"
-            execute_prepared(connection, statement, [*single[1], *sessions])
+            client.execute_prepared(connection, statement, [*single[1], *sessions])
             return
         run("BEGIN")
         if any(batch.rows and sql.starts_fork(batch.rows[0]) for batch in batches):
@@ -159,7 +152,7 @@ class PostgresDatabase(sql.SqlDatabase):
     def _retry(self, action: Callable[[Connection], T]) -> T:
         """Run on a pooled connection, and on another if that one is lost, until the timeout."""
         server, failure = self._server, None
-        for _ in sql.pauses(server.timeout, 0.2, at_least=POOL_SIZE + 1):
+        for _ in sql.pauses(server.timeout, 0.2, at_least=client.POOL_SIZE + 1):
             connection = None
             try:
                 connection = server.borrow()
