@@ -2,9 +2,9 @@ import pytest
 
 from eventpregel import Command, EventLog, UnknownThreadError, interrupt
 from eventpregel.audit import diff, status
-from eventpregel.log.eventlog import repository_of
 from tests.audit.support import config, line, offset_of, record_refund
 from tests.properties.driving import restore, rows
+from tests.support import database_of
 
 
 def fail(_):
@@ -72,7 +72,7 @@ def test_a_run_with_no_ending_has_crashed_but_a_fork_of_one_has_not(log):
 def test_a_run_that_ends_while_it_is_looked_at_has_not_crashed(log, monkeypatch):
     stream = line(one=lambda _: None, two=lambda _: None).compile(log).stream({}, config())
     next(stream)
-    monkeypatch.setattr(repository_of(log).database, "is_locked", lambda _: list(stream) and False)
+    monkeypatch.setattr(database_of(log), "is_locked", lambda _: list(stream) and False)
     assert status(log, "t").status == "done"
 
 

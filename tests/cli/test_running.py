@@ -3,8 +3,8 @@ import json
 import pytest
 
 from eventpregel import EventLog
-from eventpregel.log.eventlog import repository_of
 from tests.cli.support import GRAPH, cli, data, error, events, module, offset_of, out, spawn
+from tests.support import database_of
 
 REQUEST = '{"request": "A-1043 is broken"}'
 ONE_NODE = """
@@ -164,7 +164,7 @@ def test_the_recursion_limit():
 
 def test_a_busy_thread_exits_with_3(db):
     with EventLog(db) as log:
-        lease = repository_of(log).database.lock("waiting")
+        lease = database_of(log).lock("waiting")
         cli("resume", GRAPH, db, "waiting", "--answer", "true", code=3)
         cli("delete", db, "waiting", code=3)
         lease.release()

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 from hypothesis import settings
 
 from eventpregel import START, EventLog, RetryPolicy, StateGraph, idempotency_key
-from eventpregel.log.eventlog import repository_of
+from tests.support import database_of
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 30
@@ -136,7 +136,7 @@ def ending(log, thread="t"):
 
 
 def is_running(log, thread="t"):
-    return repository_of(log).database.is_locked(thread)
+    return database_of(log).is_locked(thread)
 
 
 def questions(result):

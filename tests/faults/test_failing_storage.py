@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 
 from eventpregel import Command, EventLog, LogBusyError, LogError, effect, interrupt
-from eventpregel.log.eventlog import repository_of
 from tests.faults.processes import Child, needs_fork
 from tests.faults.shop import Shop
 from tests.faults.support import (
@@ -23,12 +22,13 @@ from tests.faults.support import (
     on,
     soon,
 )
+from tests.support import database_of
 
 
 @contextmanager
 def failing_commit(log, n, manner):
     """Fail the `n`th commit. Gives a list that is not empty once that has happened."""
-    database, count, failed = repository_of(log).database, itertools.count(), []
+    database, count, failed = database_of(log), itertools.count(), []
     write = database.write
 
     def faulty(batches):
@@ -108,7 +108,7 @@ def test_a_failed_edit_fork_or_answer_changes_nothing(flat, log):
 
 
 def limit_pages(log, spare):
-    with repository_of(log).database.transaction() as execute:
+    with database_of(log).transaction() as execute:
         [(pages,)] = execute("PRAGMA page_count")
         execute(f"PRAGMA max_page_count = {pages + spare}")
 

@@ -16,9 +16,9 @@ from eventpregel.log.admin.export import export, load
 from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Snapshot
-from eventpregel.log.eventlog import repository_of
 from eventpregel.log.sqlite import database as sqlite
 from tests.storage.support import branch, chained, erase, grow, write
+from tests.support import database_of
 
 
 def test_a_deletion_leaves_a_record_and_frees_the_name(db):
@@ -38,7 +38,7 @@ def test_a_deletion_leaves_a_record_and_frees_the_name(db):
 
 def test_a_deletion_records_who_and_why_for_each_thread():
     with EventLog() as log:
-        db = repository_of(log).database
+        db = database_of(log)
         branch(db, "fork", grow(db, "t", 1)[0])
         grow(db, "u", 1)
         grow(db, "v", 1)

@@ -5,14 +5,14 @@ import io
 import pytest
 
 from eventpregel import EventLog, UnknownOffsetError, UnknownThreadError
-from eventpregel.log.eventlog import repository_of
 from tests.storage.support import grow
+from tests.support import database_of
 
 
 @pytest.fixture
 def log():
     with EventLog() as log:
-        grow(repository_of(log).database, "t", 3)
+        grow(database_of(log), "t", 3)
         yield log
 
 
