@@ -355,8 +355,9 @@ def _versions_bumped(projection: Projection, event: ev.VersionsBumped) -> None:
     elif source != "command":
         last, frame.step = frame.checkpoint, event.step
         parent = last and last[:2]
-        where = projection.thread, projection.offset, projection.at
-        frame.checkpoint = _new(Checkpoint, (*where, event.step, source, frame.metadata, parent))
+        thread, offset, at = projection.thread, projection.offset, projection.at
+        fields = thread, offset, at, event.step, source, frame.metadata, parent
+        frame.checkpoint = _new(Checkpoint, fields)
 
 
 def _drop_displaced(projection: Projection, frame: Frame, event: ev.VersionsBumped) -> None:

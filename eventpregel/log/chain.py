@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.log.database import Row, as_row
+from eventpregel.log.database import Row
 
 GENESIS = ""
 """What stands for the previous hash at offset 0."""
@@ -25,7 +25,7 @@ def link(previous: str, thread: str, offset: int, kind: str, at: str, payload: b
 def new_row(previous: str, thread: str, offset: int, kind: str, at: str, payload: bytes) -> Row:
     """The row of a new event, chained to the event whose hash is `previous`."""
     hashed = link(previous, thread, offset, kind, at, payload)
-    return as_row((thread, offset, kind, at, payload.decode(), hashed))
+    return tuple.__new__(Row, (thread, offset, kind, at, payload.decode(), hashed))  # quicker
 
 
 @lru_cache(maxsize=1)
@@ -40,7 +40,7 @@ def now() -> str:
 
 def check(row: Row, previous: str, expected_offset: int) -> bytes:
     """The row's payload, if the row is the one that follows the event hashed `previous`."""
-    thread, offset, kind, at, text, stored = row[:]  # A plain tuple is quicker to unpack.
+    thread, offset, kind, at, text, stored = row
     if offset != expected_offset:
         raise damaged(thread, expected_offset, "is missing")
     payload = text.encode() if type(text) is str else b""

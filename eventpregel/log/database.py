@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 from eventpregel.core.errors import LogError
@@ -51,10 +50,6 @@ class Row(NamedTuple):
     at: str
     payload: str
     hash: str
-
-
-as_row: Final[Callable[[Sequence[Any]], Row]] = partial(tuple.__new__, Row)
-"""Like `Row._make`, in half the time. It runs for every event that is read or written."""
 
 
 class Snapshot(NamedTuple):

@@ -250,8 +250,7 @@ class ThreadRepository:
 
 def advance(projection: Projection, row: Row, body: Body) -> None:
     """Fold a stored event."""
-    projection.thread, projection.offset = row.thread, row.offset
-    projection.at, projection.hash = row.at, row.hash
+    projection.thread, projection.offset, _, projection.at, _, projection.hash = row
     try:
         fold(projection, body)
     except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, Final
 
 from eventpregel.core.errors import (
@@ -71,8 +71,8 @@ class SqlDatabase(Database, ABC):
         """Within a transaction, give the log `FORMAT_VERSION` if it has an earlier one."""
 
     @abstractmethod
-    def _page(self, sql: str, parameters: Sequence[Any], order: str) -> tuple[list[Row], bool]:
-        """A query's events up to `PAGE_BYTES`, and whether that size was reached."""
+    def _page(self, sql: str, parameters: Sequence[Any], order: str) -> tuple[list[Any], bool]:
+        """A query's events as plain tuples, up to `PAGE_BYTES`; and whether that was reached."""
 
     def read(
         self,
@@ -95,10 +95,11 @@ class SqlDatabase(Database, ABC):
         limit = _FIRST_PAGE if kind is None else 1  # A rare kind may take a long scan to find.
         while start <= stop:
             rows, heavy = self._page(sql, (thread, start, stop, *kinds, limit), order)
-            yield from rows
+            yield from map(tuple.__new__, repeat(Row), rows)  # `Row._make`, in half the time
             if len(rows) < limit and not heavy:
                 return
-            start, stop = (start, rows[-1].offset - 1) if reverse else (rows[-1].offset + 1, stop)
+            last = Row(*rows[-1]).offset
+            start, stop = (start, last - 1) if reverse else (last + 1, stop)
             limit = min(len(rows) * 4, _LARGEST_PAGE)
 
     def head(self, thread: str) -> Row | None:

@@ -155,7 +155,7 @@ MUTANTS = [
     Mutant(
         "a stale cache outlives the deletion of its thread",
         "log/repository.py",
-        "return row is not None and row[5] == projection.hash",
+        "return row is not None and row.hash == projection.hash",
         "return row is not None",
         "histories",
     ),

@@ -11,7 +11,7 @@ from psycopg_pool import PoolClosed, PoolTimeout
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, Row
+from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease
 from eventpregel.log.postgres import client, schema
 from eventpregel.log.postgres.client import FAILURES, Connection, Server, execute
 from eventpregel.log.postgres.locks import IS_LOCKED, AdvisoryLease, AdvisoryLocks, lock_key
@@ -145,9 +145,9 @@ class PostgresDatabase(sql.SqlDatabase):
 
     def _page(
         self, statement: str, parameters: Sequence[Any], order: str
-    ) -> tuple[list[Row], bool]:
+    ) -> tuple[list[Any], bool]:
         rows = self.query(_PAGE.format(rows=statement, order=order), parameters)
-        return [Row(*row[:-1]) for row in rows], bool(rows and rows[-1][-1])
+        return [row[:-1] for row in rows], bool(rows and rows[-1][-1])
 
     def _retry(self, action: Callable[[Connection], T]) -> T:
         """Run on a pooled connection, and on another if that one is lost, until the timeout."""

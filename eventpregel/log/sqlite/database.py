@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, Row, as_row
+from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, Row
 from eventpregel.log.files import identity
 from eventpregel.log.sqlite import byte_locks, errors, locks, schema
 from eventpregel.log.sqlite.errors import FAILURES
 from eventpregel.log.sqlite.handles import Handle
 
 T = TypeVar("T")
+
+_PAYLOAD = Row._fields.index("payload")
 
 LARGEST_REWRITE = 256 << 20
 """Up to this size, `scrub` rewrites the file. Beyond it, other writers would wait too long."""
@@ -187,13 +189,13 @@ class SqliteDatabase(sql.SqlDatabase):
         except FAILURES as error:
             raise self._explain(error) from error
 
-    def _page(self, statement: str, parameters: Sequence[Any], _: str) -> tuple[list[Row], bool]:
-        def fetch(connection: sqlite3.Connection) -> tuple[list[Row], bool]:
+    def _page(self, statement: str, parameters: Sequence[Any], _: str) -> tuple[list[Any], bool]:
+        def fetch(connection: sqlite3.Connection) -> tuple[list[Any], bool]:
             rows, room = [], sql.PAGE_BYTES
             with closing(connection.execute(statement, parameters)) as cursor:
-                for row in map(as_row, cursor):
+                for row in cursor:
                     rows.append(row)
-                    room -= len(row.payload or "")
+                    room -= len(row[_PAYLOAD] or "")
                     if room <= 0:
                         break
             return rows, room <= 0
