@@ -11,6 +11,7 @@ from eventpregel.audit.text import Paint, Role, Span, fitted, moment, path, unpa
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.errors import EventPregelError, did_you_mean
+from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import Projection, Trigger
 from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
@@ -108,8 +109,10 @@ def explain(
     version, links = now.frames[ns].versions.get(key), []
     if version is not None:
         tracer = Tracer(key, depth)
-        for body, after in _history(repository, now, progress):
+        for _, body, after in repository.retrace(now.thread, now.offset):
             tracer.feed(body, after)
+            if progress:
+                progress(1)
             is_barrier = type(body) is ev.VersionsBumped and body.ns == ns
             if is_barrier and after.frames[ns].versions.get(key) == version:
                 break
@@ -124,15 +127,6 @@ def _no_value(now: Projection, ns: str, key: str) -> UnknownKeyError:
     if key in keys:
         return UnknownKeyError(f"{where} has no value for {key!r}. Try another offset.")
     return UnknownKeyError(f"{where} has no key {key!r}. {did_you_mean(key, keys)}")
-
-
-def _history(
-    repository: ThreadRepository, now: Projection, progress: Progress | None
-) -> Iterator[tuple[ev.Body, Projection]]:
-    for _, body, after in repository.retrace(now.thread, now.offset):
-        yield body, after
-        if progress:
-            progress(1)
 
 
 def _ancestors(links: Sequence[Link]) -> list[Link]:
@@ -166,8 +160,8 @@ def _event(seen: Seen, width: int) -> Cause:
 
 
 def _trigger(due: Trigger) -> str:
-    if due.via == "channel" and due.source.startswith("join:"):
-        return "the join of " + due.source.split(":")[1].replace("|", ", ")
+    if due.via == "channel" and is_join(due.source):
+        return "the join of " + ", ".join(parse_join(due.source).sources)
     if due.via == "channel":
         return f"a write to {due.source}"
     if due.via == "input" or due.source == START:

@@ -53,15 +53,14 @@ def diff(
     *,
     ns: str = "",
 ) -> StateDiff:
-    """From the state of `thread` at `at` to that of `other_thread` at `other_at`.
+    """Compare the state of `thread` at offset `at` with that of `other_thread` at `other_at`.
 
-    The other thread defaults to the same one, and each offset to its thread's head.
+    The other thread defaults to the same one, and each offset to its thread's last event.
     """
     repository = repository_of(log)
     first = project(repository, thread_name(thread), at)
-    second = project(
-        repository, thread_name(thread if other_thread is None else other_thread), other_at
-    )
+    other = first.thread if other_thread is None else thread_name(other_thread)
+    second = project(repository, other, other_at)
     changes = list(_changes(shown(first, ns), shown(second, ns)))
     return StateDiff(first.thread, first.offset, second.thread, second.offset, changes)
 

@@ -11,25 +11,16 @@ import attrs
 import click
 
 from eventpregel.audit import status
-from eventpregel.audit.text import counted
-from eventpregel.cli import logs, parameters
+from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure, in_a_shell
 from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import (
-    command_line,
-    document_stream,
-    note,
-    paint,
-    progress,
-    say,
-    say_json,
-    tell,
-)
+from eventpregel.cli.terminal import command_line, note, paint, progress, say, say_json, tell
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.eventlog import repository_of
 from eventpregel.log.files import is_export
+from eventpregel.log.plain import counted
 from eventpregel.log.repository import snapshot_faults
 
 _WITHOUT_A_SEAL: Final = (
@@ -87,7 +78,7 @@ def _write(
         raise click.UsageError("Name the file once: as FILE, or with -o.")
     target = output if file is None else file
     if target is None or target == "-":
-        return None, write(document_stream())
+        return None, write(terminal.document_stream())
     logs.check_target(target, db)
     return target, write(target)
 
@@ -157,7 +148,9 @@ def import_(db: str, file: str, force: bool, as_json: bool) -> None:
         threads, name = logs.load(log, file, force=force), repository_of(log).database.name
         is_unfinished = status(log, threads[-1]).status == "crashed"
         forked = fork_points(repository_of(log).database)
-        stretches = [each for each in threads[:-1] if repository_of(log).locate(each)[5] in forked]
+        stretches = [
+            each for each in threads[:-1] if repository_of(log).locate(each).hash in forked
+        ]
     if as_json:
         say_json({"threads": threads})
     else:
@@ -195,7 +188,7 @@ def delete(
     The log keeps a record of when it was erased, by whom and why, with none of its content.
     """
     with logs.writing(db) as log:
-        events = counted(repository_of(log).locate(thread)[1] + 1, "event")
+        events = counted(repository_of(log).locate(thread).offset + 1, "event")
         if not yes and sys.stdin.isatty():
             also = " and all its forks" if forks else ""
             click.confirm(f"Erase thread {thread!r} ({events}){also}?", abort=True, err=True)

@@ -23,11 +23,10 @@ from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.admin.deletions import fork_points
-from eventpregel.log.database import DELETIONS
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import plain, printable
-from eventpregel.log.repository import ThreadRepository
+from eventpregel.log.sql import all_threads
 
 POLL_SECONDS: Final = 0.2
 _WIDEST_NAME: Final = 40
@@ -90,7 +89,7 @@ def threads(db: str, wanted: Sequence[str], experiments: bool, as_json: bool) ->
                     if not wanted or (found.status in wanted and is_counted):
                         head = database.head(name) if forked else None
                         is_idle = found.status not in ("done", "running")
-                        yield _Listed(found, forked.get(head[5]) if head and is_idle else None)
+                        yield _Listed(found, forked.get(head.hash) if head and is_idle else None)
 
             if as_json:
                 terminal.say_json_array(map(_Listed.to_json, statuses()))
@@ -175,7 +174,7 @@ def log(
         printer = EventPrinter(logs.count_events(opened, thread) - 1 if thread else 0, full=full)
         printed = 0
         with progress("Reading", lambda: logs.count_events(opened, thread), hidden=follow) as step:
-            for name in [thread] if thread else _all_threads(repository):
+            for name in [thread] if thread else all_threads(repository.database):
                 timeline = Timeline(repository, name, start or 0, stop, wanted)
                 for _ in _polls(timeline) if follow else [None]:
                     for entry in timeline.read(step):
@@ -188,15 +187,10 @@ def log(
         note("No events match.")
 
 
-def _all_threads(repository: ThreadRepository) -> Iterator[str]:
-    yield from repository.database.threads()
-    yield DELETIONS
-
-
 def _polls(timeline: Timeline) -> Iterator[None]:
     database, thread = timeline.repository.database, timeline.thread
     if database.head(thread) is None:
-        note(f"Waiting for thread {thread!r} to begin. BatchCopier Ctrl-C to stop.")
+        note(f"Waiting for thread {thread!r} to begin. Press Ctrl-C to stop.")
     while (first := timeline.repository.row(thread, 0)) is None:
         time.sleep(POLL_SECONDS)
     while timeline.repository.row(thread, 0) == first:

@@ -10,35 +10,26 @@ import click
 
 from eventpregel import WhatIf
 from eventpregel.audit import ThreadStatus, status
-from eventpregel.audit.text import Role, counted
+from eventpregel.audit.text import Role
 from eventpregel.audit.timeline import Timeline
-from eventpregel.cli import logs, parameters
+from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure, describe, failure_of
 from eventpregel.cli.formatting import STANDINGS, EventPrinter, print_state, remarks
 from eventpregel.cli.graphs import load_graph, needs_loop, on_log, prints_aside
 from eventpregel.cli.parameters import command, given_value
-from eventpregel.cli.terminal import (
-    command_line,
-    paint,
-    progress,
-    say,
-    say_json,
-    stop_printing,
-    tell,
-    tell_lines,
-)
+from eventpregel.cli.terminal import command_line, paint, progress, say, say_json, tell
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
-from eventpregel.log.plain import plain
+from eventpregel.log.plain import counted, plain
 from eventpregel.runtime.state.options import merge_configs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 @attrs.frozen
-class Request:
+class RunRequest:
     """What `run` and `resume` are both told."""
 
     graph: str
@@ -116,7 +107,7 @@ def run(inputs: Sequence[Any], **shared: Any) -> None:
     MODULE:GRAPH names a builder, a compiled graph or a function that returns one, as agent:graph or
     path/to/agent.py:graph. DB is created if need be. Exits with 1 if the run fails.
     """
-    request = Request(**shared)
+    request = RunRequest(**shared)
     if len(inputs) > 1:
         raise click.UsageError("Give --input once.")
     graph = load_graph(request.graph)
@@ -147,7 +138,7 @@ def resume(answers: Sequence[Any], ids: Sequence[str], **shared: Any) -> None:
     With no --answer, go on from a breakpoint, a failure, a crash or a fork. `eventpregel threads`
     lists the questions and their ids. Exits with 1 if the run fails.
     """
-    request = Request(**shared)
+    request = RunRequest(**shared)
     if len(ids) != len(answers) and (ids or len(answers) > 1):
         raise click.UsageError("Give one --answer, or an --id for each --answer.")
     graph = load_graph(request.graph)
@@ -212,12 +203,12 @@ def narrator(timeline: Timeline) -> Callable[[], None]:
                 printer.print(entry)
             sys.stdout.flush()
         except BrokenPipeError:  # A reader who leaves must not stop a run halfway.
-            stop_printing()
+            terminal.stop_printing()
 
     return narrate
 
 
-def _execute(request: Request, graph: CompiledGraph, log: EventLog, given: Any) -> None:
+def _execute(request: RunRequest, graph: CompiledGraph, log: EventLog, given: Any) -> None:
     thread, error = request.thread, None
     before = logs.count_events(log, thread)
     each = (
@@ -240,7 +231,7 @@ def _execute(request: Request, graph: CompiledGraph, log: EventLog, given: Any) 
         raise error
 
 
-def _report(request: Request, log: EventLog, what_if: Any) -> None:
+def _report(request: RunRequest, log: EventLog, what_if: Any) -> None:
     found = status(log, request.thread)
     state = shown(project(repository_of(log), request.thread))
     if request.as_json:
@@ -294,7 +285,7 @@ def recover(
             role: Role = "bad" if result["status"] == "failed" else "plain"
             tell(f"{result['thread']}: {result['status']}", role)
             if result["error"]:
-                tell_lines(f"  {result['error']}")
+                terminal.tell_lines(f"  {result['error']}")
         tell(f"Found {counted(len(results), 'crashed run')}.")
     if any(each.status == "failed" for each in recoveries):
         raise click.exceptions.Exit(Exit.FAILED)

@@ -110,8 +110,8 @@ class Layout:
         """`read` for a regular tree, given the makers of its fields."""
         return lambda: self._instance(refilled(tree["v"], inner))
 
-    def press(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
-        """`maker` for an item of a long list: the press for its shape, and its source."""
+    def copier(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
+        """`maker` for an item of a long list: the copier for its shape, and its source."""
         return call_each, self.maker(tree, inner)
 
     def read_state(self, decoder: Decoder, tree: Tree) -> State:

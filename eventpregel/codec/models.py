@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import repeat, starmap
 from types import NoneType, UnionType
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, get_args, get_origin
 
+from eventpregel.codec import layouts
 from eventpregel.codec.classes import ClassFinder
 from eventpregel.codec.decoder import (
     EMPTY_MAKERS,
@@ -19,17 +20,9 @@ from eventpregel.codec.decoder import (
     copy_each,
     refilled,
 )
-from eventpregel.codec.dumped import without_computed
 from eventpregel.codec.encoder import Encoder, is_text
 from eventpregel.codec.faults import Misfit, expect
-from eventpregel.codec.layouts import (
-    Default,
-    Layout,
-    State,
-    is_plain,
-    make_default,
-    pydantic_default,
-)
+from eventpregel.codec.layouts import Default, Layout, State
 from eventpregel.codec.registry import name_of
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -44,7 +37,8 @@ class ModelLayout(Layout):
     """Besides its fields, a model has extras, private attributes and the set of fields given."""
 
     def __init__(self, cls: Any) -> None:
-        super().__init__(cls, {name: pydantic_default(f) for name, f in cls.model_fields.items()})
+        defaults = {name: layouts.pydantic_default(f) for name, f in cls.model_fields.items()}
+        super().__init__(cls, defaults)
         self.set_given = self.slots.pop("__pydantic_fields_set__").__set__
         self.set_extra = self.slots.pop("__pydantic_extra__").__set__
         self.set_private = self.slots.pop("__pydantic_private__").__set__
@@ -54,8 +48,8 @@ class ModelLayout(Layout):
         self.names = frozenset(self.order)
         self.private = _private_defaults(cls)
         self.generic = _write_hint(cls) if cls.__pydantic_generic_metadata__["origin"] else None
-        # Models of one shape must get the same press, to be copied together.
-        self._press_for = lru_cache(maxsize=64)(partial(partial, self._models))
+        # Models of one shape must get the same copier, to be copied together.
+        self._copier_for = lru_cache(maxsize=64)(partial(partial, self._models))
 
     def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:
         tree = Layout.write(self, encoder, value, depth)
@@ -107,13 +101,13 @@ class ModelLayout(Layout):
             refilled(fields, inner), given, {} if self.allows_extra else None, None
         )
 
-    def press(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
+    def copier(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
         given = tuple(tree["given"])
         dicts = tuple(name for name, make in inner if make is EMPTY_MAKERS[dict])
         lists = tuple(name for name, make in inner if make is EMPTY_MAKERS[list])
         if len(dicts) + len(lists) == len(inner):
-            return self._press_for(given, copy_each, dicts, lists), tree["v"]
-        return self._press_for(given, call_each, (), ()), partial(refilled, tree["v"], inner)
+            return self._copier_for(given, copy_each, dicts, lists), tree["v"]
+        return self._copier_for(given, call_each, (), ()), partial(refilled, tree["v"], inner)
 
     def _models(
         self, given: Names, states_of: BatchCopier, dicts: Names, lists: Names, sources: list[Any]
@@ -137,7 +131,7 @@ class ModelLayout(Layout):
 
     def _validate(self, dumped: State) -> Any:
         """An imported model: only validation can turn the dicts in it back into models."""
-        dumped = without_computed(self.cls, dumped)
+        dumped = _without_computed(self.cls, dumped)
         try:
             return self.cls(**dumped)
         except Exception:  # such as an alias, dumped by name, or a strict tuple, saved as a list
@@ -161,7 +155,7 @@ class ModelLayout(Layout):
         private = expect(dict, decoder.decode(tree.get("private", {})))
         for name, default in self.private.items():
             if name not in private and name not in tree.get("unset", ()):
-                private[name] = make_default(name, default, {})
+                private[name] = layouts.make_default(name, default, {})
         return private
 
 
@@ -189,7 +183,7 @@ def _base_model() -> Any:
 
 def model_layout(cls: Any) -> Layout | None:
     base = _base_model()
-    if base is None or cls is base or not issubclass(cls, base) or not is_plain(cls):
+    if base is None or cls is base or not issubclass(cls, base) or not layouts.is_plain(cls):
         return None
     return None if TAG in cls.model_fields else ModelLayout(cls)
 
@@ -199,7 +193,7 @@ def _write_hint(hint: Any) -> Tree:
     for name, special in _SPECIAL_HINTS.items():
         if hint is special:
             return name
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin, arguments = get_origin(hint), get_args(hint)
     generic = getattr(hint, "__pydantic_generic_metadata__", None)
     if generic and generic["origin"]:
         head, arguments = name_of(generic["origin"]), generic["args"]
@@ -228,3 +222,37 @@ def read_hint(classes: ClassFinder, tree: Tree) -> Any:
         return origin[arguments]
     except Exception as error:
         raise Misfit(f"{head} no longer takes these type arguments.") from error
+
+
+def _without_computed(hint: Any, value: Any) -> Any:
+    """Drop the computed fields that `model_dump` gave, since validation takes them for extras."""
+    if isinstance(hint, type) and hasattr(hint, "model_computed_fields"):
+        return _of_model(hint, value)
+    origin, arguments = get_origin(hint), get_args(hint)
+    is_container = isinstance(origin, type) and hasattr(origin, "__iter__")
+    if not is_container:  # a union, or Annotated
+        return _as_any_of(arguments, value)
+    if isinstance(value, dict):
+        return {key: _as_any_of(arguments[1:], item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_any_of(arguments, item) for item in value]
+    return value
+
+
+def _as_any_of(hints: tuple[Any, ...], value: Any) -> Any:
+    for hint in hints:
+        value = _without_computed(hint, value)
+    return value
+
+
+def _of_model(cls: Any, value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    fields, computed = cls.model_fields, cls.model_computed_fields
+    if value.keys() - fields.keys() - computed.keys() and cls.model_config.get("extra") != "allow":
+        return value  # It may be another member of a union, where that name is a real field.
+    return {
+        name: _without_computed(fields[name].annotation, item) if name in fields else item
+        for name, item in value.items()
+        if name not in computed
+    }

@@ -1,4 +1,8 @@
-"""The barrier: from the writes of a step, an input or an edit to one `versions_bumped`."""
+"""The barrier ends a step: it merges the step's writes into one `versions_bumped` event.
+
+An input, a command or an edit takes effect in the same way. The barrier runs reducers, but changes
+nothing: the state moves only when its event is folded.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -40,7 +44,8 @@ class Barrier:
         authors = frame.finished()
         if len(authors) == 1 and source == "loop" and not (untracked or self.check):
             taken = self.taken(authors[0].writes or ())
-            if taken is not None and not (self.topology.subscribers and _is_woken(authors[0])):
+            was_woken = self.topology.subscribers and _triggering(authors[0].triggers)
+            if taken is not None and not was_woken:
                 bumps = {}
                 for key in taken:
                     bumps[key] = (frame.versions.get(key, 0) + 1, "take")
@@ -49,7 +54,8 @@ class Barrier:
         ends_step = source == "loop"
         merged = self._merge(frame, authors, consumed, age=ends_step)
         woke = self._woken(merged, untracked)
-        if ends_step and self.topology.finishing and not woke and self._is_idle(frame, authors):
+        may_finish = ends_step and self.topology.finishing and not (woke or frame.agenda)
+        if may_finish and not any(task.routes for task in authors):
             merged = self._merge(frame, authors, consumed, age=True, finish=True)
             woke = self._woken(merged, untracked)
         return self._event(frame, source, authors, merged, woke)
@@ -82,7 +88,7 @@ class Barrier:
         return changed
 
     def taken(self, writes: Sequence[Any]) -> dict[str, Tree] | None:
-        """`preview` for the usual step, which asks no channel: plain keys, each written once."""
+        """A quick `preview` for the usual step, whose keys have no reducer. None for any other."""
         taken, plain = {}, self.topology.plain
         for key, tree in writes:
             if key not in plain or key in taken:
@@ -98,9 +104,6 @@ class Barrier:
                 if key in frame.values:
                     written.setdefault(key, [])
         return written
-
-    def _is_idle(self, frame: Frame, authors: Sequence[Task]) -> bool:
-        return not frame.agenda and not any(task.routes for task in authors)
 
     def _merge(
         self,
@@ -210,12 +213,8 @@ def step_after(frame: Frame, source: Source) -> int:
     return max(frame.step + 1, 0) if source == "update" else frame.step + 1
 
 
-def _is_woken(task: Task) -> bool:
-    return any(due.via == "channel" for due in task.triggers)
-
-
 def _triggering(dues: Iterable[Trigger]) -> dict[str, None]:
-    """The channels among these reasons to run, in a fixed order."""
+    """The channels that these triggers name, as an ordered set."""
     return {due.source: None for due in dues if due.via == "channel"}
 
 

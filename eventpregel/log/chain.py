@@ -5,8 +5,6 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
-import orjson
-
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.database import Row
 
@@ -22,6 +20,12 @@ def link(previous: str, thread: str, offset: int, kind: str, at: str, payload: b
     inner.update(payload)
     outer.update(f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n{inner.hexdigest()}".encode())
     return outer.hexdigest()
+
+
+def new_row(previous: str, thread: str, offset: int, kind: str, at: str, payload: bytes) -> Row:
+    """The row of a new event, chained to the event whose hash is `previous`."""
+    hashed = link(previous, thread, offset, kind, at, payload)
+    return tuple.__new__(Row, (thread, offset, kind, at, payload.decode(), hashed))  # quicker
 
 
 @lru_cache(maxsize=1)
@@ -45,24 +49,12 @@ def check(row: Row, previous: str, expected_offset: int) -> bytes:
     return payload
 
 
-class Source(NamedTuple):
+class EventRef(NamedTuple):
     """The event that a `branched` event goes on from."""
 
     thread: str
     offset: int
     hash: str
-
-
-def source_of(row: Row) -> Source:
-    """Where a `branched` event points."""
-    try:
-        payload = orjson.loads(row[4])
-        source = Source(payload["source"], payload["source_offset"], payload["source_hash"])
-        if tuple(map(type, source)) == (str, int, str) and 0 <= source.offset < 2**63:
-            return source
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise damaged(row[0], row[1], "does not say where it branches from")
 
 
 def damaged(thread: str, offset: int, fault: str) -> CorruptLogError:

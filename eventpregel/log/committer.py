@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from eventpregel.core.errors import LogBusyError, LogError
 from eventpregel.log.database import Batch, Database, UnreachableError
+from eventpregel.log.sql import closed
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
@@ -59,7 +60,7 @@ class Committer:
         ticket = Ticket(batch)
         with self._mutex:
             if self._closed:
-                raise LogError(f"The log {self._database.name} is closed. Open it again to use it.")
+                raise closed(self._database.name)
             self._queue.append(ticket)
         return ticket
 
@@ -135,7 +136,7 @@ class Committer:
         """Whether a write that was interrupted had already committed this batch."""
         with suppress(LogError):  # If the log cannot be read, writing again will say why.
             for row in ticket.batch.rows[-1:]:
-                ticket.done = row in self._database.read(row[0], row[1], row[1])
+                ticket.done = row in self._database.read(row.thread, row.offset, row.offset)
         return ticket.done
 
     def _write(self, tickets: list[Ticket]) -> None:
@@ -185,7 +186,7 @@ class Committer:
             errands, self._errands = self._errands, []
         for ticket, _ in errands:
             self._settle(ticket)
-        with self._mutex:  # Latecomers may have shared the commit.
+        with self._mutex:  # Batches that were queued meanwhile may be in the same commit.
             late, self._errands = self._errands, []
             for errand in late:
                 (errands if errand[0].done else self._errands).append(errand)

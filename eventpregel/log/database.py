@@ -1,13 +1,10 @@
-"""What the log asks of a database."""
+"""What the log asks of a database. `sql` holds what SQLite and PostgreSQL do in the same way."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 from eventpregel.core.errors import LogError
-
-Row: TypeAlias = tuple[str, int, str, str, str, str]
-"""A stored event: thread, offset, kind, at, payload, hash. A bare tuple, as drivers give it."""
 
 RESERVED: Final = "$"
 """Names that start so are kept for the log's own threads."""
@@ -44,6 +41,17 @@ class UnreachableError(LogError):
     """The database's server did not answer within the timeout."""
 
 
+class Row(NamedTuple):
+    """An event as it is stored. `payload` is JSON text, which only `records` looks into."""
+
+    thread: str
+    offset: int
+    kind: str
+    at: str
+    payload: str
+    hash: str
+
+
 class Snapshot(NamedTuple):
     """A projection as of the event at `offset`, whose hash is `hash`."""
 
@@ -69,7 +77,7 @@ class Batch(NamedTuple):
     snapshot: Snapshot | None = None
 
 
-class Execute(Protocol):
+class ExecuteSql(Protocol):
     """Runs one statement, written with `?` for each parameter, and returns its rows."""
 
     def __call__(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]: ...
@@ -78,13 +86,11 @@ class Execute(Protocol):
 class Database(Protocol):
     """Safe to share between threads, and to inherit across `fork`. Raises only `LogError`."""
 
-    @property
-    def name(self) -> str:
-        """Where the log is, fit for a message: it holds no password."""
+    name: str
+    """Where the log is, fit for a message: it holds no password."""
 
-    @property
-    def files(self) -> Sequence[str]:
-        """The real paths that belong to the log, whether or not they exist just now."""
+    files: Sequence[str]
+    """The real paths that belong to the log, whether or not they exist just now."""
 
     def lock(self, thread: str) -> Lease:
         """Take the thread at once, or raise `ThreadBusyError`."""
@@ -128,13 +134,13 @@ class Database(Protocol):
     def has_table(self, name: str) -> bool:
         """Whether a table exists, such as one that an earlier `transaction` added."""
 
-    def transaction(self) -> AbstractContextManager[Execute]:
+    def transaction(self) -> AbstractContextManager[ExecuteSql]:
         """Commit all the statements of a block or none. Such blocks run one at a time."""
 
-    def append(self, execute: Execute, rows: Sequence[Row]) -> None:
+    def append(self, execute: ExecuteSql, rows: Sequence[Row]) -> None:
         """Within a `transaction`, add events."""
 
-    def remove(self, execute: Execute, thread: str) -> None:
+    def remove(self, execute: ExecuteSql, thread: str) -> None:
         """Within a `transaction`, take a thread's events and snapshots past the triggers."""
 
     def scrub(self) -> str | None:

@@ -24,20 +24,10 @@ from eventpregel.log.database import Snapshot
 _FOLD_REVISION: Final = 2
 """Raise this when the fold comes to put other values in the same fields."""
 
+_TUPLES = Checkpoint, SubgraphRecord, Declaration, Trigger, EffectRecord, PendingUpdate, Question
 _FIELDS: Final = [
     *([field.name for field in attrs.fields(cls)] for cls in (Projection, Frame, Task)),
-    *(
-        cls._fields
-        for cls in (
-            Checkpoint,
-            SubgraphRecord,
-            Declaration,
-            Trigger,
-            EffectRecord,
-            PendingUpdate,
-            Question,
-        )
-    ),
+    *(cls._fields for cls in _TUPLES),
 ]
 LAYOUT: Final = crc32(repr([_FOLD_REVISION, _FIELDS]).encode())
 """Snapshots of any other layout are ignored."""
@@ -64,7 +54,7 @@ def is_due(projection: Projection, bytes_since: int, last_size: int, size: int =
             items += sum(map(_parts, frame.tasks.values()))
         if items > _MAX_OPEN_ITEMS:
             return False
-    return items < 2 or size <= last_size + bytes_since  # It takes two to share.
+    return items < 2 or size <= last_size + bytes_since  # One item shares with nobody.
 
 
 def _parts(task: Task) -> int:
@@ -112,11 +102,8 @@ def restore(snapshot: Snapshot) -> Projection | None:
         projection.left = [EffectRecord._make(raw) for raw in projection.left]
     except (TypeError, ValueError, LookupError, AttributeError):
         return None
-    return (
-        projection
-        if (projection.thread, projection.offset, projection.hash) == snapshot[:3]
-        else None
-    )
+    place = projection.thread, projection.offset, projection.hash
+    return projection if place == (snapshot.thread, snapshot.offset, snapshot.hash) else None
 
 
 def _each(cls: Any, raw: Any) -> dict[str, Any]:
@@ -147,6 +134,6 @@ def _task(raw: Any) -> Task:
 
 
 def agrees(snapshot: Snapshot, projection: Projection) -> bool:
-    """Whether `snapshot` holds `thread`. Values are compared, since floats have many spellings."""
+    """Whether `snapshot` holds `projection`. Both are written anew, as floats vary in text."""
     restored = restore(snapshot)
     return restored is not None and take(restored).body == take(projection).body

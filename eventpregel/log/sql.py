@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain, repeat
 from typing import Any, Final
 
 from eventpregel.core.errors import (
@@ -15,18 +16,20 @@ from eventpregel.core.errors import (
     UnknownThreadError,
     did_you_mean,
 )
-from eventpregel.log.chain import Source, source_of
+from eventpregel.log.chain import EventRef
 from eventpregel.log.database import (
+    DELETIONS,
     FORMAT_VERSION,
     RESERVED,
     SNAPSHOTS_KEPT,
     Batch,
     Database,
-    Execute,
+    ExecuteSql,
     Row,
     Snapshot,
     name_fault,
 )
+from eventpregel.log.records import source_of
 
 COLUMNS: Final = 'thread, "offset", kind, at, payload, hash'
 LAST_OFFSET: Final = 2**63 - 1
@@ -57,25 +60,19 @@ DELETE FROM snapshots WHERE thread = ? AND "offset" NOT IN (
 )"""
 
 
-class SqlDatabase(ABC):
+class SqlDatabase(Database, ABC):
     """The reads of a `Database`, and its writes within a transaction."""
 
     version = FORMAT_VERSION
     """The log's format version, when it was last seen."""
 
     @abstractmethod
-    def _raise_version(self, execute: Execute) -> None:
+    def _raise_version(self, execute: ExecuteSql) -> None:
         """Within a transaction, give the log `FORMAT_VERSION` if it has an earlier one."""
 
     @abstractmethod
-    def query(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]: ...
-
-    @abstractmethod
-    def has_table(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def _page(self, sql: str, parameters: Sequence[Any], order: str) -> tuple[list[Row], bool]:
-        """A query's events up to `PAGE_BYTES`, and whether that size was reached."""
+    def _page(self, sql: str, parameters: Sequence[Any], order: str) -> tuple[list[Any], bool]:
+        """A query's events as plain tuples, up to `PAGE_BYTES`; and whether that was reached."""
 
     def read(
         self,
@@ -98,10 +95,11 @@ class SqlDatabase(ABC):
         limit = _FIRST_PAGE if kind is None else 1  # A rare kind may take a long scan to find.
         while start <= stop:
             rows, heavy = self._page(sql, (thread, start, stop, *kinds, limit), order)
-            yield from rows
+            yield from map(tuple.__new__, repeat(Row), rows)  # `Row._make`, in half the time
             if len(rows) < limit and not heavy:
                 return
-            start, stop = (start, rows[-1][1] - 1) if reverse else (rows[-1][1] + 1, stop)
+            last = Row(*rows[-1]).offset
+            start, stop = (start, last - 1) if reverse else (last + 1, stop)
             limit = min(len(rows) * 4, _LARGEST_PAGE)
 
     def head(self, thread: str) -> Row | None:
@@ -134,7 +132,7 @@ class SqlDatabase(ABC):
             yield found
             at = found.offset - 1
 
-    def append(self, execute: Execute, rows: Sequence[Row]) -> None:
+    def append(self, execute: ExecuteSql, rows: Sequence[Row]) -> None:
         if self.version < FORMAT_VERSION:
             self._raise_version(execute)
         # Many rows a statement, since each statement gives up the GIL or crosses a network.
@@ -146,7 +144,7 @@ class SqlDatabase(ABC):
             execute(*_insert(rows[done : done + size]))
             done += size
 
-    def _store(self, execute: Execute, batches: Sequence[Batch]) -> None:
+    def _store(self, execute: ExecuteSql, batches: Sequence[Batch]) -> None:
         """Write batches inside a transaction."""
         self.append(execute, [row for batch in batches for row in batch.rows])
         for _, rows, snapshot in batches:
@@ -166,37 +164,41 @@ class SqlDatabase(ABC):
         return _insert(rows) if rows and self.version == FORMAT_VERSION else None
 
 
-def head(execute: Execute, thread: str) -> Row | None:
-    rows: list[Row] = execute(
+def head(execute: ExecuteSql, thread: str) -> Row | None:
+    rows = execute(
         f'SELECT {COLUMNS} FROM events WHERE thread = ? ORDER BY "offset" DESC LIMIT 1', (thread,)
     )
-    return rows[0] if rows else None
+    return Row(*rows[0]) if rows else None
 
 
-def hash_at(execute: Execute, thread: str, offset: int) -> str | None:
+def hash_at(execute: ExecuteSql, thread: str, offset: int) -> str | None:
     rows = execute('SELECT hash FROM events WHERE thread = ? AND "offset" = ?', (thread, offset))
     return rows[0][0] if rows else None
 
 
-def forks(execute: Execute) -> Iterator[tuple[str, Source]]:
+def forks(execute: ExecuteSql) -> Iterator[tuple[str, EventRef]]:
     """Each fork, with the event that it goes on from."""
-    for row in execute(
-        f"""SELECT {COLUMNS} FROM events WHERE kind = 'branched' AND "offset" = 0"""
-    ):
+    found = execute(f"""SELECT {COLUMNS} FROM events WHERE kind = 'branched' AND "offset" = 0""")
+    for row in map(Row._make, found):
         with suppress(CorruptLogError):  # One damaged fork must not hide the others.
-            yield row[0], source_of(row)
+            yield row.thread, source_of(row)
+
+
+def all_threads(database: Database) -> Iterator[str]:
+    """The users' threads, and then the record of deletions."""
+    return chain(database.threads(), [DELETIONS])
 
 
 def thread_of(batch: Batch) -> str:
     if batch.rows:
-        return batch.rows[0][0]
+        return batch.rows[0].thread
     if batch.snapshot:
         return batch.snapshot.thread
     raise LogError("A batch needs an event or a snapshot.")
 
 
 def starts_fork(row: Row) -> bool:
-    return row[1] == 0 and row[2] == "branched"
+    return row.offset == 0 and row.kind == "branched"
 
 
 def _insert(rows: Sequence[Row]) -> tuple[str, list[Any]]:
@@ -211,12 +213,12 @@ def _insert_sql(count: int) -> str:
     return f"INSERT INTO events ({COLUMNS}) VALUES " + ", ".join(["(?, ?, ?, ?, ?, ?)"] * count)
 
 
-def _require_source(execute: Execute, row: Row) -> None:
+def _require_source(execute: ExecuteSql, row: Row) -> None:
     source = source_of(row)
     if hash_at(execute, source.thread, source.offset) != source.hash:
         raise UnknownThreadError(
-            f"Cannot fork {source.thread!r} into {row[0]!r}: its event at offset {source.offset}"
-            " is no longer in the log. The thread was deleted meanwhile."
+            f"Cannot fork {source.thread!r} into {row.thread!r}: its event at offset"
+            f" {source.offset} is no longer in the log. The thread was deleted meanwhile."
         )
 
 

@@ -13,13 +13,13 @@ from eventpregel.core.errors import StoredTypeError, ThreadBusyError, Unstorable
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.projection import IMPORTED
 from eventpregel.graph.subgraphs import program_of
-from eventpregel.integrations.langgraph_import.source import Source, Uncarried, open_source
+from eventpregel.integrations.langgraph_import.source import SaverFile, Uncarried, open_source
 from eventpregel.integrations.langgraph_import.type_check import check_fit
 from eventpregel.log import snapshots
 from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.database import Batch, Progress
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import printable
+from eventpregel.log.plain import counted, printable
 from eventpregel.log.records import thread_name
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.writer import LogWriter
@@ -43,8 +43,7 @@ class ImportReport:
         return sorted(named - set(self.threads), key=str)
 
     def __str__(self) -> str:
-        count = len(self.threads)
-        lines = [f"Imported {count} thread{'' if count == 1 else 's'}."]
+        lines = [f"Imported {counted(len(self.threads), 'thread')}."]
         if self.skipped:
             lines.append("Not carried over:")
             lines += [f"  {_label(thread)}: {what}." for thread, what in self.skipped]
@@ -101,7 +100,7 @@ def import_langgraph(
 
 
 def _import_thread(
-    source: Source,
+    source: SaverFile,
     thread: str,
     repository: ThreadRepository,
     program: Program | None,
@@ -127,7 +126,7 @@ def _import_thread(
                 )
             notes = _transcribe(source, thread, writer, program)
             rows = list(writer.repository.database.read(name, 0, None))
-            is_due = snapshots.is_due(writer.projection, sum(len(row[4]) for row in rows), 0)
+            is_due = snapshots.is_due(writer.projection, sum(len(row.payload) for row in rows), 0)
             batch = Batch(lease, rows, snapshots.take(writer.projection) if is_due else None)
         repository.committer.wait(repository.committer.enqueue(batch))
     finally:
@@ -137,7 +136,7 @@ def _import_thread(
     return notes
 
 
-def _check_same(source: Source, thread: str, repository: ThreadRepository) -> None:
+def _check_same(source: SaverFile, thread: str, repository: ThreadRepository) -> None:
     _, first, _ = next(repository.scan(thread, 0, 0))
     about = first.outline.get(IMPORTED) if isinstance(first, GraphDeclared) else None
     if about is None:
@@ -150,14 +149,14 @@ def _check_same(source: Source, thread: str, repository: ThreadRepository) -> No
 
 
 def _transcribe(
-    source: Source, thread: str, writer: LogWriter, program: Program | None
+    source: SaverFile, thread: str, writer: LogWriter, program: Program | None
 ) -> list[str]:
-    from eventpregel.integrations.langgraph_import.event_writer import Job, write_thread
-    from eventpregel.integrations.langgraph_import.history import History
+    from eventpregel.integrations.langgraph_import.event_writer import ThreadImport, write_thread
+    from eventpregel.integrations.langgraph_import.history import SavedThread
 
     try:
-        history = History(source, thread)
-        job = Job(writer, history, program, source.fingerprint(thread))
+        history = SavedThread(source, thread)
+        job = ThreadImport(writer, history, program, source.fingerprint(thread))
         write_thread(job)
         if program is not None:
             check_fit(writer.projection, program)

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from eventpregel.core.errors import LogError
+from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
-from eventpregel.log.chain import GENESIS, Source, link, now
-from eventpregel.log.database import DELETIONS, Database, Execute, Row
+from eventpregel.log.chain import GENESIS, EventRef, new_row, now
+from eventpregel.log.database import DELETIONS, Database, ExecuteSql, Row
 from eventpregel.log.records import serialise
 
 
@@ -31,13 +31,17 @@ def delete_thread(
             sources = dict(sql.forks(execute))
             family = _family(sources, thread) if sql.head(execute, thread) else []
             if len(family) > 1 and not forks:
-                raise _has_forks(thread, family[1:])
+                raise LogError(
+                    f"Cannot delete thread {thread!r} while forks depend on it:"
+                    f" {first_few(family[1:])}. Delete them first, or take them too with"
+                    " forks=True."
+                )
             for fork in family[1:]:
                 leases.callback(database.lock(fork).release)
             for name in family:
                 if last := sql.head(execute, name):
                     source = sources[name].hash if name in sources else None
-                    event = ThreadDeleted(name, last[1], last[5], source, reason, metadata)
+                    event = ThreadDeleted(name, last.offset, last.hash, source, reason, metadata)
                     database.append(execute, [_record(execute, event)])
                 database.remove(execute, name)
     if family:
@@ -53,7 +57,7 @@ def _require_text(**given: object) -> None:
             raise LogError(f"The {name} {value!r} holds a lone surrogate. Remove that.")
 
 
-def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
+def _family(sources: Mapping[str, EventRef], thread: str) -> list[str]:
     """The thread and its forks to any depth, each after its source."""
     children = defaultdict(list)
     for fork, source in sources.items():
@@ -65,12 +69,10 @@ def _family(sources: Mapping[str, Source], thread: str) -> list[str]:
     return family
 
 
-def _record(execute: Execute, event: ThreadDeleted) -> Row:
+def _record(execute: ExecuteSql, event: ThreadDeleted) -> Row:
     before = sql.head(execute, DELETIONS)
-    previous, offset = (before[5], before[1] + 1) if before else (GENESIS, 0)
-    payload = serialise(event)
-    envelope = (DELETIONS, offset, ThreadDeleted.kind, now())
-    return *envelope, payload.decode(), link(previous, *envelope, payload)
+    previous, offset = (before.hash, before.offset + 1) if before else (GENESIS, 0)
+    return new_row(previous, DELETIONS, offset, event.kind, now(), serialise(event))
 
 
 def _scrub(database: Database, thread: str) -> None:
@@ -83,11 +85,3 @@ def _scrub(database: Database, thread: str) -> None:
             f"Thread {thread!r} is deleted, but some of its bytes may remain on disk: {obstacle}.",
             stacklevel=4,
         )
-
-
-def _has_forks(thread: str, forks: list[str]) -> LogError:
-    listed = ", ".join(map(repr, forks[:10])) + (", ..." if len(forks) > 10 else "")
-    return LogError(
-        f"Cannot delete thread {thread!r} while forks depend on it: {listed}. Delete them first,"
-        " or take them too with forks=True."
-    )

@@ -6,8 +6,8 @@ from contextlib import closing
 from eventpregel.log import files, sql
 from eventpregel.log.admin import jsonlines
 from eventpregel.log.admin.deletions import Deletions
-from eventpregel.log.admin.jsonlines import File, Reader
-from eventpregel.log.chain import Source, now
+from eventpregel.log.admin.jsonlines import File, JsonLinesReader
+from eventpregel.log.chain import EventRef, now
 from eventpregel.log.database import DELETIONS, Database, Row
 
 
@@ -17,10 +17,10 @@ def seal(database: Database, path: File) -> int:
     count = deletions = 0
     with jsonlines.writing(database, path) as write:
         write(jsonlines.header("seal", at=now()))
-        for thread, offset, _, _, _, hashed in _heads(database):
-            write(jsonlines.line(thread=thread, offset=offset, hash=hashed))
+        for head in _heads(database):
+            write(jsonlines.line(thread=head.thread, offset=head.offset, hash=head.hash))
             count += 1
-            deletions += thread == DELETIONS
+            deletions += head.thread == DELETIONS
         write(jsonlines.footer("seal", heads=count))
     return count - deletions
 
@@ -32,15 +32,15 @@ def _heads(database: Database) -> Iterator[Row]:
     """
     if last := database.head(DELETIONS):
         yield last
-    meanwhile = Deletions(database, last[1] + 1 if last else 0)
+    meanwhile = Deletions(database, last.offset + 1 if last else 0)
     for thread in database.threads():
         if (head := database.head(thread)) and not meanwhile.of(thread):
             yield head
 
 
-def sealed_heads(database: Database, path: File) -> Iterator[Source]:
+def sealed_heads(database: Database, path: File) -> Iterator[EventRef]:
     files.require(path, "read")
-    with closing(Reader(database, path, "seal")) as reader:
+    with closing(JsonLinesReader(database, path, "seal")) as reader:
         reader.header()
         count = 0
         for _, fields in reader.records():
@@ -48,6 +48,6 @@ def sealed_heads(database: Database, path: File) -> Iterator[Source]:
             if not 0 <= fields["offset"] <= sql.LAST_OFFSET:
                 raise reader.fault("the offset is out of range")
             count += 1
-            yield Source(fields["thread"], fields["offset"], fields["hash"])
+            yield EventRef(fields["thread"], fields["offset"], fields["hash"])
         if reader.footer.get("heads") != count:
             raise reader.fault("the footer does not match the heads before it")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import chain
 from typing import TypeAlias
 
 import attrs
@@ -11,19 +10,17 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.log import sql
 from eventpregel.log.admin.deletions import Deletion, Deletions
 from eventpregel.log.admin.jsonlines import File
-from eventpregel.log.admin.seal import seal, sealed_heads
-from eventpregel.log.chain import GENESIS, Source, link, source_of
+from eventpregel.log.admin.seal import sealed_heads
+from eventpregel.log.chain import GENESIS, EventRef, link
 from eventpregel.log.database import DELETIONS, Database, Progress, Row
-from eventpregel.log.plain import printable
-
-__all__ = ["Problem", "Verification", "seal", "verify"]
+from eventpregel.log.plain import counted, printable
+from eventpregel.log.records import source_of
 
 SnapshotCheck: TypeAlias = Callable[[str], Iterable[tuple[int, str]]]
 
 _NEARBY = 1000
 """How far ahead to look for an event that is not in its place."""
 
-_REPORT_EVERY = 1024
 _LOST_SOURCE = "branches from an event that is missing or has changed"
 
 
@@ -64,12 +61,12 @@ class Verification:
         return self.ok
 
     def __str__(self) -> str:
-        verdict = "OK" if self.ok else f"FAILED with {_count(len(self.problems), 'problem')}"
-        summary = f"{verdict}: {_count(self.events, 'sound event')}"
-        summary += f" in {_count(self.threads, 'thread')}"
+        verdict = "OK" if self.ok else f"FAILED with {counted(len(self.problems), 'problem')}"
+        summary = f"{verdict}: {counted(self.events, 'sound event')}"
+        summary += f" in {counted(self.threads, 'thread')}"
         if self.sealed is not None:
             summary += f", {self.sealed:,} compared with the seal"
-            summary += f"; {_count(self.past_seal or 0, 'event')} past the seal"
+            summary += f"; {counted(self.past_seal or 0, 'event')} past the seal"
         lines = [summary + ".", *map(str, self.problems)]
         for name in self.deleted:
             back = ", and imported again" if name in self.restored else ""
@@ -88,7 +85,7 @@ def verify(
     """Check every thread, or one and as much of its ancestors as it rests on."""
     audit = _Audit(database, check_snapshots, progress)
     if thread is None:
-        for name in _all_threads(database):
+        for name in sql.all_threads(database):
             audit.check(name)
     else:
         audit.check_with_ancestors(thread)
@@ -96,15 +93,11 @@ def verify(
     if thread is not None and not sealed and database.head(thread) is None:
         raise sql.unknown_thread(database, thread)
     problems = audit.problems + audit.consequences
-    threads = _all_threads(database) if thread is None else [thread]
+    threads = sql.all_threads(database) if thread is None else [thread]
     past_seal = None if seal is None else audit.past_seal(threads)
     return Verification(
         problems, audit.threads, audit.events, sealed, audit.deleted, audit.restored, past_seal
     )
-
-
-def _all_threads(database: Database) -> Iterable[str]:
-    return chain(database.threads(), [DELETIONS])
 
 
 class _Audit:
@@ -159,23 +152,21 @@ class _Audit:
         database, previous, offset, problem = self._database, GENESIS, 0, None
         try:
             for row in database.read(thread, 0, stop):
-                if row[1] != offset or not _fits(row, previous, offset):
+                if row.offset != offset or not _fits(row, previous, offset):
                     problem = _diagnose(database, row, previous, offset)
                     break
-                if row[2] == "branched" and not _is_linked(database, row, rests_on):
+                if row.kind == "branched" and not _is_linked(database, row, rests_on):
                     problem = Problem(thread, offset, _LOST_SOURCE)
                     break
-                previous, offset = row[5], offset + 1
-                if progress and offset % _REPORT_EVERY == 0:
-                    progress(_REPORT_EVERY)
+                previous, offset = row.hash, offset + 1
+                if progress:
+                    progress(1)
             else:
                 problem = _stray(database, thread, offset) if stop is None else None
         except CorruptLogError:
             problem = Problem(
                 thread, offset, "or one soon after it is in a damaged part of the file"
             )
-        if progress and offset % _REPORT_EVERY:
-            progress(offset % _REPORT_EVERY)
         return offset, problem
 
     def compare(self, seal: File, only: str | None) -> int:
@@ -196,7 +187,7 @@ class _Audit:
             self.check(DELETIONS)
         return count
 
-    def _compare_head(self, sealed: Source, deletions: Deletions) -> Problem | None:
+    def _compare_head(self, sealed: EventRef, deletions: Deletions) -> Problem | None:
         """A sealed thread must be whole, or deleted on record, or back with all that it had."""
         database, thread = self._database, sealed.thread
         is_whole = sql.hash_at(database.query, thread, sealed.offset) == sealed.hash
@@ -219,13 +210,13 @@ class _Audit:
         """How many events of these threads the seal that was compared does not cover."""
         heads = filter(None, map(self._database.head, threads))
         return sum(
-            max(offset + 1 - self._covered.get(thread, 0), 0)
-            for thread, offset, *_ in heads
-            if type(offset) is int
+            max(head.offset + 1 - self._covered.get(head.thread, 0), 0)
+            for head in heads
+            if type(head.offset) is int
         )
 
 
-def _accounts_for(deletion: Deletion, sealed: Source) -> bool:
+def _accounts_for(deletion: Deletion, sealed: EventRef) -> bool:
     """Whether the thread was erased at its sealed head, or after growing beyond it."""
     return deletion.last_offset > sealed.offset or deletion.last_hash == sealed.hash
 
@@ -237,11 +228,8 @@ def _is_undone(database: Database, deletion: Deletion) -> bool:
 
 def _fits(row: Row, previous: str, offset: int) -> bool:
     """Whether the row was written at this offset, after the event hashed `previous`."""
-    thread, _, kind, at, payload, stored = row
-    return (
-        type(payload) is str
-        and link(previous, thread, offset, kind, at, payload.encode()) == stored
-    )
+    payload = row.payload.encode() if type(row.payload) is str else b""
+    return link(previous, row.thread, offset, row.kind, row.at, payload) == row.hash
 
 
 def _is_linked(database: Database, row: Row, rests_on: dict[str, int] | None) -> bool:
@@ -264,16 +252,16 @@ def _parent(database: Database, thread: str) -> str:
 
 def _diagnose(database: Database, row: Row, previous: str, offset: int) -> Problem:
     """Name the fault, given the first row that is not the one expected at `offset`."""
-    thread = row[0]
-    if row[1] < offset:
+    thread = row.thread
+    if row.offset < offset:
         return Problem(thread, offset, "has an inserted event before it")
     here = database.read(thread, offset, offset + _NEARBY)
-    moved = next((found[1] for found in here if _fits(found, previous, offset)), None)
+    moved = next((found.offset for found in here if _fits(found, previous, offset)), None)
     if moved is not None:
-        if row[1] == offset and not _belongs_later(database, row, moved):
+        if row.offset == offset and not _belongs_later(database, row, moved):
             return Problem(thread, offset, "was inserted")
         return Problem(thread, offset, f"is out of order: it is stored at offset {moved}")
-    if row[1] > offset:
+    if row.offset > offset:
         return Problem(thread, offset, "is missing")
     if offset and _fits(
         row, sql.hash_at(database.query, thread, offset - 2) or GENESIS, offset - 1
@@ -285,9 +273,9 @@ def _diagnose(database: Database, row: Row, previous: str, offset: int) -> Probl
 def _belongs_later(database: Database, row: Row, moved: int) -> bool:
     """Whether the row is a real event, that was swapped with `moved`, pushed up or pulled down."""
     return any(
-        _fits(row, before[5], offset)
-        for before in database.read(row[0], row[1], row[1] + _NEARBY)
-        for offset in (before[1], before[1] + 1, row[1] + 1, moved)
+        _fits(row, before.hash, offset)
+        for before in database.read(row.thread, row.offset, row.offset + _NEARBY)
+        for offset in (before.offset, before.offset + 1, row.offset + 1, moved)
     )
 
 
@@ -304,17 +292,13 @@ def _stray(database: Database, thread: str, length: int) -> Problem | None:
     return Problem(thread, offset if type(offset) is int else length, "was inserted or renumbered")
 
 
-def _against_seal(database: Database, sealed: Source) -> Problem:
+def _against_seal(database: Database, sealed: EventRef) -> Problem:
     head = database.head(sealed.thread)
     if head is None:
         what = "is missing with its whole thread, and no deletion on record accounts for that"
         return Problem(sealed.thread, 0, what)
-    if head[1] < sealed.offset:
+    if head.offset < sealed.offset:
         what = f"is missing: the tail was cut, since the seal goes up to offset {sealed.offset}"
-        return Problem(sealed.thread, head[1] + 1, what)
+        return Problem(sealed.thread, head.offset + 1, what)
     what = "differs from the seal: the chain was rewritten, here or earlier"
     return Problem(sealed.thread, sealed.offset, what)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -11,16 +11,9 @@ from psycopg_pool import PoolClosed, PoolTimeout
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row
-from eventpregel.log.postgres import schema
-from eventpregel.log.postgres.client import (
-    FAILURES,
-    POOL_SIZE,
-    Connection,
-    Server,
-    execute,
-    execute_prepared,
-)
+from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease
+from eventpregel.log.postgres import client, schema
+from eventpregel.log.postgres.client import FAILURES, Connection, Server, execute
 from eventpregel.log.postgres.locks import IS_LOCKED, AdvisoryLease, AdvisoryLocks, lock_key
 from eventpregel.log.postgres.schema import LEASE_LOST, LOCK_CLASS
 
@@ -90,7 +83,7 @@ class PostgresDatabase(sql.SqlDatabase):
         self._retry(attempt)
         self.version = FORMAT_VERSION
 
-    def _raise_version(self, execute: Execute) -> None:
+    def _raise_version(self, execute: ExecuteSql) -> None:
         execute(schema.RAISE_VERSION)
 
     def _commit(
@@ -99,7 +92,7 @@ class PostgresDatabase(sql.SqlDatabase):
         run = partial(execute, connection)
         if len(sessions) == 1 and (single := self._as_one_statement(batches)):
             statement = single[0] + " RETURNING eventpregel_fence(?)"
-            execute_prepared(connection, statement, [*single[1], *sessions])
+            client.execute_prepared(connection, statement, [*single[1], *sessions])
             return
         run("BEGIN")
         if any(batch.rows and sql.starts_fork(batch.rows[0]) for batch in batches):
@@ -110,7 +103,7 @@ class PostgresDatabase(sql.SqlDatabase):
         run("COMMIT")
 
     @contextmanager
-    def transaction(self) -> Iterator[Execute]:
+    def transaction(self) -> Iterator[ExecuteSql]:
         self._require_writable()
         with self._server.begin() as connection:
             run = partial(self._execute, connection)
@@ -138,7 +131,7 @@ class PostgresDatabase(sql.SqlDatabase):
     def has_table(self, name: str) -> bool:
         return bool(self.query("SELECT to_regclass(quote_ident(?)) IS NOT NULL", (name,))[0][0])
 
-    def remove(self, execute: Execute, thread: str) -> None:
+    def remove(self, execute: ExecuteSql, thread: str) -> None:
         execute("SET LOCAL eventpregel.erasing = 'on'")
         execute("DELETE FROM events WHERE thread = ?", (thread,))
         execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
@@ -152,14 +145,14 @@ class PostgresDatabase(sql.SqlDatabase):
 
     def _page(
         self, statement: str, parameters: Sequence[Any], order: str
-    ) -> tuple[list[Row], bool]:
+    ) -> tuple[list[Any], bool]:
         rows = self.query(_PAGE.format(rows=statement, order=order), parameters)
-        return [row[:6] for row in rows], bool(rows and rows[-1][6])
+        return [row[:-1] for row in rows], bool(rows and rows[-1][-1])
 
     def _retry(self, action: Callable[[Connection], T]) -> T:
         """Run on a pooled connection, and on another if that one is lost, until the timeout."""
         server, failure = self._server, None
-        for _ in sql.pauses(server.timeout, 0.2, at_least=POOL_SIZE + 1):
+        for _ in sql.pauses(server.timeout, 0.2, at_least=client.POOL_SIZE + 1):
             connection = None
             try:
                 connection = server.borrow()
@@ -190,9 +183,11 @@ class PostgresDatabase(sql.SqlDatabase):
             raise LogError(f"Cannot write to the log {self.name}: {sql.OPENED_READONLY}.")
 
 
-def _landed(run: Execute, batches: Sequence[Batch]) -> bool:
+def _landed(run: ExecuteSql, batches: Sequence[Batch]) -> bool:
     lasts = [batch.rows[-1] for batch in batches if batch.rows]
-    return bool(lasts) and all(sql.hash_at(run, row[0], row[1]) == row[5] for row in lasts)
+    return bool(lasts) and all(
+        sql.hash_at(run, row.thread, row.offset) == row.hash for row in lasts
+    )
 
 
 def _let_go(server: Server, locks: AdvisoryLocks) -> None:

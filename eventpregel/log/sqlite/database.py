@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, Execute, Lease, Row
+from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, Row
 from eventpregel.log.files import identity
 from eventpregel.log.sqlite import byte_locks, errors, locks, schema
 from eventpregel.log.sqlite.errors import FAILURES
 from eventpregel.log.sqlite.handles import Handle
 
 T = TypeVar("T")
+
+_PAYLOAD = Row._fields.index("payload")
 
 LARGEST_REWRITE = 256 << 20
 """Up to this size, `scrub` rewrites the file. Beyond it, other writers would wait too long."""
@@ -27,12 +29,7 @@ class SqliteDatabase(sql.SqlDatabase):
     """One connection writes and another reads, so that no read waits for the disk to sync."""
 
     def __init__(
-        self,
-        name: str,
-        reader: Handle,
-        writer: Handle,
-        held: locks.Locks,
-        timeout: float,
+        self, name: str, reader: Handle, writer: Handle, held: locks.Locks, timeout: float
     ) -> None:
         self.name = name
         self.files = [reader.path + end for end in ("", "-wal", "-shm", "-lock") if reader.path]
@@ -85,7 +82,7 @@ class SqliteDatabase(sql.SqlDatabase):
             self.version = FORMAT_VERSION
 
     @contextmanager
-    def transaction(self) -> Iterator[Execute]:
+    def transaction(self) -> Iterator[ExecuteSql]:
         self._require_writable()
         self._require_in_place()
         yield from self._turn()
@@ -96,7 +93,7 @@ class SqliteDatabase(sql.SqlDatabase):
     def has_table(self, name: str) -> bool:
         return bool(self.query("SELECT 1 FROM pragma_table_info(?)", (name,)))
 
-    def remove(self, execute: Execute, thread: str) -> None:
+    def remove(self, execute: ExecuteSql, thread: str) -> None:
         execute("DROP TRIGGER IF EXISTS events_no_delete")  # No other connection sees it gone.
         execute("DELETE FROM events WHERE thread = ?", (thread,))
         execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
@@ -130,7 +127,7 @@ class SqliteDatabase(sql.SqlDatabase):
     def close(self) -> None:
         self._finalizer()
 
-    def _raise_version(self, execute: Execute) -> None:
+    def _raise_version(self, execute: ExecuteSql) -> None:
         if schema.version(execute) < FORMAT_VERSION:
             execute(schema.SET_VERSION)
 
@@ -139,7 +136,7 @@ class SqliteDatabase(sql.SqlDatabase):
         [rows] = self._turn_after(statement, parameters)
         return rows
 
-    def _turn(self) -> Iterator[Execute]:
+    def _turn(self) -> Iterator[ExecuteSql]:
         """Yield once, inside a transaction.
 
         A `for` loop over this ends the turn wherever Ctrl-C lands, which `with` cannot promise.
@@ -192,13 +189,13 @@ class SqliteDatabase(sql.SqlDatabase):
         except FAILURES as error:
             raise self._explain(error) from error
 
-    def _page(self, statement: str, parameters: Sequence[Any], _: str) -> tuple[list[Row], bool]:
-        def fetch(connection: sqlite3.Connection) -> tuple[list[Row], bool]:
+    def _page(self, statement: str, parameters: Sequence[Any], _: str) -> tuple[list[Any], bool]:
+        def fetch(connection: sqlite3.Connection) -> tuple[list[Any], bool]:
             rows, room = [], sql.PAGE_BYTES
             with closing(connection.execute(statement, parameters)) as cursor:
                 for row in cursor:
                     rows.append(row)
-                    room -= len(row[4] or "")
+                    room -= len(row[_PAYLOAD] or "")
                     if room <= 0:
                         break
             return rows, room <= 0

@@ -1,4 +1,4 @@
-"""SQLite connections that are safe across threads and `fork`, and one that leaves no trace."""
+"""SQLite connections that are safe across threads and `fork`, and one that only reads."""
 
 import atexit
 import os
@@ -44,9 +44,7 @@ class Handle:
     def read(self, action: Callable[[sqlite3.Connection], T]) -> T:
         with self.mutex:
             connection = self.connection()
-            self.guard.hold(
-                self, connection, self._timeout
-            )  # The file may only now be in WAL mode.
+            self.guard.hold(self, connection, self._timeout)  # It may only now be in WAL mode.
             try:
                 self.guard.begin_read(self, self._timeout)
                 return action(connection)
@@ -95,7 +93,7 @@ class Handle:
         guard.leave(self, connection)
 
 
-class Onlooker(Handle):
+class ReadOnlyHandle(Handle):
     """Reads a file without changing it or making any file beside it.
 
     Even a read-only connection creates `-wal` and `-shm`. When those are absent nobody is writing,
