@@ -1,6 +1,8 @@
 """Edges, joins, routers, `defer`, `Send` and `Command`."""
 
+import asyncio
 import enum
+import threading
 from typing import TypedDict
 
 import pytest
@@ -155,3 +157,20 @@ def test_nodes_may_be_named_by_an_enum(run, log):
     run.invoke(app, 1)
     assert run.state(app).next == ("second",)
     assert run.invoke(app, None) == 2
+
+
+def test_blocking_routers_of_async_nodes_wait_side_by_side_and_off_the_loop():
+    everyone, routed_on = threading.Barrier(5, timeout=30), set()
+
+    async def work(_):
+        return None
+
+    def router(state):
+        routed_on.add(threading.get_ident())
+        everyone.wait()
+        return END
+
+    builder = StateGraph(dict).add_node(work).add_edge(START, "work")
+    app = builder.add_conditional_edges("work", router).compile()
+    asyncio.run(app.abatch([{}] * 5))
+    assert len(routed_on - {threading.get_ident()}) == 5

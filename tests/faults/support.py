@@ -172,9 +172,10 @@ async def soon(condition):
 
 
 def engine_threads():
-    """The engine's live threads, but for the log's own writer, which ends when it is idle."""
+    """The engine's live threads, but for the log's writer and routers', which end when idle."""
     names = (thread.name for thread in threading.enumerate())
-    return [name for name in names if name.startswith("eventpregel") and "commit" not in name]
+    ours = (name for name in names if name.startswith("eventpregel"))
+    return [name for name in ours if not ("commit" in name or "router" in name)]
 
 
 class Gate:

@@ -6,12 +6,14 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextvars import Context
+from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Final, Literal
 
 from eventpregel.core.errors import NodeTimeoutError
 from eventpregel.runtime.drivers.flows import Execute, Flow, Join, Request, adrive, call_on, drive
+from eventpregel.runtime.drivers.router_threads import threads
 from eventpregel.runtime.drivers.scheduler import Scheduler
 from eventpregel.runtime.policies import TimeoutPolicy
 
@@ -67,6 +69,28 @@ class AsyncScheduler(Scheduler):
             raise cancelled
         result = job.result()
         return await result if inspect.iscoroutine(result) else result
+
+
+async def call_router(router: Callable[[], Any]) -> Any:
+    """Call a blocking router off the loop. A thread cannot be stopped, so this sees it through."""
+    loop, context, done = asyncio.get_running_loop(), copy_context(), asyncio.Event()
+    results: list[Any] = []
+    errors: list[BaseException] = []
+
+    def job() -> None:
+        try:
+            results.append(context.run(router))
+        except BaseException as error:
+            errors.append(error)
+        call_on(loop, done.set)
+
+    threads.submit(job)
+    while not done.is_set():
+        with suppress(asyncio.CancelledError):
+            await done.wait()
+    if errors:
+        raise errors.pop()
+    return await results[0] if inspect.iscoroutine(results[0]) else results[0]
 
 
 async def outwait_coroutines(

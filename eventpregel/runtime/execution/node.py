@@ -182,6 +182,10 @@ def route(attempt: Attempt, output: Output, result: Any = None) -> Flow[Output]:
                     state[key] = result[key]
         if action.direct and not attempt.on_loop:
             choice = action.direct(state)
+        elif action.direct and action.coroutine is None:
+            from eventpregel.runtime.drivers.aio import call_router
+
+            choice = yield Execute(partial(call_router, partial(action.direct, state)))
         else:
             choice = yield call_of(attempt, action, state)
         output.go("router", choice, router.targets)

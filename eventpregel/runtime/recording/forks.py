@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from eventpregel.core.calls.decision import Call, Evidence
 from eventpregel.core.calls.identity import Redigest
@@ -19,7 +19,6 @@ from eventpregel.core.projection import EffectRecord, Projection, Task
 from eventpregel.core.values.trees import Codec
 from eventpregel.log.plain import brief
 from eventpregel.log.repository import Segment, ThreadRepository
-from eventpregel.log.stores.overlay import OverlayStore
 from eventpregel.runtime.recording.ancestors import (
     Ancestor,
     Events,
@@ -28,6 +27,9 @@ from eventpregel.runtime.recording.ancestors import (
     results_in,
 )
 from eventpregel.runtime.recording.protocol import CallOutcome
+
+if TYPE_CHECKING:
+    from eventpregel.log.stores.overlay import OverlayStore
 
 _FREE: Final = frozenset({"now", "random", "uuid4", "cache.get"})
 """Effects that reach nothing outside the process, and so are never refused."""
@@ -89,6 +91,8 @@ class Fork:
                 used = [result for result in used if not ancestor.take_source(result)]
                 used += (result for result in later if result.was_reused)
         if is_experiment:
+            from eventpregel.log.stores.overlay import OverlayStore
+
             self.overlay = OverlayStore(None)
             for record in reversed(list(self._store_writes())):
                 self.overlay.apply(record.name, codec.decode(record.args))
