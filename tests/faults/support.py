@@ -172,10 +172,10 @@ async def soon(condition):
 
 
 def engine_threads():
-    """The engine's live threads, but for the log's writer and routers', which end when idle."""
+    """The engine's live threads, but for those that runs share, which end when they are idle."""
     names = (thread.name for thread in threading.enumerate())
     ours = (name for name in names if name.startswith("eventpregel"))
-    return [name for name in ours if not ("commit" in name or "router" in name)]
+    return [name for name in ours if not ("commit" in name or "shared" in name)]
 
 
 class Gate:

@@ -6,15 +6,14 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Final, Literal
 
 from eventpregel.core.errors import NodeTimeoutError
-from eventpregel.runtime.drivers.flows import Execute, Flow, Join, Request, adrive, call_on, drive
-from eventpregel.runtime.drivers.router_threads import threads
+from eventpregel.runtime.drivers.flows import Execute, Flow, Request, adrive, call_on, drive
 from eventpregel.runtime.drivers.scheduler import Scheduler
+from eventpregel.runtime.drivers.shared_threads import threads
 from eventpregel.runtime.policies import TimeoutPolicy
 
 _PATIENCE: Final = 10.0
@@ -52,45 +51,42 @@ class AsyncScheduler(Scheduler):
             if timer is not None:
                 timer.cancel()
 
-    def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
-        return Execute(partial(self._offload, function, outlast_cancel))
+    def blocking(
+        self, function: Callable[[], Any], *, outlast_cancel: bool = False, brief: bool = False
+    ) -> Request:
+        return Execute(partial(self._offload, function, outlast_cancel, brief))
 
-    async def _offload(self, function: Callable[[], Any], outlast_cancel: bool) -> Any:
-        job = self.submit(function)
-        cancelled = None
-        while not job.done():
+    async def _offload(self, function: Callable[[], Any], outlast_cancel: bool, brief: bool) -> Any:
+        done, context, cancelled = asyncio.Event(), copy_context(), None
+        results: list[Any] = []
+        errors: list[BaseException] = []
+
+        def call() -> None:
             try:
-                await Join(job).wait()
+                results.append(function())
+            except BaseException as error:
+                errors.append(error)
+            call_on(self._loop, done.set)
+
+        job = None if brief else self.submit(call)
+        if job is None:
+            threads.submit(partial(context.run, call))
+        else:  # The run's end cancels a job that has not begun.
+            job.add_done_callback(lambda _: call_on(self._loop, done.set))
+        while not done.is_set():
+            try:
+                await done.wait()
             except asyncio.CancelledError as error:
-                if job.cancel():
+                if job is not None and job.cancel():
                     raise
                 cancelled = error  # A thread cannot be stopped, so see it through.
         if cancelled is not None and not outlast_cancel:
             raise cancelled
-        result = job.result()
-        return await result if inspect.iscoroutine(result) else result
-
-
-async def call_router(router: Callable[[], Any]) -> Any:
-    """Call a blocking router off the loop. A thread cannot be stopped, so this sees it through."""
-    loop, context, done = asyncio.get_running_loop(), copy_context(), asyncio.Event()
-    results: list[Any] = []
-    errors: list[BaseException] = []
-
-    def job() -> None:
-        try:
-            results.append(context.run(router))
-        except BaseException as error:
-            errors.append(error)
-        call_on(loop, done.set)
-
-    threads.submit(job)
-    while not done.is_set():
-        with suppress(asyncio.CancelledError):
-            await done.wait()
-    if errors:
-        raise errors.pop()
-    return await results[0] if inspect.iscoroutine(results[0]) else results[0]
+        if job is not None:
+            job.result()
+        if errors:
+            raise errors.pop()
+        return await results[0] if inspect.iscoroutine(results[0]) else results[0]
 
 
 async def outwait_coroutines(

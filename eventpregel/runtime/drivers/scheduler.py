@@ -121,8 +121,13 @@ class Scheduler(ABC):
     def pause(self, timeout: float | None) -> Request: ...
 
     @abstractmethod
-    def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
-        """A request for a blocking call. With `outlast_cancel`, a cancellation is then dropped."""
+    def blocking(
+        self, function: Callable[[], Any], *, outlast_cancel: bool = False, brief: bool = False
+    ) -> Request:
+        """A request for a blocking call. With `outlast_cancel`, a cancellation is then dropped.
+
+        One that is usually `brief` takes no thread of the run's own.
+        """
 
 
 class ThreadScheduler(Scheduler):
@@ -147,7 +152,9 @@ class ThreadScheduler(Scheduler):
         while not self._wakes.empty():
             self._wakes.get_nowait()
 
-    def blocking(self, function: Callable[[], Any], *, outlast_cancel: bool = False) -> Request:
+    def blocking(
+        self, function: Callable[[], Any], *, outlast_cancel: bool = False, brief: bool = False
+    ) -> Request:
         return Execute(function)
 
 

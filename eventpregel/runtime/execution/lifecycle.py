@@ -148,4 +148,4 @@ def when_free(run: Run, take: Callable[[], T]) -> Flow[T]:
     # Python closes an async stream some time after the `break` that abandons it.
     if run.scheduler.is_async and streaming and (ended := streaming.get(run.options.thread)):
         yield Join(ended, timeout=1)
-    return cast(T, (yield run.scheduler.blocking(take)))
+    return cast(T, (yield run.scheduler.blocking(take, brief=True)))

@@ -35,7 +35,12 @@ from eventpregel.runtime.state.writes import Output
 
 
 def call_of(
-    attempt: Attempt, action: NodeCallable, given: Any, timeout: TimeoutPolicy | None = None
+    attempt: Attempt,
+    action: NodeCallable,
+    given: Any,
+    timeout: TimeoutPolicy | None = None,
+    *,
+    brief: bool = False,
 ) -> Request:
     """The request that calls user code, in the form that suits this attempt."""
     if attempt.on_loop and action.coroutine is not None:
@@ -51,11 +56,9 @@ def call_of(
     if action.plain is None or timeout is not None:
         raise needs_loop(action.name)
     call = bind(attempt, action, action.plain, given)
-    return (
-        attempt.run.scheduler.blocking(call, outlast_cancel=True)
-        if attempt.on_loop
-        else Execute(call)
-    )
+    if attempt.on_loop:
+        return attempt.run.scheduler.blocking(call, outlast_cancel=True, brief=brief)
+    return Execute(call)
 
 
 def run_attempt(attempt: Attempt) -> Flow[Output]:
@@ -182,12 +185,8 @@ def route(attempt: Attempt, output: Output, result: Any = None) -> Flow[Output]:
                     state[key] = result[key]
         if action.direct and not attempt.on_loop:
             choice = action.direct(state)
-        elif action.direct and action.coroutine is None:
-            from eventpregel.runtime.drivers.aio import call_router
-
-            choice = yield Execute(partial(call_router, partial(action.direct, state)))
         else:
-            choice = yield call_of(attempt, action, state)
+            choice = yield call_of(attempt, action, state, brief=True)
         output.go("router", choice, router.targets)
     return output
 

@@ -1,8 +1,8 @@
-"""The threads on which async runs call their blocking routers.
+"""The threads on which async runs make brief blocking calls: a router, or taking a thread's lock.
 
-A router may block, so it cannot run on the event loop. Most return within microseconds, though, and
-for those a `ThreadPoolExecutor` costs a quarter of the step. This does the least that is needed:
-it starts a thread whenever a job waits and none is idle, so a slow router holds up no other.
+Such a call may block, so it cannot run on the event loop. Most return within microseconds, though,
+and for those a `ThreadPoolExecutor` costs a quarter of the step. This does only what it must:
+it starts a thread whenever a job waits and none is idle, so a slow call holds up no other.
 """
 
 import os
@@ -27,7 +27,7 @@ class _Threads:
         with self._lock:
             self._idle += change
             if not self._idle and not self._jobs.empty():
-                threading.Thread(target=self._work, name="eventpregel-router", daemon=True).start()
+                threading.Thread(target=self._work, name="eventpregel-shared", daemon=True).start()
                 self._idle = 1
 
     def _work(self) -> None:
