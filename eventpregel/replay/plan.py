@@ -82,6 +82,8 @@ class ReplayPlan:
         self._attempts: dict[tuple[str, str], _Attempt] = {}
         self._moment = EventPosition(0, thread, 0)
         self._made: Check | None = None
+        # An attempt may have crashed before any call showed which attributes are mere counters.
+        self._counters = repository.latest(thread).projection.counters
 
     def __iter__(self) -> Iterator[list[Check]]:
         for segment in reversed(list(ancestry(self._repository, self._name))):
@@ -154,6 +156,7 @@ class ReplayPlan:
             self._cut_short(projection, child)
         done = self._attempts.pop((ns, task_id), None) or _Attempt(self._moment)
         before = _cut_down(projection, frame, [task])
+        before.counters = {**self._counters, **before.counters}
         check = Check(self._moment if body else done.moment, before, body)
         check.task, check.attempt = check.frame.tasks[task_id], number or done.number
         check.effects, check.calls = done.effects, done.calls

@@ -99,7 +99,7 @@ class ReplayRecorder:
         return self._live.claim(call)
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
-        found = self._find(call)
+        found = self._find(call, position)
         record = self.task.effects[found]
         if record.traits is not None and found in self.check.effects:  # Format 1 has no strands.
             began = record.began if record.starts == 1 else None
@@ -114,11 +114,8 @@ class ReplayRecorder:
         if record.status == "suspended":
             self.suspended.add(found)
             raise Paused
-        if (
-            record.status in ("started", "abandoned")
-            and not self.comparison.was_cut_short
-            and current_task()
-        ):
+        was_cancelled = record.status in ("started", "abandoned") and found in self.check.effects
+        if was_cancelled and not self.comparison.was_cut_short and current_task():
             yield Sleep(_PATIENCE)
         self.run_out()
 
@@ -142,7 +139,7 @@ class ReplayRecorder:
     def _agrees(self, call: Call, record: EffectRecord) -> bool:
         return alike(*self.comparison.compared(call, record))
 
-    def _find(self, call: Call) -> str:
+    def _find(self, call: Call, position: Position) -> str:
         """The recorded call that this one repeats."""
         record, missed = self.task.effects.get(call.id), None
         if record is not None and record.status != "forgotten":
@@ -156,6 +153,8 @@ class ReplayRecorder:
             is_akin = is_free and earlier.name == call.name and not self._is_nested(earlier.scope)
             if is_akin and self._has_traits(call, earlier) and self._agrees(call, earlier):
                 return other
+        if missed is None and self.comparison.was_cut_short and not position.in_order:
+            self.run_out()  # It may have overtaken the calls that the attempt got to.
         missed = missed or [e for e in self.missed_effects() if e[1].name == call.name]
         if missed:
             self.comparison.changed_call(call, missed)

@@ -123,7 +123,8 @@ def test_a_key_that_holds_a_value_cannot_vanish_under_a_paused_thread(log, bank,
         state, pay = TypedDict("Order", {key: int, "out": str}, total=False), ep.effect(bank.pay)
         builder = chain(lambda s: {"out": ep.interrupt("pay?") and pay(s.get(key, 0))}, state=state)
         inner = builder.compile()
-        return (chain(lambda _: inner.invoke({"amount": 40})) if nested else builder).compile(log)
+        outer = chain(lambda _: {"out": inner.invoke({"amount": 40})["out"]})
+        return (outer if nested else builder).compile(log)
 
     deploy("amount").invoke({"amount": 40} if not nested else {}, T)
     with pytest.raises(ep.GraphChangedError, match="another input" if nested else "'amount'"):

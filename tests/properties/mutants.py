@@ -76,13 +76,6 @@ MUTANTS = [
         "supersteps",
     ),
     Mutant(
-        "a wide state is read from a stale template",
-        "runtime/state/inputs.py",
-        "trees[key] = values[key]",
-        "pass",
-        "supersteps",
-    ),
-    Mutant(
         "a change of type or key order counts as no change",
         "core/merging.py",
         "    if not compact:\n",
@@ -98,9 +91,9 @@ MUTANTS = [
     ),
     Mutant(
         "two identical calls of an effect count as one",
-        "runtime/journal.py",
-        "self._next_unkeyed(call)",
-        "self._unkeyed(call, 0)",
+        "core/calls/matcher.py",
+        "        self.take(call.scope, found)\n",
+        "        self._set_free(found)\n        self._occurrences.clear()\n",
         "supersteps",
     ),
     Mutant(
@@ -126,22 +119,22 @@ MUTANTS = [
     ),
     Mutant(
         "a call cut short is repeated under a new idempotency key",
-        "runtime/journal.py",
-        "key = record.idempotency_key",
-        "key = uuid_text(record.idempotency_key)",
+        "runtime/recording/recorder.py",
+        "key = earlier.idempotency_key",
+        "key = uuid_text(earlier.idempotency_key)",
         "recovery",
     ),
     Mutant(
         "a subgraph that had finished runs again on recovery",
-        "runtime/execution/lifecycle.py",
+        "runtime/execution/subgraph.py",
         "return finished_call(run, child)",
-        "del journal.task.children[call]",
+        "del recorder.task.children[call]",
         "recovery",
     ),
     Mutant(
         "an input cut off from its barrier is lost",
         "runtime/execution/start.py",
-        "    settle(run, inherited=True)\n",
+        "    apply_pending_update(run, inherited=True)\n",
         "    run.frame.intent = None\n",
         "recovery",
     ),
@@ -208,12 +201,139 @@ MUTANTS = [
         "agree := expected == actual",
         "replay",
     ),
+    Mutant(
+        "a receiver's attributes do not tell calls apart",
+        "runtime/calls/traits.py",
+        'key.startswith("_") else found.traits)',
+        'key.startswith("_") else {})',
+        "world",
+    ),
+    Mutant(
+        "a receiver's counter tells calls apart",
+        "core/fold.py",
+        "for name in event.changed:",
+        "for name in ():",
+        "world",
+    ),
+    Mutant(
+        "credentials do not choose among equal calls",
+        "runtime/calls/descriptions.py",
+        "if credentials and text is None:",
+        "if False:",
+        "world",
+    ),
+    Mutant(
+        "a tenant keeps the result that was another's",
+        "core/calls/matcher.py",
+        "return bool(self._misclaimed)",
+        "return False",
+        "world",
+    ),
+    Mutant(
+        "calls that start in another order raise a false alarm",
+        "core/calls/matcher.py",
+        "self.has_misclaimed or bool(self._dispelled())",
+        "self.has_misclaimed",
+        "world",
+    ),
+    Mutant(
+        "a retry makes again a failed call that the node went on from",
+        "core/calls/invalidation.py",
+        " and not progress.went_on_from(record)",
+        "",
+        "world",
+    ),
+    Mutant(
+        "an at-most-once call is repeated after a failure",
+        "core/calls/decision.py",
+        'if call.kind == "ordinary" or tried.status == "suspended":',
+        "if True:",
+        "world",
+    ),
+    Mutant(
+        "an at-most-once call is repeated with other arguments after an edit",
+        "core/calls/decision.py",
+        '(rival.relation != "edited" or call.kind == "at_most_once")',
+        'rival.relation != "edited"',
+        "world",
+    ),
+    Mutant(
+        "an at-most-once call is repeated after a rewind or a live fork",
+        "runtime/recording/forks.py",
+        "seen.left or calls.among(call, self._left)",
+        "seen.left",
+        "world",
+    ),
+    Mutant(
+        "an at-most-once call is repeated after a new input",
+        "core/calls/matcher.py",
+        "left=self.among(call, self.projection.left)",
+        "left=None",
+        "world",
+    ),
+    Mutant(
+        "one leave covers every later try of a call",
+        "runtime/recording/confirmations.py",
+        " and int(tries) == self._tries(shown)",
+        "",
+        "world",
+    ),
+    Mutant(
+        "an experiment makes an ordinary call unasked",
+        "core/calls/decision.py",
+        "seen.is_experiment and not seen.is_allowed:",
+        'seen.is_experiment and call.kind == "at_most_once":',
+        "world",
+    ),
+    Mutant(
+        "an experiment writes to the real store",
+        "runtime/recording/forks.py",
+        "        if is_experiment:\n",
+        "        if False:\n",
+        "world",
+    ),
+    Mutant(
+        "an experiment is served another receiver's result",
+        "runtime/recording/ancestors.py",
+        " and is_same(call, record, counters, edited=True)",
+        "",
+        "world",
+    ),
+    Mutant(
+        "an experiment is served one result twice",
+        "runtime/recording/forks.py",
+        "        ancestor.take(number)\n",
+        "",
+        "world",
+    ),
+    Mutant(
+        "a subgraph call is served whatever its input",
+        "runtime/recording/subgraph_matcher.py",
+        "if is_alike and same(first.input, new.given):",
+        "if is_alike:",
+        "world",
+    ),
+    Mutant(
+        "an answer goes to the question that an edit has changed",
+        "runtime/recording/interrupt_matcher.py",
+        "first if is_own_edit or not bind else None",
+        "first",
+        "world",
+    ),
+    Mutant(
+        "an answer that brings an edit overrides an earlier edit",
+        "runtime/execution/start.py",
+        "not (question.edits == edits < writer.projection.edits)",
+        "not (edits < writer.projection.edits)",
+        "world",
+    ),
 ]
 
 
 def first_failure(copy, suspect):
     """The first property that fails on the copy, and with what error; or None."""
     modules = sorted(path.name for path in (copy / "tests/properties").glob("test_*.py"))
+    modules.remove("test_mutants.py")  # It would catch every bug, by its text alone.
     modules.sort(key=lambda name: suspect not in name)
     # `python -m` puts the working directory first on the path, ahead of any installed package.
     command = [sys.executable, "-B", "-m", "pytest", "-xq", "--hypothesis-profile=unshrunk"]

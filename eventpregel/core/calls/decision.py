@@ -1,6 +1,6 @@
 """What happens to a call: it is served from the log, it is made, or a person is asked.
 
-`decide` is the whole rule, for live runs, Ray, replays and forks. It is pure: `call_matcher` finds
+`decide` is the whole rule, for live runs, Ray, replays and forks. It is pure: `matcher` finds
 the logged calls that bear on this one, and a recorder carries the decision out. The numbers in the
 comments are the rows of the table in docs/effects.md.
 """
@@ -47,6 +47,7 @@ class Call:
     hints: Mapping[str, str] = EMPTY
     """Digests of what only chooses among equal calls, such as its receiver's private attributes."""
     is_closure: bool = False  # defined inside the task, so it may read state that it is not passed
+    is_racing: bool = False  # beside other calls, so its turn says nothing of which one it is
     may_swap: bool = False  # with the writes of its AFTER hint, since it runs beside them
     receiver: Tree = None  # for a person who is asked about the call
     secrets: Sequence[str] = attrs.field(default=(), repr=False)  # to keep out of stored errors

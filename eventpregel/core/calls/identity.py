@@ -48,6 +48,11 @@ def has_same_args(call: Call, record: EffectRecord, redigest: Redigest) -> bool:
     return redigest(record) == (digests_of(call)[-1] if record.traits is None else call.digest)
 
 
+def has_other_credentials(call: Call, record: EffectRecord) -> bool:
+    old, new = record.hints.get(CREDENTIALS), call.hints.get(CREDENTIALS)
+    return old is not None and new is not None and old != new
+
+
 def is_same(call: Call, record: EffectRecord, counters: Counters, *, edited: bool) -> bool:
     """Whether a record with the call's name and arguments is surely of this very call."""
     if record.traits is None:  # Format 1 knows no more, and a tool's key there was only its id.

@@ -19,6 +19,7 @@ from eventpregel.core.calls.identity import (
     differs_only_at,
     differs_only_by_chance,
     digests_of,
+    has_other_credentials,
     has_same_args,
     is_same,
     logged_args,
@@ -47,10 +48,21 @@ def keyed_id(scope: str, name: str, key: str | None) -> str:
     return short_id(f"{'' if scope == HANDLER else scope}/{name}#{key}")
 
 
+def _may_be_anothers(record: EffectRecord, call: Call) -> bool:
+    """An unsettled call under other credentials: perhaps since rotated, perhaps another tenant's.
+
+    A result that was served on a wrong guess can be taken back. A call that was made cannot.
+    """
+    is_open = call.is_racing and call.kind != "read_only" and not record.settled
+    is_alike = (record.digest, record.scope) == (call.digest, call.scope)
+    return is_open and is_alike and has_other_credentials(call, record)
+
+
 def _may_have_acted(record: EffectRecord, call: Call, is_spoiled: bool) -> bool:
     """An ordinary call may be made again once it has failed, or a retry has dropped it."""
     is_void = record.failed or record.status == "forgotten" or is_spoiled
-    return record.status != "suspended" and (call.kind == "at_most_once" or not is_void)
+    is_in_doubt = call.kind == "at_most_once" or not is_void or _may_be_anothers(record, call)
+    return record.status != "suspended" and is_in_doubt
 
 
 class CallMatcher:
@@ -68,7 +80,9 @@ class CallMatcher:
         self._knows_todays_digests = False  # They are slow to work out, and seldom needed.
         self._occurrences: dict[str, int] = {}
         self._failed: dict[tuple[str, str, str], list[str]] = {}  # and not yet tried again
-        self._doubted: set[str] = set()  # the rivals over which this attempt has paused
+        # The rivals over which this attempt has paused, each with the scope of the new call.
+        self._doubted: set[tuple[str, str | None]] = set()
+        self._put_off: set[str] = set()  # their calls came, but a pause kept them from going on
         self._guessed: dict[tuple[str, str, str], list[str]] = {}  # claimed despite their hints
         self._misclaimed: set[str] = set()
         # What an attempt that ran just before has learnt about records (see `follow`):
@@ -195,7 +209,7 @@ class CallMatcher:
             if is_alike and has_same_args(call, record, self._redigest):
                 if not (distance := self._distance(call, other)):
                     return other
-                if other not in self._reserved:
+                if other not in self._reserved and not _may_be_anothers(record, call):
                     distances[other] = distance
         guessed = self._guessed.setdefault((call.scope, call.name, call.digest), [])
         if not distances:
@@ -325,13 +339,11 @@ class CallMatcher:
                 is_near = other in matcher.task.children or (
                     matcher is self and (is_wary or self._is_near(other, call))
                 )
-                for record in (
-                    matcher._records(other) if is_near and matcher._is_open(other) else ()
-                ):
-                    is_wanted = record.name == call.name and is_recent in (
-                        None,
-                        record.edits == edits,
-                    )
+                scope = call.scope if matcher is self else None
+                is_open = is_near and not matcher._is_accounted_for(other, scope)
+                for record in matcher._records(other) if is_open else ():
+                    is_of_its_time = is_recent in (None, record.edits == edits)
+                    is_wanted = record.name == call.name and is_of_its_time
                     if is_wanted and _may_have_acted(record, call, other in self.spoiled):
                         yield matcher, other, record
             matcher = matcher.outer
@@ -340,6 +352,16 @@ class CallMatcher:
         """Whether nothing in this attempt accounts for a record yet."""
         record = self.task.effects.get(call) or self.task.children[call]
         return call not in self._spoken_for and not self.is_current(call, record.scope)
+
+    def _is_accounted_for(self, other: str, scope: str | None) -> bool:
+        """As seen from `scope`. A call that was put off accounts for its records to other code."""
+        if not self._is_open(other):
+            return True
+        if scope is None:
+            return False
+        record = self.task.effects.get(other) or self.task.children[other]
+        beside = {call for call in self._put_off if not is_inside(self.task, scope, [call])}
+        return other in beside or is_inside(self.task, record.scope, beside)
 
     def _is_near(self, other: str, call: Call) -> bool:
         """A call that has been claimed accounts for the records inside it, except to itself."""
@@ -355,10 +377,14 @@ class CallMatcher:
     def doubt(self, call: Call) -> None:
         """The call has paused the attempt over its rivals."""
         for matcher, other, _ in self._rivals(call):
-            matcher._doubted.add(other)
+            matcher._doubted.add((other, call.scope if matcher is self else None))
 
-    def _dispelled(self) -> set[str]:
-        return {other for other in self._doubted if not self._is_open(other)}
+    def put_off(self, call: str) -> None:
+        """The call has to wait for a later attempt, in which it will claim its record again."""
+        self._put_off.add(call)
+
+    def _dispelled(self) -> list[str]:
+        return [other for other, scope in self._doubted if self._is_accounted_for(other, scope)]
 
     @property
     def awaits_claims(self) -> bool:
@@ -376,5 +402,7 @@ class CallMatcher:
 
     def follow(self, earlier: Self) -> None:
         claimed = set().union(*earlier._claimed.values())
-        self._spoken_for = earlier._spoken_for | earlier._dispelled() | claimed
+        met = {other for other, _ in earlier._doubted if not earlier._is_open(other)}
+        self._spoken_for = earlier._spoken_for | met | claimed
+        self._put_off = set(earlier._put_off)
         self._reserved = earlier._reserved | earlier._misclaimed

@@ -112,6 +112,7 @@ class Effect:
                 }
         if credentials and text is None:
             more["hints"] = {**more.get("hints", {}), CREDENTIALS: fingerprint(credentials)}
+            more["is_racing"] = not scope.is_in_order()
         about = tree, digest(tree), self.kind, text, self.fresh_on_retry
         return Call(self.name, scope.path, *about, secrets=[*credentials, *ignored], **more)
 

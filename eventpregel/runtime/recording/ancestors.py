@@ -1,5 +1,6 @@
 """The results that one ancestor got after the cut, for an experiment to be served."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from eventpregel.core.calls.identity import (
     Redigest,
     differences,
     digests_of,
+    has_other_credentials,
     has_same_args,
     is_same,
 )
@@ -102,6 +104,8 @@ class Ancestor:
             ):
                 # A fork may differ from its parent in anything, as after an edit.
                 is_alike = its_answers == answers and is_same(call, record, counters, edited=True)
+                # Another key may be another tenant's, and a reused result cannot be taken back.
+                is_alike = is_alike and not has_other_credentials(call, record)
                 if is_alike and has_same_args(call, record, redigest):
                     hints = differences(record.hints, call.hints, counters)
                     distances[number] = its_caller != caller, len(hints)
@@ -118,13 +122,21 @@ class Ancestor:
         self._served.add(path)
         self._entered.update(path[:length] for length in range(1, len(path)))
 
-    def take_source(self, used: Result) -> bool:
-        """Take out the result that a later branch was served, if it came from here."""
+    def take_sources(self, used: list[Result]) -> list[Result]:
+        """Take out the results that later branches were served. Returns those from further back.
+
+        A stretch that several rewinds have left holds such branches itself.
+        """
+        own = [(number, each) for number, each in self._results.items() if each.was_reused]
+        further = [each for number, each in own if not self._take_source(each, number)]
+        return further + [each for each in used if not self._take_source(each, math.inf)]
+
+    def _take_source(self, used: Result, before: float) -> bool:
         record = used.record
         distances = {
             number: (other.key != record.key, other.traits != record.traits, caller != used.caller)
             for number, (other, caller, *_) in self._with_args(record.name, record.digest)
-            if same(other.value, record.value)
+            if number < before and same(other.value, record.value)
         }
         if distances:
             self.take(min(distances, key=distances.__getitem__))

@@ -44,6 +44,7 @@ class Confirmations:
             else:
                 is_covered = is_recent and (position.in_order or "varies" in question.value)
                 is_covered &= differs_only_at(*_compared(question, call), varies)
+                is_covered &= self._may_be_about(question, call)
             confirmed = attrs.evolve(call, id=shown, varies=varies)
             if is_covered and question.answer != "call":
                 return confirmed, CallOutcome("returned", question.answer["result"])
@@ -74,22 +75,33 @@ class Confirmations:
 
         Returns the questions of those answers, which are now void.
         """
-        void: list[Question] = []
-        for scope, (call, value, aside) in self._asked.items():
-            changes = {
-                question.id: [list(path) for path, _, _ in varying(*_compared(question, call))]
-                for question in self._unused(call)
-                if question.edits == self._questions.projection.edits and question not in void
-                if question.scope != scope
-            }
-            if changes:
-                void.append(self._task.questions[min(changes, key=lambda id: len(changes[id]))])
-                varies = changes[void[-1].id] + void[-1].value.get("varies", [])
+        pairs = [
+            (_changes(question, call), scope, question)
+            for scope, (call, _, _) in self._asked.items()
+            for question in self._unused(call)
+            if question.edits == self._questions.projection.edits and question.scope != scope
+            if self._may_be_about(question, call)
+        ]
+        # The closest pairs first, so that an answer is not taken for that of the call beside it.
+        pairs.sort(key=lambda pair: (sum(path[0] == "args" for path in pair[0]), len(pair[0])))
+        void: dict[str, Question] = {}
+        for changes, scope, question in pairs:
+            if scope not in void and question not in void.values():
+                void[scope], (_, value, aside) = question, self._asked[scope]
+                varies = changes + question.value.get("varies", [])
                 self._questions.withdraw(scope)
                 self._questions.ask_anew(
                     scope, value | {"reason": _VARIES, "varies": varies}, aside
                 )
-        return void
+        return list(void.values())
+
+    def _may_be_about(self, question: Question, call: Call) -> bool:
+        """A call that another question has shown just as it is now does not vary."""
+        return not _changes(question, call) or all(
+            _changes(other, call)
+            for other in self._task.questions.values()
+            if other.is_confirmation and other.value["effect"] == call.name
+        )
 
     def _tries(self, call: str) -> int:
         record = self._task.effects.get(call)
@@ -106,6 +118,10 @@ class Confirmations:
                 if is_valid and is_akin and int(tries) == self._tries(shown):
                     found.append(question)
         return sorted(found, key=lambda question: not question.scope.startswith(call.id))
+
+
+def _changes(question: Question, call: Call) -> list[list[str | int]]:
+    return [list(path) for path, _, _ in varying(*_compared(question, call))]
 
 
 def _compared(question: Question, call: Call) -> tuple[Tree, Tree]:

@@ -118,6 +118,7 @@ class CallRecorder:
         aborted, is_the_nodes = self.activity.aborted, position.in_order and not call.scope
         # A pool job's question stops the node, but not the jobs beside it.
         if aborted is not None and (is_the_nodes or not isinstance(aborted, Paused)):
+            self.calls.put_off(call.id)
             raise Abort(aborted)
         self.check_open(self.activity.is_over)
         if self.calls.has_misclaimed:
@@ -191,6 +192,7 @@ class CallRecorder:
     def _hold_back(self, scope: str, call: str, pause: Paused) -> NoReturn:
         self._asking.add(scope)
         self.activity.hold_back(pause)
+        self.calls.put_off(call)
         self.calls.release(scope, call)  # A loop that tries again asks the same question.
         raise pause
 
