@@ -1,5 +1,6 @@
 """The graphs behind the golden logs. Their paused threads are resumed, so these must not change."""
 
+import asyncio
 import itertools
 import operator
 import threading
@@ -292,5 +293,27 @@ def doubts():
         client.post("http://127.0.0.1/orders")
         note(next(attempts) > 1)
         return {"items": [Safe().lock("made-up-key")]}
+
+    return StateGraph(State).add_node(node).add_edge(START, "node")
+
+
+def second_thoughts():
+    """A call that is cancelled for another, whose argument differs on every attempt."""
+    attempts, begun = itertools.count(), []
+    stamp = effect(lambda attempt: "stamped", name="stamp")
+
+    @effect
+    async def hang():
+        begun[-1].set()
+        await asyncio.Event().wait()
+
+    async def node(state):
+        if not (attempt := next(attempts)):
+            begun.append(asyncio.Event())
+            job = asyncio.create_task(hang())
+            await begun[-1].wait()
+            job.cancel()
+            await asyncio.wait([job])
+        return {"items": [stamp(attempt), interrupt("done?")]}
 
     return StateGraph(State).add_node(node).add_edge(START, "node")

@@ -4,6 +4,7 @@ Every later version must read the generations that exist, so none is ever made a
 format gains a kind, a field or a tag, exercise it here and write a new folder beside the others.
 """
 
+import asyncio
 import json
 import sys
 from contextlib import suppress
@@ -85,6 +86,12 @@ def write_doubts(log):
     log.fork("doubts", into="live fork", live=True)
 
 
+def write_second_thoughts(log):
+    app = graphs.second_thoughts().compile(log)
+    for given in {}, Command(resume="yes"), Command(resume="call"), Command(resume="call"):
+        asyncio.run(app.ainvoke(given, on("second thoughts")))
+
+
 def write_lanes(log):
     app, config = graphs.lanes().compile(log), on("lanes")
     for turn in "12":
@@ -120,6 +127,7 @@ def write(log):
         write_edits,
         write_displaced,
         write_doubts,
+        write_second_thoughts,
         write_lanes,
         write_payments,
         write_outside,
