@@ -1,0 +1,1 @@
+"""Threads and asyncio: the ways to carry out a flow. It knows nothing of graphs."""

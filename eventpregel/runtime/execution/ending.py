@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import Interrupt
-from eventpregel.core.errors import (
-    LogError,
-)
+from eventpregel.core.errors import LogError
 from eventpregel.core.events import EMPTY, Ending, RunEnded
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.writer import LogWriter

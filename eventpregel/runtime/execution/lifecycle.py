@@ -1,5 +1,8 @@
-"""Where every run begins: `launch` takes the thread's lock, opens the run, has `run_to_end` see it
-through, and lets go of what it held."""
+"""Where every run begins and ends.
+
+`launch` takes the thread's lock, logs the input (`start`), runs the steps (`supersteps`), logs how
+they ended (`ending`), and lets go of the lock.
+"""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -7,9 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from eventpregel.core.errors import (
-    LogError,
-)
+from eventpregel.core.errors import LogError
 from eventpregel.core.projection import Projection
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.writer import LogWriter, Writer
@@ -18,9 +19,7 @@ from eventpregel.runtime.calls.threads import follow_threads
 from eventpregel.runtime.drivers.flows import Flow, Join
 from eventpregel.runtime.drivers.scheduler import Scheduler, ThreadScheduler
 from eventpregel.runtime.execution.ending import Result, run_to_end
-from eventpregel.runtime.execution.start import (
-    open_root,
-)
+from eventpregel.runtime.execution.start import open_root
 from eventpregel.runtime.execution.subgraph import call_subgraph
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import Options

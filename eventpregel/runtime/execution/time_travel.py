@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from eventpregel.core.commands import MISSING
-from eventpregel.core.errors import (
-    UnknownInterruptError,
-)
+from eventpregel.core.errors import UnknownInterruptError
 from eventpregel.core.events import InterruptAnswered
 from eventpregel.core.projection import Projection
 from eventpregel.core.values.digest import digest

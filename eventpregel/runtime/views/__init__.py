@@ -1,0 +1,1 @@
+"""What streams and `get_state` show. It reads projections, and appends no event."""
