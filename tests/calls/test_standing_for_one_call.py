@@ -209,3 +209,15 @@ def test_an_answer_is_not_taken_for_that_of_the_call_beside_it(log, bank):
         assert not last.value.get("varies")
         state = run(Command(resume={last.id: {"result": last.value["args"]["amount"]}}))
     assert (state["out"], bank.calls) == ([1, 2], [])
+
+
+def test_a_fork_that_goes_back_past_its_cut_remembers_what_it_paid(log, bank):
+    pay = effect(bank.pay, name="pay", at_most_once=True)
+    app = chain(lambda state: {"out": [interrupt("pay?"), pay(10)]}).compile(log)
+    app.invoke({}, T)
+    fork = on(log.fork("t", into="fork", live=True))
+    app.invoke(Command(resume="yes"), fork)
+    *_, start = app.get_state_history(fork)
+    app.invoke(None, start.config)
+    (question,) = asked(app.invoke(Command(resume="yes"), fork))
+    assert (question["effect"], bank.calls) == ("pay", [10])

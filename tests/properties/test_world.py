@@ -104,6 +104,10 @@ def shown_call(question):
     return verb, owner[1] if owner else SOME_TENANT, question["args"]["amount"]
 
 
+def as_read(question):
+    return repr({**question.value, "idempotency_key": None})
+
+
 def fits(wanted, got):
     if "topic" in wanted:
         return wanted["topic"] == got["topic"] and wanted["price"] in got["prices"]
@@ -157,7 +161,8 @@ class Office:
                 self.app.invoke(given, config)
         world.restart()
         self.made[self.thread] += world.requests[before:]
-        self.seen, self.is_stale = self.snapshot().interrupts, False
+        # Not in the order of their ids, which are random, so that a seed reproduces a failure.
+        self.seen, self.is_stale = sorted(self.snapshot().interrupts, key=as_read), False
         note(f"  sent {world.requests[before:]}\n  waits on {[q.value for q in self.seen]}")
         self.check_deliveries()
         if self.is_experiment:

@@ -12,7 +12,15 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import chain, count
 from typing import Final, Self
 
-from eventpregel.core.calls.decision import AFTER, HANDLER, TOOL_CALL, Call, Evidence, Rival
+from eventpregel.core.calls.decision import (
+    AFTER,
+    CREDENTIALS,
+    HANDLER,
+    TOOL_CALL,
+    Call,
+    Evidence,
+    Rival,
+)
 from eventpregel.core.calls.identity import (
     Redigest,
     differences,
@@ -28,6 +36,7 @@ from eventpregel.core.ids import short_id
 from eventpregel.core.projection import EffectRecord, Projection, Task
 
 _SUBGRAPHS: Final = "subgraphs"
+_OTHER_CREDENTIALS: Final = 1000
 
 
 def enclosing(task: Task, scope: str) -> str | None:
@@ -83,11 +92,12 @@ class CallMatcher:
         # The rivals over which this attempt has paused, each with the scope of the new call.
         self._doubted: set[tuple[str, str | None]] = set()
         self._put_off: set[str] = set()  # their calls came, but a pause kept them from going on
-        self._guessed: dict[tuple[str, str, str], list[str]] = {}  # claimed despite their hints
-        self._misclaimed: set[str] = set()
+        # Records, each with its `_distance` from a call:
+        self._guessed: dict[tuple[str, str, str], dict[str, int]] = {}  # the one that claimed it
+        self._misclaimed: dict[str, int] = {}  # a closer one, which came too late
         # What an attempt that ran just before has learnt about records (see `follow`):
         self._spoken_for: set[str] = set()  # their own calls will come, so they are no rivals
-        self._reserved: set[str] = set()  # a call that has their very hints will come
+        self._reserved: dict[str, int] = {}  # a call whose hints are this close will come
         self._set_free([*task.effects, *task.children])
 
     # Claims
@@ -192,9 +202,9 @@ class CallMatcher:
         return found
 
     def _distance(self, call: Call, other: str) -> int:
-        return len(
-            differences(self.task.effects[other].hints, call.hints, self.projection.counters)
-        )
+        """How many hints differ. Other credentials outweigh all the rest."""
+        hints = differences(self.task.effects[other].hints, call.hints, self.projection.counters)
+        return len(hints) + (_OTHER_CREDENTIALS if CREDENTIALS in hints else 0)
 
     def _best(self, call: Call) -> str | None:
         """The oldest record of this very call, among those whose hints are closest."""
@@ -209,14 +219,18 @@ class CallMatcher:
             if is_alike and has_same_args(call, record, self._redigest):
                 if not (distance := self._distance(call, other)):
                     return other
-                if other not in self._reserved and not _may_be_anothers(record, call):
+                is_reserved = self._reserved.get(other, distance) < distance
+                if not (is_reserved or _may_be_anothers(record, call)):
                     distances[other] = distance
-        guessed = self._guessed.setdefault((call.scope, call.name, call.digest), [])
-        if not distances:
-            self._misclaimed.update(other for other in guessed if not self._distance(call, other))
-            return None
-        guessed.append(min(distances, key=distances.__getitem__))
-        return guessed[-1]
+        best = min(distances, key=distances.__getitem__, default=None)
+        guessed = self._guessed.setdefault((call.scope, call.name, call.digest), {})
+        for other, guess in guessed.items():
+            distance = self._distance(call, other)
+            if distance < guess and (best is None or distance < distances[best]):
+                self._misclaimed[other] = distance
+        if best is not None:
+            guessed[best] = distances[best]
+        return best
 
     def _varied(self, call: Call) -> str | None:
         """A record that differs only in what, as a person has accepted, always differs."""
@@ -340,7 +354,10 @@ class CallMatcher:
                     matcher is self and (is_wary or self._is_near(other, call))
                 )
                 scope = call.scope if matcher is self else None
-                is_open = is_near and not matcher._is_accounted_for(other, scope)
+                is_open = is_near and (
+                    not matcher._is_accounted_for(other, scope)
+                    or (matcher is self and is_recent is None and self._may_be_own(other, call))
+                )
                 for record in matcher._records(other) if is_open else ():
                     is_of_its_time = is_recent in (None, record.edits == edits)
                     is_wanted = record.name == call.name and is_of_its_time
@@ -363,6 +380,14 @@ class CallMatcher:
         beside = {call for call in self._put_off if not is_inside(self.task, scope, [call])}
         return other in beside or is_inside(self.task, record.scope, beside)
 
+    def _may_be_own(self, other: str, call: Call) -> bool:
+        """The call that accounted for a record may be this one, with hints that have changed."""
+        record = self.task.effects.get(other)
+        if record is None or other in self._reserved:
+            return False
+        is_alike = is_same(call, record, self.projection.counters, edited=False)
+        return is_alike and record.scope == call.scope and not has_other_credentials(call, record)
+
     def _is_near(self, other: str, call: Call) -> bool:
         """A call that has been claimed accounts for the records inside it, except to itself."""
         scope = self.task.effects[other].scope
@@ -377,7 +402,9 @@ class CallMatcher:
     def doubt(self, call: Call) -> None:
         """The call has paused the attempt over its rivals."""
         for matcher, other, _ in self._rivals(call):
-            matcher._doubted.add((other, call.scope if matcher is self else None))
+            scope = call.scope if matcher is self else None
+            if not matcher._is_accounted_for(other, scope):  # Else no attempt would know better.
+                matcher._doubted.add((other, scope))
 
     def put_off(self, call: str) -> None:
         """The call has to wait for a later attempt, in which it will claim its record again."""

@@ -17,6 +17,7 @@ from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, EffectStarted, RunStarted
 from eventpregel.core.projection import EffectRecord, Projection, Task
 from eventpregel.core.values.trees import Codec
+from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.plain import brief
 from eventpregel.log.repository import Segment, ThreadRepository
 from eventpregel.runtime.recording.ancestors import (
@@ -77,7 +78,7 @@ class Fork:
         for branch, parent in pairwise(self._lineage()):
             # A rewind's parent is the stretch of the same thread that it left behind.
             is_rewind = branch.thread == parent.thread
-            stop = branch.start - 1 if is_rewind else self._repository.locate(parent.thread).offset
+            stop = branch.start - 1 if is_rewind else self._head(parent.thread)
             yield branch, Segment(parent.thread, parent.stop + 1, stop)
 
     def prepare(self, codec: Codec, *, is_experiment: bool) -> None:
@@ -130,15 +131,29 @@ class Fork:
 
     @cached_property
     def _left(self) -> list[EffectRecord]:
-        """The ancestors' at-most-once calls that nobody on the way here has been asked about."""
+        """The at-most-once calls off the way here that nobody on it has been asked about.
+
+        They are in this thread or its ancestors, even those that a rewind has gone back past.
+        """
+        newest, *older = self._lineage()
         left: dict[str, EffectRecord] = {}
         asked: set[str | None] = set()
-        for branch, rest in self._stretches():
-            asked.update(b.replaces for _, b, _ in self._scan(branch) if type(b) is EffectStarted)
-            for _, body, after in self._scan(rest):
-                if type(body) is EffectStarted and body.at_most_once:
+        for thread, _, _ in ancestry(self._repository, newest.thread) if older else ():
+            for row, body, after in self._scan(Segment(thread, 0, self._head(thread))):
+                if type(body) is not EffectStarted:
+                    continue
+                is_on_the_way = (thread == newest.thread and row.offset >= newest.start) or any(
+                    each.thread == thread and each.start <= row.offset <= each.stop
+                    for each in older
+                )
+                if is_on_the_way:
+                    asked.add(body.replaces)
+                elif body.at_most_once:
                     left[body.idempotency_key] = _task(after, body).effects[body.call]
         return [record for key, record in left.items() if key not in asked]
+
+    def _head(self, thread: str) -> int:
+        return self._repository.locate(thread).offset
 
     def add_evidence(
         self, call: Call, seen: Evidence, calls: CallMatcher, redigest: Redigest, codec: Codec
