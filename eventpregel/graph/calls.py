@@ -1,4 +1,4 @@
-"""The arguments of `invoke` and `stream`, and the shapes of what they return."""
+"""The arguments of `invoke`, `stream` and `batch`, and the shapes of what they return."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -12,14 +12,16 @@ from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.schemas import has_keys
 from eventpregel.log.eventlog import EventLog
 from eventpregel.runtime.execution.ending import Result
+from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.program import InputSpec, Program
 from eventpregel.runtime.recording.forks import WhatIf
 from eventpregel.runtime.state.inputs import shape
-from eventpregel.runtime.state.options import Durability
+from eventpregel.runtime.state.options import Durability, merge_configs
 from eventpregel.runtime.state.streams import INTERRUPT, Listener, StreamMode
 from eventpregel.runtime.views.chunks import typed
 
 T = TypeVar("T", default=Any)
+Configs: TypeAlias = Config | Sequence[Config] | None
 
 
 class CallArguments(TypedDict, total=False):
@@ -116,3 +118,21 @@ def as_context(schema: Any, given: Any) -> Any:
     if isinstance(given, Mapping) and has_keys(schema) and not issubclass(schema, dict):
         return schema(**given)
     return given
+
+
+def spread(inputs: Sequence[Any], config: Configs) -> tuple[Sequence[Config | None], int | None]:
+    """A config for each input of a batch, and how many of them may run at once."""
+    configs = config if isinstance(config, Sequence) else [config] * len(inputs)
+    if len(configs) != len(inputs):
+        raise ValueError(f"There are {len(inputs)} inputs and {len(configs)} configs. Match them.")
+    return configs, merge_configs(*configs[:1]).get("max_concurrency")
+
+
+def gathered(outcomes: Sequence[list[Any] | BaseException], return_exceptions: bool) -> list[Any]:
+    """A batch's results. Each comes in a list, since a result may itself be an exception."""
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException) and not (
+            return_exceptions and isinstance(outcome, Exception)
+        ):
+            raise outcome
+    return [outcome[0] if isinstance(outcome, list) else outcome for outcome in outcomes]

@@ -11,8 +11,7 @@ from eventpregel.core.commands import END, START
 from eventpregel.core.topology import Topology
 from eventpregel.graph.actions import hints_of, name_of, to_action
 from eventpregel.graph.arguments import refuse
-from eventpregel.graph.compiled import CompiledGraph
-from eventpregel.graph.running import Checkpointer
+from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.policies import (
     CachePolicy,

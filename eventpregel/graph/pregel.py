@@ -12,9 +12,8 @@ from eventpregel.core.joins import is_join
 from eventpregel.core.topology import Topology
 from eventpregel.graph.actions import to_action
 from eventpregel.graph.arguments import refuse
-from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.graph.compiler import tree_reducers
-from eventpregel.graph.running import Checkpointer
 from eventpregel.graph.schemas import items_of
 from eventpregel.graph.validation import check_name
 from eventpregel.runtime.calls.cache import InMemoryCache

@@ -3,17 +3,15 @@
 import copy
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from eventpregel.graph.builder import StateGraph
-from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.compiled import CompiledGraph, run_blocking
 from eventpregel.log.eventlog import EventLog
 from eventpregel.replay.report import ReplayReport
-from eventpregel.runtime.drivers.flows import current_task
 
 _OPTION = "--eventpregel-record"
 _THREAD = "recording"
@@ -84,13 +82,7 @@ def _record(graph: CompiledGraph, scenario: Scenario, file: Path) -> None:
         app.checkpointer = log
         outcome = scenario(app, {"configurable": {"thread_id": _THREAD}})
         if hasattr(outcome, "__await__"):
-            import asyncio
-
-            if current_task() is None:
-                asyncio.run(outcome)  # type: ignore[arg-type]
-            else:  # The test is async itself, and its loop is busy with this call.
-                with ThreadPoolExecutor(1) as pool:
-                    pool.submit(asyncio.run, outcome).result()  # type: ignore[arg-type]
+            run_blocking(outcome)  # type: ignore[arg-type]
         if log.threads() != [_THREAD]:
             pytest.fail(
                 f"The scenario ran the threads {log.threads()}, and a recording holds just"
