@@ -203,17 +203,17 @@ def test_restarts_are_limited_and_the_thread_can_go_on(on_ray, marks):
     assert invoke(app, None)["out"] == ["done"]
 
 
-def test_losing_the_relay_fails_the_run_and_the_thread_can_go_on(on_ray, marks):
+def test_losing_the_broker_fails_the_run_and_the_thread_can_go_on(on_ray, marks):
     import ray
 
-    from eventpregel.integrations.ray.broker import Switchboard
+    from eventpregel.integrations.ray.broker import BrokerClient
 
-    relay, step = Switchboard.current().relay, effect(marks.add, name="step")
+    broker, step = BrokerClient.current().actor, effect(marks.add, name="step")
 
     def node(state):
         step("before")
         if marks.add("began") == 1:
-            ray.kill(relay)
+            ray.kill(broker)
             while True:
                 eventpregel.now()
         return {"out": [step("after")]}

@@ -8,8 +8,9 @@ from typing import Any, Final, NamedTuple
 
 from eventpregel.core.calls.decision import HEADERS
 from eventpregel.core.errors import GraphWarning, LogError
+from eventpregel.core.values.secrets import HIDDEN
 from eventpregel.integrations.http import bodies, requests
-from eventpregel.integrations.http.secrets import HIDDEN, Secrets
+from eventpregel.integrations.http.secrets import RequestSecrets
 from eventpregel.integrations.http.wire import Body, Wire
 from eventpregel.runtime.calls.descriptions import Effect
 from eventpregel.runtime.calls.effects import log_result, recording_scope, unrecorded, unwrap
@@ -46,7 +47,7 @@ def send(wire: Wire, request: Any, settings: Settings) -> Flow[Any]:
     content = yield wire.read(request)
     if "content-encoding" in request.headers:
         content = wire.decompress(request.headers, content)
-    secrets = Secrets(settings.secret_names)
+    secrets = RequestSecrets(settings.secret_names)
     shown = requests.describe(request, content, secrets)
     if requests.asks_token(shown):
         with unrecorded("a token request", "read_only"):
@@ -84,7 +85,7 @@ class Exchange:
         self,
         scope: Scope,
         wire: Wire,
-        secrets: Secrets,
+        secrets: RequestSecrets,
         shown: dict[str, Any],
         request: Any,
         fresh: bool,

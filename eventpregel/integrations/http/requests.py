@@ -8,14 +8,14 @@ from typing import Any, Final
 from urllib.parse import parse_qsl, urlsplit
 
 from eventpregel.integrations.http.bodies import as_json, as_text, media_type
-from eventpregel.integrations.http.secrets import Secrets
+from eventpregel.integrations.http.secrets import RequestSecrets
 
 PROMPT_FIELDS: Final = ("messages", "input", "prompt")
 _GRANTS: Final = ("authorization_code", "client_credential", "password", "refresh_token", "urn:")
 _FORM: Final = re.compile(r"[\w.-]+=[^\s&]*(&[\w.-]+=[^\s&]*)*")
 
 
-def describe(request: Any, content: bytes, secrets: Secrets) -> dict[str, Any]:
+def describe(request: Any, content: bytes, secrets: RequestSecrets) -> dict[str, Any]:
     """The headers are no part of it: they vary, and the call is the same."""
     secrets.pairs(request.headers.multi_items())
     url = urlsplit(secrets.url(str(request.url)))
@@ -48,7 +48,7 @@ def asks_token(shown: dict[str, Any]) -> bool:
     return isinstance(grant, str) and grant.startswith(_GRANTS)
 
 
-def _body(content_type: str, content: bytes, path: str, secrets: Secrets) -> dict[str, Any]:
+def _body(content_type: str, content: bytes, path: str, secrets: RequestSecrets) -> dict[str, Any]:
     kind = media_type(content_type)
     if kind.startswith("multipart/") and (parts := _parts(content_type, content, secrets)):
         return {"parts": parts}
@@ -67,7 +67,7 @@ def _fingerprint(content: bytes) -> dict[str, Any]:
     return {"size": len(content), "sha256": sha256(content).hexdigest()}
 
 
-def _parts(content_type: str, content: bytes, secrets: Secrets) -> list[dict[str, Any]]:
+def _parts(content_type: str, content: bytes, secrets: RequestSecrets) -> list[dict[str, Any]]:
     """The parts of a multipart body, without the boundary, which is random."""
     header = Message()
     header["content-type"] = content_type

@@ -8,8 +8,6 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit, urlunsplit
 from eventpregel.core.values import secrets as core
 from eventpregel.core.values.secrets import HIDDEN, SHORTEST_IN_DATA, is_credential, spellings
 
-__all__ = ["HIDDEN", "Secrets"]
-
 _WORD: Final = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+")
 _SECRET_WORDS: Final = frozenset(
     {"apikey", "auth", "authentication", "authorization", "cookie", "credential", "credentials"}
@@ -24,7 +22,7 @@ def is_secret(name: str) -> bool:
     return is_credential(name) or (bool(words & _SECRET_WORDS) and not words & _HARMLESS_WORDS)
 
 
-class Secrets:
+class RequestSecrets:
     """The credentials that one request carries."""
 
     def __init__(self, chosen: Mapping[str, bool]) -> None:
@@ -34,9 +32,9 @@ class Secrets:
         self._sent = core.Secrets()
         self._seen = core.Secrets()  # also those that the response brought
 
-    def afresh(self) -> "Secrets":
+    def afresh(self) -> "RequestSecrets":
         """With the same choices, and nothing learnt."""
-        return Secrets(self._chosen)
+        return RequestSecrets(self._chosen)
 
     def covers(self, name: str, guess: Callable[[str], bool] = is_secret) -> bool:
         return self._chosen.get(name.lower(), guess(name))

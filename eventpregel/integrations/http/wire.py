@@ -56,12 +56,12 @@ class Wire:
         return response
 
 
-class _Pieces:
+class _BodyStream:
     def __init__(self, body: Body) -> None:
         self._body = body
 
 
-class _BlockingPieces(_Pieces):
+class _BlockingStream(_BodyStream):
     def __iter__(self) -> Any:
         return iter(lambda: drive(self._body.read()), None)
 
@@ -69,7 +69,7 @@ class _BlockingPieces(_Pieces):
         drive(self._body.close())
 
 
-class _AsyncPieces(_Pieces):
+class _AsyncStream(_BodyStream):
     async def __aiter__(self) -> Any:
         while (piece := await adrive(self._body.read())) is not None:
             yield piece
@@ -90,5 +90,5 @@ def _classes(library: ModuleType, is_async: bool) -> tuple[Any, Any]:
     namespace = {"raise_for_status": raise_for_status, "__module__": library.__name__}
     response = type("Response", (library.Response,), namespace)  # A stored error names it.
     if is_async:
-        return response, type("RecordedStream", (_AsyncPieces, library.AsyncByteStream), {})
-    return response, type("RecordedStream", (_BlockingPieces, library.SyncByteStream), {})
+        return response, type("RecordedStream", (_AsyncStream, library.AsyncByteStream), {})
+    return response, type("RecordedStream", (_BlockingStream, library.SyncByteStream), {})

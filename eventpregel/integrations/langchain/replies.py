@@ -82,7 +82,7 @@ def whole(
     )
 
 
-class _Pieces:
+class _LoggedStream:
     """A stream as it is logged. A chunk that is like the last but for its text is that text."""
 
     def __init__(self, scope: Scope, call: Call, reply_id: str = "") -> None:
@@ -122,7 +122,7 @@ class _Pieces:
         return ChatGenerationChunk(message=AIMessageChunk(**self._codec.decode(piece)))
 
     def result(self, *, unfinished: bool) -> Tree:
-        reader = _Pieces(self._scope, self._call)
+        reader = _LoggedStream(self._scope, self._call)
         chunks: list[Any] = [reader.read(tree).message for tree in self.trees]
         reply = message_chunk_to_message(add_ai_message_chunks(*chunks)) if chunks else None
         result = {"reply": self._encode(reply), "chunks": list(self.trees)}
@@ -141,7 +141,7 @@ def streamed(scope: Scope, call: Call, start: Callable[[], Any], *, is_async: bo
         fields |= {"content": reply.content, "chunk_position": "last"}
         yield Deliver([ChatGenerationChunk(message=AIMessageChunk(**fields))])
         return None
-    yield Deliver([*map(_Pieces(scope, call).read, opened.value["chunks"])])
+    yield Deliver([*map(_LoggedStream(scope, call).read, opened.value["chunks"])])
     if "error" in opened.value:
         unwrap(scope, call, RecordedResult("raised", opened.value["error"]))
     if logged.get("unfinished"):
@@ -156,7 +156,7 @@ def _live(
     scope: Scope, live: StartedCall, start: Callable[[], Any], *, is_async: bool
 ) -> Flow[None]:
     recorder, call = scope.recorder, live.call
-    pieces = _Pieces(scope, call, f"lc_run--{live.idempotency_key}")
+    pieces = _LoggedStream(scope, call, f"lc_run--{live.idempotency_key}")
     inner = scope.within(live)
     source, loose_ends = start(), scope.attempt.recorder.activity.loose_ends
 

@@ -1,10 +1,11 @@
-"""Runs nodes on a Ray cluster, while the driver alone appends to the log.
+"""Runs nodes on a Ray cluster. A worker runs user code; only the driver touches the log.
 
-- `executor` decides what runs where; `shipping` packs what a task needs; `dispatch` sees one task
-  through, from Ray's queue to its end.
-- `worker` runs the node with the engine's own `Attempt`, on the stand-ins in `proxies`.
-- What a node asks of its run goes through the `relay` to a `service` on the driver, in the forms
-  that `wire` defines.
+On the driver, `executor` decides which nodes go to Ray, `job_payload` packs what an attempt needs,
+and `dispatch` follows its Ray task from the queue to its end. In a worker, `worker` runs the node
+with the engine's own `Attempt`, and `proxies` stand in for the rest of the run.
+
+A proxy sends each request through `worker_client` and the `broker` actor to a `driver_service`,
+which acts on the real run. `serialization` says how values and errors make that trip.
 """
 
 try:

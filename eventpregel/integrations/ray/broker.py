@@ -20,7 +20,7 @@ T = TypeVar("T")
 _UNLIMITED: Final = 1_000_000
 
 
-class Relay:
+class Broker:
     """The actor. It holds only requests that wait for their replies."""
 
     def __init__(self) -> None:
@@ -28,10 +28,10 @@ class Relay:
         self._requests: asyncio.Queue[tuple[int, int, bytes]] = asyncio.Queue()
         self._replies: dict[int, asyncio.Future[bytes | None]] = {}
 
-    async def ask(self, line: int, request: bytes) -> bytes | None:
+    async def ask(self, service_id: int, request: bytes) -> bytes | None:
         number = next(self._numbers)
         reply = self._replies[number] = asyncio.Future[bytes | None]()
-        self._requests.put_nowait((number, line, request))
+        self._requests.put_nowait((number, service_id, request))
         return await reply
 
     async def take(self) -> list[tuple[int, int, bytes]]:
@@ -44,26 +44,26 @@ class Relay:
 
 
 class BrokerClient:
-    """The driver's end of a relay. A request on a line that is not open is answered with None."""
+    """The driver's end of the broker. A request for a service that has closed gets None."""
 
     _lock: ClassVar = threading.Lock()
     _current: ClassVar["BrokerClient | None"] = None
 
     def __init__(self, connection: tuple[str, str], loop: asyncio.AbstractEventLoop) -> None:
         self._connection, self.loop = connection, loop
-        self.lines: dict[int, Callable[[bytes], Awaitable[bytes]]] = {}
-        self.numbers = itertools.count()
+        self.services: dict[int, Callable[[bytes], Awaitable[bytes]]] = {}
+        self.service_ids = itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
         beside_driver = NodeAffinitySchedulingStrategy(connection[0], soft=True)
-        actor: Any = ray.remote(Relay)
-        self.relay = actor.options(
+        remote: Any = ray.remote(Broker)
+        self.actor = remote.options(
             num_cpus=0, max_concurrency=_UNLIMITED, scheduling_strategy=beside_driver
         ).remote()
         self._listening = self.start(self._listen())
 
     @classmethod
     def current(cls) -> "BrokerClient":
-        """One for the process, made anew if Ray has been restarted or the relay has died."""
+        """One for the process, made anew if Ray has been restarted or the broker has died."""
         if not ray.is_initialized():  # Else Ray would quietly start a cluster on this machine.
             raise RuntimeError(
                 "RayExecutor needs a cluster. Call ray.init() before the graph runs."
@@ -71,10 +71,10 @@ class BrokerClient:
         context = ray.get_runtime_context()
         connection = context.get_node_id(), context.get_job_id()
         with cls._lock:
-            board = cls._current
-            if board is None or board._connection != connection or board._listening.done():
-                board = cls._current = cls(connection, board.loop if board else _start_loop())
-            return board
+            client = cls._current
+            if client is None or client._connection != connection or client._listening.done():
+                client = cls._current = cls(connection, client.loop if client else _start_loop())
+            return client
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Run a coroutine on the loop, outside the caller's scope."""
@@ -82,19 +82,19 @@ class BrokerClient:
 
     async def _listen(self) -> None:
         while ray.is_initialized():
-            for request in await self.relay.take.remote():
+            for request in await self.actor.take.remote():
                 task = asyncio.create_task(self._answer(*request))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, number: int, line: int, request: bytes) -> None:
+    async def _answer(self, number: int, service_id: int, request: bytes) -> None:
         reply = None
         try:
-            if (serve := self.lines.get(line)) is not None:
+            if (serve := self.services.get(service_id)) is not None:
                 reply = await serve(request)
         finally:
             if ray.is_initialized():
-                self.relay.answer.remote(number, reply)
+                self.actor.answer.remote(number, reply)
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:

@@ -42,17 +42,17 @@ Otherwise a cluster full of such callers would wait for ever.
 class Dispatch:
     def __init__(
         self,
-        board: BrokerClient,
+        broker: BrokerClient,
         attempt: Attempt,
         arguments: Sequence[Any],
         options: Mapping[str, Any],
         max_restarts: int,
     ) -> None:
-        self._board, self._attempt = board, attempt
+        self._broker, self._attempt = broker, attempt
         self._arguments, self._options, self._restarts = arguments, options, max_restarts
-        self._stop: asyncio.Future[None] = board.loop.create_future()
-        self._abandon: asyncio.Future[None] = board.loop.create_future()
-        self.outcome: Future[bytes | None] = board.start(self._run())
+        self._stop: asyncio.Future[None] = broker.loop.create_future()
+        self._abandon: asyncio.Future[None] = broker.loop.create_future()
+        self.outcome: Future[bytes | None] = broker.start(self._run())
         """What the worker returned; None if it was stopped before it could."""
 
     def stop(self) -> None:
@@ -68,7 +68,7 @@ class Dispatch:
             if not signal.done():
                 signal.set_result(None)
 
-        call_on(self._board.loop, give)
+        call_on(self._broker.loop, give)
 
     @property
     def was_stopped(self) -> bool:
@@ -76,7 +76,7 @@ class Dispatch:
 
     async def _run(self) -> bytes | None:
         attempt = self._attempt
-        siblings = (_lookouts.get(attempt.run) or _Lookout(attempt.run)).dispatches
+        siblings = (_stop_watchers.get(attempt.run) or _StopWatcher(attempt.run)).dispatches
         siblings.add(self)
         _lenders[attempt.recorder] = Slots(1)
         try:
@@ -117,10 +117,12 @@ class Dispatch:
         """What one Ray task returns. It is withdrawn if `unless` is done before it has begun."""
         if self.was_stopped:
             return None
-        board, name = self._board, self._attempt.node.name
-        line, service = next(board.numbers), DriverService(self._attempt, self._stop)
-        task = WORK.options(name=name, **options).remote(board.relay, line, name, *self._arguments)
-        board.lines[line] = service.serve
+        broker, name = self._broker, self._attempt.node.name
+        service_id, service = next(broker.service_ids), DriverService(self._attempt, self._stop)
+        task = WORK.options(name=name, **options).remote(
+            broker.actor, service_id, name, *self._arguments
+        )
+        broker.services[service_id] = service.serve
         done = asyncio.wrap_future(task.future())
         done.add_done_callback(lambda _: done.exception())  # A withdrawn task's is of no interest.
         try:
@@ -131,7 +133,7 @@ class Dispatch:
                     unless.cancel()
                 await _first(done, self._abandon)
         finally:
-            del board.lines[line]
+            del broker.services[service_id]
             if not (has_ended := done.done()):
                 ray.cancel(task)
             await service.close()
@@ -140,23 +142,23 @@ class Dispatch:
         return done.result() if has_ended else None
 
 
-class _Lookout:
+class _StopWatcher:
     """Stops a run's dispatches when the run stops: threads that wait on them cannot be told."""
 
     def __init__(self, run: Run) -> None:
         self.dispatches: set[Dispatch] = set()
         self._task = asyncio.create_task(self._watch(run))
-        _lookouts[run] = self
+        _stop_watchers[run] = self
 
     async def _watch(self, run: Run) -> None:
         while self.dispatches:
             for dispatch in self.dispatches if run.is_stopping() else ():
                 dispatch.stop()
             await asyncio.sleep(0.05)
-        del _lookouts[run]
+        del _stop_watchers[run]
 
 
-_lookouts: Final[dict[Run, _Lookout]] = {}
+_stop_watchers: Final[dict[Run, _StopWatcher]] = {}
 
 
 async def _first(*futures: asyncio.Future[Any]) -> None:

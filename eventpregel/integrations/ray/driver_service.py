@@ -11,7 +11,7 @@ import attrs
 from eventpregel.core.calls.decision import Call
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.trees import Tree
-from eventpregel.integrations.ray.serialization import Failure, dumps, loads
+from eventpregel.integrations.ray.serialization import SerializedError, dumps, loads
 from eventpregel.runtime.calls.store import behind
 from eventpregel.runtime.drivers.flows import Flow, adrive, aiterate
 from eventpregel.runtime.execution.ending import Result
@@ -54,7 +54,9 @@ class DriverService:
             name, args = loads(request, node, "a request to the driver")
             return dumps(await getattr(self, f"on_{name}")(*args), node, "the driver's reply")
         except BaseException as error:
-            return dumps(Failure.of(error, self._recorder.activity.causes(error)), node, "an error")
+            return dumps(
+                SerializedError.of(error, self._recorder.activity.causes(error)), node, "an error"
+            )
         finally:
             self._serving.discard(task)
 
@@ -152,7 +154,7 @@ class DriverService:
         return self._recorder.ask(scope, value, schema, bind=bind, aside=aside)
 
     async def on_refuse_answer(
-        self, scope: str, value: Tree, failure: Failure, aside: bool
+        self, scope: str, value: Tree, failure: SerializedError, aside: bool
     ) -> None:
         error = failure.error()
         assert isinstance(error, Exception)

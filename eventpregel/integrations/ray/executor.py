@@ -84,12 +84,12 @@ class RayExecutor:
         node, run = attempt.node, attempt.run
         if (options := self._options(node)) is None:
             return (yield call_of(attempt, action, attempt.input(), node.timeout))
-        board = BrokerClient.current()
+        broker = BrokerClient.current()
         prefers_async = run.scheduler.is_async or node.timeout is not None or action.plain is None
         is_async = prefers_async and action.coroutine is not None
         arguments = job_payload.arguments(attempt, is_async=is_async)
-        dispatch = Dispatch(board, attempt, arguments, options, self._max_restarts)
-        cancellation = (yield from _see_through(dispatch)) or Cancelled()
+        dispatch = Dispatch(broker, attempt, arguments, options, self._max_restarts)
+        cancellation = (yield from _wait_for_end(dispatch)) or Cancelled()
         if (outcome := dispatch.outcome.result()) is None:
             raise cancellation
         ending: WorkerResult = loads(outcome, node.name, "its result")
@@ -103,7 +103,7 @@ class RayExecutor:
         raise cancellation if gave_way else error
 
 
-def _see_through(dispatch: Dispatch) -> Flow[BaseException | None]:
+def _wait_for_end(dispatch: Dispatch) -> Flow[BaseException | None]:
     """Wait for the task's end, even if cancelled. Returns the cancellation, if there was one."""
     cancellation = None
     while not dispatch.outcome.done():

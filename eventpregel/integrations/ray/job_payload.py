@@ -22,7 +22,7 @@ _INLINE: Final = 1024
 """Up to this many bytes, a value costs less inside each task than as an object of its own."""
 
 
-class Setting(NamedTuple):
+class RunSettings(NamedTuple):
     """What stays the same throughout a run."""
 
     config: dict[str, Any]
@@ -49,7 +49,7 @@ class Job(NamedTuple):
     path: str
     is_async: bool
     held: Sequence[str]  # the keys that have a value
-    keys: Sequence[str]  # those whose values are shipped, in order; none for a Send
+    keys: Sequence[str]  # those whose values are sent, in order; none for a Send
 
 
 def portable(config: Config) -> dict[str, Any]:
@@ -66,14 +66,14 @@ def pack_node(node: Node) -> bytes:
 
 
 def arguments(attempt: Attempt, *, is_async: bool) -> list[Any]:
-    """The job, setting, node and input values for `worker.work`: bytes, or references to bytes."""
+    """The job, settings, node and input values for `worker.work`: bytes, or references to bytes."""
     run, task, node = attempt.run, attempt.task, attempt.node
-    shelf, frame = _shelf_of(run), run.frame
+    parts, frame = _parts_of(run), run.frame
     if task.sent:
         keys, values = [], [dumps(attempt.input(), node.name, "the argument of its Send")]
     else:
         keys = [key for key in node.reads.keys if key in frame.values or key in run.untracked]
-        values = [_share_value(shelf, attempt, key) for key in keys]
+        values = [_share_value(parts, attempt, key) for key in keys]
     job = Job(
         Frame(frame.ns, checkpoint=frame.checkpoint, step=frame.step, last_step=frame.last_step),
         Task(task.id, task.node, [due._replace(arg=None) for due in task.triggers]),
@@ -86,13 +86,13 @@ def arguments(attempt: Attempt, *, is_async: bool) -> list[Any]:
     )
     return [
         dumps(job, node.name, "its task"),
-        shelf.share("setting", None, lambda: _pack_setting(run, node.name)),
-        shelf.share(("node", node.name), None, lambda: pack_node(node)),
+        parts.share("settings", None, lambda: _pack_settings(run, node.name)),
+        parts.share(("node", node.name), None, lambda: pack_node(node)),
         *values,
     ]
 
 
-def _share_value(shelf: "_Shelf", attempt: Attempt, key: str) -> Any:
+def _share_value(parts: "_SharedParts", attempt: Attempt, key: str) -> Any:
     run, frame = attempt.run, attempt.run.frame
 
     def pack() -> bytes:
@@ -101,13 +101,13 @@ def _share_value(shelf: "_Shelf", attempt: Attempt, key: str) -> Any:
         return dumps(value, attempt.node.name, f"the state key {key!r}")
 
     # An untracked value has no version that could be trusted, since it can change in place.
-    return shelf.share(
+    return parts.share(
         ("key", key), frame.step if key in run.untracked else frame.versions.get(key), pack
     )
 
 
-def _pack_setting(run: Run, node: str) -> bytes:
-    setting = Setting(
+def _pack_settings(run: Run, node: str) -> bytes:
+    settings = RunSettings(
         portable(run.config),
         run.context,
         run.writer.projection.thread,
@@ -121,7 +121,7 @@ def _pack_setting(run: Run, node: str) -> bytes:
         run.session.is_experiment,
         tuple(run.options.allow_hosts),
     )
-    return dumps(setting, node, "the run's context or config")
+    return dumps(settings, node, "the run's context or config")
 
 
 def _registration(cls: type) -> tuple[type, Mapping[str, Any]]:
@@ -141,7 +141,7 @@ def callers(run: Run) -> list[Recorder]:
     return [] if run.caller is None else [run.caller.own_recorder, *callers(run.caller.run)]
 
 
-class _Shelf:
+class _SharedParts:
     """The latest version of each thing that a run has put in Ray's object store."""
 
     def __init__(self) -> None:
@@ -156,8 +156,8 @@ class _Shelf:
             return self._held[name][1]
 
 
-_shelves: Final[WeakKeyDictionary[Run, _Shelf]] = WeakKeyDictionary()
+_shared_parts: Final[WeakKeyDictionary[Run, _SharedParts]] = WeakKeyDictionary()
 
 
-def _shelf_of(run: Run) -> _Shelf:
-    return _shelves.setdefault(run, _Shelf())
+def _parts_of(run: Run) -> _SharedParts:
+    return _shared_parts.setdefault(run, _SharedParts())

@@ -16,7 +16,7 @@ from eventpregel.core.values.digest import digest
 from eventpregel.core.values.shared_objects import SharedObject
 from eventpregel.core.values.trees import Tree
 from eventpregel.integrations.ray.job_payload import portable
-from eventpregel.integrations.ray.serialization import Failure, try_dumps
+from eventpregel.integrations.ray.serialization import SerializedError, try_dumps
 from eventpregel.integrations.ray.worker_client import WorkerClient
 from eventpregel.runtime.drivers.flows import Deliver, Flow, adrive
 from eventpregel.runtime.execution.ending import Result
@@ -41,9 +41,14 @@ class RemoteRecorder:
 
     is_replay = False
 
-    def __init__(self, line: WorkerClient, site: Site) -> None:
-        self.writer, self.codec, self.task, self._line = site.writer, site.codec, site.task, line
-        self.activity = line.activity = Activity()
+    def __init__(self, client: WorkerClient, site: Site) -> None:
+        self.writer, self.codec, self.task, self._client = (
+            site.writer,
+            site.codec,
+            site.task,
+            client,
+        )
+        self.activity = client.activity = Activity()
 
     def _portable(self, call: Call) -> Call:
         """Without a log nothing will store the arguments, and they may not pickle."""
@@ -54,12 +59,16 @@ class RemoteRecorder:
             self.writer.secrets.learn(secret)
         if not self.writer.durable:
             call = attrs.evolve(call, digest=digest(_by_content(call.args)))
-        return attrs.evolve(call, id=self._line.call("recorder", "claim", self._portable(call)).id)
+        return attrs.evolve(
+            call, id=self._client.call("recorder", "claim", self._portable(call)).id
+        )
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         opened: RecordedResult | StartedCall
         record: EffectRecord
-        opened, record = yield from self._line.request("begin_call", self._portable(call), position)
+        opened, record = yield from self._client.request(
+            "begin_call", self._portable(call), position
+        )
         if not isinstance(opened, StartedCall):
             return RecordedResult(*opened)
         self.task.effects[opened.call.id] = record
@@ -73,37 +82,37 @@ class RemoteRecorder:
                 value = ValueCodec().encode_error(self.codec.decode_error(ending.value))
             ending = ending._replace(value=value)
         started = started._replace(call=attrs.evolve(started.call, args=None))
-        yield from self._line.request("end_call", started, ending)
+        yield from self._client.request("end_call", started, ending)
 
     def release(self, call: Call) -> None:
-        self._line.call("recorder", "release", attrs.evolve(call, args=None))
+        self._client.call("recorder", "release", attrs.evolve(call, args=None))
 
     def cancel(self, call: Call) -> None:
-        self._line.call("recorder", "cancel", attrs.evolve(call, args=None))
+        self._client.call("recorder", "cancel", attrs.evolve(call, args=None))
 
     def retry(self, scope: str, causes: Collection[str]) -> None:
-        self._line.call("recorder", "retry", scope, causes)
+        self._client.call("recorder", "retry", scope, causes)
 
     def enter(self, scope: str) -> None:
-        self._line.call("recorder", "enter", scope)
+        self._client.call("recorder", "enter", scope)
 
     def count(self, scope: str, what: str) -> int:
-        return int(self._line.call("recorder", "count", scope, what))
+        return int(self._client.call("recorder", "count", scope, what))
 
     def stood_until(self, call: Call, undone: list[str]) -> bool:
-        return bool(self._line.call("recorder", "stood_until", call, undone))
+        return bool(self._client.call("recorder", "stood_until", call, undone))
 
     def awaits_claims(self) -> bool:
-        return bool(self._line.call("recorder", "awaits_claims"))
+        return bool(self._client.call("recorder", "awaits_claims"))
 
     def may_cache(self, *, is_first_attempt: bool) -> bool:
-        return bool(self._line.call("may_cache", is_first_attempt))
+        return bool(self._client.call("may_cache", is_first_attempt))
 
     def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Answer:
-        return Answer(*self._line.call("ask", scope, value, schema, bind, aside))
+        return Answer(*self._client.call("ask", scope, value, schema, bind, aside))
 
     def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
-        self._line.call("refuse_answer", scope, value, Failure.of(error), aside)
+        self._client.call("refuse_answer", scope, value, SerializedError.of(error), aside)
         raise AssertionError("The driver answers this by pausing the task.")
 
 
@@ -123,28 +132,28 @@ def _by_content(tree: Tree) -> Tree:
 class RemoteCodec(ValueCodec):
     """Has the driver decode a value whose class this worker has not met, such as an answer."""
 
-    def __init__(self, line: WorkerClient, *, durable: bool) -> None:
+    def __init__(self, client: WorkerClient, *, durable: bool) -> None:
         super().__init__(mode="run" if durable else "volatile")
-        self._line = line
+        self._client = client
 
     def decode(self, tree: Tree) -> Any:
         try:
             return super().decode(tree)
         except StoredTypeError:
-            return self._line.call("decode", tree)
+            return self._client.call("decode", tree)
 
 
 @attrs.frozen
 class RemoteValues(Mapping[str, Tree]):
     """The frame's trees, for the rare code that looks past its node's input."""
 
-    line: WorkerClient
+    client: WorkerClient
     held: Collection[str]
 
     def __getitem__(self, key: str) -> Tree:
         if key not in self.held:
             raise KeyError(key)
-        return self.line.call("value", key)
+        return self.client.call("value", key)
 
     def __contains__(self, key: object) -> bool:
         return key in self.held
@@ -157,29 +166,29 @@ class RemoteValues(Mapping[str, Tree]):
 
 
 class RemoteListener(Listener):
-    def __init__(self, line: WorkerClient, modes: Collection[str]) -> None:
+    def __init__(self, client: WorkerClient, modes: Collection[str]) -> None:
         super().__init__(modes)
-        self._line = line
+        self._client = client
 
     def push(self, ns: str, mode: str, data: Any, interrupts: Sequence[Any] = ()) -> None:
-        self._line.call("emit", mode, data)
+        self._client.call("emit", mode, data)
 
 
 class RemoteCache:
-    def __init__(self, line: WorkerClient) -> None:
-        self._get = partial(line.call, "cache", "_get")
-        self._set = partial(line.call, "cache", "_set")
+    def __init__(self, client: WorkerClient) -> None:
+        self._get = partial(client.call, "cache", "_get")
+        self._set = partial(client.call, "cache", "_set")
 
 
-def remote_store(line: WorkerClient) -> Any:
+def remote_store(client: WorkerClient) -> Any:
     """An object with a store's methods, which is all that it takes to count as one."""
 
     def forward(name: str) -> dict[str, Callable[..., Any]]:
         def called(_: object, /, *args: Any, **kwargs: Any) -> Any:
-            return line.call("store", name, args, kwargs)
+            return client.call("store", name, args, kwargs)
 
         async def awaited(_: object, /, *args: Any, **kwargs: Any) -> Any:
-            return await adrive(line.request("store", name, args, kwargs))
+            return await adrive(client.request("store", name, args, kwargs))
 
         return {name: called, f"a{name}": awaited}
 
@@ -188,7 +197,7 @@ def remote_store(line: WorkerClient) -> Any:
     return type("RemoteStore", (), methods)()
 
 
-def call_subgraph(line: WorkerClient, run: Run, caller: Caller, given: Any) -> Flow[Result]:
+def call_subgraph(client: WorkerClient, run: Run, caller: Caller, given: Any) -> Flow[Result]:
     """Have the driver run a subgraph, whose steps must be logged, and pass on what it streams."""
     outer, own = caller.run, run.streams.own
     if run.store is not outer.store or run.cache is not outer.cache:
@@ -216,13 +225,13 @@ def call_subgraph(line: WorkerClient, run: Run, caller: Caller, given: Any) -> F
         listener,
         inherits_context,
     )
-    number = yield from line.request("call_subgraph", *about)
+    number = yield from client.request("call_subgraph", *about)
     try:
-        while not isinstance(step := (yield from line.request("step_subgraph", number)), Result):
+        while not isinstance(step := (yield from client.request("step_subgraph", number)), Result):
             yield Deliver(step)
     except GeneratorExit:
         raise
     except BaseException:
-        yield from line.request("stop_subgraph", number)
+        yield from client.request("stop_subgraph", number)
         raise
     return step

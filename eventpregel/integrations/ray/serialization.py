@@ -80,13 +80,13 @@ class RemoteTraceback(Exception):
     """Where an error was raised, in another process."""
 
 
-class Failure(NamedTuple):
+class SerializedError(NamedTuple):
     """An error on its way. Many errors do not survive pickling, so the log's form goes too."""
 
     pickled: bytes | None
     kind: bytes | None  # loading it lets the codec find the class
     tree: Tree
-    cause: "Failure | None"
+    cause: "SerializedError | None"
     trace: str = ""
     causes: Sequence[str] = ()  # the calls behind it, which only its own process can tell
 
@@ -127,7 +127,7 @@ class WorkerResult(NamedTuple):
     """What a worker returns: the node's result, or else its failure."""
 
     result: Any = None
-    failure: Failure | None = None
+    failure: SerializedError | None = None
     is_aborted: bool = False  # no retry or handler may follow that failure
 
 

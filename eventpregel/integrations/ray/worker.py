@@ -1,4 +1,4 @@
-"""One attempt in a worker: the engine's own `Attempt`, in a run that is only a shell."""
+"""One attempt in a worker: the engine's own `Attempt`, in a stand-in for its run."""
 
 import asyncio
 import inspect
@@ -16,8 +16,8 @@ from eventpregel.core.errors import LogError, NodeTimeoutError
 from eventpregel.core.projection import Projection
 from eventpregel.core.topology import Topology
 from eventpregel.integrations.ray import proxies
-from eventpregel.integrations.ray.job_payload import Job, Setting
-from eventpregel.integrations.ray.serialization import Failure, WorkerResult, dumps, loads
+from eventpregel.integrations.ray.job_payload import Job, RunSettings
+from eventpregel.integrations.ray.serialization import SerializedError, WorkerResult, dumps, loads
 from eventpregel.integrations.ray.worker_client import WorkerClient
 from eventpregel.log.writer import Writer
 from eventpregel.runtime import bridge
@@ -33,22 +33,22 @@ from eventpregel.runtime.state.options import Options
 from eventpregel.runtime.state.run import Caller, Run, Session
 
 
-def work(relay: Any, number: int, name: str, job: bytes, *parts: bytes) -> bytes:
-    """The Ray task. Returns an `WorkerResult`, pickled."""
-    line = WorkerClient(relay, number, name)
+def work(broker: Any, service_id: int, name: str, job: bytes, *parts: bytes) -> bytes:
+    """The Ray task. Returns a `WorkerResult`, pickled."""
+    client = WorkerClient(broker, service_id, name)
     try:
-        line.call("begin")
+        client.call("begin")
         about: Job = loads(job, name, "its task")
-        flow = _attempt(line, about, *parts)
+        flow = _attempt(client, about, *parts)
         if about.is_async:
-            ending = _runner().run(_until_stopped(line, flow), context=copy_context())
+            ending = _runner().run(_until_stopped(client, flow), context=copy_context())
         else:
             ending = drive(flow)
         return dumps(ending, name, "its result")
     except (Exception, asyncio.CancelledError) as error:
-        return dumps(WorkerResult(failure=Failure.of(error)), name, "its error")
+        return dumps(WorkerResult(failure=SerializedError.of(error)), name, "its error")
     finally:
-        line.drain()
+        client.drain()
 
 
 @cache
@@ -57,30 +57,30 @@ def _runner() -> asyncio.Runner:
     return asyncio.Runner()
 
 
-async def _until_stopped(line: WorkerClient, flow: Flow[WorkerResult]) -> WorkerResult:
+async def _until_stopped(client: WorkerClient, flow: Flow[WorkerResult]) -> WorkerResult:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
 
     def answered(reply: Future[bytes | None]) -> None:
         with suppress(LogError):
-            if line.read(reply) and task is not None:
+            if client.read(reply) and task is not None:
                 call_on(loop, task.cancel)
 
-    line.send("await_stop").add_done_callback(answered)
+    client.send("await_stop").add_done_callback(answered)
     return await adrive(flow)
 
 
 def _attempt(
-    line: WorkerClient, job: Job, setting: bytes, code: bytes, *state: bytes
+    client: WorkerClient, job: Job, settings: bytes, code: bytes, *state: bytes
 ) -> Flow[WorkerResult]:
     name = job.task.node
     node = loads(code, name, "its code")
     values = [loads(value, name, "its input") for value in state]
-    run = _Shell(line, job, loads(setting, name, "the run's context or config"), node)
-    keeper = run.executor = _Keeper(job, values)
+    run = _WorkerRun(client, job, loads(settings, name, "the run's context or config"), node)
+    executor = run.executor = _WorkerExecutor(job, values)
     attempt = _RemoteAttempt(run, job)
     try:
         yield from _observed(run, run_attempt(attempt))
-        return WorkerResult(keeper.result)
+        return WorkerResult(executor.result)
     except GeneratorExit:
         raise
     except BaseException as error:
@@ -89,7 +89,7 @@ def _attempt(
             yield from wait_for_stragglers(attempt)
         activity = attempt.recorder.activity
         return WorkerResult(
-            None, Failure.of(error, activity.causes(error)), error is activity.aborted
+            None, SerializedError.of(error, activity.causes(error)), error is activity.aborted
         )
     finally:
         run.scheduler.close()
@@ -121,58 +121,58 @@ def _register(registration: bytes) -> None:
         register_type(cls, **arguments)
 
 
-class _Shell(Run):
+class _WorkerRun(Run):
     """The run as a node sees it. It has no steps, and appends nothing."""
 
-    def __init__(self, line: WorkerClient, job: Job, setting: Setting, node: Node) -> None:
-        self.line, self.is_timed, self.has_subgraphs = line, setting.is_timed, False
-        for registration in setting.types:
+    def __init__(self, client: WorkerClient, job: Job, settings: RunSettings, node: Node) -> None:
+        self.client, self.is_timed, self.has_subgraphs = client, settings.is_timed, False
+        for registration in settings.types:
             _register(registration)
-        shown, topology = InputSpec(setting.keys), Topology({}, {})
+        shown, topology = InputSpec(settings.keys), Topology({}, {})
         program = Program(node.name, {node.name: node}, topology, list, list, (), shown, shown)
         options = Options(
-            setting.config,
+            settings.config,
             shown,
-            context=setting.context,
-            store=recorded(proxies.remote_store(line)) if setting.has_store else None,
-            cache=proxies.RemoteCache(line) if setting.has_cache else None,
-            allow_hosts=setting.allow_hosts,
+            context=settings.context,
+            store=recorded(proxies.remote_store(client)) if settings.has_store else None,
+            cache=proxies.RemoteCache(client) if settings.has_cache else None,
+            allow_hosts=settings.allow_hosts,
         )
         super().__init__(program, options, new_scheduler(options, is_async=job.is_async))
-        writer = Writer(Projection(setting.thread))
-        writer.durable = setting.durable
+        writer = Writer(Projection(settings.thread))
+        writer.durable = settings.durable
         session = Session(
             writer,
-            recorder=partial(proxies.RemoteRecorder, line),
+            recorder=partial(proxies.RemoteRecorder, client),
             subgraphs=self._call_subgraph,
-            is_experiment=setting.is_experiment,
+            is_experiment=settings.is_experiment,
         )
         self.attach(session, job.frame.ns)
-        if setting.is_experiment:
+        if settings.is_experiment:
             isolate_experiments()
-        self.codec = proxies.RemoteCodec(line, durable=setting.durable)
+        self.codec = proxies.RemoteCodec(client, durable=settings.durable)
         self.enter(job.frame)
-        self.frame.values = proxies.RemoteValues(line, job.held)  # type: ignore[assignment]
-        self.streams.listeners.append(proxies.RemoteListener(line, setting.modes))
-        self.streams.modes.update(setting.modes)
+        self.frame.values = proxies.RemoteValues(client, job.held)  # type: ignore[assignment]
+        self.streams.listeners.append(proxies.RemoteListener(client, settings.modes))
+        self.streams.modes.update(settings.modes)
 
     def is_stopping(self) -> bool:
-        return self.line.call("is_stopping")  # type: ignore[no-any-return]
+        return self.client.call("is_stopping")  # type: ignore[no-any-return]
 
     def sleep(self, seconds: float) -> Flow[bool]:
-        return self.line.request("sleep", seconds)
+        return self.client.request("sleep", seconds)
 
     def is_cancelled(self) -> bool:
-        return self.line.call("is_cancelled")  # type: ignore[no-any-return]
+        return self.client.call("is_cancelled")  # type: ignore[no-any-return]
 
     def _call_subgraph(self, run: Run, caller: Caller, given: Any) -> Flow[Any]:
         self.has_subgraphs = True
         with caller.recorder.activity.running(is_async=run.scheduler.is_async):
-            return (yield from proxies.call_subgraph(self.line, run, caller, given))
+            return (yield from proxies.call_subgraph(self.client, run, caller, given))
 
 
-class _Keeper:
-    """The shell's executor. It calls the node, and keeps the result for the driver to act on."""
+class _WorkerExecutor:
+    """Calls the node, and keeps the result for the driver to act on."""
 
     result: Any = None
 
@@ -200,23 +200,23 @@ class _Keeper:
 
 
 class _RemoteAttempt(Attempt):
-    run: _Shell
+    run: _WorkerRun
     _last_progress = 0.0
 
-    def __init__(self, run: _Shell, job: Job) -> None:
+    def __init__(self, run: _WorkerRun, job: Job) -> None:
         super().__init__(run, job.task, job.number)
         self.first_began, self.path = job.first_began, job.path
 
     def progress(self) -> None:
         super().progress()
         if self.run.is_timed:
-            self.run.line.call("progress")
+            self.run.client.call("progress")
 
     @property
     def last_progress(self) -> float:
         if not self.run.has_subgraphs:
             return self._last_progress
-        silence: float = self.run.line.call("silence")  # A subgraph's steps are on the driver.
+        silence: float = self.run.client.call("silence")  # A subgraph's steps are on the driver.
         return max(self._last_progress, time.monotonic() - silence)
 
     @last_progress.setter

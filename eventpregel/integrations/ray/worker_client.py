@@ -1,4 +1,4 @@
-"""A worker's end of the relay."""
+"""A worker's end of the broker."""
 
 from concurrent.futures import Future, wait
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from eventpregel.core.errors import LogError
-from eventpregel.integrations.ray.serialization import Failure, dumps, loads
+from eventpregel.integrations.ray.serialization import SerializedError, dumps, loads
 from eventpregel.runtime.drivers.flows import Flow, Join, drive
 from eventpregel.runtime.recording.activity import Activity
 
@@ -18,15 +18,16 @@ class WorkerClient:
     Ray start one more worker process for each effect that is being logged.
     """
 
-    def __init__(self, relay: Any, number: int, node: str) -> None:
-        self._relay, self._number, self._node = relay, number, node
+    def __init__(self, broker: Any, service_id: int, node: str) -> None:
+        self._broker, self._service_id, self._node = broker, service_id, node
         self._unanswered: set[Future[bytes | None]] = set()
         self.activity: Activity | None = None
         """Is told of the calls behind an error from the driver, such as a subgraph's."""
 
     def send(self, name: str, *args: Any) -> Future[bytes | None]:
         request = dumps((name, args), self._node, _ABOUT.get(name, "a value that it hands over"))
-        return self._relay.ask.remote(self._number, request).future()  # type: ignore[no-any-return]
+        reply = self._broker.ask.remote(self._service_id, request)
+        return reply.future()  # type: ignore[no-any-return]
 
     def request(self, name: str, *args: Any) -> Flow[Any]:
         reply = self.send(name, *args)
@@ -51,7 +52,7 @@ class WorkerClient:
                 " Wait for the threads and coroutines that a node starts before it returns."
             )
         value = loads(data, self._node, "the driver's reply")
-        if isinstance(value, Failure):
+        if isinstance(value, SerializedError):
             raised = value.error()
             if self.activity is not None:
                 self.activity.blame(value.causes, raised)
