@@ -96,7 +96,7 @@ if TYPE_CHECKING:
         LogStore,
     )
 
-# CachedProjection on first use: they are slow to import, or need an optional extra.
+# Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
     "Verification": "log.admin.verify",
     **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),

@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
 from typing import Any, Final, NamedTuple, get_args
 
 import attrs
@@ -146,16 +145,12 @@ def _print_threads(statuses: Iterable[_Listed], width: int) -> None:
 def log(
     db: str,
     thread: str | None,
-    kinds: Sequence[str],
-    nodes: Sequence[str],
-    actors: Sequence[str],
-    since: datetime | None,
-    until: datetime | None,
     start: int | None,
     stop: int | None,
     follow: bool,
     full: bool,
     as_json: bool,
+    **filters: Any,
 ) -> None:
     """Show a thread's timeline, or every thread's.
 
@@ -166,7 +161,7 @@ def log(
         raise click.UsageError("--follow needs a live log and a THREAD.")
     if start is not None and stop is not None and stop < start:
         raise click.UsageError(f"--to {stop} is before --from {start}.")
-    wanted = Filter(kinds, nodes, actors, since, until)
+    wanted = Filter(**filters)
     with logs.reading(db) as opened:
         repository = repository_of(opened)
         if thread is not None and not follow:

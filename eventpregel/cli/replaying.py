@@ -1,6 +1,6 @@
 """The `replay` command."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -41,13 +41,9 @@ def replay(
     graph: str,
     recordings: Sequence[str],
     thread: str | None,
-    stub: Sequence[str],
-    ignore: Sequence[str],
-    allow_hosts: Sequence[str],
-    context: Any,
-    config: Mapping[str, Any] | None,
     html: str | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Run today's code against recordings. Exits with 1 if it diverges.
 
@@ -55,8 +51,6 @@ def replay(
     the recording and never called, and the recording is not changed.
     """
     compiled, results, page = load_graph(graph), [], None
-    options = {"stub": stub, "ignore": ignore, "context": context, "config": config}
-    options["allow_hosts"] = allow_hosts
     if html is not None:
         logs.check_target(html, *recordings)
     for recording in recordings:

@@ -6,15 +6,7 @@ from typing import Literal, TypedDict
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
-from eventpregel import (
-    START,
-    Command,
-    CompiledGraph,
-    EventLog,
-    StateGraph,
-    effect,
-    interrupt,
-)
+from eventpregel import START, Command, CompiledGraph, EventLog, StateGraph, effect, interrupt
 from eventpregel.examples.running import command
 
 INPUT = {"topic": "the library's opening hours"}

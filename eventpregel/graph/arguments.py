@@ -20,6 +20,11 @@ _INSTEAD: Final = {
 _OFF: Final = (None, False, ())
 
 
+def as_names(given: Iterable[str] | None) -> tuple[str, ...]:
+    """An argument that takes several names also takes just one, or None."""
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
 def refuse(where: str, given: Mapping[str, Any], known: Iterable[str] = ()) -> None:
     """Raise for the first of `given`, unless it merely switches off what we do not have."""
     for name, value in given.items():

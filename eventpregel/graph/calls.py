@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import did_you_mean
+from eventpregel.graph.arguments import as_names
 from eventpregel.graph.schemas import has_keys
 from eventpregel.log.eventlog import EventLog
 from eventpregel.runtime.execution.ending import Result
@@ -75,8 +76,7 @@ def chosen_keys(program: Program, keys: str | Sequence[str] | None) -> InputSpec
 
 
 def hosts(arguments: CallArguments) -> tuple[str, ...]:
-    given = arguments.get("allow_hosts")
-    listed = (given,) if isinstance(given, str) else tuple(given or ())
+    listed = as_names(arguments.get("allow_hosts"))
     for host in listed:
         if not isinstance(host, str) or not host or "://" in host or "*" in host:
             raise ValueError(
@@ -95,7 +95,7 @@ def version_of(arguments: CallArguments) -> str:
 def listener_for(program: Program, arguments: CallArguments, default: StreamMode) -> Listener:
     modes = arguments.get("stream_mode") or default
     return Listener(
-        (modes,) if isinstance(modes, str) else tuple(modes),
+        as_names(modes),
         not isinstance(modes, str),
         arguments.get("subgraphs", False),
         version_of(arguments),

@@ -15,6 +15,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack
@@ -481,7 +482,6 @@ class CompiledGraph:
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """`asyncio.run`, even from code that an event loop is running."""
     import asyncio
-    from concurrent.futures import ThreadPoolExecutor
 
     if current_task() is None:
         return asyncio.run(coroutine)

@@ -1,13 +1,13 @@
 """The front of `CompiledGraph.replay`: open the recording and check the arguments."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import attrs
 
 from eventpregel.core.commands import START
 from eventpregel.core.errors import LogError, did_you_mean
-from eventpregel.graph.arguments import refuse
+from eventpregel.graph.arguments import as_names, refuse
 from eventpregel.graph.calls import Recording, ReplayArguments
 from eventpregel.graph.subgraphs import family
 from eventpregel.log.eventlog import EventLog, repository_of
@@ -33,10 +33,6 @@ def _opened(recording: Recording) -> Iterator[tuple[EventLog, list[str] | None]]
             yield log, None
 
 
-def _names(given: Collection[str] | None) -> frozenset[str]:
-    return frozenset([given] if isinstance(given, str) else given or ())
-
-
 def replay(
     program: Program,
     options: Options,
@@ -48,7 +44,7 @@ def replay(
 ) -> Flow[ReplayReport]:
     known = ReplayArguments.__annotations__
     refuse("replay", {key: value for key, value in given.items() if key not in known}, known)
-    stub = _names(given.get("stub"))
+    stub = frozenset(as_names(given.get("stub")))
     with _opened(recording) as (log, exported):
         names = [thread_name(thread)] if thread is not None else exported or log.threads()
         if not names:
@@ -64,7 +60,7 @@ def replay(
             raise ValueError(
                 f"There is no node {name!r} to stub. {did_you_mean(name, nodes - {START})}"
             )
-        replayer = Replayer(stub, _names(given.get("ignore")))
+        replayer = Replayer(stub, frozenset(as_names(given.get("ignore"))))
         options = attrs.evolve(options, checkpointer=None)
         return (
             yield from replayer.replay(program, options, repository, names[0], is_async=is_async)

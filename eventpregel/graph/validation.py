@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import did_you_mean
+from eventpregel.graph.arguments import as_names
 from eventpregel.graph.spec import GraphSpec
 from eventpregel.runtime.program import Node
 
@@ -46,7 +47,7 @@ def check_timeouts(nodes: Iterable[Node]) -> None:
 
 
 def breakpoints(given: Collection[str] | str | None, nodes: Collection[str]) -> tuple[str, ...]:
-    names = (given,) if isinstance(given, str) else tuple(given or ())
+    names = as_names(given)
     for name in names:
         if name != "*" and name not in nodes:
             hint = did_you_mean(name, set(nodes) - {START})

@@ -50,7 +50,7 @@ def check(row: Row, previous: str, expected_offset: int) -> bytes:
 
 
 class EventRef(NamedTuple):
-    """The event that a `branched` event goes on from."""
+    """Names one event for good, such as a sealed head or the source of a branch."""
 
     thread: str
     offset: int

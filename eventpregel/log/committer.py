@@ -8,6 +8,8 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+import attrs
+
 from eventpregel.core.errors import LogBusyError, LogError
 from eventpregel.log.database import Batch, Database, UnreachableError
 from eventpregel.log.sql import closed
@@ -24,15 +26,14 @@ _RECHECK = 0.25
 _NO_BATCH_AT_FAULT = (LogBusyError, UnreachableError)
 
 
+@attrs.define(eq=False, repr=False)
 class Ticket:
     """A queued batch. Once it is `done`, `error` is None if the batch was committed."""
 
-    __slots__ = ("batch", "done", "error", "tried")
-
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.done = self.tried = False
-        self.error: Exception | None = None
+    batch: Batch
+    done: bool = False
+    tried: bool = False
+    error: Exception | None = None
 
 
 class Committer:

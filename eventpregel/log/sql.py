@@ -176,6 +176,11 @@ def hash_at(execute: ExecuteSql, thread: str, offset: int) -> str | None:
     return rows[0][0] if rows else None
 
 
+def has_event(execute: ExecuteSql, event: EventRef | Row) -> bool:
+    """Whether the log holds this very event, by its hash, at its place."""
+    return hash_at(execute, event.thread, event.offset) == event.hash
+
+
 def forks(execute: ExecuteSql) -> Iterator[tuple[str, EventRef]]:
     """Each fork, with the event that it goes on from."""
     found = execute(f"""SELECT {COLUMNS} FROM events WHERE kind = 'branched' AND "offset" = 0""")
@@ -215,7 +220,7 @@ def _insert_sql(count: int) -> str:
 
 def _require_source(execute: ExecuteSql, row: Row) -> None:
     source = source_of(row)
-    if hash_at(execute, source.thread, source.offset) != source.hash:
+    if not has_event(execute, source):
         raise UnknownThreadError(
             f"Cannot fork {source.thread!r} into {row.thread!r}: its event at offset"
             f" {source.offset} is no longer in the log. The thread was deleted meanwhile."

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from eventpregel.codec.copy_plans import CopyPlans
 from eventpregel.core.errors import LogError
@@ -15,12 +15,10 @@ from eventpregel.core.values.secrets import Secrets
 from eventpregel.core.values.trees import Tree
 from eventpregel.log import snapshots
 from eventpregel.log.chain import new_row, now
+from eventpregel.log.committer import Ticket
 from eventpregel.log.database import Batch, Row, Snapshot
 from eventpregel.log.records import serialise
 from eventpregel.log.repository import ROW_OVERHEAD, CachedProjection, Segment, ThreadRepository
-
-if TYPE_CHECKING:
-    from eventpregel.log.committer import Ticket
 
 Watcher = Callable[[Body, Projection], None]
 
@@ -59,7 +57,7 @@ class Writer:
     def _record(self, body: Body) -> None:
         """Fold an event, and keep it for the log."""
 
-    def flush(self) -> "Ticket | None":
+    def flush(self) -> Ticket | None:
         """Queue what has been appended. The ticket is done once all of that is committed."""
         return None
 
@@ -125,7 +123,7 @@ class LogWriter(Writer):
             return list(self.repository.lineage(name, head))
         return [Segment(name, head + 1, head), *self.repository.lineage(*self._branched_from)]
 
-    def flush(self) -> "Ticket | None":
+    def flush(self) -> Ticket | None:
         with self.lock:
             self._check_tickets()
             if self._rows:

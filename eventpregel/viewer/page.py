@@ -5,16 +5,14 @@ from base64 import b64encode
 from hashlib import sha256
 from importlib.resources import files
 from string import Template
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import orjson
 
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.records import thread_name
+from eventpregel.replay.report import Divergence
 from eventpregel.viewer.document import document
-
-if TYPE_CHECKING:
-    from eventpregel.replay.report import Divergence
 
 # The scripts share one scope: first those that read the log, then those that show it.
 _SCRIPTS: Final = (
@@ -30,7 +28,7 @@ def render(
     log: EventLog,
     thread: object = None,
     *,
-    divergence: "Divergence | None" = None,
+    divergence: Divergence | None = None,
     source: str | None = None,
 ) -> str:
     """The log as a self-contained HTML page.
@@ -64,7 +62,7 @@ def render(
     )
 
 
-def _divergence(found: "Divergence") -> dict[str, Any]:
+def _divergence(found: Divergence) -> dict[str, Any]:
     place = {"thread": found.thread, "offset": found.offset, "node": found.node}
     return place | {"summary": _text(found.summary), "diff": _text(found.diff)}
 

@@ -57,9 +57,8 @@ class SavedThread:
         every = source.entries(thread)
         for entry in every:
             self._by_ns.setdefault(entry.ns, []).append(entry)
-        self._numbered: dict[
-            str, dict[int, list[SavedCheckpoint]]
-        ] = {}  # by the first call's namespace
+        # By the namespace of a task's first call, and then by the number of each call.
+        self._numbered: dict[str, dict[int, list[SavedCheckpoint]]] = {}
         for ns, entries in self._by_ns.items():
             first, _, last = ns.rpartition("|")
             first, number = (first, int(last)) if last.isdigit() else (ns, 0)

@@ -7,7 +7,7 @@ import sqlite3
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -152,9 +152,7 @@ def _copy_elsewhere(source: str, target: str) -> None:
 def _stamps(path: Path) -> dict[str, tuple[int, int]]:
     stamps = {}
     for part in _PARTS:
-        try:
+        with suppress(FileNotFoundError):
             stat = Path(f"{path}{part}").stat()
-        except FileNotFoundError:
-            continue
-        stamps[part] = stat.st_size, stat.st_mtime_ns
+            stamps[part] = stat.st_size, stat.st_mtime_ns
     return stamps

@@ -18,7 +18,6 @@ from eventpregel.runtime.execution.ending import Result
 from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.recording.protocol import (
-    Answer,
     CallOutcome,
     Position,
     RecordedResult,
@@ -54,9 +53,8 @@ class DriverService:
             name, args = loads(request, node, "a request to the driver")
             return dumps(await getattr(self, f"on_{name}")(*args), node, "the driver's reply")
         except BaseException as error:
-            return dumps(
-                SerializedError.of(error, self._recorder.activity.causes(error)), node, "an error"
-            )
+            causes = self._recorder.activity.causes(error)
+            return dumps(SerializedError.of(error, causes), node, "an error")
         finally:
             self._serving.discard(task)
 
@@ -128,12 +126,9 @@ class DriverService:
 
     # The recorder
 
-    async def on_recorder(self, method: str, *args: Any) -> Any:
-        result = getattr(self._recorder, method)(*args)
+    async def on_recorder(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = getattr(self._recorder, method)(*args, **kwargs)
         return attrs.evolve(result, args=None) if isinstance(result, Call) else result
-
-    async def on_may_cache(self, is_first_attempt: bool) -> bool:
-        return self._recorder.may_cache(is_first_attempt=is_first_attempt)
 
     async def on_begin_call(
         self, call: Call, position: Position
@@ -147,11 +142,6 @@ class DriverService:
 
     async def on_end_call(self, started: StartedCall, ending: CallOutcome) -> None:
         await adrive(self._recorder.end(started, ending))
-
-    async def on_ask(
-        self, scope: str, value: Tree, schema: Tree, bind: bool, aside: bool
-    ) -> Answer:
-        return self._recorder.ask(scope, value, schema, bind=bind, aside=aside)
 
     async def on_refuse_answer(
         self, scope: str, value: Tree, failure: SerializedError, aside: bool

@@ -42,13 +42,12 @@ class RemoteRecorder:
     is_replay = False
 
     def __init__(self, client: WorkerClient, site: Site) -> None:
-        self.writer, self.codec, self.task, self._client = (
-            site.writer,
-            site.codec,
-            site.task,
-            client,
-        )
+        self.writer, self.codec, self.task = site.writer, site.codec, site.task
+        self._client = client
         self.activity = client.activity = Activity()
+
+    def _forward(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._client.call("recorder", method, args, kwargs)
 
     def _portable(self, call: Call) -> Call:
         """Without a log nothing will store the arguments, and they may not pickle."""
@@ -59,9 +58,7 @@ class RemoteRecorder:
             self.writer.secrets.learn(secret)
         if not self.writer.durable:
             call = attrs.evolve(call, digest=digest(_by_content(call.args)))
-        return attrs.evolve(
-            call, id=self._client.call("recorder", "claim", self._portable(call)).id
-        )
+        return attrs.evolve(call, id=self._forward("claim", self._portable(call)).id)
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         opened: RecordedResult | StartedCall
@@ -85,31 +82,31 @@ class RemoteRecorder:
         yield from self._client.request("end_call", started, ending)
 
     def release(self, call: Call) -> None:
-        self._client.call("recorder", "release", attrs.evolve(call, args=None))
+        self._forward("release", attrs.evolve(call, args=None))
 
     def cancel(self, call: Call) -> None:
-        self._client.call("recorder", "cancel", attrs.evolve(call, args=None))
+        self._forward("cancel", attrs.evolve(call, args=None))
 
     def retry(self, scope: str, causes: Collection[str]) -> None:
-        self._client.call("recorder", "retry", scope, causes)
+        self._forward("retry", scope, causes)
 
     def enter(self, scope: str) -> None:
-        self._client.call("recorder", "enter", scope)
+        self._forward("enter", scope)
 
     def count(self, scope: str, what: str) -> int:
-        return int(self._client.call("recorder", "count", scope, what))
+        return int(self._forward("count", scope, what))
 
     def stood_until(self, call: Call, undone: list[str]) -> bool:
-        return bool(self._client.call("recorder", "stood_until", call, undone))
+        return bool(self._forward("stood_until", call, undone))
 
     def awaits_claims(self) -> bool:
-        return bool(self._client.call("recorder", "awaits_claims"))
+        return bool(self._forward("awaits_claims"))
 
     def may_cache(self, *, is_first_attempt: bool) -> bool:
-        return bool(self._client.call("may_cache", is_first_attempt))
+        return bool(self._forward("may_cache", is_first_attempt=is_first_attempt))
 
     def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Answer:
-        return Answer(*self._client.call("ask", scope, value, schema, bind, aside))
+        return Answer(*self._forward("ask", scope, value, schema, bind=bind, aside=aside))
 
     def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
         self._client.call("refuse_answer", scope, value, SerializedError.of(error), aside)
@@ -216,15 +213,7 @@ def call_subgraph(client: WorkerClient, run: Run, caller: Caller, given: Any) ->
         cache=None,
     )
     listener = own and attrs.evolve(own, wake=None)
-    about = (
-        caller.path,
-        caller.position,
-        run.program,
-        options,
-        given,
-        listener,
-        inherits_context,
-    )
+    about = (caller.path, caller.position, run.program, options, given, listener, inherits_context)
     number = yield from client.request("call_subgraph", *about)
     try:
         while not isinstance(step := (yield from client.request("step_subgraph", number)), Result):

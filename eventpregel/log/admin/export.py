@@ -50,7 +50,7 @@ def ancestry(database: Database, head: Row) -> list[EventRef]:
         # A branch points only to its own thread or up the line, so this thread's end is final.
         for row in database.read(thread, 0, ends[thread].offset, kind="branched"):
             source = source_of(row)
-            if sql.hash_at(database.query, source.thread, source.offset) != source.hash:
+            if not sql.has_event(database.query, source):
                 raise damaged(
                     thread, row.offset, "branches from an event that is missing or changed"
                 )
@@ -173,7 +173,7 @@ class _Parser:
 
     def check_branches(self, execute: ExecuteSql) -> None:
         for number, source in self._branches:
-            if sql.hash_at(execute, source.thread, source.offset) != source.hash:
+            if not sql.has_event(execute, source):
                 self._reader.number = number
                 raise self._reader.fault("the event that this one branches from has changed")
 

@@ -190,7 +190,7 @@ class _Audit:
     def _compare_head(self, sealed: EventRef, deletions: Deletions) -> Problem | None:
         """A sealed thread must be whole, or deleted on record, or back with all that it had."""
         database, thread = self._database, sealed.thread
-        is_whole = sql.hash_at(database.query, thread, sealed.offset) == sealed.hash
+        is_whole = sql.has_event(database.query, sealed)
         if is_whole:
             self._covered[thread] = sealed.offset + 1
         erased = deletions.of(thread)
@@ -239,7 +239,7 @@ def _is_linked(database: Database, row: Row, rests_on: dict[str, int] | None) ->
         return False
     if rests_on is not None:
         rests_on[source.thread] = max(source.offset, rests_on.get(source.thread, 0))
-    return sql.hash_at(database.query, source.thread, source.offset) == source.hash
+    return sql.has_event(database.query, source)
 
 
 def _parent(database: Database, thread: str) -> str:

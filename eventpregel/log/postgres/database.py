@@ -185,9 +185,7 @@ class PostgresDatabase(sql.SqlDatabase):
 
 def _landed(run: ExecuteSql, batches: Sequence[Batch]) -> bool:
     lasts = [batch.rows[-1] for batch in batches if batch.rows]
-    return bool(lasts) and all(
-        sql.hash_at(run, row.thread, row.offset) == row.hash for row in lasts
-    )
+    return bool(lasts) and all(sql.has_event(run, row) for row in lasts)
 
 
 def _let_go(server: Server, locks: AdvisoryLocks) -> None:
