@@ -31,10 +31,12 @@ class BaseChannel(ABC, Generic[Value, Update, Saved]):
 
     @property
     def ValueType(self) -> Any:
+        """The type of the value that readers see."""
         return self.typ
 
     @property
     def UpdateType(self) -> Any:
+        """The type of one write."""
         return self.typ
 
     @abstractmethod
@@ -62,6 +64,7 @@ class BaseChannel(ABC, Generic[Value, Update, Saved]):
         return self.get() if self.is_available() else MISSING
 
     def copy(self) -> Self:
+        """A new channel in the same state."""
         return self.from_checkpoint(self.checkpoint())
 
     def consume(self) -> bool:

@@ -1,1 +1,1 @@
-"""Runnable graphs."""
+"""Runnable graphs to read and copy. They are written against the public API."""

@@ -107,6 +107,7 @@ class CompiledGraph:
 
     @property
     def name(self) -> str:
+        """The name that it was compiled with, under which its runs are logged and traced."""
         return self._program.name
 
     @name.setter
@@ -114,6 +115,7 @@ class CompiledGraph:
         self._program = attrs.evolve(self._program, name=name)
 
     def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:
+        """The graph's name, or `name` if given, with `suffix` added. LangChain asks for this."""
         return (name or self.name) + (suffix or "")
 
     def with_config(self, config: Config | None = None, **more: Any) -> Self:
@@ -233,6 +235,7 @@ class CompiledGraph:
     async def ainvoke(
         self, input: Any, config: Config | None = None, **arguments: Unpack[CallArguments]
     ) -> Any:
+        """`invoke` for async code: run until the graph is done or pauses, and return its output."""
         if arguments.get("stream_mode") not in (None, "values"):
             return [chunk async for chunk in self.astream(input, config, **arguments)]
         return await adrive(self._invoke(input, config, arguments, is_async=True))
@@ -246,6 +249,7 @@ class CompiledGraph:
     def astream(
         self, input: Any, config: Config | None = None, **arguments: Unpack[CallArguments]
     ) -> AsyncGenerator[Any, None]:
+        """Like `ainvoke`, but yields as it goes. Closing the stream cancels the run."""
         return aiterate(self._stream(input, config, arguments, is_async=True))
 
     def batch(
@@ -276,6 +280,7 @@ class CompiledGraph:
         return_exceptions: bool = False,
         **arguments: Unpack[CallArguments],
     ) -> list[Any]:
+        """`ainvoke` for each input, side by side, with one config or one each."""
         import asyncio
 
         configs, width = calls.spread(inputs, config)
@@ -311,6 +316,7 @@ class CompiledGraph:
         return history.state(options.ns, options.checkpoint_id, subgraphs=subgraphs)
 
     async def aget_state(self, config: Config, *, subgraphs: bool = False) -> StateSnapshot:
+        """`get_state` for async code: the newest checkpoint, or the one that the config names."""
         import asyncio
 
         return await asyncio.to_thread(self.get_state, config, subgraphs=subgraphs)
@@ -338,6 +344,7 @@ class CompiledGraph:
         before: Config | None = None,
         limit: int | None = None,
     ) -> AsyncGenerator[StateSnapshot, None]:
+        """`get_state_history` for async code: the checkpoints of every branch, newest first."""
         import asyncio
 
         snapshots = self.get_state_history(config, filter=filter, before=before, limit=limit)
@@ -371,6 +378,7 @@ class CompiledGraph:
     async def aupdate_state(
         self, config: Config, values: Any, as_node: str | None = None, task_id: str | None = None
     ) -> dict[str, Any]:
+        """`update_state` for async code: write `values`, and return the new checkpoint's config."""
         return await self.abulk_update_state(config, [[StateUpdate(values, as_node, task_id)]])
 
     def bulk_update_state(
@@ -382,6 +390,7 @@ class CompiledGraph:
     async def abulk_update_state(
         self, config: Config, supersteps: Sequence[Sequence[StateUpdate]]
     ) -> dict[str, Any]:
+        """`bulk_update_state` for async code: supersteps of edits, all committed or none."""
         return await adrive(self._edit(config, supersteps, is_async=True))
 
     # Replay and recovery
@@ -399,6 +408,7 @@ class CompiledGraph:
     async def areplay(
         self, recording: Recording, thread: object = None, **options: Unpack[ReplayArguments]
     ) -> ReplayReport:
+        """`replay` for async code: check today's code against a recorded thread."""
         return await adrive(self._replay(recording, thread, options, is_async=True))
 
     def _replay(
@@ -458,6 +468,7 @@ class CompiledGraph:
     async def aget_graph(
         self, config: Config | None = None, *, xray: int | bool = False
     ) -> Drawing:
+        """`get_graph` for async code: the graph's shape."""
         return self.get_graph(config, xray=xray)
 
     @property
@@ -471,11 +482,13 @@ class CompiledGraph:
             raise missing_attribute(self, name)
 
     def clear_cache(self, nodes: Collection[str] | None = None) -> None:
+        """Forget the cached results of these nodes, or by default of all."""
         if self.cache is None:
             raise ValueError("The graph has no cache. Compile it with cache=InMemoryCache().")
         self.cache.clear(nodes)
 
     async def aclear_cache(self, nodes: Collection[str] | None = None) -> None:
+        """`clear_cache` for async code: forget the cached results of these nodes, or of all."""
         self.clear_cache(nodes)
 
 

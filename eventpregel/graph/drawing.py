@@ -51,6 +51,7 @@ class Drawing:
         return "\n".join(lines) + "\n"
 
     def to_json(self) -> dict[str, Any]:
+        """The names of the nodes, and each edge as a dict."""
         return {"nodes": list(self.nodes), "edges": [edge._asdict() for edge in self.edges]}
 
     def __getattr__(self, name: str) -> Any:

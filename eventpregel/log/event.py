@@ -32,6 +32,7 @@ class Event:
 
     @property
     def fields(self) -> dict[str, Any]:
+        """The fields of this kind of event by name, as fresh copies."""
         return {name: getattr(self, name) for name in self._trees}
 
     @property

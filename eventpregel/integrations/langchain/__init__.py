@@ -1,4 +1,9 @@
-"""LangChain's callbacks, chat models and tools."""
+"""Makes LangChain's callbacks, chat models and tools work inside a run.
+
+`bridge` carries configs and callbacks across, `models` makes each call of a chat model an effect,
+and `tools` holds `ToolNode`. Only `models` changes LangChain itself: it wraps the methods of chat
+model classes, which behave as before outside a logged task.
+"""
 
 from importlib.util import find_spec
 

@@ -133,10 +133,12 @@ class ToolNode(Runnable[Any, Any]):
         self._records = ToolRecords(self.tools_by_name, read_only, messages_key)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        """Run the tool calls in a state or a list of messages, and return their answers."""
         refuse("ToolNode.invoke", kwargs)
         return drive(self._run(input, ensure_config(config), is_async=False))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        """`invoke` for async code: run the tool calls, and return their answers."""
         refuse("ToolNode.ainvoke", kwargs)
         return await adrive(self._run(input, ensure_config(config), is_async=True))
 

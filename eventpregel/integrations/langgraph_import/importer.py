@@ -31,6 +31,8 @@ _DAMAGE: Final = (sqlite3.DatabaseError, AttributeError, LookupError, TypeError,
 
 @attrs.frozen
 class ImportReport:
+    """What `import_langgraph` brought over, and what it left behind. Print it for a summary."""
+
     threads: list[str] = attrs.Factory(list)
     """The source's threads that the log now has, from this import or an earlier one."""
     skipped: list[tuple[str | None, str]] = attrs.Factory(list)

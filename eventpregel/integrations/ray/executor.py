@@ -48,6 +48,7 @@ class RayExecutor:
         return f"RayExecutor(num_cpus={self._num_cpus}, max_restarts={self._max_restarts})"
 
     def check(self, node: Node) -> None:
+        """Raise if Ray could not run this node. `compile` calls this."""
         if (options := self._options(node)) is not None:
             try:
                 WORK.options(**options)
@@ -81,6 +82,7 @@ class RayExecutor:
         return {"num_cpus": self._num_cpus, **given}
 
     def call(self, attempt: Attempt, action: NodeCallable) -> Flow[Any]:
+        """Run one attempt, on Ray unless its node stays on the driver. The runtime calls this."""
         node, run = attempt.node, attempt.run
         if (options := self._options(node)) is None:
             return (yield call_of(attempt, action, attempt.input(), node.timeout))

@@ -134,20 +134,25 @@ class BaseStore(ABC):
         return _page(sorted(found), limit, offset)
 
     async def aget(self, namespace: Sequence[str], key: str, **options: Any) -> Item | None:
+        """`get` for async code: the item, or None."""
         return await self._call(self.get, namespace, key, **options)
 
     async def aput(
         self, namespace: Sequence[str], key: str, value: Mapping[str, Any] | None, **options: Any
     ) -> None:
+        """`put` for async code: store a copy of `value` under this key. None deletes."""
         await self._call(self.put, namespace, key, value, **options)
 
     async def adelete(self, namespace: Sequence[str], key: str) -> None:
+        """`delete` for async code: remove the item, if there is one."""
         await self._call(self.delete, namespace, key)
 
     async def asearch(self, namespace_prefix: Sequence[str], /, **options: Any) -> list[Item]:
+        """`search` for async code: the matching items at or below a namespace."""
         return await self._call(self.search, namespace_prefix, **options)
 
     async def alist_namespaces(self, **options: Any) -> list[Namespace]:
+        """`list_namespaces` for async code: the namespaces in use, sorted."""
         return await self._call(self.list_namespaces, **options)
 
     def _refuse(self, given: Mapping[str, Any]) -> None:
