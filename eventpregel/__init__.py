@@ -85,6 +85,7 @@ if TYPE_CHECKING:
     from eventpregel.integrations.langchain.tools import ToolNode as ToolNode
     from eventpregel.integrations.langchain.tools import ToolRuntime as ToolRuntime
     from eventpregel.integrations.langchain.tools import tools_condition as tools_condition
+    from eventpregel.integrations.langgraph.adoption import adopt as adopt
     from eventpregel.integrations.langgraph_import import ImportReport, import_langgraph
     from eventpregel.integrations.ray import RayExecutor as RayExecutor
     from eventpregel.log.admin.verify import Verification
@@ -111,6 +112,7 @@ _LAZY = {
     "ToolNode": "integrations.langchain.tools",
     "ToolRuntime": "integrations.langchain.tools",
     "tools_condition": "integrations.langchain.tools",
+    "adopt": "integrations.langgraph.adoption",
     "record_model": "integrations.langchain.models",
     "record_client": "integrations.http",
     "import_langgraph": "integrations.langgraph_import",

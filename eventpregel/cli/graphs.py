@@ -15,6 +15,7 @@ from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
+from eventpregel.runtime.bridge import adopted, is_langgraph
 
 
 def load_graph(reference: str) -> CompiledGraph:
@@ -29,6 +30,7 @@ def load_graph(reference: str) -> CompiledGraph:
             found = _attribute(_module(where), where, name)
             if callable(found) and not isinstance(found, CompiledGraph | type):
                 found = _call_factory(found, reference)
+            found = adopted(found)
             if isinstance(found, StateGraph):
                 found = found.compile()
         except Failure:
@@ -38,7 +40,7 @@ def load_graph(reference: str) -> CompiledGraph:
     if not isinstance(found, CompiledGraph):
         raise Failure(
             f"{reference} gives a {type(found).__module__}.{type(found).__name__}. Name an"
-            " eventpregel StateGraph, a compiled graph, or a function that returns one."
+            " eventpregel or LangGraph graph, compiled or not, or a function that returns one."
         )
     return found
 
@@ -94,7 +96,9 @@ def _module_at(given: Path) -> ModuleType:
 
 def _attribute(module: ModuleType, where: str, name: str) -> Any:
     graphs = [
-        k for k, value in vars(module).items() if isinstance(value, StateGraph | CompiledGraph)
+        key
+        for key, value in vars(module).items()
+        if isinstance(value, StateGraph | CompiledGraph) or is_langgraph(value)
     ]
     if not name:
         options = " or ".join(f"{where}:{key}" for key in graphs or ["NAME"])

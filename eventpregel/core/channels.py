@@ -153,6 +153,14 @@ _CONCRETE: dict[Any, type] = {
 }
 
 
+def concrete_type(typ: Any) -> Any:
+    """The class whose empty instance an annotation such as `Sequence[int]` starts from."""
+    while get_origin(typ) in (Annotated, Required, NotRequired):
+        typ = get_args(typ)[0]
+    typ = get_origin(typ) or typ
+    return _CONCRETE.get(typ, typ)
+
+
 class BinaryOperatorAggregate(_Cell[Value]):
     """Folds each write into the value with `operator(old, new)`, starting from `typ()`."""
 
@@ -161,12 +169,8 @@ class BinaryOperatorAggregate(_Cell[Value]):
         self.operator = operator
 
     def _empty(self) -> Any:
-        typ = self.typ
-        while get_origin(typ) in (Annotated, Required, NotRequired):
-            typ = get_args(typ)[0]
-        typ = get_origin(typ) or typ
         try:
-            return _CONCRETE.get(typ, typ)()
+            return concrete_type(self.typ)()
         except Exception:  # A type with no empty value starts from its first write.
             return MISSING
 

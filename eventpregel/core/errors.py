@@ -56,9 +56,10 @@ class NodeTimeoutError(EventPregelError):
     """An attempt of an async node ran too long, or went too long without progress."""
 
     def __init__(self, node: str, elapsed: float, kind: Literal["run", "idle"]) -> None:
-        super().__init__(
+        Exception.__init__(  # LangGraph's class may be among the bases, and takes other arguments.
+            self,
             f"Node {node!r} hit its {kind} timeout after {elapsed:.3f} s."
-            " Raise its `timeout`, or give it a retry policy."
+            " Raise its `timeout`, or give it a retry policy.",
         )
         self.node, self.elapsed, self.kind = node, elapsed, kind
 

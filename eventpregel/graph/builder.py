@@ -15,6 +15,7 @@ from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.graph.compiler import compile_spec
 from eventpregel.graph.schemas import Channel, Schema, has_keys, read_schema, same_rule
 from eventpregel.graph.spec import BranchSpec, GraphSpec, NodeSpec, Policies
+from eventpregel.runtime import bridge
 from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.hooks import Executor
 from eventpregel.runtime.policies import (
@@ -128,6 +129,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
         name = str.__str__(node)
         if name in self._spec.nodes:
             raise ValueError(f"The graph already has a node {name!r}. Give this one another name.")
+        action = bridge.adopted(action, is_root=False)
         callable_ = actions.to_action(action, name)
         schema = self._adopt(input_schema) if input_schema else self._hinted_schema(action)
         gotos: Mapping[str, str | None]

@@ -136,6 +136,14 @@ def add_messages(left: Any = None, right: Any = None, **unsupported: Any) -> Any
     return _merge(old, new, lambda message: message)
 
 
+def add_messages_leniently(left: Any, right: Any) -> Any:
+    """The same, but removing a message that is not there is no error."""
+    given = right if isinstance(right, list) else [right]
+    known = {REMOVE_ALL_MESSAGES, *(m.id for m in left)}
+    known.update(getattr(m, "id", None) for m in given if not is_removal(m))
+    return add_messages(left, [m for m in given if not is_removal(m) or field(m, "id") in known])
+
+
 def _local_minter() -> Callable[[], str]:
     """For a direct call. One from a node must come out the same in every attempt."""
     if (scope := CURRENT.get()) is None:
@@ -174,10 +182,11 @@ class MessageTrees:
         try:
             if all(_fields(tree).get("id") for tree in (*new, *old[:1], *old[-1:])):
                 return _merge(old, new, _fields)
-        except (AttributeError, KeyError, TypeError):
-            pass  # an Overwrite, or not messages at all: the reducer itself will say
+        except (AttributeError, KeyError, TypeError, ValueError):
+            pass  # an Overwrite, a bad removal, or not messages at all: the reducer itself will say
         return MISSING
 
 
 def is_add_messages(reducer: Any) -> bool:
-    return (reducer.func if isinstance(reducer, partial) else reducer) is add_messages
+    function = reducer.func if isinstance(reducer, partial) else reducer
+    return function is add_messages or function is add_messages_leniently

@@ -14,6 +14,7 @@ from eventpregel.core.commands import Interrupt, Overwrite, Send
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.joins import is_join
 from eventpregel.core.values.trees import TAG, Codec, Tree
+from eventpregel.runtime import bridge
 from eventpregel.runtime.program import InputSpec, Items
 
 ROOT: Final = "__root__"
@@ -116,6 +117,8 @@ def _marks(hint: Any) -> tuple[Any, ...]:
     if get_origin(hint) is not Annotated:
         return ()
     inner, *marks = get_args(hint)
+    if (langgraph := bridge.langgraph("channels")) is not None:
+        marks = [langgraph.as_mark(mark, inner) for mark in marks]
     return (*reversed(marks), *_marks(_bare(inner)))
 
 

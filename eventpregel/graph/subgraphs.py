@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from eventpregel.core.projection import Projection
+from eventpregel.runtime import bridge
 from eventpregel.runtime.program import Node, Program
 
 
@@ -17,14 +18,17 @@ def program_of(thing: Any) -> Program | None:
 
 def graphs_in(node: Node) -> list[Any]:
     """The node itself if it is a graph; else the graphs that its code refers to by name."""
-    found = (thing for thing in _referred_to(node.source) if program_of(thing) is not None)
+    found = [thing for thing in referred_to(node.source) if program_of(thing) is not None]
+    if not node.is_subgraph and (langgraph := bridge.langgraph("graphs")) is not None:
+        found += langgraph.subgraphs_held_by(node.source)
     return list({id(graph): graph for graph in found}.values())
 
 
-def _referred_to(source: Any) -> Iterator[Any]:
+def referred_to(source: Any) -> Iterator[Any]:
+    """The thing itself, and what it holds or names if it is a function."""
     yield source
     if isinstance(source, functools.partial):
-        yield from (*source.args, *source.keywords.values(), *_referred_to(source.func))
+        yield from (*source.args, *source.keywords.values(), *referred_to(source.func))
         return
     if program_of(source) is not None or not callable(source):
         return

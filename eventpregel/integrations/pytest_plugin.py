@@ -12,6 +12,7 @@ from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph, run_blocking
 from eventpregel.log.eventlog import EventLog
 from eventpregel.replay.report import ReplayReport
+from eventpregel.runtime.bridge import adopted
 
 _OPTION = "--eventpregel-record"
 _THREAD = "recording"
@@ -44,7 +45,7 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., ReplayReport]:
         **options: Any,
     ) -> ReplayReport:
         __tracebackhide__ = True
-        app = graph.compile() if isinstance(graph, StateGraph) else graph
+        app = graph.compile() if isinstance(graph, StateGraph) else adopted(graph)
         if not isinstance(app, CompiledGraph):
             raise TypeError(f"replay takes a StateGraph or a compiled graph, not {graph!r}.")
         file = request.path.parent / (path or _default_path(request, len(used)))

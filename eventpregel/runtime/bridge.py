@@ -1,4 +1,4 @@
-"""The way up to LangChain. It is taken only if the program has loaded LangChain itself."""
+"""The way up to LangChain and LangGraph. It is taken only if the program has loaded them itself."""
 
 import sys
 from functools import cache
@@ -9,8 +9,16 @@ from typing import Any, Protocol
 
 from eventpregel.runtime.hooks import Config, Observer
 
-_PACKAGE = "eventpregel.integrations.langchain"
 _CHAT_MODELS = "langchain_core.language_models.chat_models"
+_GRAPHS = "langgraph.graph.state"
+_PATCHED = {
+    _CHAT_MODELS: "langchain.models",
+    "langchain_core.decisions.base": "langchain.decisions",
+    "langgraph.errors": "langgraph.patches",
+    "langgraph.pregel.main": "langgraph.patches",
+    "langgraph.prebuilt.tool_node": "langgraph.patches",
+}
+"""The modules whose calls a task must see, each with the integration that patches it."""
 
 
 class Bridge(Protocol):
@@ -22,23 +30,27 @@ class Bridge(Protocol):
 
 @cache
 def _load(module: str) -> Any:
-    return import_module(f"{_PACKAGE}.{module}")
+    return import_module(f"eventpregel.integrations.{module}")
+
+
+def _patch(module: ModuleType) -> None:
+    _load(_PATCHED[module.__name__]).patch(module)
 
 
 class _ImportWatcher:
-    """Has chat models recorded as soon as LangChain defines them, even if a node imports it."""
+    """Has a module patched as soon as it is loaded, even if it is a node that imports it."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != _CHAT_MODELS:
+        if name not in _PATCHED:
             return None
         others = (each for each in sys.meta_path if not isinstance(each, _ImportWatcher))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec is not None:
-            spec.loader = _ThenRecord(spec.loader)  # type: ignore[assignment]
+            spec.loader = _ThenPatch(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _ThenRecord:
+class _ThenPatch:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -47,30 +59,52 @@ class _ThenRecord:
 
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
-        _load("models")
+        _patch(module)
 
 
 @cache
-def _watch_imports() -> None:
+def _install() -> None:
     sys.meta_path.insert(0, _ImportWatcher())
+    for name in _PATCHED:
+        if name in sys.modules:
+            _patch(import_module(name))  # This waits, if another thread is still loading it.
 
 
 def langchain() -> Bridge | None:
-    """Every run asks for this before it calls a node, and from then on chat models are recorded."""
-    if _CHAT_MODELS in sys.modules:
-        _load("models")
-    else:
-        _watch_imports()
-    return _load("bridge") if "langchain_core.runnables.config" in sys.modules else None
+    """Every run asks for this before it calls a node, and from then on the patches are in place."""
+    _install()
+    return _load("langchain.bridge") if "langchain_core.runnables.config" in sys.modules else None
+
+
+def langgraph(module: str) -> Any:
+    """A module of that integration. None if LangGraph is not loaded, or of another version."""
+    if "langgraph.types" not in sys.modules or _load("langgraph.private").mismatch():
+        return None
+    return _load(f"langgraph.{module}")
+
+
+def is_langgraph(thing: object) -> bool:
+    """Whether it is one of LangGraph's graphs or builders."""
+    modules = (cls.__module__ for cls in type(thing).__mro__)
+    return any(module in (_GRAPHS, "langgraph.pregel.main") for module in modules)
+
+
+def adopted(thing: Any, *, is_root: bool = True) -> Any:
+    """Our form of a LangGraph graph, with no log. Anything else is returned as it is."""
+    if not is_langgraph(thing):
+        return thing
+    _load("langgraph.private").check_version()
+    graphs = _load("langgraph.graphs")
+    return graphs.as_root(thing) if is_root else graphs.as_subgraph(thing)
 
 
 def is_in_model() -> bool:
     """Whether the caller is part of a chat model's call that is being recorded."""
-    return _CHAT_MODELS in sys.modules and _load("replies").IN_MODEL.get()
+    return _CHAT_MODELS in sys.modules and _load("langchain.replies").IN_MODEL.get()
 
 
 def as_runnable(graph: Any) -> Any:
-    return _load("runnable").GraphRunnable(graph)
+    return _load("langchain.runnable").GraphRunnable(graph)
 
 
 def join_callbacks(first: Any, second: Any) -> Any:

@@ -18,7 +18,11 @@ class Unrecorded(BaseException):
     """Unwinds replayed code that has diverged, or has run past the end of its recording."""
 
 
-class GraphBubbleUp(Exception):
+class _Signal(Exception):
+    """Python can add a base, such as LangGraph's, only to a class whose own is not built in."""
+
+
+class GraphBubbleUp(_Signal):
     """Let these pass: a node that catches every `Exception` should raise them again."""
 
 

@@ -87,6 +87,7 @@ class Node:
     handler: NodeCallable | None = None
     metadata: Mapping[str, Any] = attrs.Factory(dict)
     tags: Sequence[str] = ()
+    trace_policy: Any = None  # LangGraph's, which masks what tracers are shown of the node
     source: Any = None  # what the user gave as the node
     is_subgraph: bool = False
 

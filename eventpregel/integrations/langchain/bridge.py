@@ -89,7 +89,7 @@ class _Carrier:
             # These name the graph's own run, and a model would take them for its own.
             config.pop("run_id", None)
             config.pop("run_name", None)
-            config["callbacks"] = None if attempt.node.timeout is None else [Pulse(attempt)]
+            config["callbacks"] = [] if attempt.node.timeout is None else [Pulse(attempt)]
         ambient: Any = _Deferred(attempt)
         self._ambient[attempt] = [var_child_runnable_config.set(ambient)]
         if IN_MODEL.get():  # A model runs this graph, whose own calls are recorded again.
@@ -158,7 +158,8 @@ class _Tracer(_Carrier):
         manager.add_metadata(config["metadata"])
         if manager.handlers and node.action is not None:
             manager.add_tags([f"graph:step:{attempt.step}"], inherit=False)
-            yield from self._start(attempt, manager, attempt.input(), name=node.name)
+            given = self._masked(attempt, "process_inputs", attempt.input())
+            yield from self._start(attempt, manager, given, name=node.name)
             manager = self._spans[attempt].get_child()
         for handler in config.get("callbacks") or ():
             manager.add_handler(handler)
@@ -168,7 +169,16 @@ class _Tracer(_Carrier):
 
     def leave(self, attempt: Attempt, result: Any, error: BaseException | None) -> Request | None:
         super().leave(attempt, result, error)
+        if error is None and attempt in self._spans:
+            result = self._masked(attempt, "process_outputs", result)
         return self._end(attempt, result, error)
+
+    def _masked(self, attempt: Attempt, rule: str, value: Any) -> Any:
+        mask = getattr(attempt.node.trace_policy, rule, None)
+        try:
+            return value if mask is None else mask(self._copy(value))
+        except Exception as error:  # It must neither fail the node nor show what it would hide.
+            return {"hidden": f"{rule} raised {type(error).__name__}"}
 
     def close(self, output: Any, error: BaseException | None) -> Request | None:
         return self._end(self._run, self._copy(output), error)

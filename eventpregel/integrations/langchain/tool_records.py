@@ -22,14 +22,15 @@ from eventpregel.runtime.state.scope import Scope
 
 
 class ToolRecords:
-    def __init__(self, tools: Mapping[str, BaseTool], read_only: Any, messages_key: str) -> None:
-        harmless, self._key = _names(read_only, tools), messages_key
+    def __init__(
+        self, tools: Mapping[str, BaseTool], marked: Mapping[str, Kind], messages_key: str
+    ) -> None:
+        self._key = messages_key
         self._effects: dict[str, Effect] = {}
         self._methods: dict[str, Effect | None] = {}  # for the receivers of tools that have one
         for name, tool in tools.items():
-            only_reads = name in harmless or (tool.metadata or {}).get("readOnlyHint") is True
             function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
-            kind: Kind = "read_only" if only_reads else "ordinary"
+            kind = marked.get(name) or _declared_kind(tool.metadata or {})
             self._effects[name] = Effect(name, kind=kind, is_closure=is_closure(function))
             self._methods[name] = describe(function, name) if inspect.ismethod(function) else None
 
@@ -64,16 +65,22 @@ class ToolRecords:
                     yield f"state.{key}", digest(scope.codec.encode(value))[:12]
 
 
-def _names(given: Any, tools: Mapping[str, BaseTool]) -> set[str]:
+def _declared_kind(metadata: Mapping[str, Any]) -> Kind:
+    if metadata.get("at_most_once") is True:
+        return "at_most_once"
+    return "read_only" if metadata.get("readOnlyHint") is True else "ordinary"
+
+
+def read_only_tools(given: Any, tools: Mapping[str, BaseTool]) -> dict[str, Kind]:
     if isinstance(given, bool):
-        return set(tools) if given else set()
+        return dict.fromkeys(tools if given else (), "read_only")
     names = {
         each if isinstance(each, str) else getattr(each, "name", None) or each.__name__
         for each in ([given] if isinstance(given, str | BaseTool) or callable(given) else given)
     }
     for name in names - tools.keys():
         raise ValueError(f"read_only names no tool {name!r}. {did_you_mean(name, tools)}")
-    return names
+    return dict.fromkeys(names, "read_only")
 
 
 def addressed_to(call: ToolCall, result: Any) -> Any:

@@ -18,6 +18,7 @@ from eventpregel.graph.messages import REMOVE_ALL_MESSAGES
 from eventpregel.integrations.langchain.injection import Injections, ToolRuntime
 from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT, GraphBubbleUp, ParentCommand
 from eventpregel.runtime.drivers.flows import Execute, Flow
+from eventpregel.runtime.foreign import natives
 
 _NEVER_FOR_THE_MODEL: Final = (GraphBubbleUp, *NOT_THE_NODES_FAULT)
 
@@ -96,7 +97,7 @@ class Invocation:
         tool = self._watched()
         invoke: Any = tool.ainvoke if is_async else tool.invoke
         try:
-            result = _recast((yield Execute(lambda: invoke(call, self.config))), Command)
+            result = _recast(natives((yield Execute(lambda: invoke(call, self.config)))), Command)
         except ParentCommand as escaped:  # from a graph that the tool ran
             return escaped.args[0]
         except _NEVER_FOR_THE_MODEL:

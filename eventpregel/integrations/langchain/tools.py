@@ -28,6 +28,7 @@ from eventpregel.integrations.langchain.tool_records import (
     ToolRecords,
     addressed_to,
     as_last_edited,
+    read_only_tools,
 )
 from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
 from eventpregel.runtime.calls.effects import record, recording_scope
@@ -130,7 +131,9 @@ class ToolNode(Runnable[Any, Any]):
             if self.tools_by_name.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"Two tools are named {tool.name!r}. Rename one.")
         self._injections = {name: injections_of(tool) for name, tool in self.tools_by_name.items()}
-        self._records = ToolRecords(self.tools_by_name, read_only, messages_key)
+        self._records = ToolRecords(
+            self.tools_by_name, read_only_tools(read_only, self.tools_by_name), messages_key
+        )
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         """Run the tool calls in a state or a list of messages, and return their answers."""

@@ -23,6 +23,7 @@ from eventpregel.log.plain import counted, printable
 from eventpregel.log.records import thread_name
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.writer import LogWriter
+from eventpregel.runtime.bridge import adopted
 from eventpregel.runtime.program import Program
 
 _NEEDS: Final = ("ormsgpack", "xxhash")
@@ -82,9 +83,11 @@ def import_langgraph(
         )
     if not isinstance(log, EventLog):
         raise TypeError(f"import_langgraph writes to an EventLog(...), not to {log!r}.")
-    program = program_of(graph)
+    program = program_of(adopted(graph))
     if graph is not None and program is None:
-        raise TypeError(f"graph= takes a graph compiled with eventpregel, not {graph!r:.80}.")
+        raise TypeError(
+            f"graph= takes a LangGraph graph or a compiled one of ours, not {graph!r:.80}."
+        )
     report, repository = ImportReport(), repository_of(log)
     deletions = None if force else Deletions(repository.database)
     with open_source(Path(source_path)) as source:

@@ -54,7 +54,11 @@ class Job(NamedTuple):
 
 def portable(config: Config) -> dict[str, Any]:
     """A config without what is tied to this process."""
-    configurable = {k: v for k, v in config["configurable"].items() if k != SCOPE_KEY}
+    configurable = {
+        key: value
+        for key, value in config["configurable"].items()
+        if key != SCOPE_KEY and not key.startswith("__pregel_")  # These belong to this process.
+    }
     return {k: v for k, v in config.items() if k != "callbacks"} | {"configurable": configurable}
 
 

@@ -21,6 +21,7 @@ from eventpregel.runtime.drivers.scheduler import Scheduler, ThreadScheduler
 from eventpregel.runtime.execution.ending import Result, run_to_end
 from eventpregel.runtime.execution.start import open_root
 from eventpregel.runtime.execution.subgraph import call_subgraph
+from eventpregel.runtime.foreign import native
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import Options
 from eventpregel.runtime.state.run import Caller, Phase, Run, Session
@@ -50,6 +51,7 @@ def launch(
     is_async: bool,
 ) -> Flow[Result]:
     """One call of a graph. With a `parent`, it is a subgraph of that task."""
+    given = native(given)
     caller = parent.as_caller() if isinstance(parent, Scope) else parent
     run = Run(program, options, new_scheduler(options, is_async=is_async), caller)
     if listener is not None:

@@ -149,7 +149,7 @@ def _call_action(attempt: Attempt, action: NodeCallable) -> Flow[Any]:
         result = yield call_of(attempt, action, attempt.input(), attempt.node.timeout)
     for following in attempt.node.then:
         result = yield call_of(attempt, following, result)
-    return result
+    return attempt.with_queued(result) if attempt.has_queued else result  # before it is cached
 
 
 def conclude(attempt: Attempt, result: Any) -> Flow[Output]:
@@ -161,7 +161,7 @@ def conclude(attempt: Attempt, result: Any) -> Flow[Output]:
     output = Output(run.program, run.codec, node.name, run.writer.projection.seed, attempt.task.id)
     if run.caller is not None:
         output.parent = run.caller.run.program
-    output.take(node, result)
+    output.take(node, attempt.with_queued(result) if attempt.has_queued else result)
     if output.to_parent and run.caller is None:
         raise InvalidUpdateError(
             f"Node {node.name!r} returned a Command for the parent graph, and there is"

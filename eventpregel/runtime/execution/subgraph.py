@@ -97,7 +97,9 @@ def call_subgraph(run: Run, caller: Caller, given: Any) -> Flow[Result]:
 
 def finished_call(run: Run, child: SubgraphRecord) -> Result:
     ended = Frame(child.ns, child.graph, dict(child.values or EMPTY))
-    return result_of(run, Reader(ended, run.codec, run.untracked.values), EMPTY, child.escape)
+    reader = Reader(ended, run.codec, run.untracked.values)
+    chunks.served(run, reader)
+    return result_of(run, reader, EMPTY, child.escape)
 
 
 def child_input(run: Run, given: Any) -> tuple[Tree, Output]:

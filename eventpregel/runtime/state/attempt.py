@@ -1,10 +1,12 @@
 """The state of one attempt of a task. `execution.node` runs it."""
 
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from eventpregel.core.calls.decision import HANDLER
+from eventpregel.core.commands import Command
 from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Task
 from eventpregel.runtime.drivers.flows import current_task
@@ -18,7 +20,7 @@ from eventpregel.runtime.state.run import Run
 class Attempt:
     """With `failure`, the attempt is that of the node's error handler."""
 
-    was_cached = has_finished = False
+    was_cached = has_finished = has_queued = False
     last_progress = 0.0
     config: dict[str, Any] | None = None  # `injection` makes these two on first use
     runtime: Any = None
@@ -76,6 +78,36 @@ class Attempt:
             self.heartbeat()
         if self.run.caller is not None:
             self.run.caller.progress()
+
+    # Writes that a library sends through the config, where a node would return them
+
+    @cached_property
+    def _queues(self) -> dict[str, list[tuple[str, Any]]]:
+        return {}
+
+    def queue(self, scope: str, writes: Sequence[tuple[str, Any]]) -> None:
+        if writes:
+            self._queues.setdefault(scope, []).extend(writes)
+            self.has_queued = True
+
+    def queued(self, scope: str) -> list[tuple[str, Any]]:
+        """Those that code in `scope` can see: the node's, and its own."""
+        return [w for each in dict.fromkeys((self.path, scope)) for w in self._queues.get(each, ())]
+
+    def take_queued(self, scope: str) -> list[tuple[str, Any]]:
+        return self._queues.pop(scope, [])
+
+    def with_queued(self, result: Any) -> Any:
+        """The node's result, after the writes that it has queued."""
+        writes = self.take_queued(self.path)
+        if self._queues:
+            raise TypeError(
+                f"An effect of node {self.node.name!r} writes the state through its config, which"
+                " it would not do when it is served from the log. Write outside the effect."
+            )
+        if not writes:
+            return result
+        return [Command(update=writes), *(result if type(result) is list else [result])]
 
     def input(self) -> Any:
         """A fresh copy of what the node is given."""

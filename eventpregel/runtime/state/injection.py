@@ -9,6 +9,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from eventpregel.core.projection import Task
+from eventpregel.runtime import bridge
 from eventpregel.runtime.program import NodeCallable
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.scope import SCOPE_KEY, Scope, require_scope
@@ -82,6 +83,8 @@ def node_config(attempt: Attempt) -> dict[str, Any]:
     }
     if node.tags:
         config["tags"] = [*config.get("tags", ()), *node.tags]
+    if (langgraph := bridge.langgraph("task_config")) is not None:
+        langgraph.complete(config, attempt)
     attempt.config = config
     return config
 

@@ -13,9 +13,10 @@ from eventpregel.core.errors import (
 from eventpregel.core.events import Route, Write
 from eventpregel.core.ids import minter
 from eventpregel.core.values.trees import Codec, Tree
+from eventpregel.runtime.foreign import native, natives
 from eventpregel.runtime.program import Items, Node, Program
 
-_MAY_OVERWRITE = frozenset({dict, Overwrite})
+_NEVER_OVERWRITE = frozenset({str, int, float, bool, list, type(None)})
 
 
 def encode(codec: Codec, value: Any, key: str, node: str | None) -> Tree:
@@ -54,7 +55,7 @@ class Output:
         elif type(result) is dict:
             items = self.program.updates(result) if self.program.shown.bare else result.items()
             self.write(items, None, node is not None and node.is_subgraph)
-        elif isinstance(result, Send):
+        elif isinstance(result := natives(result), Send):
             self.go("command", result)
         elif isinstance(result, list | tuple) and any(isinstance(r, Command) for r in result):
             self._take_all(result)
@@ -97,8 +98,8 @@ class Output:
             if key in self._untracked_keys():
                 self.untracked.append((key, value))
             else:
-                self.writes.append((key, encode(self.codec, value, key, self.author)))
-        for target in _as_list(command.goto):
+                self.writes.append((key, encode(self.codec, native(value), key, self.author)))
+        for target in _as_list(natives(command.goto)):
             self._route("command", target)
 
     def _untracked_keys(self) -> frozenset[str]:
@@ -118,12 +119,12 @@ class Output:
             elif key in topology.untracked:
                 self.untracked.append((key, value))
             else:
-                if type(value) in _MAY_OVERWRITE or key in topology.tree_reducers:
+                if type(value) not in _NEVER_OVERWRITE or key in topology.tree_reducers:
                     value = self._prepare(key, value)
                 self.writes.append((key, encode(self.codec, value, key, self.author)))
 
     def _prepare(self, key: str, value: Any) -> Any:
-        topology = self.program.topology
+        topology, value = self.program.topology, native(value)
         if type(value) is dict and len(value) == 1 and "__overwrite__" in value:
             value = Overwrite(value["__overwrite__"])
         elif type(value) is dict and len(value) == 2 and _is_overwrite(value):
@@ -144,7 +145,7 @@ class Output:
 
     def go(self, via: str, choice: Any, targets: Mapping[Any, str] | None = None) -> None:
         """Add the routes of a `goto`, or of a router's choice."""
-        for target in (choice,) if type(choice) is str else _as_list(choice):
+        for target in (choice,) if type(choice) is str else _as_list(natives(choice)):
             if targets is not None and not isinstance(target, Send):
                 if target not in targets:
                     raise KeyError(

@@ -17,7 +17,7 @@ from eventpregel.runtime.drivers.flows import Commit, Deliver, Flow
 from eventpregel.runtime.program import InputSpec
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.injection import trigger_names
-from eventpregel.runtime.state.inputs import shape
+from eventpregel.runtime.state.inputs import Reader, shape
 from eventpregel.runtime.state.run import Run
 from eventpregel.runtime.state.streams import INTERRUPT, Listener
 from eventpregel.runtime.views.messages import stream_written
@@ -89,9 +89,10 @@ def _values(
     listener: Listener,
     changed: Mapping[str, Tree] = EMPTY,
     interrupts: Sequence[Interrupt] = (),
+    reader: Reader | None = None,
 ) -> None:
     reads = _reads(run, listener)
-    state = run.reader.read(reads, changed)
+    state = (reader or run.reader).read(reads, changed)
     if state or interrupts:
         data = shape(reads, state)
         if listener.version == "v2" and reads.build is not None:
@@ -123,6 +124,12 @@ def resumed(run: Run) -> None:
         barrier(run, None)
         for task in run.frame.finished():
             _update(run, task, cached=True)
+
+
+def served(run: Run, reader: Reader) -> None:
+    """A subgraph that had finished is not run again. A node that streams it sees its last state."""
+    if (listener := run.streams.own) is not None and "values" in listener.modes:
+        _values(run, listener, reader=reader)
 
 
 def tasks_started(run: Run, tasks: Sequence[Task]) -> None:

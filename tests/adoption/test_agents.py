@@ -1,0 +1,85 @@
+"""Every agent gives what LangGraph gives, and then resumes, replays and forks."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import eventpregel
+from eventpregel import EventLog
+from tests.adoption.agents import AGENTS, World
+from tests.adoption.support import invoke, on, plain, replay
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::eventpregel.GraphWarning"),
+    pytest.mark.filterwarnings("ignore:.*(create_react_agent|in beta)"),
+]
+
+
+def on_langgraph(name, folder, is_async=False):
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    world = World(folder)
+    graph, inputs = AGENTS[name](world)
+    graph.checkpointer = InMemorySaver()
+    results = [plain(invoke(graph, given, is_async=is_async)) for given in inputs]
+    return results, plain(graph.get_state(on("t")).values), Counter(world.calls)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agent_runs_as_on_langgraph_and_replays_and_forks(name, log, is_async, tmp_path):
+    results, state, calls = on_langgraph(name, tmp_path, is_async)
+    world = World(tmp_path)
+    graph, inputs = AGENTS[name](world)
+    app = eventpregel.adopt(graph, log)
+    assert [plain(invoke(app, given, is_async=is_async)) for given in inputs] == results
+    assert plain(app.get_state(on("t")).values) == state
+    assert Counter(world.calls) <= calls
+    assert log.verify().ok
+
+    made = list(world.calls)
+    report = replay(app, log, is_async=is_async)
+    assert report.ok, str(report)
+
+    first_step = next(event for event in log.events("t") if event.kind == "step_planned")
+    fork = log.fork("t", first_step.offset, into="fork")
+    again = [invoke(app, given, fork, is_async=is_async) for given in [None, *inputs[1:]]]
+    assert plain(again[-1]) == results[-1]
+    assert [call for call in world.calls[len(made) :] if " " in call] == []  # no tool
+
+
+def finish(folder):
+    """What the second process does."""
+    finished = {}
+    with EventLog(folder / "log.db", fsync=False) as log:
+        for name, build in AGENTS.items():
+            world = World(folder)
+            world.calls += json.loads((folder / f"{name}.json").read_text())
+            graph, inputs = build(world)
+            app = eventpregel.adopt(graph, log)
+            results = [plain(invoke(app, given, name)) for given in inputs[1:]]
+            finished[name] = results, world.calls
+    (folder / "finished.json").write_text(json.dumps(finished))
+
+
+def test_every_agent_resumes_in_a_new_process(tmp_path):
+    with EventLog(tmp_path / "log.db", fsync=False) as log:
+        for name, build in AGENTS.items():
+            world = World(tmp_path)
+            graph, inputs = build(world)
+            app = eventpregel.adopt(graph, log)
+            invoke(app, inputs[0], name)
+            assert app.get_state(on(name)).next, name
+            (tmp_path / f"{name}.json").write_text(json.dumps(world.calls))
+    subprocess.run([sys.executable, "-m", __name__, tmp_path], check=True, timeout=150)
+    for name, (results, calls) in json.loads((tmp_path / "finished.json").read_text()).items():
+        expected, _, its_calls = on_langgraph(name, tmp_path)
+        assert results == expected[1:], name
+        assert Counter(calls) <= its_calls, name
+
+
+if __name__ == "__main__":
+    finish(Path(sys.argv[1]))
