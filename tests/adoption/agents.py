@@ -59,7 +59,9 @@ class Classifier(BaseDecisionModel):
         answers = {
             name: NoulAnswer(type="noul", noul=0.1)
             if isinstance(question, Noul)
-            else ChoiceAnswer(type="choice", choice="cheap", probabilities={"cheap": 1.0}, confidence=1.0)
+            else ChoiceAnswer(
+                type="choice", choice="cheap", probabilities={"cheap": 1.0}, confidence=1.0
+            )
             for name, question in questions.items()
         }
         return ClassifierResponse(model=self.model, answers=answers)
@@ -310,6 +312,7 @@ def asking_tool(world):
         world.calls.append("confirm")
         return f"{answers}"
 
+    confirm.metadata = {"readOnlyHint": True}  # Else a fork asks before it may ask.
     return confirm, [ASK, Command(resume="yes"), Command(resume="It broke.")]
 
 

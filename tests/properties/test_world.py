@@ -75,7 +75,7 @@ def programs(draw, verbs=("pay", "wire", "look")):
         return draw(leaves[kind])
 
     nodes = tuple(body(draw(st.integers(1, 2)), 2, 4) for _ in range(draw(st.integers(1, 2))))
-    return Program(nodes, draw(st.booleans()), draw(st.booleans()), draw(st.booleans()))
+    return Program(nodes, *(draw(st.booleans()) for _ in range(4)))
 
 
 FATES = [None, None, None, "declined", "outage", "late outage", "crash", "late crash"]
@@ -202,7 +202,9 @@ class Office:
             # Until a call has ended, nothing shows that `sent` is a counter and no part of a name.
             is_recounted = self.program.keeps_clients and (self.went_back or self.threads[1:])
             is_unsure = is_recounted and any("crash" in (r.fault or "") for r in earlier)
-            has_cause = has_failed or is_repeat or is_unsure or self.was_edited
+            has_cause = (
+                has_failed or is_repeat or is_unsure or self.was_edited or self.program.drifts
+            )
             assert has_cause, question
             assert verb != "look"
 

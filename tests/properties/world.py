@@ -91,6 +91,7 @@ class Program:
     is_async: bool = False
     retries: bool = False
     keeps_clients: bool = False  # between attempts, with their counters
+    drifts: bool = False  # Its clients hold something whose attributes change as it runs.
 
 
 def steps_of(body):
@@ -223,19 +224,19 @@ class Client:
 
 class Account(Client):
     def __init__(self, world, owner):
-        self.world, self.owner, self.sent = world, owner, 0
+        self.serve, self.owner, self.sent = world.serve, owner, 0
 
     def send(self, verb, amount):
         self.sent += 1
-        return self.world.serve(verb, self.owner, amount)
+        return self.serve(verb, self.owner, amount)
 
 
 class Tenant(Client):
     def __init__(self, world, api_key):
-        self.world, self.api_key = world, api_key
+        self.serve, self.api_key = world.serve, api_key
 
     def send(self, verb, amount):
-        return self.world.serve(verb, self.api_key, amount)
+        return self.serve(verb, self.api_key, amount)
 
 
 # Running a program
@@ -371,6 +372,7 @@ class Interpreter:
     async def _call(self, verb, who, amount):
         kind = Account if who in ACCOUNTS else Tenant
         client = self.world.clients.setdefault(who, kind(self.world, who))
+        client.world = self.world if self.program.drifts else None
         if self.is_async:
             return await getattr(client, f"a{verb}")(amount)
         return getattr(client, verb)(amount)

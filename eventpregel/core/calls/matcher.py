@@ -75,12 +75,21 @@ def _may_have_acted(record: EffectRecord, call: Call, is_spoiled: bool) -> bool:
 
 
 class CallMatcher:
-    """The claims of one attempt. `outer` is the matcher of the task that called its subgraph."""
+    """The claims of one attempt.
+
+    `outer` is the matcher of the task that called its subgraph, and `called_in` the scope there.
+    """
 
     def __init__(
-        self, projection: Projection, task: Task, redigest: Redigest, outer: Self | None = None
+        self,
+        projection: Projection,
+        task: Task,
+        redigest: Redigest,
+        outer: Self | None = None,
+        called_in: str = "",
     ) -> None:
-        self.projection, self.task, self.outer, self._redigest = projection, task, outer, redigest
+        self.projection, self.task, self._redigest = projection, task, redigest
+        self.outer, self._called_in = outer, called_in
         self.served: set[str] = set()
         self.spoiled: set[str] = set()  # by a retry inside this attempt
         self._claimed: dict[str, set[str]] = {}  # by scope
@@ -90,7 +99,7 @@ class CallMatcher:
         self._occurrences: dict[str, int] = {}
         self._failed: dict[tuple[str, str, str], list[str]] = {}  # and not yet tried again
         # The rivals over which this attempt has paused, each with the scope of the new call.
-        self._doubted: set[tuple[str, str | None]] = set()
+        self._doubted: set[tuple[str, str]] = set()
         self._put_off: set[str] = set()  # their calls came, but a pause kept them from going on
         # Records, each with its `_distance` from a call:
         self._guessed: dict[tuple[str, str, str], dict[str, int]] = {}  # the one that claimed it
@@ -344,8 +353,7 @@ class CallMatcher:
 
         They are the task's own, or lie in a subgraph call that it or one of its callers has left.
         """
-        matcher: Self | None = self
-        while matcher is not None:
+        for matcher, scope in self._outwards(call):
             key, edits = (call.name, is_recent), self.projection.edits
             for other in matcher._with_args(call) if is_recent is None else matcher._unclaimed(key):
                 # An at-most-once call with the very arguments is a rival in any scope.
@@ -353,7 +361,6 @@ class CallMatcher:
                 is_near = other in matcher.task.children or (
                     matcher is self and (is_wary or self._is_near(other, call))
                 )
-                scope = call.scope if matcher is self else None
                 is_open = is_near and (
                     not matcher._is_accounted_for(other, scope)
                     or (matcher is self and is_recent is None and self._may_be_own(other, call))
@@ -363,19 +370,24 @@ class CallMatcher:
                     is_wanted = record.name == call.name and is_of_its_time
                     if is_wanted and _may_have_acted(record, call, other in self.spoiled):
                         yield matcher, other, record
-            matcher = matcher.outer
+
+    def _outwards(self, call: Call) -> Iterator[tuple[Self, str]]:
+        """This matcher and those around it, each with the scope in which the call lies there."""
+        matcher, scope = self, call.scope
+        yield matcher, scope
+        while matcher.outer is not None:
+            matcher, scope = matcher.outer, matcher._called_in
+            yield matcher, scope
 
     def _is_open(self, call: str) -> bool:
         """Whether nothing in this attempt accounts for a record yet."""
         record = self.task.effects.get(call) or self.task.children[call]
         return call not in self._spoken_for and not self.is_current(call, record.scope)
 
-    def _is_accounted_for(self, other: str, scope: str | None) -> bool:
+    def _is_accounted_for(self, other: str, scope: str) -> bool:
         """As seen from `scope`. A call that was put off accounts for its records to other code."""
         if not self._is_open(other):
             return True
-        if scope is None:
-            return False
         record = self.task.effects.get(other) or self.task.children[other]
         beside = {call for call in self._put_off if not is_inside(self.task, scope, [call])}
         return other in beside or is_inside(self.task, record.scope, beside)
@@ -401,8 +413,9 @@ class CallMatcher:
 
     def doubt(self, call: Call) -> None:
         """The call has paused the attempt over its rivals."""
+        scopes = dict(self._outwards(call))
         for matcher, other, _ in self._rivals(call):
-            scope = call.scope if matcher is self else None
+            scope = scopes[matcher]
             if not matcher._is_accounted_for(other, scope):  # Else no attempt would know better.
                 matcher._doubted.add((other, scope))
 

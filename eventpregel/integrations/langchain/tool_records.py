@@ -41,7 +41,7 @@ class ToolRecords:
             scope,
             (),
             injections.shown(call["args"]),
-            traits=found.traits | dict(self._traits(scope, injections, state)),
+            traits=found.traits | dict(self._traits(scope, effect, injections, state)),
             hints=found.hints | {TOOL_CALL: mark(call["id"])},
             credentials=found.credentials,
             receiver=found.shown,
@@ -52,15 +52,22 @@ class ToolRecords:
         method = self._methods[name]
         return method.watch(()) if method else tuple
 
-    def _traits(self, scope: Scope, given: Injections, state: Any) -> Iterator[tuple[str, str]]:
-        """The injected state, less the conversation and whatever the log does not hold."""
+    def _traits(
+        self, scope: Scope, effect: Effect, given: Injections, state: Any
+    ) -> Iterator[tuple[str, str]]:
+        """The injected state, less whatever the log does not hold.
+
+        The conversation counts only for a read-only tool, such as a handoff that passes it on: to
+        call that again is harmless, and to serve it another branch's conversation is not.
+        """
         if not given.state_keys:
             return
         run = scope.attempt.run
         values = state if isinstance(state, Mapping) else getattr(state, "__dict__", {})
         for key, value in values.items():
             is_logged = key in run.frame.values or scope.attempt.task.sent
-            if key != self._key and is_logged and not given.state_keys.isdisjoint((key, None)):
+            counts = is_logged and (key != self._key or effect.kind == "read_only")
+            if counts and not given.state_keys.isdisjoint((key, None)):
                 with suppress(UnstorableValueError):
                     yield f"state.{key}", digest(scope.codec.encode(value))[:12]
 

@@ -1,6 +1,5 @@
 """The results that one ancestor got after the cut, for an experiment to be served."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from eventpregel.core.calls.identity import (
     is_same,
 )
 from eventpregel.core.calls.matcher import enclosing, is_inside
-from eventpregel.core.events import EffectFinished, TaskFailed
+from eventpregel.core.events import Branched, EffectFinished, TaskFailed
 from eventpregel.core.projection import EffectRecord, Projection, Task
 from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import digest
@@ -40,19 +39,22 @@ def results_in(events: Events) -> list[Result]:
     """Every outcome, in order. One that a failed attempt threw away does not stand.
 
     But under a failure that a handler or a subgraph's caller went on from, all do: a branch must
-    spend its attempts on the same errors to come the same way.
+    spend its attempts on the same errors to come the same way. Nor does one stand that a rewind
+    among these events has reused: it is a copy of one that is found elsewhere.
     """
     found: list[tuple[Result, list[_Place]]] = []
     latest: dict[_Place, Result] = {}
     accepted: set[_Place] = set()
+    has_rewound = False
     for _, body, after in events:
+        has_rewound |= type(body) is Branched
         if type(body) is EffectFinished and body.outcome in ("returned", "raised"):
             task = after.frames[body.ns].tasks[body.task]
             record, answers = task.effects[body.call], _answers(task, body.call)
             path = task.id, *reversed([*calls_around(task, body.call)])
-            result = Result(
-                record, _caller(task, record.scope), path, answers, body.origin == "reused"
-            )
+            is_reused = body.origin == "reused"
+            stands = not (is_reused and has_rewound)
+            result = Result(record, _caller(task, record.scope), path, answers, is_reused, stands)
             found.append((result, list(_outwards(after, body.ns, body.task, body.call))))
             latest[after.seed, body.task, body.call] = result
         elif type(body) is TaskFailed:
@@ -65,7 +67,9 @@ def results_in(events: Events) -> list[Result]:
             elif body.then == "raise" and caller:  # until it fails the caller too
                 accepted.add((after.seed, caller[1], caller[2]))
     return [
-        result._replace(stands=latest.get(places[0]) is result or not accepted.isdisjoint(places))
+        result
+        if latest.get(places[0]) is result or not accepted.isdisjoint(places)
+        else result._replace(stands=False)
         for result, places in found
     ]
 
@@ -122,21 +126,13 @@ class Ancestor:
         self._served.add(path)
         self._entered.update(path[:length] for length in range(1, len(path)))
 
-    def take_sources(self, used: list[Result]) -> list[Result]:
-        """Take out the results that later branches were served. Returns those from further back.
-
-        A stretch that several rewinds have left holds such branches itself.
-        """
-        own = [(number, each) for number, each in self._results.items() if each.was_reused]
-        further = [each for number, each in own if not self._take_source(each, number)]
-        return further + [each for each in used if not self._take_source(each, math.inf)]
-
-    def _take_source(self, used: Result, before: float) -> bool:
+    def take_source(self, used: Result) -> bool:
+        """Take out the result that a later branch was served, if it came from here."""
         record = used.record
         distances = {
             number: (other.key != record.key, other.traits != record.traits, caller != used.caller)
             for number, (other, caller, *_) in self._with_args(record.name, record.digest)
-            if number < before and same(other.value, record.value)
+            if same(other.value, record.value)
         }
         if distances:
             self.take(min(distances, key=distances.__getitem__))

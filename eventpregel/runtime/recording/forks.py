@@ -89,7 +89,8 @@ class Fork:
             later = [each for each in results_in(self._noting(self._scan(rest))) if each.stands]
             if self._what_if is None or self._what_if.reuse:
                 self._ancestors.append(ancestor := Ancestor(later))
-                used = ancestor.take_sources(used)
+                used = [result for result in used if not ancestor.take_source(result)]
+                used += (result for result in later if result.was_reused)
         if is_experiment:
             from eventpregel.log.stores.overlay import OverlayStore
 

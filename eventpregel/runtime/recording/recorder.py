@@ -52,7 +52,11 @@ class CallRecorder:
         self._asking: set[str] = set()  # the scopes in which a call waits for a person
         self.activity = Activity(outer.activity if outer else None)
         around = outer.calls if isinstance(outer, CallRecorder) else None
-        self.calls = CallMatcher(self.writer.projection, site.task, self.redigest, around)
+        frame = self.writer.projection.frames.get(site.ns)
+        called_in = frame.caller[3] if frame and frame.caller else ""
+        self.calls = CallMatcher(
+            self.writer.projection, site.task, self.redigest, around, called_in
+        )
         self.questions = InterruptMatcher(site, self.digest_today)
         self.subgraphs = SubgraphMatcher(site, self.calls, self.digest_today)
         self._confirmations = Confirmations(self.questions)
