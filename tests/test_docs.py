@@ -23,7 +23,16 @@ import eventpregel
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-OPTIONAL = {"anthropic", "httpx", "langchain_core", "langgraph", "openai", "psycopg", "ray"}
+OPTIONAL = {
+    "anthropic",
+    "httpx",
+    "langchain",
+    "langchain_core",
+    "langgraph",
+    "openai",
+    "psycopg",
+    "ray",
+}
 
 MARKS = r"|not run|new process|output|save as [\w.]+"
 FENCE = re.compile(
