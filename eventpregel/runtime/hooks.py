@@ -3,7 +3,7 @@
 Its type is left open here, because the options and the run that hold a hook lie below that class.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 from eventpregel.runtime.drivers.flows import Flow, Request
@@ -36,5 +36,8 @@ class Observer(Protocol):
         """An attempt is about to call user code, in the context in which it will."""
 
     def leave(self, attempt: Any, result: Any, error: BaseException | None) -> Request | None: ...
+
+    def around(self, name: str, given: Callable[[], Any], body: Request, is_async: bool) -> Request:
+        """The request to make in place of `body`, which calls a `@task`."""
 
     def close(self, output: Any, error: BaseException | None) -> Request | None: ...

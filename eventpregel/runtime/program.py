@@ -136,6 +136,7 @@ class Program:
     schemas: Sequence[Any] = ()
     check: Check | None = None
     strict: bool = False
+    is_entrypoint: bool = False
 
     @name.validator
     def _check_name(self, _: object, name: object) -> None:

@@ -24,7 +24,7 @@ from eventpregel import (
     UntrackedValue,
     interrupt,
 )
-from tests.engine.support import graph
+from tests.engine.support import THREAD, graph
 
 
 def state_with(channel):
@@ -167,7 +167,8 @@ def test_a_pregel_pauses_and_keeps_its_aggregate_between_turns(run, log):
     nodes = {"add": NodeBuilder().subscribe_only("in").write_to("out")}
     channels = {"out": BinaryOperatorAggregate(int, add)}
     app = pregel(nodes, channels, checkpointer=log, interrupt_before_nodes=["add"])
-    assert [run.invoke(app, given) for given in (3, None, 4, None)][1:] == [3, 3, 7]
+    assert [run.invoke(app, given) for given in (3, None, 4, None)] == [None, 3, None, 7]
+    assert app.get_state(THREAD).values["out"] == 7
 
 
 @pytest.mark.parametrize(

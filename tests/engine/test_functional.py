@@ -161,3 +161,15 @@ def test_a_blocking_call_works_under_a_running_event_loop_as_in_a_notebook(any_l
         return main.invoke(2, THREAD)
 
     assert asyncio.run(cell()) == expected
+
+
+def test_a_tasks_cache_can_be_cleared():
+    cache, calls = InMemoryCache(), []
+    one, other = (task(name=name, cache_policy=CachePolicy())(calls.append) for name in "ab")
+    flow = entrypoint(cache=cache)(lambda _: [one("a").result(), other("b").result()])
+    flow.invoke(0)
+    one.clear_cache(cache)
+    flow.invoke(0)
+    asyncio.run(other.aclear_cache(cache))
+    flow.invoke(0)
+    assert calls == ["a", "b", "a", "b"]

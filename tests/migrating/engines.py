@@ -7,10 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+import eventpregel
+
 pytest.importorskip("langgraph.checkpoint.sqlite")
 pytest.importorskip("ormsgpack")
 
-_MODULES = ("graph", "types", "channels", "func", "errors")
+_MODULES = ("graph", "types", "channels", "func", "errors", "pregel")
 
 LANGGRAPH = SimpleNamespace(
     **{
@@ -28,6 +30,16 @@ def saver(path, **options):
     with closing(sqlite3.connect(path, check_same_thread=False)) as connection:
         connection.execute("PRAGMA synchronous = OFF")
         yield SqliteSaver(connection, **options)
+
+
+def on_both(scenario):
+    """What `scenario(lib, checkpointer)` gives here, having checked that LangGraph agrees."""
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    with eventpregel.EventLog() as log:
+        ours = scenario(eventpregel, log)
+    assert ours == scenario(LANGGRAPH, InMemorySaver())
+    return ours
 
 
 def thread(name="t", **more):

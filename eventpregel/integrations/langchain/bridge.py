@@ -1,6 +1,6 @@
 """Carries a run's config into LangChain, and LangChain's into a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import Token
 from functools import partial
@@ -104,6 +104,9 @@ class _Carrier:
                 token.var.reset(token)
         return None
 
+    def around(self, name: str, given: Callable[[], Any], body: Request, is_async: bool) -> Request:
+        return body
+
     def close(self, output: Any, error: BaseException | None) -> Request | None:
         return None
 
@@ -171,6 +174,7 @@ class _Tracer(_Carrier):
         super().leave(attempt, result, error)
         if error is None and attempt in self._spans:
             result = self._masked(attempt, "process_outputs", result)
+            self._tap(self._spans[attempt], result)
         return self._end(attempt, result, error)
 
     def _masked(self, attempt: Attempt, rule: str, value: Any) -> Any:
@@ -179,6 +183,37 @@ class _Tracer(_Carrier):
             return value if mask is None else mask(self._copy(value))
         except Exception as error:  # It must neither fail the node nor show what it would hide.
             return {"hidden": f"{rule} raised {type(error).__name__}"}
+
+    def _tap(self, span: Any, result: Any) -> None:
+        """Show a result as its run's one chunk, to the handler behind `astream_events`."""
+        for handler in span.handlers:
+            if hasattr(handler, "tap_output_iter") and not isinstance(handler, Tokens):
+                list(handler.tap_output_iter(span.run_id, iter([self._copy(result)])))
+
+    def around(self, name: str, given: Callable[[], Any], body: Request, is_async: bool) -> Request:
+        kind = AsyncCallbackManager if is_async else CallbackManager
+        return Execute(partial(adrive if is_async else drive, self._task(kind, name, given, body)))
+
+    def _task(self, kind: Any, name: str, given: Callable[[], Any], body: Request) -> Flow[Any]:
+        """A `@task` is a run under its caller's, and the parent of whatever it calls."""
+        config: Any = dict(ambient_config() or {})
+        metadata = {**config.get("metadata", {}), "langgraph_node": name}
+        manager = kind.configure(config.get("callbacks"), inheritable_metadata=metadata)
+        span = yield Execute(partial(manager.on_chain_start, None, given(), name=name))
+        config |= {"callbacks": span.get_child(), "metadata": metadata}
+        token = var_child_runnable_config.set(config)
+        try:
+            result = yield body
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            var_child_runnable_config.reset(token)
+            yield Execute(partial(span.on_chain_error, error))
+            raise
+        var_child_runnable_config.reset(token)
+        self._tap(span, result)
+        yield Execute(partial(span.on_chain_end, self._copy(result)))
+        return result
 
     def close(self, output: Any, error: BaseException | None) -> Request | None:
         return self._end(self._run, self._copy(output), error)

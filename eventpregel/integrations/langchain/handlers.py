@@ -9,11 +9,11 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResul
 
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.injection import node_config
-from eventpregel.runtime.views.messages import show
+from eventpregel.runtime.views.messages import TAG_NOSTREAM, show
 
 T = TypeVar("T")
 
-_QUIET: Final = frozenset({"nostream", "langsmith:nostream"})
+_QUIET: Final = frozenset({TAG_NOSTREAM, "langsmith:nostream"})
 
 
 class Tokens(BaseCallbackHandler):

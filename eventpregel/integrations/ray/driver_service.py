@@ -110,6 +110,7 @@ class DriverService:
             show(self._attempt, *chunk, once=False)
         else:
             self._run.emit(mode, lambda _: chunk)
+            self._run.hurry()
 
     async def on_value(self, key: str) -> Tree:
         return self._run.frame.values[key]

@@ -5,14 +5,14 @@ import threading
 from collections.abc import Awaitable, Callable, Collection, Generator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 import attrs
 
 from eventpregel.core.calls.decision import Call
 from eventpregel.core.ids import new_seed
-from eventpregel.core.values.trees import Codec, Tree
-from eventpregel.runtime.calls.cache import cached
+from eventpregel.core.values.trees import Tree
+from eventpregel.runtime.calls.cache import InMemoryCache, cached
 from eventpregel.runtime.calls.descriptions import SELF, Effect, describe
 from eventpregel.runtime.calls.effects import (
     is_async_callable,
@@ -44,6 +44,7 @@ from eventpregel.runtime.policies import (
 from eventpregel.runtime.recording.protocol import Position, RecordedResult, StartedCall
 from eventpregel.runtime.state.retry import with_retries
 from eventpregel.runtime.state.scope import Scope, require_scope
+from eventpregel.runtime.views.chunks import TaskCall
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,6 +56,24 @@ class TaskFuture(Future[R], Generic[R]):
     def __await__(self) -> Generator[Any, None, R]:
         yield from Join(self).wait().__await__()
         return self.result()
+
+
+class TaskFunction(Protocol[P, R]):
+    """What `@task` makes of a function."""
+
+    __name__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[R]: ...
+
+    @overload
+    def __get__(self, instance: None, owner: Any = ..., /) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: Any = ..., /) -> "TaskFunction[..., R]": ...
+
+    def clear_cache(self, cache: InMemoryCache) -> None:
+        """Drop the task's cached results."""
+
+    async def aclear_cache(self, cache: InMemoryCache) -> None: ...
 
 
 @attrs.frozen
@@ -132,9 +151,7 @@ class _Task:
                 tries = opened.tries  # A logged failure has some left, if a crash came before them.
                 return unwrap(scope, call, opened)
             call, tries = opened.call, tries + 1
-            body = self._body(*self.effect.copies(scope.codec, call, args, kwargs), call)
-            tree = yield from perform(scope, opened, body, self.effect.watch(args))
-            run.emit("updates", functools.partial(_update, scope.codec, self.name, tree))
+            tree = yield from self._perform(scope, opened, args, kwargs)
             return unwrap(scope, call, RecordedResult("returned", tree))
 
         def after(error: Exception) -> Flow[float | None]:
@@ -147,7 +164,29 @@ class _Task:
 
         return with_retries(run, once, after)
 
-    def _body(self, args: list[Any], kwargs: dict[str, Any], call: Call) -> Request:
+    def _perform(self, scope: Scope, started: StartedCall, args: Any, kwargs: Any) -> Flow[Tree]:
+        """Make the call, in view of the run's streams and callbacks."""
+        call, observer = started.call, scope.attempt.run.observer
+        shown = TaskCall(scope.attempt, call.id, self.name)
+
+        def copies() -> tuple[tuple[Any, ...], dict[str, Any]]:
+            given, named = self.effect.copies(scope.codec, call, args, kwargs)
+            return tuple(given), named
+
+        body = self._body(*copies(), call)
+        if observer is not None:
+            logged = functools.partial(scope.codec.decode, call.args)
+            body = observer.around(self.name, logged, body, is_async_callable(self.function))
+        shown.started(copies)
+        try:
+            tree = yield from perform(scope, started, body, self.effect.watch(args))
+        except Exception as error:
+            shown.raised(error)
+            raise
+        shown.returned(functools.partial(scope.codec.decode, tree))
+        return tree
+
+    def _body(self, args: Sequence[Any], kwargs: dict[str, Any], call: Call) -> Request:
         body: Callable[[], Any] = functools.partial(self.function, *args, **kwargs)
         if self.timeout is not None:
             from eventpregel.runtime.drivers.aio import within
@@ -168,10 +207,6 @@ class _Task:
 
         driver = adrive if is_async_callable(self.function) else drive
         return Execute(functools.partial(driver, look_up()))
-
-
-def _update(codec: Codec, name: str, result: Tree, _: object) -> dict[str, Any]:
-    return {name: codec.decode(result)}
 
 
 def _just(request: Request) -> Flow[Any]:
@@ -222,9 +257,9 @@ class _Decorator:
         self._name, self._options, self._policies = name, options, policies
 
     @overload
-    def __call__(self, function: Callable[P, Awaitable[R]]) -> Callable[P, TaskFuture[R]]: ...
+    def __call__(self, function: Callable[P, Awaitable[R]]) -> TaskFunction[P, R]: ...
     @overload
-    def __call__(self, function: Callable[P, R]) -> Callable[P, TaskFuture[R]]: ...
+    def __call__(self, function: Callable[P, R]) -> TaskFunction[P, R]: ...
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         effect = describe(function, self._name, **self._options)
         name = self._name or effect.name.rpartition(".")[2]
@@ -245,13 +280,20 @@ class _Decorator:
         def spawn(*args: Any, **kwargs: Any) -> Any:
             return spec.spawn(args, kwargs)
 
+        def clear_cache(cache: InMemoryCache) -> None:
+            cache.clear([name])
+
+        async def aclear_cache(cache: InMemoryCache) -> None:
+            clear_cache(cache)
+
+        vars(spawn).update(clear_cache=clear_cache, aclear_cache=aclear_cache)
         return spawn
 
 
 @overload
-def task(function: Callable[P, Awaitable[R]], /) -> Callable[P, TaskFuture[R]]: ...
+def task(function: Callable[P, Awaitable[R]], /) -> TaskFunction[P, R]: ...
 @overload
-def task(function: Callable[P, R], /) -> Callable[P, TaskFuture[R]]: ...
+def task(function: Callable[P, R], /) -> TaskFunction[P, R]: ...
 @overload
 def task(
     *,

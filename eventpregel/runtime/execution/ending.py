@@ -22,7 +22,7 @@ from eventpregel.runtime.views import chunks
 
 class Result(NamedTuple):
     state: dict[str, Any] | None
-    """None if no run has written any output key."""
+    """None if the run began a turn, and wrote no output key."""
     interrupts: Sequence[Interrupt] = ()
     paused: bool = False
 
@@ -41,10 +41,20 @@ def run_to_end(run: Run) -> Flow[Result]:
         if run.caller is not None:
             raise Paused(interrupts)
     result = result_of(run, run.reader, changed, frame.escape())
-    written = (key in frame.versions or key in run.untracked for key in run.options.output.keys)
-    if interrupts or not run.is_new_turn or run.caller is not None or any(written):
-        return Result(result.state, interrupts, status == "paused")
-    return Result(None, paused=status == "paused")
+    # A bare output has no place beside the questions.
+    has_output = (interrupts and not run.options.output.bare) or _has_output(run, changed)
+    return Result(result.state if has_output else None, interrupts, status == "paused")
+
+
+def _has_output(run: Run, changed: Mapping[str, Tree]) -> bool:
+    """An earlier turn's output must not pass for the answer to a new input."""
+    earlier, versions = run.earlier_versions, run.frame.versions
+    if earlier is None or run.caller is not None:
+        return True
+    return any(
+        versions.get(key) != earlier.get(key) or key in changed or key in run.untracked
+        for key in run.options.output.keys
+    )
 
 
 def result_of(
@@ -52,7 +62,8 @@ def result_of(
 ) -> Result:
     if escape is not None:
         raise ParentCommand(run.untracked.command(escape, run.codec))
-    if run.streams.own is not None and not (run.observer and run.observer.reads_output):
+    own = run.streams.own
+    if own is not None and not (own.wants_result or (run.observer and run.observer.reads_output)):
         return Result(None)  # Nobody will look at it.
     return Result(reader.read(run.options.output, changed))
 

@@ -16,7 +16,7 @@ from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime import bridge
 from eventpregel.runtime.calls.threads import follow_threads
-from eventpregel.runtime.drivers.flows import Flow, Join
+from eventpregel.runtime.drivers.flows import Cancelled, Flow, Join
 from eventpregel.runtime.drivers.scheduler import Scheduler, ThreadScheduler
 from eventpregel.runtime.execution.ending import Result, run_to_end
 from eventpregel.runtime.execution.start import open_root
@@ -55,7 +55,7 @@ def launch(
     caller = parent.as_caller() if isinstance(parent, Scope) else parent
     run = Run(program, options, new_scheduler(options, is_async=is_async), caller)
     if listener is not None:
-        run.streams.listen(listener, run.scheduler.wake)
+        run.streams.listen(listener, run.scheduler.wake, has_tasks=program.is_entrypoint)
     if (langchain := bridge.langchain()) is not None:
         run.observer = langchain.observe(run, given)
     try:
@@ -68,17 +68,26 @@ def launch(
     except GeneratorExit:
         raise
     except BaseException as error:
-        if run.observer is not None and (request := run.observer.close(None, error)):
-            yield request
-        has_begun = run.phase is not Phase.OPENING
-        if has_begun and isinstance(error, Exception) and not isinstance(error, LogError):
-            yield from chunks.deliver(run, ended=True)
+        yield from _finish(run, None, error)
         raise
-    if run.observer is not None and (request := run.observer.close(result.state, None)):
-        yield request
-    # The thread is free by now, so a consumer can answer a question as soon as it sees one.
-    yield from chunks.deliver(run, ended=True)
+    yield from _finish(run, result.state, None)
     return result
+
+
+def _finish(run: Run, output: Any, error: BaseException | None) -> Flow[None]:
+    """Deliver the last chunks, and only then tell the observer, which drops any that follow."""
+    is_orderly = isinstance(error, Exception | None) and not isinstance(error, LogError)
+    closed = None
+    if error is None or (is_orderly and run.phase is not Phase.OPENING):
+        try:
+            # The thread is free by now, so a consumer can answer a question as soon as it sees one.
+            yield from chunks.deliver(run, ended=True)
+        except Cancelled as cancelled:
+            closed = cancelled
+    if run.observer is not None and (request := run.observer.close(output, error)):
+        yield request
+    if closed is not None:
+        raise closed
 
 
 def take_thread(run: Run) -> None:

@@ -174,10 +174,10 @@ def prepare_input(run: Run, given: Any) -> tuple[Tree, Output]:
 def start(run: Run, given: Tree, output: Output, **nested: Any) -> None:
     """Log a new input, which replaces whatever work was pending."""
     writer, graph = run.writer, run.declare()
-    run.is_new_turn = True
     _warn_of_open_calls(run)
     packed, lane = writer.pack(given, slot("input", graph))
     _append_start(run, graph, "input", input=packed, lane=lane, **nested)
+    run.earlier_versions = dict(run.frame.versions)
     run.untracked.values.update(output.untracked)
     apply_pending_update(run, [key for key, _ in output.untracked])
 

@@ -32,6 +32,7 @@ from eventpregel.runtime.state.inputs import Reader
 from eventpregel.runtime.state.run import Caller, Host, Run, Session
 from eventpregel.runtime.state.writes import Output
 from eventpregel.runtime.views import chunks
+from eventpregel.runtime.views.messages import mark_shown
 
 
 @contextmanager
@@ -97,6 +98,7 @@ def call_subgraph(run: Run, caller: Caller, given: Any) -> Flow[Result]:
 
 def finished_call(run: Run, child: SubgraphRecord) -> Result:
     ended = Frame(child.ns, child.graph, dict(child.values or EMPTY))
+    mark_shown(run, ended.values.values())
     reader = Reader(ended, run.codec, run.untracked.values)
     chunks.served(run, reader)
     return result_of(run, reader, EMPTY, child.escape)

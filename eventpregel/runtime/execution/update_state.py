@@ -1,13 +1,13 @@
 """`update_state`: writing to a thread from outside, as if a node had."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from eventpregel.core.barrier import Rejected, step_after
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import InvalidUpdateError, did_you_mean
-from eventpregel.core.events import EditMode, Source, StateEdited, VersionsBumped
+from eventpregel.core.events import EditMode, RunEnded, Source, StateEdited, VersionsBumped
 from eventpregel.core.packing import Packer
 from eventpregel.core.planner import plan, upcoming
 from eventpregel.core.projection import Frame, Projection, Task
@@ -21,6 +21,8 @@ from eventpregel.runtime.execution.start import (
     apply_pending_update,
     caller_metadata,
     meet_ancestors,
+    prepare_input,
+    start,
 )
 from eventpregel.runtime.execution.task import run_task
 from eventpregel.runtime.execution.time_travel import older_checkpoint
@@ -33,6 +35,7 @@ from eventpregel.runtime.state.writes import Output
 from eventpregel.runtime.views.snapshots import config_of
 
 COPY = "__copy__"
+INPUT = "__input__"
 
 
 class StateUpdate(NamedTuple):
@@ -57,12 +60,35 @@ def edit(
     run = Run(program, options, new_scheduler(options, is_async=is_async))
     with holding(run):
         went_back = yield from when_free(run, partial(_open, run, locate))
-        if not went_back:
-            yield from _take_input(run)
-        for updates in supersteps:
-            yield from _superstep(run, [StateUpdate(*update) for update in updates])
+        may_have_input = not went_back
+        for updates in _unfolded(supersteps):
+            name = updates[0].as_node
+            if may_have_input and name not in (INPUT, START):  # Those two replace it.
+                yield from _take_input(run)
+            yield from _superstep(run, updates)
+            may_have_input = name == INPUT
         yield Commit(run.writer)
         return config_of(options.thread, run.ns, run.frame.checkpoint)
+
+
+def _unfolded(supersteps: Sequence[Sequence[StateUpdate]]) -> Iterator[list[StateUpdate]]:
+    """A copy that has updates as its values is a plain copy, and then a superstep of those."""
+    for given in supersteps:
+        updates = [StateUpdate(*update) for update in given]
+        values, name, _ = updates[0]
+        if name != COPY or values is None or len(updates) > 1:
+            yield updates
+            continue
+        if not isinstance(values, list | tuple) or not all(
+            isinstance(pair, list | tuple) and len(pair) in (2, 3) for pair in values
+        ):
+            raise InvalidUpdateError(
+                f"An update as {COPY!r} takes None, or a list of (values, as_node) pairs,"
+                f" not {values!r:.80}."
+            )
+        yield [StateUpdate(None, COPY)]
+        if values:
+            yield [StateUpdate(*pair) for pair in values]
 
 
 def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
@@ -100,6 +126,10 @@ def _superstep(run: Run, updates: Sequence[StateUpdate]) -> Flow[None]:
     frame, writer = run.frame, run.writer
     _check(run, updates)
     graph = run.declare()
+    if updates[0].as_node == INPUT:  # It is logged as a run that paused before its first step.
+        start(run, *prepare_input(run, updates[0].values))
+        writer.append(RunEnded(run.ns, "paused"))
+        return
     if updates[0].as_node == COPY:
         writer.append(VersionsBumped(run.ns, step_after(frame, "fork"), source="fork"))
         return
@@ -131,9 +161,14 @@ def _check(run: Run, updates: Sequence[StateUpdate]) -> None:
     for values, name, _ in updates:
         if name in (END, COPY) and (values is not None or len(updates) > 1):
             raise InvalidUpdateError(f"An update as {name!r} stands alone, with None as values.")
+        if name == INPUT and (values is None or len(updates) > 1 or run.ns):
+            raise InvalidUpdateError(
+                f"An update as {INPUT!r} stands alone, with an input of the outermost graph as"
+                " its values."
+            )
         if name is None and len(updates) > 1:
             raise InvalidUpdateError("Several updates in one superstep each need an as_node.")
-        if name not in (None, END, COPY) and name not in nodes:
+        if name not in (None, END, COPY, INPUT) and name not in nodes:
             raise InvalidUpdateError(f"There is no node {name!r}. {did_you_mean(name, nodes)}")
 
 
@@ -180,6 +215,8 @@ def _infer(run: Run, frame: Frame, tasks: Sequence[Task]) -> tuple[EditMode, lis
     nodes, ran = run.program.nodes, frame.ran
     if any(task.node == START for task in tasks):
         return "stand_in", [START]
+    if len(nodes) == 1 and not frame.tasks:  # a Pregel or an entrypoint, which have no START
+        return ("stand_in" if tasks else "reroute"), list(nodes)
     if frame.checkpoint is None:
         return ("reroute", [START]) if START in nodes else ("keep", [""])
     if len(ran) == 1 and ran[0] in nodes and not frame.halfway:

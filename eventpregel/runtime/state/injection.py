@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, TypeAlias
+from typing import Any, Generic, Self, TypeAlias
 
 import attrs
 from typing_extensions import TypeVar
@@ -48,6 +48,15 @@ class Runtime(Generic[ContextT]):
     heartbeat: Callable[[], None] = _ignore
     previous: Any = None
     execution_info: ExecutionInfo | None = None
+
+    def override(self, **overrides: Any) -> Self:
+        """A copy with these fields replaced."""
+        return attrs.evolve(self, **overrides)
+
+    def merge(self, other: "Runtime[ContextT]") -> Self:
+        """A copy that takes from `other` each field that is set there."""
+        given = ((field, getattr(other, field.name)) for field in attrs.fields(Runtime))
+        return self.override(**{f.name: value for f, value in given if value is not f.default})
 
 
 @attrs.frozen

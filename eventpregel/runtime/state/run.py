@@ -5,7 +5,7 @@ This is state alone. What a run does is in `execution`.
 
 import enum
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -103,7 +103,8 @@ class Run:
         self.streams = Streams(caller.run.streams if caller else None)
         self.observer: Observer | None = None
         self.phase = Phase.OPENING
-        self.is_new_turn = False
+        # For a run with a new input: the channels' versions as the turns before it left them.
+        self.earlier_versions: Mapping[str, int] | None = None
         # A future for each wait before a retry, in this run and those around and inside it.
         self._sleepers: set[Future[None]] = caller.run._sleepers if caller else set()
 
@@ -178,6 +179,11 @@ class Run:
         for listener in self.streams.listeners:
             if mode in listener.modes:
                 listener.push(self.ns, mode, make(listener))
+
+    def hurry(self) -> None:
+        """Have the chunks so far delivered now, rather than when a task of the step ends."""
+        if self.streams.own is not None:
+            self.scheduler.wake()
 
     def flush(self) -> Flow[None]:
         """Flush what has been appended, as far as the run's durability asks."""

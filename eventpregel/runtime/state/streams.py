@@ -17,6 +17,7 @@ StreamMode: TypeAlias = Literal[
 
 INTERRUPT: Final = "__interrupt__"
 _LIVE_MODES: Final = frozenset({"custom", "messages", "events"})
+_TASK_MODES: Final = frozenset({"updates", "tasks", "debug"})  # those that show `@task` calls
 
 
 @attrs.define(eq=False)
@@ -29,6 +30,10 @@ class Listener:
     version: str = "v1"
     keys: InputSpec | None = None
     chunks: deque[Any] = attrs.Factory(deque)
+    printed: Collection[str] = ()  # those of `modes` that go to standard output
+    muted: Collection[str] = ()  # those that are only printed
+    lines: deque[str] = attrs.Factory(deque)  # to print, when the chunks are delivered
+    wants_result: bool = False  # it only prints, for a call of `invoke`
     seen_messages: set[str] = attrs.Factory(set)
     wake: Callable[[], None] | None = None  # has its run deliver chunks while tasks are running
     away: bool = False  # it holds a chunk, and the run's loop stands still
@@ -42,6 +47,16 @@ class Listener:
 
     def push(self, ns: str, mode: str, data: Any, interrupts: Sequence[Interrupt] = ()) -> None:
         path = tuple(ns.split("|")) if ns else ()
+        if mode in self.printed:
+            self.lines.append(f"[{mode}] {f'{ns} ' if ns else ''}{data!r}")
+        if mode not in self.muted:
+            self.chunks.append(self._chunk(path, mode, data, interrupts))
+        if self.wake is not None:
+            self.wake()
+
+    def _chunk(
+        self, path: tuple[str, ...], mode: str, data: Any, interrupts: Sequence[Interrupt]
+    ) -> Any:
         chunk: Any
         if self.version == "v2":
             chunk = {"type": mode, "ns": path, "data": data}
@@ -52,9 +67,7 @@ class Listener:
                 data = {**(data if isinstance(data, dict) else {}), INTERRUPT: tuple(interrupts)}
             chunk = (mode, data) if self.labelled else (data,)
             chunk = (path, *chunk) if self.subgraphs else chunk if self.labelled else data
-        self.chunks.append(chunk)
-        if self.wake is not None:
-            self.wake()
+        return chunk
 
 
 class Streams:
@@ -69,11 +82,10 @@ class Streams:
         self.is_live = False  # chunks are due while a task runs, so it cannot run inline
         self.watcher: Watcher | None = None  # follows the writer, for the mode "events"
 
-    def listen(self, listener: Listener, wake: Callable[[], None]) -> None:
-        self.own, self.is_live = (
-            listener,
-            listener.subgraphs or bool(_LIVE_MODES & {*listener.modes}),
-        )
+    def listen(self, listener: Listener, wake: Callable[[], None], *, has_tasks: bool) -> None:
+        self.own = listener
+        live = _LIVE_MODES | _TASK_MODES if has_tasks else _LIVE_MODES
+        self.is_live = listener.subgraphs or not live.isdisjoint(listener.modes)
         listener.wake = wake if self.is_live else None
         self.listeners.append(listener)
         self.modes.update(listener.modes)

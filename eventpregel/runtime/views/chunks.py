@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from eventpregel.core.commands import START, Interrupt
 from eventpregel.core.events import EMPTY, Body
+from eventpregel.core.ids import long_id
 from eventpregel.core.projection import Projection, Task
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.chain import now
@@ -20,8 +21,8 @@ from eventpregel.runtime.state.injection import trigger_names
 from eventpregel.runtime.state.inputs import Reader, shape
 from eventpregel.runtime.state.run import Run
 from eventpregel.runtime.state.streams import INTERRUPT, Listener
-from eventpregel.runtime.views.messages import stream_written
-from eventpregel.runtime.views.snapshots import SnapshotBuilder, task_result
+from eventpregel.runtime.views.messages import mark_shown, stream_written
+from eventpregel.runtime.views.snapshots import SnapshotBuilder, task_result, task_update
 
 
 def watch(run: Run) -> None:
@@ -46,11 +47,14 @@ def _on_event(run: Run, body: Body, after: Projection) -> None:
 def deliver(run: Run, *, ended: bool = False) -> Flow[None]:
     """Hand over the chunks so far, once the events behind them are committed."""
     own = run.streams.own
-    if own is None or not own.chunks:
+    if own is None or not (own.chunks or own.lines):
         return
     chunks = [own.chunks.popleft() for _ in range(len(own.chunks))]
+    lines = [own.lines.popleft() for _ in range(len(own.lines))]
     if not ended and (run.session.durability == "sync" or "events" in own.modes):
         yield Commit(run.writer)
+    for line in lines:
+        print(line)
     own.away = True
     try:
         yield Deliver(chunks)
@@ -62,12 +66,12 @@ def _reads(run: Run, listener: Listener) -> InputSpec:
     return listener.keys if listener is run.streams.own and listener.keys else run.program.shown
 
 
-def _detail(run: Run, mode: str, kind: str, step: int, make: Callable[[], Any]) -> None:
+def _detail(run: Run, mode: str, kind: str, step: int, make: Callable[[Listener], Any]) -> None:
     """A chunk that `debug` also carries."""
-    run.emit(mode, lambda _: make())
+    run.emit(mode, make)
     run.emit(
         "debug",
-        lambda _: {"step": step, "timestamp": now(), "type": kind, "payload": make()},
+        lambda each: {"step": step, "timestamp": now(), "type": kind, "payload": make(each)},
     )
 
 
@@ -105,7 +109,7 @@ def _checkpoint(run: Run) -> None:
         _detail(run, "checkpoints", "checkpoint", run.frame.step, partial(_checkpoint_payload, run))
 
 
-def _checkpoint_payload(run: Run) -> dict[str, Any]:
+def _checkpoint_payload(run: Run, listener: Listener) -> dict[str, Any]:
     projection = run.writer.projection
     with run.writer.lock:
         viewer = SnapshotBuilder(projection.thread, run.program, run.codec)
@@ -115,6 +119,8 @@ def _checkpoint_payload(run: Run) -> dict[str, Any]:
         for t in snapshot.tasks
     ]
     fields = {key: getattr(snapshot, key) for key in ("config", "parent_config", "values")}
+    if listener.version == "v2" and run.program.shown.build is not None:
+        fields["values"] = typed(run.program.shown, snapshot.values)
     return fields | {"metadata": snapshot.metadata, "next": [*snapshot.next], "tasks": tasks}
 
 
@@ -122,6 +128,8 @@ def resumed(run: Run) -> None:
     """A run goes on: show where it stands, and the tasks that need not run again."""
     if run.streams.listeners:
         barrier(run, None)
+        done = (tree for task in run.frame.finished() for _, tree in task.writes or ())
+        mark_shown(run, [*run.frame.values.values(), *done])
         for task in run.frame.finished():
             _update(run, task, cached=True)
 
@@ -141,7 +149,7 @@ def tasks_started(run: Run, tasks: Sequence[Task]) -> None:
 
 
 def _task_started(run: Run, attempt: Attempt) -> None:
-    def payload() -> dict[str, Any]:
+    def payload(_: Listener) -> dict[str, Any]:
         task = attempt.task
         about = {"id": task.id, "name": task.node}
         return about | {"input": attempt.input(), "triggers": trigger_names(task)}
@@ -158,7 +166,7 @@ def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> Non
             stream_written(attempt)
         _update(run, task, cached=attempt.was_cached)
 
-    def payload() -> dict[str, Any]:
+    def payload(_: Listener) -> dict[str, Any]:
         with run.writer.lock:
             asked = listed(run.writer.projection, run.frame, run.codec, task)
         return {
@@ -183,11 +191,37 @@ def _update(run: Run, task: Task, *, cached: bool) -> None:
     extra = {"__metadata__": {"cached": True}} if cached else {}
 
     def update(listener: Listener) -> dict[str, Any]:
-        reads = _reads(run, listener)
-        result = task_result(task, reads, run.codec)
-        return {name: result if result or reads.bare else None, **extra}
+        return {name: task_update(task, _reads(run, listener), run.codec), **extra}
 
     run.emit("updates", update)
+
+
+class TaskCall(NamedTuple):
+    """A call of a `@task`, which streams show as they do a node. A served one shows nothing."""
+
+    attempt: Attempt
+    call: str
+    name: str
+
+    def started(self, arguments: Callable[[], Any]) -> None:
+        self._show("task", lambda: {"input": arguments(), "triggers": ("__pregel_push",)})
+
+    def returned(self, result: Callable[[], Any]) -> None:
+        self.attempt.run.emit("updates", lambda _: {self.name: result()})
+        self._ended(None, lambda: {"__return__": result()})
+
+    def raised(self, error: Exception) -> None:
+        self._ended(None if isinstance(error, GraphInterrupt) else error, dict)
+
+    def _ended(self, error: Exception | None, result: Callable[[], Any]) -> None:
+        self._show("task_result", lambda: {"error": error, "result": result(), "interrupts": []})
+
+    def _show(self, kind: str, make: Callable[[], dict[str, Any]]) -> None:
+        attempt = self.attempt
+        if attempt.run.streams.listeners:
+            about = {"id": long_id(f"{attempt.task.id}/{self.call}"), "name": self.name}
+            _detail(attempt.run, "tasks", kind, attempt.step, lambda _: about | make())
+            attempt.run.hurry()
 
 
 def paused(run: Run, changed: Mapping[str, Tree]) -> None:
@@ -198,6 +232,9 @@ def paused(run: Run, changed: Mapping[str, Tree]) -> None:
         projection, tasks = run.writer.projection, run.frame.tasks.values()
         for listener in run.streams.listeners:
             asked = [each for t in tasks if (each := listed(projection, run.frame, run.codec, t))]
+            is_changed = any(key in changed for key in _reads(run, listener).keys)
+            if is_changed and not asked and "values" in listener.modes:
+                _values(run, listener, changed)
             if "updates" in listener.modes:
                 for interrupts in asked or ([()] if listener is run.streams.own else []):
                     listener.push(run.ns, "updates", {INTERRUPT: interrupts})

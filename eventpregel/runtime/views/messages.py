@@ -1,12 +1,17 @@
 """`stream_mode="messages"`, for the messages that a node writes. Tokens come from the bridge."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from eventpregel.core.commands import Overwrite
+from eventpregel.core.values.trees import Tree
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.injection import node_config
+from eventpregel.runtime.state.run import Run
+
+TAG_NOSTREAM: Final = "nostream"
+"""The tag of a model whose tokens are not to be streamed."""
 
 _HIDDEN: Final = "langsmith:hidden"
 
@@ -38,8 +43,24 @@ def _given_ids(attempt: Attempt) -> set[Any]:
     if task.sent:
         arg = run.codec.decode(task.arg)
         values += arg.values() if isinstance(arg, dict) else [arg]
+    return _ids_in(values)
+
+
+def _ids_in(values: Iterable[Any]) -> set[str]:
     ids = (field(message, "id") for value in values for message in _messages_in(value, dicts=True))
     return {each for each in ids if isinstance(each, str)}
+
+
+def mark_shown(run: Run, trees: Iterable[Tree]) -> None:
+    """Note the messages that a subgraph had before this call, and so streamed in an earlier one.
+
+    Its caller is about to write them again, and outer listeners would take them for new.
+    """
+    streams = run.streams
+    outer = [e for e in streams.listeners if e is not streams.own and "messages" in e.modes]
+    ids = _ids_in(map(run.codec.decode, trees)) if outer else ()
+    for listener in outer:
+        listener.seen_messages.update(ids)
 
 
 def show(attempt: Attempt, message: Any, metadata: Mapping[str, Any], *, once: bool) -> None:

@@ -54,16 +54,25 @@ def empty_snapshot(config: dict[str, Any]) -> StateSnapshot:
     return StateSnapshot({}, (), config, None, None, None, (), ())
 
 
-def task_result(task: Task, reads: InputSpec, codec: Codec) -> Any:
-    """A task's writes to the keys of `reads`: a dict, or a list of them if a key comes twice."""
-    writes = [(key, tree) for key, tree in task.writes or () if key in reads.keys]
-    if task.to_parent:
-        writes = []
-    if reads.bare:
-        return codec.decode(writes[0][1]) if writes else None
+def _writes(task: Task, reads: InputSpec, codec: Codec) -> list[tuple[str, Any]]:
+    writes = () if task.to_parent else task.writes or ()
+    return [(key, codec.decode(tree)) for key, tree in writes if key in reads.keys]
+
+
+def task_update(task: Task, reads: InputSpec, codec: Codec) -> Any:
+    """A task's writes to the keys of `reads`, as one update, or a list if a key comes twice."""
+    writes = _writes(task, reads, codec)
     if len(dict(writes)) < len(writes):
-        return [{key: codec.decode(tree)} for key, tree in writes]
-    return {key: codec.decode(tree) for key, tree in writes}
+        return [value if reads.bare else {key: value} for key, value in writes]
+    return shape(reads, dict(writes)) if writes else None
+
+
+def task_result(task: Task, reads: InputSpec, codec: Codec) -> dict[str, Any]:
+    """The same writes by key. A key that comes twice has `{"$writes": [first, second]}`."""
+    by_key: dict[str, list[Any]] = {}
+    for key, value in _writes(task, reads, codec):
+        by_key.setdefault(key, []).append(value)
+    return {key: each[0] if len(each) == 1 else {"$writes": each} for key, each in by_key.items()}
 
 
 @attrs.frozen
@@ -148,7 +157,7 @@ class SnapshotBuilder:
         pushed = task.sent and task.node != START
         path = ("__pregel_push", index, False) if pushed else ("__pregel_pull", task.node)
         error = None if task.error is None else self.codec.decode_error(task.error)
-        result = None if task.writes is None else task_result(task, reads, self.codec)
+        result = None if task.writes is None else shape(reads, task_result(task, reads, self.codec))
         return PregelTask(task.id, task.node, path, error, asked, self._state(frame, task), result)
 
     def _state(self, frame: Frame, task: Task) -> Any:
