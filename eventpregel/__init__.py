@@ -40,9 +40,16 @@ from eventpregel.core.errors import (
     UnstorableValueError,
 )
 from eventpregel.graph.arguments import NOT_IMPORTABLE as _NOT_IMPORTABLE
-from eventpregel.graph.builder import CompiledStateGraph, StateGraph
+from eventpregel.graph.builder import (
+    CompiledStateGraph,
+    ContextT,
+    InputT,
+    OutputT,
+    StateGraph,
+    StateT,
+)
 from eventpregel.graph.calls import GraphOutput
-from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.graph.functional import entrypoint
 from eventpregel.graph.messages import REMOVE_ALL_MESSAGES, MessagesState, add_messages
 from eventpregel.graph.pregel import NodeBuilder, Pregel
@@ -61,6 +68,7 @@ from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
 from eventpregel.runtime.recording.forks import WhatIf
 from eventpregel.runtime.state.injection import (
+    ExecutionInfo,
     NodeError,
     Runtime,
     StreamWriter,
@@ -71,11 +79,30 @@ from eventpregel.runtime.state.injection import (
 )
 from eventpregel.runtime.state.options import Durability
 from eventpregel.runtime.state.streams import StreamMode
+from eventpregel.runtime.views.messages import TAG_NOSTREAM
 from eventpregel.runtime.views.snapshots import PregelTask, StateSnapshot
 
 if TYPE_CHECKING:
     from eventpregel.audit import Explanation, StateDiff, ThreadStatus, diff, status, why
     from eventpregel.audit.causes import UnknownKeyError
+    from eventpregel.graph.typing_names import (
+        All,
+        CheckpointPayload,
+        CheckpointStreamPart,
+        CheckpointTask,
+        CustomStreamPart,
+        DebugPayload,
+        DebugStreamPart,
+        EventsStreamPart,
+        MessagesStreamPart,
+        StreamPart,
+        TaskPayload,
+        TaskResultPayload,
+        TasksStreamPart,
+        ToolsStreamPart,
+        UpdatesStreamPart,
+        ValuesStreamPart,
+    )
     from eventpregel.integrations.http import record_client
 
     # These need an extra, so they stay out of __all__, which `import *` would load.
@@ -102,6 +129,27 @@ _LAZY = {
     "Verification": "log.admin.verify",
     **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),
     "UnknownKeyError": "audit.causes",
+    **dict.fromkeys(
+        (
+            "All",
+            "CheckpointPayload",
+            "CheckpointStreamPart",
+            "CheckpointTask",
+            "CustomStreamPart",
+            "DebugPayload",
+            "DebugStreamPart",
+            "EventsStreamPart",
+            "MessagesStreamPart",
+            "StreamPart",
+            "TaskPayload",
+            "TaskResultPayload",
+            "TasksStreamPart",
+            "ToolsStreamPart",
+            "UpdatesStreamPart",
+            "ValuesStreamPart",
+        ),
+        "graph.typing_names",
+    ),
     "BaseStore": "log.stores",
     "InMemoryStore": "log.stores",
     "InvalidNamespaceError": "log.stores",
@@ -125,15 +173,25 @@ __all__ = [
     "MISSING",
     "REMOVE_ALL_MESSAGES",
     "START",
+    "TAG_NOSTREAM",
+    "All",
     "AnyValue",
     "BaseChannel",
     "BaseStore",
     "BinaryOperatorAggregate",
     "CachePolicy",
+    "CheckpointPayload",
+    "CheckpointStreamPart",
+    "CheckpointTask",
+    "Checkpointer",
     "Command",
     "CompiledGraph",
     "CompiledStateGraph",
+    "ContextT",
     "CorruptLogError",
+    "CustomStreamPart",
+    "DebugPayload",
+    "DebugStreamPart",
     "Divergence",
     "Durability",
     "EmptyChannelError",
@@ -142,6 +200,8 @@ __all__ = [
     "Event",
     "EventLog",
     "EventPregelError",
+    "EventsStreamPart",
+    "ExecutionInfo",
     "Explanation",
     "GraphBubbleUp",
     "GraphChangedError",
@@ -152,6 +212,7 @@ __all__ = [
     "ImportReport",
     "InMemoryCache",
     "InMemoryStore",
+    "InputT",
     "Interrupt",
     "InvalidNamespaceError",
     "InvalidUpdateError",
@@ -163,10 +224,12 @@ __all__ = [
     "LogError",
     "LogStore",
     "MessagesState",
+    "MessagesStreamPart",
     "NamedBarrierValue",
     "NodeBuilder",
     "NodeError",
     "NodeTimeoutError",
+    "OutputT",
     "Overwrite",
     "ParentCommand",
     "Pregel",
@@ -181,15 +244,21 @@ __all__ = [
     "StateDiff",
     "StateGraph",
     "StateSnapshot",
+    "StateT",
     "StateUpdate",
     "StoredError",
     "StoredObject",
     "StoredTypeError",
     "StreamMode",
+    "StreamPart",
     "StreamWriter",
+    "TaskPayload",
+    "TaskResultPayload",
+    "TasksStreamPart",
     "ThreadBusyError",
     "ThreadStatus",
     "TimeoutPolicy",
+    "ToolsStreamPart",
     "Topic",
     "UnknownInterruptError",
     "UnknownKeyError",
@@ -197,6 +266,8 @@ __all__ = [
     "UnknownThreadError",
     "UnstorableValueError",
     "UntrackedValue",
+    "UpdatesStreamPart",
+    "ValuesStreamPart",
     "Verification",
     "WhatIf",
     "add_messages",

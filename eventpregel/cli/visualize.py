@@ -13,7 +13,7 @@ from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import document_stream, progress, say, say_json, tell
 from eventpregel.core.events import RunStarted
-from eventpregel.graph.drawing import Drawing, draw
+from eventpregel.graph.drawing import Drawing, brief_json, draw
 from eventpregel.log.admin import jsonlines
 from eventpregel.log.eventlog import EventLog, project, repository_of
 from eventpregel.log.repository import ThreadRepository
@@ -36,7 +36,7 @@ def draw_(source: str, thread: str | None, xray: bool, as_json: bool) -> None:
     else:
         with logs.chosen(source, thread) as (log, threads):
             drawing = _recorded(repository_of(log), threads, xray)
-    say_json(drawing.to_json()) if as_json else say(*drawing.draw_mermaid().split("\n")[:-1])
+    say_json(brief_json(drawing)) if as_json else say(*drawing.draw_mermaid().split("\n")[:-1])
 
 
 def _recorded(repository: ThreadRepository, threads: list[str], xray: bool) -> Drawing:

@@ -5,9 +5,11 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Collection
+from types import CodeType
 from typing import Any, Final, Literal, get_args, get_origin, get_type_hints
 
 from eventpregel.core.commands import Command
+from eventpregel.graph.runnables import is_runnable
 from eventpregel.runtime.calls.effects import is_async_callable
 from eventpregel.runtime.program import NodeCallable
 from eventpregel.runtime.state.injection import NodeError
@@ -15,10 +17,6 @@ from eventpregel.runtime.state.injection import NodeError
 _INJECTED: Final = ("config", "runtime", "writer", "store")
 _OUR_TYPES: Final = re.compile("Any|Config|dict|Mapping|Runtime|Callable|Writer|Store")
 _BY_KEYWORD: Final = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-
-
-def is_runnable(thing: Any) -> bool:
-    return not isinstance(thing, type) and hasattr(thing, "invoke") and hasattr(thing, "ainvoke")
 
 
 def name_of(thing: Any) -> str:
@@ -115,4 +113,4 @@ def may_command(function: Any) -> bool:
     if any(h is Command or get_origin(h) is Command for h in (hint, *get_args(hint))):
         return True
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code is None or "Command" in (*code.co_names, *code.co_freevars)
+    return type(code) is not CodeType or "Command" in (*code.co_names, *code.co_freevars)

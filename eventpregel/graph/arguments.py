@@ -6,8 +6,6 @@ from typing import Any, Final
 from eventpregel.core.errors import did_you_mean
 
 _INSTEAD: Final = {
-    "debug": "Use stream_mode='debug', or read the log.",
-    "print_mode": "Print the chunks of stream(), or read the log.",
     "control": "Close the stream, or cancel the call: the thread can go on afterwards.",
     "trace_policy": "Leave it out.",
     "transformers": "Transform the chunks of stream() yourself.",
@@ -36,11 +34,6 @@ def refuse(where: str, given: Mapping[str, Any], known: Iterable[str] = ()) -> N
 
 _NOT_HERE: Final = {
     "stream_events": "Use stream(stream_mode=['messages', 'updates', 'custom']).",
-    "aget_subgraphs": "Use get_subgraphs(), which does no I/O.",
-    "builder": "Keep the StateGraph that you compiled, or use get_graph().",
-    "channels": "Use get_state() for values.",
-    "get_input_jsonschema": "Ask pydantic: TypeAdapter(YourSchema).json_schema().",
-    "get_output_jsonschema": "Ask pydantic: TypeAdapter(YourSchema).json_schema().",
     "as_tool": "Wrap it first: RunnableLambda(graph.invoke).as_tool(...).",
 }
 

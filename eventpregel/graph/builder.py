@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Generic, Never, Self
 
 from typing_extensions import TypeVar
@@ -13,6 +14,7 @@ from eventpregel.graph import actions, validation
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.graph.compiler import compile_spec
+from eventpregel.graph.runnables import coerced
 from eventpregel.graph.schemas import Channel, Schema, has_keys, read_schema, same_rule
 from eventpregel.graph.spec import BranchSpec, GraphSpec, NodeSpec, Policies
 from eventpregel.runtime import bridge
@@ -37,6 +39,8 @@ PathMap = Mapping[Any, str] | Sequence[str] | None
 
 class CompiledStateGraph(CompiledGraph, Generic[StateT, ContextT, InputT, OutputT]):
     """What `StateGraph.compile` returns. Run it with `invoke` or `stream`."""
+
+    builder: "StateGraph[StateT, ContextT, InputT, OutputT]"
 
 
 def _policies(
@@ -67,7 +71,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
         **unsupported: Never,
     ) -> None:
         refuse("StateGraph", unsupported, ["context_schema", "input_schema", "output_schema"])
-        self._context_schema = context_schema
+        self.context_schema = context_schema
         self._channels: dict[str, Channel] = {}
         self._schemas: list[Schema] = []
         self._spec = GraphSpec(
@@ -75,6 +79,46 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
             self._adopt(input_schema or state_schema),
             self._adopt(output_schema or state_schema),
         )
+
+    # What the builder has been told. These are views: only its methods change it.
+
+    @property
+    def state_schema(self) -> Any:
+        return self._spec.state.source
+
+    @property
+    def input_schema(self) -> Any:
+        return self._spec.input.source
+
+    @property
+    def output_schema(self) -> Any:
+        return self._spec.output.source
+
+    @property
+    def channels(self) -> Mapping[str, Channel]:
+        """The channel of each key, from all the schemas."""
+        return MappingProxyType(self._channels)
+
+    @property
+    def nodes(self) -> Mapping[str, NodeSpec]:
+        """Each node by name, with its `runnable` and its options."""
+        return MappingProxyType(self._spec.nodes)
+
+    @property
+    def edges(self) -> frozenset[tuple[str, str]]:
+        """The plain edges, each as (source, target)."""
+        return frozenset(self._spec.edges)
+
+    @property
+    def waiting_edges(self) -> frozenset[tuple[tuple[str, ...], str]]:
+        """The joins, each as (sorted sources, target)."""
+        return frozenset(self._spec.joins)
+
+    @property
+    def branches(self) -> Mapping[str, Mapping[str, BranchSpec]]:
+        """The routers by source and name, each with its `path` and its `ends`."""
+        branches = self._spec.branches.items()
+        return MappingProxyType({source: MappingProxyType(named) for source, named in branches})
 
     def _adopt(self, source: Any) -> Schema:
         """Add a schema's keys to the graph's. A key that names no reducer takes any other's."""
@@ -129,7 +173,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
         name = str.__str__(node)
         if name in self._spec.nodes:
             raise ValueError(f"The graph already has a node {name!r}. Give this one another name.")
-        action = bridge.adopted(action, is_root=False)
+        action = coerced(bridge.adopted(action, is_root=False))
         callable_ = actions.to_action(action, name)
         schema = self._adopt(input_schema) if input_schema else self._hinted_schema(action)
         gotos: Mapping[str, str | None]
@@ -202,7 +246,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
             path_map = {target: target for target in path_map}
         targets = None if path_map is None else dict(path_map)
         key = name if name not in branches else f"{name}{len(branches)}"
-        branches[key] = BranchSpec(action, self._hinted_schema(path), targets)
+        branches[key] = BranchSpec(action, self._hinted_schema(path), targets, path)
         return self
 
     def add_sequence(self, nodes: Sequence[Any]) -> Self:
@@ -242,6 +286,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
         strict: bool = False,
         step_timeout: float | None = None,
         executor: Executor | None = None,
+        debug: bool = False,
         **unsupported: Never,
     ) -> CompiledStateGraph[StateT, ContextT, InputT, OutputT]:
         """Check the graph and make it runnable.
@@ -254,6 +299,7 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
             interrupt_after: Nodes to pause after, or "*" for all.
             strict: Raise where there would be a `GraphWarning`.
             step_timeout: Seconds that a superstep may take.
+            debug: Print each update and each state as the graph runs.
         """
         refuse("compile", unsupported, ["checkpointer", "interrupt_before", "store", "strict"])
         validation.check_structure(self._spec)
@@ -262,12 +308,13 @@ class StateGraph(Generic[StateT, ContextT, InputT, OutputT]):
             checkpointer=checkpointer,
             store=store,
             cache=cache,
-            context_schema=self._context_schema,
+            context_schema=self.context_schema,
             interrupt_before=interrupt_before,
             interrupt_after=interrupt_after,
             step_timeout=step_timeout,
             executor=executor,
         )
+        graph.builder, graph.debug = self, debug
         for finding in validation.findings(self._spec):
             if strict:
                 raise ValueError(finding)

@@ -29,6 +29,10 @@ class CallArguments(TypedDict, total=False):
     context: Any
     """Reaches nodes as `runtime.context`, and is never logged."""
     stream_mode: StreamMode | Sequence[StreamMode] | None
+    print_mode: StreamMode | Sequence[StreamMode] | None
+    """Modes whose chunks are printed, whatever is yielded or returned."""
+    debug: bool | None
+    """Short for `print_mode=["values", "updates"]`."""
     output_keys: str | Sequence[str] | None
     interrupt_before: Collection[str] | None
     interrupt_after: Collection[str] | None
@@ -92,14 +96,27 @@ def version_of(arguments: CallArguments) -> str:
     return version
 
 
-def listener_for(program: Program, arguments: CallArguments, default: StreamMode) -> Listener:
-    modes = arguments.get("stream_mode") or default
+def printed_modes(arguments: CallArguments, debug: bool) -> tuple[str, ...]:
+    given = arguments.get("debug")
+    is_debugging = debug if given is None else given
+    return as_names(arguments.get("print_mode")) or (("values", "updates") if is_debugging else ())
+
+
+def listener_for(
+    program: Program, arguments: CallArguments, default: StreamMode | None, printed: Sequence[str]
+) -> Listener:
+    """With no `default` mode, it is the listener of an `invoke`, and only prints."""
+    modes = default and (arguments.get("stream_mode") or default)
+    muted = [mode for mode in printed if mode not in as_names(modes)]
     return Listener(
-        as_names(modes),
+        (*as_names(modes), *muted),
         not isinstance(modes, str),
         arguments.get("subgraphs", False),
         version_of(arguments),
         chosen_keys(program, arguments.get("output_keys")),
+        printed=printed,
+        muted=muted,
+        wants_result=default is None,
     )
 
 

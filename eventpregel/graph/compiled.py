@@ -24,10 +24,10 @@ import attrs
 
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.projection import Projection
-from eventpregel.graph import calls, recovery, validation
+from eventpregel.graph import calls, json_schemas, recovery, validation
 from eventpregel.graph.arguments import missing_attribute, refuse
 from eventpregel.graph.calls import CallArguments, Configs, Recording, ReplayArguments
-from eventpregel.graph.drawing import Drawing, draw
+from eventpregel.graph.drawing import Drawing, describe, draw
 from eventpregel.graph.recovery import Recovery
 from eventpregel.graph.subgraphs import family, graphs_in, locate
 from eventpregel.log.eventlog import EventLog, repository_of
@@ -53,12 +53,17 @@ from eventpregel.runtime.views.snapshots import StateSnapshot
 T = TypeVar("T")
 Checkpointer: TypeAlias = EventLog | bool | None
 _ARGUMENTS = frozenset(CallArguments.__annotations__)
+_SETTABLE = (
+    *("name", "checkpointer", "store", "cache", "config", "context_schema", "step_timeout"),
+    *("interrupt_before_nodes", "interrupt_after_nodes", "stream_mode", "debug"),
+)
 
 
 class CompiledGraph:
     """A runnable graph. One object serves any number of threads, in sync and async code alike."""
 
     stream_mode: StreamMode = "updates"
+    debug = False
 
     def __init__(
         self,
@@ -123,6 +128,16 @@ class CompiledGraph:
         bound = copy.copy(self)
         bound.config = merge_configs(self.config, config, more)
         return bound
+
+    def copy(self, update: Mapping[str, Any] | None = None) -> Self:
+        """A copy of the graph, with the attributes in `update` set, such as `checkpointer`."""
+        copied = copy.copy(self)
+        for name, value in (update or {}).items():
+            if name not in _SETTABLE:
+                raise TypeError(f"copy cannot set {name!r}. It can set {', '.join(_SETTABLE)}.")
+            setattr(copied, name, value)
+        copied._check_parts()
+        return copied
 
     # As a step of a LangChain chain, which takes any callable
 
@@ -203,7 +218,9 @@ class CompiledGraph:
     ) -> Flow[Any]:
         parent, version = self._parent(config), calls.version_of(arguments)
         options = self._options(config, arguments, parent)
-        result = yield from launch(self._program, options, given, None, parent, is_async=is_async)
+        program, printed = self._program, calls.printed_modes(arguments, self.debug)
+        printer = calls.listener_for(program, arguments, None, printed) if printed else None
+        result = yield from launch(program, options, given, printer, parent, is_async=is_async)
         return calls.returned(result, options.output, version)
 
     def _stream(
@@ -215,7 +232,8 @@ class CompiledGraph:
         default = (
             "values" if SCOPE_KEY in merge_configs(config)["configurable"] else self.stream_mode
         )
-        listener = calls.listener_for(self._program, arguments, default)
+        printed = calls.printed_modes(arguments, self.debug)
+        listener = calls.listener_for(self._program, arguments, default, printed)
         return (
             yield from launch(self._program, options, given, listener, parent, is_async=is_async)
         )
@@ -459,11 +477,19 @@ class CompiledGraph:
                 found = [(name, graph), *((f"{name}|{path}", g) for path, g in inner)]
                 yield from (pair for pair in found if namespace in (None, pair[0]))
 
+    async def aget_subgraphs(
+        self, *, namespace: str | None = None, recurse: bool = False
+    ) -> AsyncGenerator[tuple[str, "CompiledGraph"], None]:
+        """`get_subgraphs` for async code: the nodes that run a graph, each with that graph."""
+        for found in self.get_subgraphs(namespace=namespace, recurse=recurse):
+            yield found
+
     def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Drawing:
         """The graph's shape. `xray` opens its subgraphs: all of them, or to that depth."""
         deeper = xray if xray is True else xray - 1
         inner = self.get_subgraphs() if xray else ()
-        return draw(self._program.outline, {n: g.get_graph(xray=deeper) for n, g in inner})
+        about = describe(self._program, self.interrupt_before_nodes, self.interrupt_after_nodes)
+        return draw(self._program.outline, {n: g.get_graph(xray=deeper) for n, g in inner}, about)
 
     async def aget_graph(
         self, config: Config | None = None, *, xray: int | bool = False
@@ -475,6 +501,37 @@ class CompiledGraph:
     def nodes(self) -> Mapping[str, Any]:
         """Each node's name, with what it was added as."""
         return MappingProxyType({name: node.source for name, node in self._program.nodes.items()})
+
+    @property
+    def channels(self) -> Mapping[str, Any]:
+        """The channel of each key. These are patterns, and hold no thread's values."""
+        channels, keys = self._program.topology.channels, self._program.writable
+        return MappingProxyType({key: each for key, each in channels.items() if key in keys})
+
+    def get_input_jsonschema(self, config: Config | None = None) -> dict[str, Any]:
+        """The JSON Schema of the graph's input. Like the other schemas, it needs pydantic."""
+        return json_schemas.json_schema(self._program.input_type, f"{self.name}_input")
+
+    def get_output_jsonschema(self, config: Config | None = None) -> dict[str, Any]:
+        """The JSON Schema of the graph's output."""
+        return json_schemas.json_schema(self._program.output_type, f"{self.name}_output")
+
+    def get_context_jsonschema(self) -> dict[str, Any] | None:
+        """The JSON Schema of `context_schema`, if the graph has one."""
+        if self.context_schema is None:
+            return None
+        return json_schemas.json_schema(self.context_schema, f"{self.name}_context")
+
+    def get_input_schema(self, config: Config | None = None) -> Any:
+        """A pydantic model of the graph's input."""
+        return json_schemas.model(self._program.input_type, f"{self.name}_input")
+
+    def get_output_schema(self, config: Config | None = None) -> Any:
+        """A pydantic model of the graph's output."""
+        return json_schemas.output_model(self._program.output_type, f"{self.name}_output")
+
+    input_schema = property(get_input_schema)
+    output_schema = property(get_output_schema)
 
     if not TYPE_CHECKING:  # A type checker should go on refusing unknown attributes.
 

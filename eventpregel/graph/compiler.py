@@ -1,9 +1,10 @@
 """From a `StateGraph`'s specification to the program that the runtime executes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_origin
 
 import attrs
+from typing_extensions import is_typeddict
 
 from eventpregel.core.channels import BinaryOperatorAggregate, NamedBarrierValue
 from eventpregel.core.commands import END, START
@@ -15,6 +16,7 @@ from eventpregel.graph.messages import MessageTrees, is_add_messages
 from eventpregel.graph.schemas import ROOT, Channel, Schema, items_of, root_items, write_check
 from eventpregel.graph.spec import BranchSpec, GraphSpec
 from eventpregel.runtime.program import InputSpec, Items, Node, Program, Router
+from eventpregel.runtime.state.inputs import shape
 
 
 def compile_spec(
@@ -54,7 +56,24 @@ def compile_spec(
         schemas=[schema.source for schema in schemas],
         check=write_check(spec.state),
         strict=strict,
+        input_type=_described(spec.input),
+        output_type=_described(spec.output),
     )
+
+
+def _described(schema: Schema) -> Any:
+    """The schema itself, unless it is a plain class, or has keys that the engine computes."""
+    reads = schema.reads
+    is_dict = is_typeddict(get_origin(schema.source) or schema.source)
+    if reads.bare or reads.build is not None or (is_dict and not reads.managed):
+        return schema.source
+    return value_types(schema.channels, reads)
+
+
+def value_types(channels: Mapping[str, Channel], reads: InputSpec) -> Any:
+    """The type of a bare value, or else each key's."""
+    types = {key: getattr(channels[key], "typ", Any) for key in reads.keys}
+    return shape(reads, types)
 
 
 def _full(spec: GraphSpec, channels: Mapping[str, Channel]) -> Any:

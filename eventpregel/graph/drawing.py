@@ -1,12 +1,15 @@
 """A graph's shape, for looking at."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, Final, NamedTuple
 
 import attrs
 
 from eventpregel.core.commands import END, START
+from eventpregel.runtime.program import Program
+
+_LANGCHAINS: Final = ("draw_mermaid_png", "draw_png", "draw_ascii", "print_ascii")
 
 
 class Edge(NamedTuple):
@@ -19,6 +22,8 @@ class Edge(NamedTuple):
 class DrawnNode(NamedTuple):
     id: str
     name: str
+    data: Any = None  # what it was added as
+    metadata: dict[str, Any] | None = None
 
 
 @attrs.frozen
@@ -28,8 +33,10 @@ class Drawing:
     nodes: dict[str, DrawnNode]
     edges: list[Edge]
 
-    def draw_mermaid(self) -> str:
-        """The graph as a Mermaid flowchart."""
+    def draw_mermaid(self, **options: Any) -> str:
+        """The graph as a Mermaid flowchart. With any options, LangChain draws it."""
+        if options:
+            return str(self._in_langchain().draw_mermaid(**options))
         ids = _mermaid_ids(self.nodes)
         lines = ["flowchart TD"]
         opened: list[str] = []
@@ -51,12 +58,58 @@ class Drawing:
         return "\n".join(lines) + "\n"
 
     def to_json(self) -> dict[str, Any]:
-        """The names of the nodes, and each edge as a dict."""
-        return {"nodes": list(self.nodes), "edges": [edge._asdict() for edge in self.edges]}
+        """The nodes and edges, each as a dict, in LangGraph's shapes."""
+        edges = [{k: v for k, v in edge._asdict().items() if v} for edge in self._sorted_edges()]
+        return {"nodes": [_node_json(node) for node in self.nodes.values()], "edges": edges}
+
+    def _sorted_edges(self) -> list[Edge]:
+        return sorted(self.edges, key=lambda edge: edge[:2])
+
+    def _in_langchain(self) -> Any:
+        try:
+            from langchain_core.runnables import graph
+        except ImportError as error:
+            raise ImportError(
+                "This way of drawing needs langchain-core. Install it, or use draw_mermaid()"
+                " with no options."
+            ) from error
+        nodes = {key: graph.Node(*node) for key, node in self.nodes.items()}
+        return graph.Graph(nodes, [graph.Edge(*edge) for edge in self._sorted_edges()])
 
     def __getattr__(self, name: str) -> Any:
-        cure = " Use draw_mermaid(), and render its text." if name.startswith("draw_") else ""
-        raise AttributeError(f"eventpregel's drawings do not support {name}.{cure}")
+        if name in _LANGCHAINS:
+            return getattr(self._in_langchain(), name)
+        raise AttributeError(f"eventpregel's drawings do not support {name}.")
+
+
+def brief_json(drawing: Drawing) -> dict[str, Any]:
+    """For the commands and the viewer: the names of the nodes, and each edge in full."""
+    return {"nodes": list(drawing.nodes), "edges": [edge._asdict() for edge in drawing.edges]}
+
+
+def _node_json(node: DrawnNode) -> dict[str, Any]:
+    shown: dict[str, Any] = {"id": node.id}
+    if node.name != END:
+        kind = type(node.data)
+        path = [] if node.data is None else [*kind.__module__.split("."), kind.__name__]
+        shown |= {"type": "runnable", "data": {"id": path, "name": node.id}}
+    return shown | ({"metadata": node.metadata} if node.metadata else {})
+
+
+def describe(
+    program: Program, before: Collection[str], after: Collection[str]
+) -> dict[str, DrawnNode]:
+    """A graph's nodes, with what only its code knows about them."""
+    nodes = {}
+    for name, node in program.nodes.items():
+        metadata = dict(node.metadata)
+        if name in program.topology.deferred:
+            metadata["defer"] = True
+        sides = ("before", before), ("after", after)
+        if name != START and (stops := [side for side, at in sides if name in at or "*" in at]):
+            metadata["__interrupt"] = ",".join(stops)
+        nodes[name] = DrawnNode(name, name, node.source, metadata or None)
+    return nodes
 
 
 def _escape(text: str) -> str:
@@ -93,7 +146,11 @@ def _trimmed(drawing: Drawing) -> _Opened:
     return _Opened(nodes, edges, ports)
 
 
-def draw(outline: Mapping[str, Any], inner: Mapping[str, Drawing] | None = None) -> Drawing:
+def draw(
+    outline: Mapping[str, Any],
+    inner: Mapping[str, Drawing] | None = None,
+    about: Mapping[str, DrawnNode] | None = None,
+) -> Drawing:
     """The drawing of a declared graph, with the `inner` drawings in place of their nodes."""
     names = [name for name in outline["nodes"] if name != START]
     edges = []
@@ -105,12 +162,12 @@ def draw(outline: Mapping[str, Any], inner: Mapping[str, Drawing] | None = None)
     edges += [Edge(name, END) for name in names if name not in sources]
     ends = [END] if any(edge.target == END for edge in edges) else []
     opened = {name: _trimmed(drawing) for name, drawing in (inner or {}).items()}
-    nodes: dict[str, str] = {}
+    nodes: dict[str, DrawnNode] = {}
     for name in (START, *names, *ends):
         if name in opened:
-            nodes |= {f"{name}:{key}": node.name for key, node in opened[name].nodes.items()}
+            nodes |= {f"{name}:{key}": node for key, node in opened[name].nodes.items()}
         else:
-            nodes[name] = name
+            nodes[name] = (about or {}).get(name) or DrawnNode(name, name)
 
     def port(name: str, which: str) -> str:
         return f"{name}:{opened[name].ports[which]}" if name in opened else name
@@ -121,4 +178,4 @@ def draw(outline: Mapping[str, Any], inner: Mapping[str, Drawing] | None = None)
             e._replace(source=f"{name}:{e.source}", target=f"{name}:{e.target}")
             for e in drawing.edges
         ]
-    return Drawing({k: DrawnNode(k, name) for k, name in nodes.items()}, list(dict.fromkeys(edges)))
+    return Drawing({k: n._replace(id=k) for k, n in nodes.items()}, list(dict.fromkeys(edges)))

@@ -1,7 +1,7 @@
 """`@entrypoint`: a plain function as a graph of one node."""
 
 from collections.abc import Callable
-from typing import Any, Generic, Never
+from typing import Any, Generic, Never, get_args, get_origin
 
 import attrs
 from typing_extensions import TypeVar
@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 from eventpregel.core.channels import EphemeralValue, LastValue
 from eventpregel.core.commands import END, START
 from eventpregel.core.topology import Topology
-from eventpregel.graph.actions import hints_of, name_of, to_action
+from eventpregel.graph.actions import hints_of, name_of, state_hint, to_action
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.runtime.calls.cache import InMemoryCache
@@ -31,6 +31,13 @@ def _writes(result: Any) -> Items:
     if isinstance(result, entrypoint.final):
         return [(END, result.value), (PREVIOUS, result.save)]
     return [(END, result), (PREVIOUS, result)]
+
+
+def _returned(hint: Any) -> Any:
+    """The type that the caller gets, which for `entrypoint.final[R, S]` is `R`."""
+    if get_origin(hint) is entrypoint.final:
+        return get_args(hint)[0]
+    return Any if hint is entrypoint.final else hint
 
 
 def _input(given: Any) -> Items:
@@ -92,5 +99,8 @@ class entrypoint:
             shown=output,
             edges=[(START, name, "edge", None)],
             schemas=list(hints_of(function).values()),
+            is_entrypoint=True,
+            input_type=state_hint(function) or Any,
+            output_type=_returned(hints_of(function).get("return", Any)),
         )
         return CompiledGraph(program, checkpointer=self._checkpointer, **self._parts)

@@ -13,7 +13,8 @@ from eventpregel.core.topology import Topology
 from eventpregel.graph.actions import to_action
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.compiled import Checkpointer, CompiledGraph
-from eventpregel.graph.compiler import tree_reducers
+from eventpregel.graph.compiler import tree_reducers, value_types
+from eventpregel.graph.runnables import coerced
 from eventpregel.graph.schemas import items_of
 from eventpregel.graph.validation import check_name
 from eventpregel.runtime.calls.cache import InMemoryCache
@@ -69,7 +70,7 @@ class NodeBuilder:
 
     def do(self, node: Any) -> Self:
         """What the node does. A second call feeds the first one's result to another function."""
-        self._steps.append(node)
+        self._steps.append(coerced(node))
         return self
 
     def write_to(self, *channels: str, **computed: Any) -> Self:
@@ -190,6 +191,7 @@ class Pregel(CompiledGraph):
         config: Mapping[str, Any] | None = None,
         name: str = UNNAMED,
         executor: Executor | None = None,
+        debug: bool = False,
         **unsupported: Never,
     ) -> None:
         refuse("Pregel", unsupported)
@@ -216,6 +218,8 @@ class Pregel(CompiledGraph):
             shown=shown,
             edges=_edges(nodes, inputs, outputs),
             schemas=[getattr(channel, "typ", Any) for channel in channels.values()],
+            input_type=value_types(channels, inputs),
+            output_type=value_types(channels, outputs),
         )
         super().__init__(
             program,
@@ -228,6 +232,7 @@ class Pregel(CompiledGraph):
             step_timeout=step_timeout,
             executor=executor,
         )
+        self.debug = debug
         self.stream_mode, self.config = stream_mode, None if config is None else dict(config)
 
 

@@ -1,6 +1,7 @@
 """What a `StateGraph` has been told so far."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import attrs
@@ -37,12 +38,23 @@ class NodeSpec:
     destinations: Mapping[str, str | None]  # where its Commands go, each with a label
     may_command: bool  # nothing rules out a Command to anywhere
 
+    # What LangGraph calls these, for the readers of `StateGraph.nodes`.
+    runnable = property(attrgetter("source"))
+    input_schema = property(attrgetter("schema.source"))
+    retry_policy = property(attrgetter("policies.retry"))
+    cache_policy = property(attrgetter("policies.cache"))
+    timeout = property(attrgetter("policies.timeout"))
+    ends = property(attrgetter("destinations"))
+
 
 @attrs.frozen
 class BranchSpec:
     action: NodeCallable
     schema: Schema | None
     targets: Mapping[Any, str] | None
+    path: Any  # what the user gave as the router
+
+    ends = property(attrgetter("targets"))
 
 
 @attrs.define

@@ -2,17 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from eventpregel.core.projection import Projection
+from eventpregel.graph.runnables import functions_of, is_runnable, parts_of
 from eventpregel.runtime import bridge
 from eventpregel.runtime.program import Node, Program
 
 
 def program_of(thing: Any) -> Program | None:
-    program = getattr(thing, "__dict__", {}).get("_program")
+    program = inspect.getattr_static(thing, "_program", None)
     return program if isinstance(program, Program) else None
 
 
@@ -25,22 +26,56 @@ def graphs_in(node: Node) -> list[Any]:
 
 
 def referred_to(source: Any) -> Iterator[Any]:
-    """The thing itself, and what it holds or names if it is a function."""
+    """The thing itself, the parts of a Runnable, and what their code holds or names."""
+    for part in parts_of(source):
+        for each in part, *functions_of(part):
+            for thing in _held_by(each):
+                yield from parts_of(thing)
+
+
+def _held_by(source: Any) -> Iterator[Any]:
     yield source
     if isinstance(source, functools.partial):
-        yield from (*source.args, *source.keywords.values(), *referred_to(source.func))
+        yield from (*source.args, *source.keywords.values(), *_held_by(source.func))
         return
-    if program_of(source) is not None or not callable(source):
+    if program_of(source) is not None or not (callable(source) or is_runnable(source)):
         return
+    held: list[Any] = []
+    function = getattr(source, "__func__", source)
     if not inspect.isfunction(source):
-        yield from getattr(getattr(source, "__self__", source), "__dict__", {}).values()
-    function = inspect.unwrap(getattr(source, "__func__", source))
+        owner = getattr(source, "__self__", source)
+        held += [*getattr(owner, "__dict__", {}).values(), owner]
+        function = type(source).__call__ if owner is source else function
+    function, names = inspect.unwrap(function), []
     if inspect.isfunction(function):
+        names = list(dict.fromkeys(_names(function.__code__)))
         for cell in function.__closure__ or ():
             with suppress(ValueError):
-                yield cell.cell_contents
-        yield from function.__defaults__ or ()
-        yield from (function.__globals__.get(name) for name in _names(function.__code__))
+                held.append(cell.cell_contents)
+        held += [*(function.__defaults__ or ()), *map(function.__globals__.get, names)]
+    yield from _reached(held, names)
+
+
+def _reached(held: list[Any], names: Sequence[str]) -> Iterator[Any]:
+    """These objects, and all that the names lead to from them, as attributes or as keys."""
+    seen = set()
+    for thing in held:  # It grows.
+        if id(thing) not in seen:
+            seen.add(id(thing))
+            yield thing
+            if program_of(thing) is None:
+                held += _members(thing, names)
+
+
+def _members(thing: Any, names: Sequence[str]) -> list[Any]:
+    """Only what is stored: reading a property would run the user's code."""
+    if type(thing) is dict:
+        return [thing[name] for name in names if name in thing]
+    found = [inspect.getattr_static(thing, name, None) for name in names]
+    for slot in [each for each in found if inspect.ismemberdescriptor(each)]:
+        with suppress(AttributeError, TypeError):
+            found.append(slot.__get__(thing))
+    return found
 
 
 def _names(code: Any) -> Iterator[str]:
@@ -48,6 +83,8 @@ def _names(code: Any) -> Iterator[str]:
     for constant in code.co_consts:
         if inspect.iscode(constant):
             yield from _names(constant)
+        elif type(constant) is str:
+            yield constant
 
 
 def locate(program: Program, projection: Projection, ns: str) -> Program | None:

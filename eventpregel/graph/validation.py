@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.arguments import as_names
+from eventpregel.graph.runnables import blocks
 from eventpregel.graph.spec import GraphSpec
 from eventpregel.runtime.program import Node
 
@@ -19,7 +20,7 @@ _WHAT = {
 def check_name(name: object) -> None:
     if not isinstance(name, str) or not name:
         raise ValueError(f"A node's name is text that is not empty, not {name!r}.")
-    if name in (START, END, "*", "__interrupt__", "__copy__"):
+    if name in (START, END, "*", "__interrupt__", "__copy__", "__input__"):
         raise ValueError(f"{name!r} is reserved. Give the node another name.")
     if ":" in name or "|" in name:
         raise ValueError(f"Node name {name!r} has ':' or '|', which namespaces use. Rename it.")
@@ -40,7 +41,11 @@ def check_structure(spec: GraphSpec) -> None:
 
 def check_timeouts(nodes: Iterable[Node]) -> None:
     for node in nodes:
-        if node.timeout is not None and node.action and node.action.coroutine is None:
+        if (
+            node.timeout is not None
+            and node.action
+            and (node.action.coroutine is None or blocks(node.source))
+        ):
             raise ValueError(
                 f"Node {node.name!r} blocks, so a timeout cannot stop it. Make it async."
             )

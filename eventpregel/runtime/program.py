@@ -137,6 +137,8 @@ class Program:
     check: Check | None = None
     strict: bool = False
     is_entrypoint: bool = False
+    input_type: Any = Any  # a type, or a dict from keys to types
+    output_type: Any = Any
 
     @name.validator
     def _check_name(self, _: object, name: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Final
 from eventpregel.core.commands import END
 from eventpregel.core.events import Body, RunStarted, StepPlanned
 from eventpregel.core.projection import Projection
-from eventpregel.graph.drawing import Drawing, draw
+from eventpregel.graph.drawing import Drawing, brief_json, draw
 
 _DEEPEST: Final = 3
 """Subgraphs are opened this far down. Their number can multiply at each level."""
@@ -39,7 +39,7 @@ class Shapes:
         return self._numbers.setdefault(root, len(self._numbers))
 
     def drawings(self) -> list[dict[str, Any]]:
-        return [self._draw((graph,)).to_json() for graph in self._numbers]
+        return [brief_json(self._draw((graph,))) for graph in self._numbers]
 
     def _draw(self, path: tuple[str, ...]) -> Drawing:
         calls = self._calls.get(path[-1], {}) if len(path) <= _DEEPEST else {}

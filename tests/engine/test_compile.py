@@ -35,7 +35,7 @@ def streams(state):
         (lambda b: b.add_sequence([]), ValueError, "at least one node"),
         (lambda b: b.compile(interrupt_before=["pan"]), ValueError, "interrupt at. Did you"),
         (lambda b: b.compile(checkpointer={}), TypeError, "must be an EventLog, not dict"),
-        (lambda b: b.compile(debug=True), TypeError, "Use stream_mode='debug'"),
+        (lambda b: b.compile(transformers=[1]), TypeError, "Transform the chunks"),
     ],
 )
 def test_a_broken_graph_is_refused_with_the_cure(mistake, error, message):

@@ -173,3 +173,25 @@ def test_a_tasks_cache_can_be_cleared():
     asyncio.run(other.aclear_cache(cache))
     flow.invoke(0)
     assert calls == ["a", "b", "a", "b"]
+
+
+@pytest.mark.parametrize("mode", ["updates", "tasks"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_tasks_chunk_comes_while_its_entrypoint_runs(is_async, mode, any_log):
+    seen = threading.Event()
+    first = task(name="first")(lambda: 1)
+    flow = entrypoint(any_log)(lambda _: first().result() and seen.wait(PATIENCE))
+
+    def note(chunk):
+        if chunk == {"first": 1} or chunk.get("result") == {"__return__": 1}:
+            seen.set()
+        return chunk
+
+    async def read():
+        return [note(chunk) async for chunk in flow.astream(0, THREAD, stream_mode=mode)]
+
+    chunks = (
+        asyncio.run(read()) if is_async else map(note, flow.stream(0, THREAD, stream_mode=mode))
+    )
+    *_, last = chunks
+    assert list(last.get("result", last).values()) == [True]

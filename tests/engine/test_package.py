@@ -20,6 +20,10 @@ UnknownOffsetError UnknownThreadError UnstorableValueError UntrackedValue Verifi
 add_messages diff effect entrypoint get_config get_runtime get_store get_stream_writer
 idempotency_key import_langgraph interrupt now random record_client register_type status task uuid4
 why
+All CheckpointPayload CheckpointStreamPart CheckpointTask Checkpointer ContextT CustomStreamPart
+DebugPayload DebugStreamPart EventsStreamPart ExecutionInfo InputT MessagesStreamPart OutputT StateT
+StreamPart TAG_NOSTREAM TaskPayload TaskResultPayload TasksStreamPart ToolsStreamPart
+UpdatesStreamPart ValuesStreamPart
 """
 
 PLAIN_RUN = """

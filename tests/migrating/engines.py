@@ -38,7 +38,8 @@ def on_both(scenario):
 
     with eventpregel.EventLog() as log:
         ours = scenario(eventpregel, log)
-    assert ours == scenario(LANGGRAPH, InMemorySaver())
+    theirs = scenario(LANGGRAPH, InMemorySaver())
+    assert ours == theirs, f"\nours:   {ours}\ntheirs: {theirs}"
     return ours
 
 

@@ -19,6 +19,7 @@ from eventpregel.runtime.calls.effects import (
     perform,
     unwrap,
 )
+from eventpregel.runtime.calls.task_chunks import TaskCall
 from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT, GraphBubbleUp
 from eventpregel.runtime.drivers.flows import (
     Cancelled,
@@ -44,7 +45,6 @@ from eventpregel.runtime.policies import (
 from eventpregel.runtime.recording.protocol import Position, RecordedResult, StartedCall
 from eventpregel.runtime.state.retry import with_retries
 from eventpregel.runtime.state.scope import Scope, require_scope
-from eventpregel.runtime.views.chunks import TaskCall
 
 P = ParamSpec("P")
 R = TypeVar("R")

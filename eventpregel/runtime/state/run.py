@@ -20,6 +20,7 @@ from eventpregel.core.events import (
 from eventpregel.core.ids import new_seed
 from eventpregel.core.projection import Frame, Task
 from eventpregel.core.values.trees import Codec, Tree
+from eventpregel.log.chain import now
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.drivers.flows import Commit, Flow, Join
@@ -179,6 +180,14 @@ class Run:
         for listener in self.streams.listeners:
             if mode in listener.modes:
                 listener.push(self.ns, mode, make(listener))
+
+    def emit_detail(self, mode: str, kind: str, step: int, make: Callable[[Listener], Any]) -> None:
+        """Send a chunk that the mode `debug` also carries."""
+        self.emit(mode, make)
+        self.emit(
+            "debug",
+            lambda each: {"step": step, "timestamp": now(), "type": kind, "payload": make(each)},
+        )
 
     def hurry(self) -> None:
         """Have the chunks so far delivered now, rather than when a task of the step ends."""

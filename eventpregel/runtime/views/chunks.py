@@ -1,16 +1,14 @@
 """What a run tells its streams' listeners as it goes, in each mode."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from eventpregel.core.commands import START, Interrupt
 from eventpregel.core.events import EMPTY, Body
-from eventpregel.core.ids import long_id
 from eventpregel.core.projection import Projection, Task
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.chain import now
 from eventpregel.log.event import view
 from eventpregel.runtime.calls.interrupts import listed
 from eventpregel.runtime.control_flow import GraphInterrupt
@@ -66,15 +64,6 @@ def _reads(run: Run, listener: Listener) -> InputSpec:
     return listener.keys if listener is run.streams.own and listener.keys else run.program.shown
 
 
-def _detail(run: Run, mode: str, kind: str, step: int, make: Callable[[Listener], Any]) -> None:
-    """A chunk that `debug` also carries."""
-    run.emit(mode, make)
-    run.emit(
-        "debug",
-        lambda each: {"step": step, "timestamp": now(), "type": kind, "payload": make(each)},
-    )
-
-
 def barrier(run: Run, changed: Collection[str] | None) -> None:
     """A barrier has changed these keys; or (None) a run goes on from an earlier one."""
     if changed is None:
@@ -106,7 +95,9 @@ def _values(
 
 def _checkpoint(run: Run) -> None:
     if run.writer.durable and not run.streams.modes.isdisjoint(("checkpoints", "debug")):
-        _detail(run, "checkpoints", "checkpoint", run.frame.step, partial(_checkpoint_payload, run))
+        run.emit_detail(
+            "checkpoints", "checkpoint", run.frame.step, partial(_checkpoint_payload, run)
+        )
 
 
 def _checkpoint_payload(run: Run, listener: Listener) -> dict[str, Any]:
@@ -154,7 +145,7 @@ def _task_started(run: Run, attempt: Attempt) -> None:
         about = {"id": task.id, "name": task.node}
         return about | {"input": attempt.input(), "triggers": trigger_names(task)}
 
-    _detail(run, "tasks", "task", attempt.step, payload)
+    run.emit_detail("tasks", "task", attempt.step, payload)
 
 
 def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> None:
@@ -179,7 +170,7 @@ def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> Non
 
     at_breakpoint = isinstance(outcome, GraphInterrupt) and not outcome.args[0]
     if not (at_breakpoint or task.to_parent):
-        _detail(run, "tasks", "task_result", attempt.step, payload)
+        run.emit_detail("tasks", "task_result", attempt.step, payload)
     if run.session.durability != "exit" and any(each.away for each in run.streams.listeners):
         run.flush_soon()
 
@@ -194,34 +185,6 @@ def _update(run: Run, task: Task, *, cached: bool) -> None:
         return {name: task_update(task, _reads(run, listener), run.codec), **extra}
 
     run.emit("updates", update)
-
-
-class TaskCall(NamedTuple):
-    """A call of a `@task`, which streams show as they do a node. A served one shows nothing."""
-
-    attempt: Attempt
-    call: str
-    name: str
-
-    def started(self, arguments: Callable[[], Any]) -> None:
-        self._show("task", lambda: {"input": arguments(), "triggers": ("__pregel_push",)})
-
-    def returned(self, result: Callable[[], Any]) -> None:
-        self.attempt.run.emit("updates", lambda _: {self.name: result()})
-        self._ended(None, lambda: {"__return__": result()})
-
-    def raised(self, error: Exception) -> None:
-        self._ended(None if isinstance(error, GraphInterrupt) else error, dict)
-
-    def _ended(self, error: Exception | None, result: Callable[[], Any]) -> None:
-        self._show("task_result", lambda: {"error": error, "result": result(), "interrupts": []})
-
-    def _show(self, kind: str, make: Callable[[], dict[str, Any]]) -> None:
-        attempt = self.attempt
-        if attempt.run.streams.listeners:
-            about = {"id": long_id(f"{attempt.task.id}/{self.call}"), "name": self.name}
-            _detail(attempt.run, "tasks", kind, attempt.step, lambda _: about | make())
-            attempt.run.hurry()
 
 
 def paused(run: Run, changed: Mapping[str, Tree]) -> None:
