@@ -191,7 +191,7 @@ class Run:
 
     def hurry(self) -> None:
         """Have the chunks so far delivered now, rather than when a task of the step ends."""
-        if self.streams.own is not None:
+        if (own := self.streams.own) is not None and (own.chunks or own.lines):
             self.scheduler.wake()
 
     def flush(self) -> Flow[None]:
