@@ -260,3 +260,18 @@ def test_printing_changes_nothing_that_is_returned(compiled, called, capsys):
         return results, capsys.readouterr().out.replace("\x1b[1m", "").replace("\x1b[0m", "")
 
     assert "[updates] {'a': {'n': 6}}\n" in on_both(scenario)[1]
+
+
+def test_a_graph_shows_its_keys_channels_and_its_subgraphs_to_async_code():
+    app = wired(eventpregel).compile()
+
+    async def names():
+        return [name async for name, _ in app.aget_subgraphs()]
+
+    assert (list(app.channels), asyncio.run(names())) == (["n", "log"], ["b"])
+
+
+def test_pictures_are_left_to_langchain(monkeypatch):
+    monkeypatch.setattr("langchain_core.runnables.graph.Graph.draw_ascii", lambda g: [*g.nodes])
+    drawing = single(eventpregel, increment).compile().get_graph()
+    assert drawing.draw_ascii() == ["__start__", "a", "__end__"]
