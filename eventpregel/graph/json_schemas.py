@@ -26,7 +26,8 @@ def _readable(described: Any, title: str) -> Any:
         return described
     hints = get_type_hints(described, include_extras=True)
     for key in hints:  # Inheritance and `total` are lost, so each key must say for itself.
-        if key in described.__optional_keys__ and get_origin(hints[key]) != Required:
+        origin: Any = get_origin(hints[key])
+        if key in described.__optional_keys__ and origin is not Required:
             hints[key] = optional[hints[key]]
     remade = make(described.__name__, hints)
     remade.__doc__ = described.__doc__
