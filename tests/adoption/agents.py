@@ -59,7 +59,9 @@ class Classifier(BaseDecisionModel):
         answers = {
             name: NoulAnswer(type="noul", noul=0.1)
             if isinstance(question, Noul)
-            else ChoiceAnswer(type="choice", choice="cheap", probabilities={"cheap": 1.0}, confidence=1.0)
+            else ChoiceAnswer(
+                type="choice", choice="cheap", probabilities={"cheap": 1.0}, confidence=1.0
+            )
             for name, question in questions.items()
         }
         return ClassifierResponse(model=self.model, answers=answers)

@@ -88,7 +88,7 @@ def _convert(graph: Any) -> Graph:
     spec.joins = dict.fromkeys(sorted((tuple(sorted(s)), end) for s, end in builder.waiting_edges))
     for source, branches in builder.branches.items():
         spec.branches[source] = {
-            name: BranchSpec(_action(path, name), reads and schema(reads), targets or None)
+            name: BranchSpec(_action(path, name), reads and schema(reads), targets or None, path)
             for name, (path, targets, reads) in branches.items()
         }
     schemas = [schema(source) for source in builder.schemas]
@@ -107,7 +107,7 @@ def _convert(graph: Any) -> Graph:
         interrupt_after=graph.interrupt_after_nodes,
         step_timeout=graph.step_timeout,
     )
-    app.stream_mode = graph.stream_mode
+    app.stream_mode, app.debug, app.builder = graph.stream_mode, graph.debug, builder
     return app.with_config(graph.config)
 
 

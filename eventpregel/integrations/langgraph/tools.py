@@ -45,7 +45,9 @@ def _recorded(
     name = call["name"]
     known: dict[str, Kind] = {name: "read_only"} if private.only_steers(tool) else {}
     marked = known | run.configurable.get(KINDS, {})
-    records = as_when_built(node, lambda: ToolRecords({name: tool}, marked, private.messages_key(node)))
+    records = as_when_built(
+        node, lambda: ToolRecords({name: tool}, marked, private.messages_key(node))
+    )
     given = request.runtime.state
     state = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
     # The steps that remain, and untracked counts, start afresh when a thread is resumed.
