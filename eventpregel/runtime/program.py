@@ -136,6 +136,9 @@ class Program:
     schemas: Sequence[Any] = ()
     check: Check | None = None
     strict: bool = False
+    is_entrypoint: bool = False
+    input_type: Any = Any  # a type, or a dict from keys to types
+    output_type: Any = Any
 
     @name.validator
     def _check_name(self, _: object, name: object) -> None:

@@ -5,7 +5,7 @@ This is state alone. What a run does is in `execution`.
 
 import enum
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from eventpregel.core.events import (
 from eventpregel.core.ids import new_seed
 from eventpregel.core.projection import Frame, Task
 from eventpregel.core.values.trees import Codec, Tree
+from eventpregel.log.chain import now
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.drivers.flows import Commit, Flow, Join
@@ -103,7 +104,8 @@ class Run:
         self.streams = Streams(caller.run.streams if caller else None)
         self.observer: Observer | None = None
         self.phase = Phase.OPENING
-        self.is_new_turn = False
+        # For a run with a new input: the channels' versions as the turns before it left them.
+        self.earlier_versions: Mapping[str, int] | None = None
         # A future for each wait before a retry, in this run and those around and inside it.
         self._sleepers: set[Future[None]] = caller.run._sleepers if caller else set()
 
@@ -178,6 +180,19 @@ class Run:
         for listener in self.streams.listeners:
             if mode in listener.modes:
                 listener.push(self.ns, mode, make(listener))
+
+    def emit_detail(self, mode: str, kind: str, step: int, make: Callable[[Listener], Any]) -> None:
+        """Send a chunk that the mode `debug` also carries."""
+        self.emit(mode, make)
+        self.emit(
+            "debug",
+            lambda each: {"step": step, "timestamp": now(), "type": kind, "payload": make(each)},
+        )
+
+    def hurry(self) -> None:
+        """Have the chunks so far delivered now, rather than when a task of the step ends."""
+        if (own := self.streams.own) is not None and (own.chunks or own.lines):
+            self.scheduler.wake()
 
     def flush(self) -> Flow[None]:
         """Flush what has been appended, as far as the run's durability asks."""

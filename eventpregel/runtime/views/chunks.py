@@ -1,7 +1,7 @@
 """What a run tells its streams' listeners as it goes, in each mode."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ from eventpregel.core.commands import START, Interrupt
 from eventpregel.core.events import EMPTY, Body
 from eventpregel.core.projection import Projection, Task
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.chain import now
 from eventpregel.log.event import view
 from eventpregel.runtime.calls.interrupts import listed
 from eventpregel.runtime.control_flow import GraphInterrupt
@@ -20,8 +19,8 @@ from eventpregel.runtime.state.injection import trigger_names
 from eventpregel.runtime.state.inputs import Reader, shape
 from eventpregel.runtime.state.run import Run
 from eventpregel.runtime.state.streams import INTERRUPT, Listener
-from eventpregel.runtime.views.messages import stream_written
-from eventpregel.runtime.views.snapshots import SnapshotBuilder, task_result
+from eventpregel.runtime.views.messages import mark_shown, stream_written
+from eventpregel.runtime.views.snapshots import SnapshotBuilder, task_result, task_update
 
 
 def watch(run: Run) -> None:
@@ -46,11 +45,14 @@ def _on_event(run: Run, body: Body, after: Projection) -> None:
 def deliver(run: Run, *, ended: bool = False) -> Flow[None]:
     """Hand over the chunks so far, once the events behind them are committed."""
     own = run.streams.own
-    if own is None or not own.chunks:
+    if own is None or not (own.chunks or own.lines):
         return
     chunks = [own.chunks.popleft() for _ in range(len(own.chunks))]
+    lines = [own.lines.popleft() for _ in range(len(own.lines))]
     if not ended and (run.session.durability == "sync" or "events" in own.modes):
         yield Commit(run.writer)
+    for line in lines:
+        print(line)
     own.away = True
     try:
         yield Deliver(chunks)
@@ -60,15 +62,6 @@ def deliver(run: Run, *, ended: bool = False) -> Flow[None]:
 
 def _reads(run: Run, listener: Listener) -> InputSpec:
     return listener.keys if listener is run.streams.own and listener.keys else run.program.shown
-
-
-def _detail(run: Run, mode: str, kind: str, step: int, make: Callable[[], Any]) -> None:
-    """A chunk that `debug` also carries."""
-    run.emit(mode, lambda _: make())
-    run.emit(
-        "debug",
-        lambda _: {"step": step, "timestamp": now(), "type": kind, "payload": make()},
-    )
 
 
 def barrier(run: Run, changed: Collection[str] | None) -> None:
@@ -102,10 +95,12 @@ def _values(
 
 def _checkpoint(run: Run) -> None:
     if run.writer.durable and not run.streams.modes.isdisjoint(("checkpoints", "debug")):
-        _detail(run, "checkpoints", "checkpoint", run.frame.step, partial(_checkpoint_payload, run))
+        run.emit_detail(
+            "checkpoints", "checkpoint", run.frame.step, partial(_checkpoint_payload, run)
+        )
 
 
-def _checkpoint_payload(run: Run) -> dict[str, Any]:
+def _checkpoint_payload(run: Run, listener: Listener) -> dict[str, Any]:
     projection = run.writer.projection
     with run.writer.lock:
         viewer = SnapshotBuilder(projection.thread, run.program, run.codec)
@@ -115,6 +110,8 @@ def _checkpoint_payload(run: Run) -> dict[str, Any]:
         for t in snapshot.tasks
     ]
     fields = {key: getattr(snapshot, key) for key in ("config", "parent_config", "values")}
+    if listener.version == "v2" and run.program.shown.build is not None:
+        fields["values"] = typed(run.program.shown, snapshot.values)
     return fields | {"metadata": snapshot.metadata, "next": [*snapshot.next], "tasks": tasks}
 
 
@@ -122,6 +119,8 @@ def resumed(run: Run) -> None:
     """A run goes on: show where it stands, and the tasks that need not run again."""
     if run.streams.listeners:
         barrier(run, None)
+        done = (tree for task in run.frame.finished() for _, tree in task.writes or ())
+        mark_shown(run, [*run.frame.values.values(), *done])
         for task in run.frame.finished():
             _update(run, task, cached=True)
 
@@ -141,12 +140,12 @@ def tasks_started(run: Run, tasks: Sequence[Task]) -> None:
 
 
 def _task_started(run: Run, attempt: Attempt) -> None:
-    def payload() -> dict[str, Any]:
+    def payload(_: Listener) -> dict[str, Any]:
         task = attempt.task
         about = {"id": task.id, "name": task.node}
         return about | {"input": attempt.input(), "triggers": trigger_names(task)}
 
-    _detail(run, "tasks", "task", attempt.step, payload)
+    run.emit_detail("tasks", "task", attempt.step, payload)
 
 
 def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> None:
@@ -158,7 +157,7 @@ def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> Non
             stream_written(attempt)
         _update(run, task, cached=attempt.was_cached)
 
-    def payload() -> dict[str, Any]:
+    def payload(_: Listener) -> dict[str, Any]:
         with run.writer.lock:
             asked = listed(run.writer.projection, run.frame, run.codec, task)
         return {
@@ -171,7 +170,7 @@ def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> Non
 
     at_breakpoint = isinstance(outcome, GraphInterrupt) and not outcome.args[0]
     if not (at_breakpoint or task.to_parent):
-        _detail(run, "tasks", "task_result", attempt.step, payload)
+        run.emit_detail("tasks", "task_result", attempt.step, payload)
     if run.session.durability != "exit" and any(each.away for each in run.streams.listeners):
         run.flush_soon()
 
@@ -183,9 +182,7 @@ def _update(run: Run, task: Task, *, cached: bool) -> None:
     extra = {"__metadata__": {"cached": True}} if cached else {}
 
     def update(listener: Listener) -> dict[str, Any]:
-        reads = _reads(run, listener)
-        result = task_result(task, reads, run.codec)
-        return {name: result if result or reads.bare else None, **extra}
+        return {name: task_update(task, _reads(run, listener), run.codec), **extra}
 
     run.emit("updates", update)
 
@@ -198,6 +195,9 @@ def paused(run: Run, changed: Mapping[str, Tree]) -> None:
         projection, tasks = run.writer.projection, run.frame.tasks.values()
         for listener in run.streams.listeners:
             asked = [each for t in tasks if (each := listed(projection, run.frame, run.codec, t))]
+            is_changed = any(key in changed for key in _reads(run, listener).keys)
+            if is_changed and not asked and "values" in listener.modes:
+                _values(run, listener, changed)
             if "updates" in listener.modes:
                 for interrupts in asked or ([()] if listener is run.streams.own else []):
                     listener.push(run.ns, "updates", {INTERRUPT: interrupts})
