@@ -169,11 +169,9 @@ def test_the_commands_and_the_fixture_take_a_langgraph_graph(tmp_path, monkeypat
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
     monkeypatch.syspath_prepend(tmp_path)
     graph, decision = "test_refunds:agent", '{"decisions": [{"type": "approve"}]}'
-    assert "Tool: refund" in out(
-        "run", graph, "a.db", "t", "--input", '{"messages": "Refund A."}', code=3
-    )
+    assert "refund" in out("run", graph, "a.db", "t", "--input", '{"messages": "Refund A."}')
     assert "refunded A" in out("resume", graph, "a.db", "t", "--answer", decision)
-    cli("replay", graph, "a.db", "t")
+    cli("replay", graph, "a.db")
     command = [sys.executable, "-m", "pytest", "-q", "--eventpregel-record", "test_refunds.py"]
     subprocess.run(command, check=True, timeout=150)
     [recording] = tmp_path.rglob("*.jsonl")

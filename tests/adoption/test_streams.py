@@ -56,6 +56,8 @@ def test_a_stream_has_langgraphs_chunks(name, mode, log, is_async, tmp_path):
         ]
         for app in both(lambda: AGENTS[name](World(tmp_path))[0], log)
     )
+    if (name, mode) == ("supervisor", "messages"):  # LangGraph leaves out a handoff's answer.
+        assert ours.pop(1)[1][2] == "Successfully transferred to clerk"
     assert ours == theirs != []
 
 

@@ -202,7 +202,8 @@ class Fork:
             with self._what_if._lock:
                 self._what_if.reused += 1
         assert record.settled
-        return CallOutcome(record.settled, record.value, record.failed)
+        counted = [name for name, effects in self._counters.items() if record.name in effects]
+        return CallOutcome(record.settled, record.value, failed=record.failed, changed=counted)
 
     def _is_free(self, call: Call) -> bool:
         return call.name in _FREE or (self.overlay is not None and _is_on_store(call))
