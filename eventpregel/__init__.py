@@ -82,6 +82,8 @@ if TYPE_CHECKING:
     from eventpregel.integrations.langchain.models import record_model as record_model
     from eventpregel.integrations.langchain.tools import InjectedState as InjectedState
     from eventpregel.integrations.langchain.tools import InjectedStore as InjectedStore
+    from eventpregel.integrations.langchain.tools import ToolCallRequest as ToolCallRequest
+    from eventpregel.integrations.langchain.tools import ToolInvocationError as ToolInvocationError
     from eventpregel.integrations.langchain.tools import ToolNode as ToolNode
     from eventpregel.integrations.langchain.tools import ToolRuntime as ToolRuntime
     from eventpregel.integrations.langchain.tools import tools_condition as tools_condition
@@ -109,6 +111,8 @@ _LAZY = {
     "LogStore": "log.stores",
     "InjectedState": "integrations.langchain.tools",
     "InjectedStore": "integrations.langchain.tools",
+    "ToolCallRequest": "integrations.langchain.tools",
+    "ToolInvocationError": "integrations.langchain.tools",
     "ToolNode": "integrations.langchain.tools",
     "ToolRuntime": "integrations.langchain.tools",
     "tools_condition": "integrations.langchain.tools",

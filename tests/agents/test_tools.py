@@ -248,16 +248,6 @@ def test_what_cannot_be_injected_is_the_programmers_error(mark, error, words):
         line(tools=ToolNode([needy])).compile().invoke(calling(("needy", {})))
 
 
-def test_langgraphs_marks_are_refused():
-    prebuilt = pytest.importorskip("langgraph.prebuilt")
-
-    def old(state: Annotated[dict, prebuilt.InjectedState]):
-        """Old."""
-
-    with pytest.raises(TypeError, match="Import it from eventpregel"):
-        ToolNode([old])
-
-
 def test_the_models_mistakes_go_back_to_it_without_the_state(is_async):
     def look(item: str, state: Annotated[dict, InjectedState]):
         """Look."""
@@ -411,7 +401,9 @@ def test_other_shapes_of_state_and_use_outside_a_graph(is_async):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: ToolNode([echo], wrap_tool_call=print), "does not support .*'wrap_tool_call'"),
+        (lambda: ToolNode([echo], wrap=print), "does not support .*'wrap'"),
+        (lambda: ToolNode([echo], wrap_tool_call=asyncio.sleep), "Pass it as awrap_tool_call"),
+        (lambda: ToolNode([echo], awrap_tool_call=asyncio.sleep).invoke([]), "Use ainvoke"),
         (lambda: ToolNode([echo, echo]), "Two tools are named 'echo'"),
         (lambda: ToolNode([echo], handle_tool_errors=3), "cannot catch 3"),
         (lambda: ToolNode([echo]).invoke({"chat": []}), "no messages under 'messages'"),

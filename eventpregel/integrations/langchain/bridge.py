@@ -14,6 +14,7 @@ from eventpregel.codec import ValueCodec, register_type
 from eventpregel.core.errors import StoredTypeError, UnstorableValueError
 from eventpregel.integrations.langchain.handlers import Pulse, Tokens
 from eventpregel.integrations.langchain.replies import IN_MODEL
+from eventpregel.integrations.langchain.tool_stream import ToolEvents
 from eventpregel.runtime.drivers.flows import Execute, Flow, Request, adrive, drive
 from eventpregel.runtime.hooks import Config, Observer
 from eventpregel.runtime.state.attempt import Attempt
@@ -37,9 +38,9 @@ def observe(run: Run, given: Any) -> Observer:
         inheritable_tags=config.get("tags"),
         inheritable_metadata=config.get("metadata"),
     )
-    for handler in [each for each in manager.handlers if isinstance(each, Tokens)]:
+    for handler in [each for each in manager.handlers if isinstance(each, Tokens | ToolEvents)]:
         manager.remove_handler(handler)  # That of the calling task: ours get their own.
-    if manager.handlers or "messages" in run.streams.modes:
+    if manager.handlers or not run.streams.modes.isdisjoint(("messages", "tools")):
         return _Tracer(run, given, manager)
     return _Carrier(run)
 
@@ -165,6 +166,8 @@ class _Tracer(_Carrier):
             manager.add_handler(handler)
         if "messages" in self._run.streams.modes:
             manager.add_handler(Tokens(attempt))
+        if "tools" in self._run.streams.modes:
+            manager.add_handler(ToolEvents(attempt))
         config["callbacks"] = manager
 
     def leave(self, attempt: Attempt, result: Any, error: BaseException | None) -> Request | None:

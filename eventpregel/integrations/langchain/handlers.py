@@ -1,6 +1,6 @@
 """The callback handlers through which one attempt hears of the models that it calls."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, Final, TypeVar
 from uuid import UUID
 
@@ -16,6 +16,10 @@ T = TypeVar("T")
 _QUIET: Final = frozenset({"nostream", "langsmith:nostream"})
 
 
+def is_quiet(tags: Iterable[str]) -> bool:
+    return not _QUIET.isdisjoint(tags)
+
+
 class Tokens(BaseCallbackHandler):
     """Feeds `stream_mode="messages"` with tokens, or with the whole reply if there were none."""
 
@@ -27,7 +31,7 @@ class Tokens(BaseCallbackHandler):
 
     def on_chat_model_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         tags = [tag for tag in kwargs.get("tags") or () if not tag.startswith("seq:step:")]
-        if _QUIET.isdisjoint(tags):
+        if not is_quiet(tags):
             metadata = {**node_config(self._attempt)["metadata"], **(kwargs.get("metadata") or {})}
             self._metadata[run_id] = metadata | ({"tags": tags} if tags else {})
 

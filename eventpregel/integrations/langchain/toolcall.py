@@ -2,20 +2,19 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from types import UnionType
 from typing import Any, Final, Union, get_args, get_origin
 
 import attrs
-from langchain_core.messages import ToolCall, ToolMessage, convert_to_messages
+from langchain_core.messages import ToolCall, ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
-from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, ToolException
 
-from eventpregel.core.commands import Command
+from eventpregel.core.commands import MISSING, Command
 from eventpregel.graph.actions import state_hint
-from eventpregel.graph.messages import REMOVE_ALL_MESSAGES
-from eventpregel.integrations.langchain.injection import Injections, ToolRuntime
+from eventpregel.integrations.langchain.injection import Injections, ToolRuntime, langgraphs
+from eventpregel.integrations.langchain.tool_results import settle_answer
 from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT, GraphBubbleUp, ParentCommand
 from eventpregel.runtime.drivers.flows import Execute, Flow
 from eventpregel.runtime.foreign import natives
@@ -23,12 +22,18 @@ from eventpregel.runtime.foreign import natives
 _NEVER_FOR_THE_MODEL: Final = (GraphBubbleUp, *NOT_THE_NODES_FAULT)
 
 
-class ToolArgumentsError(ValueError):
+class ToolInvocationError(ToolException):
     """The model's arguments do not fit the tool's schema."""
+
+    def __init__(
+        self, message: str, tool_name: str = "", tool_kwargs: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message, self.tool_name, self.tool_kwargs = message, tool_name, tool_kwargs or {}
 
 
 def _explain(error: Exception) -> str:
-    text = str(error) if isinstance(error, ToolArgumentsError) else repr(error)
+    text = str(error) if isinstance(error, ToolInvocationError) else repr(error)
     return f"Error: {text}\nCorrect the call and try again."
 
 
@@ -39,10 +44,15 @@ class ErrorPolicy:
     caught: tuple[type[Exception], ...]
     explain: Callable[[Any], Any] = _explain
 
+    def handles(self, error: Exception) -> bool:
+        return isinstance(error, self.caught) and not isinstance(error, _NEVER_FOR_THE_MODEL)
+
 
 def error_policy(given: Any) -> ErrorPolicy:
-    if given is None or isinstance(given, bool):
-        return ErrorPolicy({None: (ToolArgumentsError,), True: (Exception,), False: ()}[given])
+    if given is MISSING:
+        return ErrorPolicy((ToolInvocationError,))
+    if given is True or not given:
+        return ErrorPolicy((Exception,) if given else ())
     if isinstance(given, str):
         return ErrorPolicy((Exception,), lambda _: given)
     if callable(given) and not isinstance(given, type):
@@ -59,7 +69,8 @@ def _classes(given: tuple[Any, ...]) -> tuple[type[Exception], ...]:
                 f"handle_tool_errors cannot catch {each!r}. Give True, False, a text, exception"
                 " classes, or a function whose parameter is annotated with exception classes."
             )
-    return given
+    theirs = langgraphs(ToolInvocationError)
+    return tuple(ToolInvocationError if each is theirs else each for each in given)
 
 
 def error_message(call: ToolCall, content: Any) -> ToolMessage:
@@ -82,34 +93,48 @@ async def _recast_later(result: Awaitable[Any]) -> Any:
     return _recast(await result, _ToolCommand)
 
 
+@attrs.frozen
+class ToolCallRequest:
+    """What `wrap_tool_call` is given. `tool` is None if the model named one that is not there."""
+
+    tool_call: ToolCall
+    tool: BaseTool | None
+    state: Any
+    runtime: ToolRuntime
+
+    def override(self, **changes: Any) -> "ToolCallRequest":
+        """A copy with another `tool_call`, `tool` or `state`."""
+        if "state" in changes:
+            runtime = changes.get("runtime", self.runtime)
+            changes["runtime"] = attrs.evolve(runtime, state=changes["state"])
+        return attrs.evolve(self, **changes)
+
+
 @attrs.define
 class Invocation:
     tool: BaseTool
     injections: Injections
     call: ToolCall
     runtime: ToolRuntime
-    config: RunnableConfig
     _entered: bool = False  # the tool's own code, so its arguments were accepted
 
     def run(self, policy: ErrorPolicy, messages_key: str, *, is_async: bool) -> Flow[Any]:
         args = self.injections.shown(self.call["args"]) | self.injections.supply(self.runtime)
         call = {**self.call, "args": args, "id": self.call["id"] or "", "type": "tool_call"}
-        tool = self._watched()
+        tool, config = self._watched(), self.runtime.config
         invoke: Any = tool.ainvoke if is_async else tool.invoke
         try:
-            result = _recast(natives((yield Execute(lambda: invoke(call, self.config)))), Command)
+            result = _recast(natives((yield Execute(lambda: invoke(call, config)))), Command)
+            settle_answer(result, self.tool.name, self.call["id"] or "", messages_key)
         except ParentCommand as escaped:  # from a graph that the tool ran
             return escaped.args[0]
-        except _NEVER_FOR_THE_MODEL:
-            raise
         except Exception as raised:
             error = self._blame(raised)
-            if isinstance(error, policy.caught):
+            if policy.handles(error):
                 return error_message(self.call, policy.explain(error))
             if error is raised:
                 raise
             raise error from None  # Pydantic's own text quotes the injected values.
-        self._check_answered(result if type(result) is list else [result], messages_key)
         return result
 
     def _watched(self) -> BaseTool:
@@ -138,35 +163,5 @@ class Invocation:
         text = "; ".join(f"{'.'.join(path)}: {message}" for path, message in faults)
         if any(path[0] in self.injections.hidden for path, _ in faults):
             return TypeError(f"An injected argument does not fit {self.tool.name!r}. {text}")
-        return ToolArgumentsError(f"The arguments do not fit {self.tool.name!r}. {text}")
-
-    def _check_answered(self, results: list[Any], key: str) -> None:
-        """Providers refuse a conversation in which a tool call has no answer."""
-        messages = []
-        for result in results:
-            if not isinstance(result, Command):
-                messages.append(result)
-            elif result.graph is not None:
-                return
-            else:
-                update = result.update
-                said = (
-                    update.get(key) if isinstance(update, Mapping) else getattr(update, key, None)
-                )
-                if isinstance(update, list | tuple):
-                    said = [pair[1] for pair in update if type(pair) is tuple and pair[0] == key]
-                    said = [each for value in said for each in _listed(value)] or list(update)
-                messages += convert_to_messages(_listed(getattr(said, "value", said)))
-        for message in messages:
-            if getattr(message, "tool_call_id", None) == (self.call["id"] or ""):
-                message.name = message.name or self.tool.name
-                return
-        if not any(message.id == REMOVE_ALL_MESSAGES for message in messages):
-            raise ValueError(
-                f"What {self.tool.name!r} returned does not answer its call. Put"
-                f" ToolMessage(..., tool_call_id=runtime.tool_call_id) in its update of {key!r}."
-            )
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+        message = f"The arguments do not fit {self.tool.name!r}. {text}"
+        return ToolInvocationError(message, self.tool.name, self.call["args"])

@@ -1,12 +1,12 @@
 """`ToolNode`: runs the tool calls of the last model reply, each as an effect."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import attrs
-from langchain_core.messages import AIMessage, ToolCall
+from langchain_core.messages import ToolCall
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.config import get_executor_for_config
 from langchain_core.runnables.utils import gather_with_concurrency
@@ -15,7 +15,7 @@ from langchain_core.tools import tool as make_tool
 
 from eventpregel.codec import ValueCodec
 from eventpregel.core.calls.decision import Call
-from eventpregel.core.commands import Command
+from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.arguments import refuse
 from eventpregel.integrations.langchain.injection import (
@@ -24,41 +24,44 @@ from eventpregel.integrations.langchain.injection import (
     ToolRuntime,
     injections_of,
 )
+from eventpregel.integrations.langchain.tool_inputs import messages_of, read_input
 from eventpregel.integrations.langchain.tool_records import (
     ToolRecords,
     addressed_to,
-    as_last_edited,
     read_only_tools,
 )
-from eventpregel.integrations.langchain.toolcall import Invocation, error_message, error_policy
-from eventpregel.runtime.calls.effects import record, recording_scope
+from eventpregel.integrations.langchain.tool_results import combine
+from eventpregel.integrations.langchain.toolcall import (
+    Invocation,
+    ToolCallRequest,
+    ToolInvocationError,
+    error_message,
+    error_policy,
+)
+from eventpregel.runtime.calls.effects import is_async_callable, record, recording_scope
 from eventpregel.runtime.control_flow import Paused
 from eventpregel.runtime.drivers.flows import Execute, Flow, adrive, drive
+from eventpregel.runtime.foreign import natives
 from eventpregel.runtime.state.injection import Runtime, node_runtime
-from eventpregel.runtime.state.inputs import Reader
 from eventpregel.runtime.state.scope import CURRENT, Scope
 
-__all__ = ["InjectedState", "InjectedStore", "ToolNode", "ToolRuntime", "tools_condition"]
+__all__ = [
+    "InjectedState",
+    "InjectedStore",
+    "ToolCallRequest",
+    "ToolInvocationError",
+    "ToolNode",
+    "ToolRuntime",
+    "tools_condition",
+]
 
 _COPIER = ValueCodec(mode="volatile")
 
 
-def _messages(state: Any, key: str) -> Sequence[Any]:
-    if not isinstance(state, list):
-        state = state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)
-    if not state:
-        raise ValueError(f"The state has no messages under {key!r}. Is messages_key right?")
-    return state  # type: ignore[no-any-return]
-
-
 def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
     """A router: to the node "tools" if the last message calls any, or else to the end."""
-    last = _messages(state, messages_key)[-1]
+    last = messages_of(state, messages_key)[-1]
     return "tools" if getattr(last, "tool_calls", None) else "__end__"
-
-
-def _is_call(thing: Any) -> bool:
-    return isinstance(thing, dict) and thing.get("type") == "tool_call"
 
 
 @attrs.frozen
@@ -109,6 +112,9 @@ class ToolNode(Runnable[Any, Any]):
         messages_key: Where the state keeps the conversation.
         read_only: The tools that change nothing, or their names; True for all. A tool may also say
             so itself, with `readOnlyHint` in its metadata, as MCP tools do.
+        wrap_tool_call: A function of a `ToolCallRequest` and `execute`, which stands around each
+            call. Each `execute(request)` is one effect. The wrapper itself is the node's code.
+        awrap_tool_call: The same with `await`, which async runs prefer.
     """
 
     def __init__(
@@ -117,9 +123,12 @@ class ToolNode(Runnable[Any, Any]):
         *,
         name: str = "tools",
         tags: Sequence[str] | None = None,
-        handle_tool_errors: Any = None,
+        handle_tool_errors: Any = MISSING,
         messages_key: str = "messages",
         read_only: Collection[BaseTool | Callable[..., Any] | str] | bool = (),
+        wrap_tool_call: Callable[[ToolCallRequest, Callable[..., Any]], Any] | None = None,
+        awrap_tool_call: Callable[[ToolCallRequest, Callable[..., Any]], Awaitable[Any]]
+        | None = None,
         **unsupported: Any,
     ) -> None:
         refuse("ToolNode", {key: value for key, value in unsupported.items() if value is not None})
@@ -130,14 +139,23 @@ class ToolNode(Runnable[Any, Any]):
             tool = given if isinstance(given, BaseTool) else make_tool(given)
             if self.tools_by_name.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"Two tools are named {tool.name!r}. Rename one.")
-        self._injections = {name: injections_of(tool) for name, tool in self.tools_by_name.items()}
-        self._records = ToolRecords(
-            self.tools_by_name, read_only_tools(read_only, self.tools_by_name), messages_key
-        )
+        self._injections = {
+            name: injections_of(tool, messages_key) for name, tool in self.tools_by_name.items()
+        }
+        marked = read_only_tools(read_only, self.tools_by_name)
+        self._records = ToolRecords(self.tools_by_name, marked, messages_key)
+        if is_async_callable(wrap_tool_call):
+            raise TypeError("wrap_tool_call is an async function. Pass it as awrap_tool_call.")
+        self._wrap, self._awrap = wrap_tool_call, awrap_tool_call
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         """Run the tool calls in a state or a list of messages, and return their answers."""
         refuse("ToolNode.invoke", kwargs)
+        if self._awrap is not None and self._wrap is None:
+            raise TypeError(
+                "This ToolNode has only awrap_tool_call, which a blocking run would skip."
+                " Use ainvoke or astream, or give wrap_tool_call too."
+            )
         return drive(self._run(input, ensure_config(config), is_async=False))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
@@ -148,95 +166,94 @@ class ToolNode(Runnable[Any, Any]):
     def _run(self, given: Any, config: RunnableConfig, *, is_async: bool) -> Flow[Any]:
         config["tags"] = [*config.get("tags", ()), *self._tags]
         config.pop("run_id", None)
-        calls, state = self._calls(given)
+        calls, state = read_input(given, self._key)
         states = [self._own_copy(call, state) if len(calls) > 1 else state for call in calls]
-        claimed: list[Call | None] = []
-        answer = partial(self._answer, claimed=claimed, config=config, is_async=is_async)
-        outcomes = yield _Together(list(map(answer, calls, states)), config)
+        requests = [self._request(*each, config) for each in zip(calls, states, strict=True)]
+        returned: list[Call] = []
+        answers = [self._answer(request, returned, is_async=is_async) for request in requests]
+        outcomes = yield _Together(answers, config)
         if (scope := CURRENT.get()) and any(isinstance(each, Exception) for each in outcomes):
-            for call, outcome in zip(claimed, outcomes, strict=True):
-                if call is not None and not isinstance(outcome, Exception):
-                    scope.recorder.release(call)  # If the node tries again, these are served.
+            for call in returned:
+                scope.recorder.release(call)  # If the node tries again, these are served.
         _raise_any(outcomes)
-        results = [r for each in outcomes for r in (each if type(each) is list else [each])]
-        is_bare = isinstance(given, list) and state is given
-
-        def update(messages: list[Any]) -> Any:
-            return messages if is_bare else {self._key: messages}
-
-        if not any(isinstance(result, Command) for result in results):
-            return update(results)
-        return [result if isinstance(result, Command) else update([result]) for result in results]
-
-    def _calls(self, given: Any) -> tuple[Sequence[ToolCall], Any]:
-        """The calls to make, and the state that their tools may ask for."""
-        sent = given if isinstance(given, list) else [given]
-        if sent and all(map(_is_call, sent)):
-            if (scope := CURRENT.get()) is None:
-                return sent, {}
-            run = scope.attempt.run
-            # Not the run's own reader, which a call that outlives its step could leave stale.
-            reader = Reader(run.frame, run.codec, run.untracked.values, run.writer.copy_plans)
-            state = reader.read(run.program.shown)
-            return as_last_edited(sent, state, self._key, scope), state
-        for message in reversed(_messages(given, self._key)):
-            if isinstance(message, AIMessage):
-                return message.tool_calls, given
-        raise ValueError(f"There is no AIMessage in {self._key!r}, so there are no tools to call.")
+        return combine(
+            outcomes, lambda said: said if isinstance(state, list) else {self._key: said}
+        )
 
     def _own_copy(self, call: ToolCall, state: Any) -> Any:
-        """What one tool changes in place must not reach its siblings."""
+        """What one tool or its wrapper changes in place must not reach its siblings."""
         injections = self._injections.get(call["name"])
-        if injections is None or not injections.suppliers:
+        if not (self._wrap or self._awrap or (injections and injections.suppliers)):
             return state
         copy = _COPIER.decode(_COPIER.encode(state))
         if (scope := CURRENT.get()) is not None and type(state) is dict:
             copy |= {key: state[key] for key in scope.attempt.run.untracked.values if key in state}
         return copy
 
+    def _request(self, call: ToolCall, state: Any, config: RunnableConfig) -> ToolCallRequest:
+        scope = CURRENT.get()
+        node: Runtime[Any] = Runtime() if scope is None else node_runtime(scope.attempt)
+        own = {**config, "metadata": {**config.get("metadata", {}), "lc_tool_call_id": call["id"]}}
+        tools = list(self.tools_by_name.values())
+        about = node.stream_writer, call["id"], node.store, tools, node.execution_info
+        runtime = ToolRuntime(state, node.context, own, *about)
+        return ToolCallRequest(call, self.tools_by_name.get(call["name"]), state, runtime)
+
     def _answer(
-        self,
-        call: ToolCall,
-        state: Any,
-        claimed: list[Call | None],
-        config: RunnableConfig,
-        *,
-        is_async: bool,
+        self, request: ToolCallRequest, returned: list[Call], *, is_async: bool
+    ) -> Flow[Any]:
+        awaits = is_async and (self._awrap is not None or self._wrap is None)
+        execute = partial(self._execute, returned=returned, is_async=awaits)
+        if (wrapper := self._awrap if awaits else self._wrap) is None:
+            return execute(request)
+        driver = adrive if awaits else drive
+        flow = self._wrapped(request, partial(wrapper, request, lambda its: driver(execute(its))))
+        return _beside(CURRENT.get(), flow) if is_async and not awaits else flow
+
+    def _wrapped(self, request: ToolCallRequest, wrapper: Callable[[], Any]) -> Flow[Any]:
+        try:
+            return natives((yield Execute(wrapper)))
+        except Exception as error:
+            if not self._policy.handles(error):
+                raise
+            return error_message(request.tool_call, self._policy.explain(error))
+
+    def _execute(
+        self, request: ToolCallRequest, returned: list[Call], *, is_async: bool
     ) -> Flow[Any]:
         """Not itself a generator: calls are claimed now, in the model's order."""
-        name = call["name"]
-        claimed.append(None)
-        if name not in self.tools_by_name:
-            hint = did_you_mean(name, self.tools_by_name)
-            return _ready(error_message(call, f"Error: there is no tool {name!r}. {hint}"))
-        injections, runtime = self._injections[name], self._runtime(call, state, config)
-        invocation = Invocation(self.tools_by_name[name], injections, call, runtime, config)
+        call, tool, runtime = request.tool_call, request.tool, request.runtime
+        if tool is None:
+            hint = did_you_mean(call["name"], self.tools_by_name)
+            return _ready(error_message(call, f"Error: there is no tool {call['name']!r}. {hint}"))
+        if self.tools_by_name.get(tool.name) is tool:
+            injections, records = self._injections[tool.name], self._records
+        else:  # A wrapper has brought its own.
+            injections = injections_of(tool, self._key)
+            records = ToolRecords({tool.name: tool}, {}, self._key)
+        call = {**call, "name": tool.name}
+        invocation = Invocation(tool, injections, call, runtime)
         run = partial(invocation.run, self._policy, self._key)
         if (scope := recording_scope()) is None:
             return run(is_async=is_async)
-        mine = claimed[-1] = self._records.claim(scope, call, injections, state)
-        awaits = is_async and not _blocks(invocation.tool)
+        claimed = records.claim(scope, call, injections, runtime.state)
+        awaits = is_async and not _blocks(tool)
         driver = adrive if awaits else drive
         flow = record(
             scope,
-            mine,
+            claimed,
             lambda: driver(run(is_async=awaits)),
             is_async=awaits,
-            watch=partial(self._records.watch, name),
+            watch=partial(records.watch, tool.name),
         )
-        # Cancelling cannot stop a tool that blocks, so its own thread logs the result.
-        return _answering(call, _beside(scope, flow) if is_async and not awaits else flow)
 
-    def _runtime(self, call: ToolCall, state: Any, config: RunnableConfig) -> ToolRuntime:
-        scope = CURRENT.get()
-        node: Runtime[Any] = Runtime() if scope is None else node_runtime(scope.attempt)
-        tools = list(self.tools_by_name.values())
-        about = node.stream_writer, call["id"], node.store, tools, node.execution_info
-        return ToolRuntime(state, node.context, config, *about)
+        def answering() -> Flow[Any]:
+            # Cancelling cannot stop a tool that blocks, so its own thread logs the result.
+            result = yield from (_beside(scope, flow) if is_async and not awaits else flow)
+            returned.append(claimed)
+            return addressed_to(call, result)
 
-
-def _answering(call: ToolCall, flow: Flow[Any]) -> Flow[Any]:
-    return addressed_to(call, (yield from flow))
+        return answering()
 
 
 def _blocks(tool: BaseTool) -> bool:
@@ -245,9 +262,9 @@ def _blocks(tool: BaseTool) -> bool:
     return type(tool)._arun is BaseTool._arun
 
 
-def _beside(scope: Scope, flow: Flow[Any]) -> Flow[Any]:
-    scheduler = scope.attempt.run.scheduler
-    if not scheduler.is_async:  # The node runs an event loop of its own.
+def _beside(scope: Scope | None, flow: Flow[Any]) -> Flow[Any]:
+    scheduler = scope.attempt.run.scheduler if scope else None
+    if scheduler is None or not scheduler.is_async:  # The caller runs an event loop of its own.
         return (yield Execute(partial(asyncio.to_thread, drive, flow)))
     return (yield scheduler.blocking(partial(drive, flow)))
 

@@ -12,11 +12,11 @@ from eventpregel.log.writer import Watcher
 from eventpregel.runtime.program import InputSpec
 
 StreamMode: TypeAlias = Literal[
-    "values", "updates", "custom", "messages", "tasks", "checkpoints", "debug", "events"
+    "values", "updates", "custom", "messages", "tools", "tasks", "checkpoints", "debug", "events"
 ]
 
 INTERRUPT: Final = "__interrupt__"
-_LIVE_MODES: Final = frozenset({"custom", "messages", "events"})
+_LIVE_MODES: Final = frozenset({"custom", "messages", "tools", "events"})
 
 
 @attrs.define(eq=False)
