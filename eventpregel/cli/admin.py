@@ -19,7 +19,7 @@ from eventpregel.cli.terminal import command_line, note, paint, progress, say, s
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.eventlog import repository_of
-from eventpregel.log.files import is_export
+from eventpregel.log.files import is_export, shown
 from eventpregel.log.plain import counted
 from eventpregel.log.repository import snapshot_faults
 
@@ -203,19 +203,20 @@ def delete(
 @click.option("--graph", metavar="MODULE:GRAPH", help="The graph that will go on with the threads.")
 @force_option
 def import_langgraph(old: str, new: str, graph: str | None, force: bool, as_json: bool) -> None:
-    """Bring threads over from a LangGraph SqliteSaver file.
+    """Bring threads over from LangGraph's SqliteSaver or PostgresSaver.
 
-    OLD.db is never changed, and whatever cannot be carried is listed. A thread that was paused can
-    be resumed here. Exits with 1 if a whole thread was left behind.
+    OLD.db is a file or a postgresql:// URL. It is never changed, and whatever cannot be carried is
+    listed. A thread that was paused can be resumed here. Exits with 1 if a whole thread
+    was left behind.
     """
     from eventpregel.integrations.langgraph_import import import_langgraph
-    from eventpregel.integrations.langgraph_import.source import open_source
+    from eventpregel.integrations.langgraph_import.importer import is_postgres, open_source
 
-    if not os.path.isfile(old):
-        raise Failure(f"There is no file {old}. Check the path.")
+    if not (is_postgres(old) or os.path.isfile(old)):
+        raise Failure(f"There is no file {shown(Path(old))}. Check the path.")
     logs.check_target(new, old)
     compiled = load_graph(graph) if graph else None
-    with open_source(Path(old)):  # A file that is refused must not leave an empty log behind.
+    with open_source(old):  # A file that is refused must not leave an empty log behind.
         pass
     try:
         with logs.writing(new, create=True) as log, progress("Importing") as step:

@@ -81,7 +81,8 @@ def graph(lib, ran, edges, deferred=(), **nodes):
     pairs = [edge.split(">") for edge in edges.split()]
     named = (name for sources, to in pairs for name in (*sources.split("+"), to) if name)
     for name in dict.fromkeys([*named, *nodes]):
-        builder.add_node(name, nodes.get(name) or plain(name), defer=name in deferred)
+        options = {"defer": True} if name in deferred else {}  # Old releases lack it.
+        builder.add_node(name, nodes.get(name) or plain(name), **options)
     for sources, to in pairs:
         builder.add_edge(sources.split("+") if "+" in sources else sources or lib.START, to)
     return builder
@@ -249,6 +250,21 @@ def fails(lib, ran, checkpointer):
 
 
 scenario(fails, failed=(begin, go_on), mended=(steps(begin, go_on), again))
+
+
+def routed(lib, ran, checkpointer):
+    """Only what the oldest releases have: a router, a Send, a join, and a sibling that fails."""
+    builder = graph(lib, ran, ">a p>n n+q>z w>v", q=fails_once(ran))
+    builder.add_conditional_edges("a", lambda _: ["p", "q", lib.Send("w", {})], ["p", "q", "w"])
+    return builder.compile(checkpointer, interrupt_before=["z"])
+
+
+scenario(
+    routed,
+    failed=(begin, steps(go_on, go_on)),
+    joined=(steps(begin, go_on), go_on),
+    done=(steps(begin, go_on, go_on), again),
+)
 
 
 def handled(lib, ran, checkpointer):

@@ -166,7 +166,7 @@ def _classes_in(hint: Any) -> list[Any]:
     return [origin or hint]
 
 
-def _runtime_as(cls: type, runtime: ToolRuntime) -> Any:
+def _runtime_as(cls: Any, runtime: ToolRuntime) -> Any:
     """An instance of the very class that the parameter names, since pydantic checks that."""
     if isinstance(runtime, cls):
         return runtime

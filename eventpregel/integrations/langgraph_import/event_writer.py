@@ -26,6 +26,7 @@ from eventpregel.integrations.langgraph_import.barriers import (
     still_waiting,
 )
 from eventpregel.integrations.langgraph_import.history import GraphCall, SavedThread
+from eventpregel.integrations.langgraph_import.old_formats import NEEDS_EDGES
 from eventpregel.integrations.langgraph_import.questions import Place, write_questions
 from eventpregel.integrations.langgraph_import.source import SavedCheckpoint, Uncarried
 from eventpregel.integrations.langgraph_import.steps import SavedTask, Step
@@ -171,6 +172,14 @@ class EventWriter:
                 "its last step has results that match none of the tasks due. Import it with"
                 " graph=, or let LangGraph finish that step"
             )
+        if step.loose_ends and (not step.due if self.ns else self.history.others_went_on(step)):
+            raise Uncarried(NEEDS_EDGES)
+        if step.loose_ends and not step.due:
+            note = (
+                "any edge that leads on from its last node, which its format does not tell. It"
+                " counts as finished. If it had stopped midway, delete it and import it with graph="
+            )
+            self.history.notes[note] = None
         if count := step.task_results:
             note = f"the results of @task calls in its open step, which will run again: {count}"
             self.history.notes[note] = None

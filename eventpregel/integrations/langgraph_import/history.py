@@ -1,6 +1,7 @@
 """One thread of the source: its namespaces, and their checkpoints as steps."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, Final
 
@@ -13,11 +14,17 @@ from eventpregel.core.projection import Frame
 from eventpregel.core.values.trees import Tree
 from eventpregel.integrations.http.secrets import is_secret
 from eventpregel.integrations.langgraph_import.layout import DELTA_COUNTERS, InferredGraph, target
+from eventpregel.integrations.langgraph_import.old_formats import (
+    OLD_FORMATS,
+    Saved,
+    Upgrader,
+    edges_taken,
+)
 from eventpregel.integrations.langgraph_import.reducers import Reducer
 from eventpregel.integrations.langgraph_import.source import (
     SavedCheckpoint,
     SavedWrite,
-    SaverFile,
+    Source,
     Uncarried,
 )
 from eventpregel.integrations.langgraph_import.steps import (
@@ -48,7 +55,7 @@ class GraphCall:
 
 
 class SavedThread:
-    def __init__(self, source: SaverFile, thread: str) -> None:
+    def __init__(self, source: Source, thread: str) -> None:
         self.codec = ValueCodec()
         self.notes: dict[str, None] = {}
         self._source, self._thread = source, thread
@@ -66,6 +73,7 @@ class SavedThread:
         self._unread = {(ns, e.id) for ns, entries in self._by_ns.items() for e in entries}
         self._edited = {e.parent for e in every if e.metadata.get("source") == "update"}
         self._layouts: dict[str, InferredGraph] = {}
+        self._upgraders: dict[str, Upgrader] = {}
         self._asked_in: dict[str, str] = {}  # by a question's id: the deepest namespace so far
 
     def root(self) -> GraphCall:
@@ -99,8 +107,9 @@ class SavedThread:
         if ns not in self._layouts:
             layout = self._layouts[ns] = InferredGraph(locate())
             for entry in self._by_ns[ns]:
-                layout.learn(self._checkpoint(entry), entry.metadata)
-                for write in self._source.writes(self._thread, entry):
+                checkpoint, writes = self._saved(entry)
+                layout.learn(checkpoint, entry.metadata)
+                for write in writes:
                     layout.learn_task(write.path)
                     if write.channel == INTERRUPT:
                         asked = questions_in(self._unpacker.load(write.blob))
@@ -111,17 +120,46 @@ class SavedThread:
         return self._layouts[ns]
 
     def _checkpoint(self, entry: SavedCheckpoint) -> Any:
-        return self._unpacker.load(self._source.checkpoint(self._thread, entry))
+        return self._source.checkpoint(self._thread, entry, self._unpacker.load)
+
+    def _saved(self, entry: SavedCheckpoint) -> Saved:
+        """A checkpoint and the writes after it, in today's format."""
+        saved = Saved(self._checkpoint(entry), self._source.writes(self._thread, entry))
+        if saved.checkpoint["v"] not in OLD_FORMATS:
+            return saved
+        ns, entries = entry.ns, self._by_ns[entry.ns]
+        if ns not in self._upgraders:
+            every, program = map(self._checkpoint, entries), self._layouts[ns].program
+            self._upgraders[ns] = Upgrader(every, program, self._unpacker)
+        callers = self._callers.get((ns, entry.id), {})
+        return self._upgraders[ns].upgrade(entry, saved, callers, is_last=entry is entries[-1])
+
+    @cached_property
+    def _callers(self) -> dict[tuple[str, str], dict[str, str]]:
+        """By namespace and checkpoint: the node of each task that called a subgraph from there."""
+        callers: dict[tuple[str, str], dict[str, str]] = {}
+        for ns, entries in self._by_ns.items():
+            outer, _, last = ns.rpartition("|")
+            node, _, task = last.partition(":")
+            if task and (parent := entries[0].metadata.get("parents", {}).get(outer)):
+                callers.setdefault((outer, parent), {})[task] = node
+        return callers
 
     def step(self, entry: SavedCheckpoint) -> Step:
         self._unread.discard((entry.ns, entry.id))
         reader = StepReader(self._layouts[entry.ns], self._unpacker, self.codec)
-        saved = self._source.writes(self._thread, entry)
-        return reader.read(entry, self._checkpoint(entry), saved, entry.id in self._edited)
+        return reader.read(entry, *self._saved(entry), entry.id in self._edited)
 
     def own_questions(self, step: Step, work: SavedTask) -> list[Interrupt]:
         """A subgraph's question is saved again for each task that it rises through."""
         return [asked for asked in work.questions if self._asked_in[asked.id] == step.entry.ns]
+
+    def others_went_on(self, step: Step) -> bool:
+        """Whether any thread has taken an edge that this step may have, but does not know of."""
+        if self._source.edges is None:
+            self._source.edges = edges_taken(self._source)
+        due = {work.node for work in step.due}
+        return any(name in step.loose_ends and node not in due for name, node in self._source.edges)
 
     def unread(self) -> int:
         return len(self._unread)

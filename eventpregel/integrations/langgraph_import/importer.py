@@ -1,19 +1,18 @@
 """`import_langgraph`: each thread is written to a log in memory, then moved in one commit."""
 
 import os
-import sqlite3
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Final
 
 import attrs
 
-from eventpregel.core.errors import StoredTypeError, ThreadBusyError, UnstorableValueError
+from eventpregel.core.errors import LogError, StoredTypeError, ThreadBusyError, UnstorableValueError
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.projection import IMPORTED
 from eventpregel.graph.subgraphs import program_of
-from eventpregel.integrations.langgraph_import.source import SaverFile, Uncarried, open_source
+from eventpregel.integrations.langgraph_import.source import DAMAGE, Source, Uncarried, open_file
 from eventpregel.integrations.langgraph_import.type_check import check_fit
 from eventpregel.log import snapshots
 from eventpregel.log.admin.deletions import Deletions
@@ -27,7 +26,7 @@ from eventpregel.runtime.bridge import adopted
 from eventpregel.runtime.program import Program
 
 _NEEDS: Final = ("ormsgpack", "xxhash")
-_DAMAGE: Final = (sqlite3.DatabaseError, AttributeError, LookupError, TypeError, ValueError)
+_NAMED: Final = 3  # of the threads that share a line of the report
 
 
 @attrs.frozen
@@ -49,12 +48,37 @@ class ImportReport:
         lines = [f"Imported {counted(len(self.threads), 'thread')}."]
         if self.skipped:
             lines.append("Not carried over:")
-            lines += [f"  {_label(thread)}: {what}." for thread, what in self.skipped]
+            labels: dict[str, list[str]] = {}
+            for thread, what in self.skipped:
+                labels.setdefault(what, []).append(_label(thread))
+            lines += [f"  {_some(names)}: {what}." for what, names in labels.items()]
         return "\n".join(map(printable, lines))
 
 
 def _label(thread: str | None) -> str:
     return "(the file)" if thread is None else thread or '""'
+
+
+def _some(names: list[str]) -> str:
+    if len(names) <= _NAMED + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:_NAMED])} and {len(names) - _NAMED} more threads"
+
+
+def is_postgres(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
+def open_source(location: str | os.PathLike[str]) -> AbstractContextManager[Source]:
+    if not is_postgres(os.fspath(location)):
+        return open_file(Path(location))
+    try:
+        from eventpregel.integrations.langgraph_import.postgres import open_tables
+    except ImportError as error:
+        raise LogError(
+            'Importing from PostgreSQL needs psycopg. Run: pip install "eventpregel[postgres]"'
+        ) from error
+    return open_tables(os.fspath(location))
 
 
 def import_langgraph(
@@ -65,14 +89,16 @@ def import_langgraph(
     force: bool = False,
     progress: Progress | None = None,
 ) -> ImportReport:
-    """Bring the threads of a LangGraph `SqliteSaver` file into `log`, each whole or not at all.
+    """Bring the threads of a LangGraph saver into `log`, each whole or not at all.
 
-    The file is not changed, and a thread that is already in the log is left as it is.
+    The source is a `SqliteSaver`'s file, or the `postgresql://` URL of a `PostgresSaver`'s
+    database. It is not changed, and a thread that is already in the log is left as it is.
 
     Args:
         graph: The graph, compiled with eventpregel. Only threads with a `DeltaChannel`, a channel
-            class of your own or a bare `Pregel` need it. With it, a thread whose values do not fit
-            their classes is listed now, and does not fail later.
+            class of your own, a bare `Pregel` or a format from before LangGraph 0.4 need it.
+            With it, a thread whose values do not fit their classes is
+            listed now, and does not fail later.
         force: Also bring over the threads that were deleted from `log`.
         progress: Called after each new thread, with the number of its events.
     """
@@ -90,7 +116,7 @@ def import_langgraph(
         )
     report, repository = ImportReport(), repository_of(log)
     deletions = None if force else Deletions(repository.database)
-    with open_source(Path(source_path)) as source:
+    with open_source(source_path) as source:
         for thread in source.threads():
             try:
                 notes = _import_thread(source, thread, repository, program, deletions, progress)
@@ -105,7 +131,7 @@ def import_langgraph(
 
 
 def _import_thread(
-    source: SaverFile,
+    source: Source,
     thread: str,
     repository: ThreadRepository,
     program: Program | None,
@@ -141,7 +167,7 @@ def _import_thread(
     return notes
 
 
-def _check_same(source: SaverFile, thread: str, repository: ThreadRepository) -> None:
+def _check_same(source: Source, thread: str, repository: ThreadRepository) -> None:
     _, first, _ = next(repository.scan(thread, 0, 0))
     about = first.outline.get(IMPORTED) if isinstance(first, GraphDeclared) else None
     if about is None:
@@ -154,7 +180,7 @@ def _check_same(source: SaverFile, thread: str, repository: ThreadRepository) ->
 
 
 def _transcribe(
-    source: SaverFile, thread: str, writer: LogWriter, program: Program | None
+    source: Source, thread: str, writer: LogWriter, program: Program | None
 ) -> list[str]:
     from eventpregel.integrations.langgraph_import.event_writer import ThreadImport, write_thread
     from eventpregel.integrations.langgraph_import.history import SavedThread
@@ -167,7 +193,7 @@ def _transcribe(
             check_fit(writer.projection, program)
     except (UnstorableValueError, StoredTypeError) as error:
         raise Uncarried(f"of a value in it. {error}") from error
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise Uncarried(f"its rows cannot be read ({error!r})") from error
     writer.commit()
     notes = list(history.notes)

@@ -9,18 +9,17 @@ import attrs
 from eventpregel.core.commands import END, START
 from eventpregel.core.joins import is_join, join_name
 from eventpregel.core.projection import IMPORTED
-from eventpregel.integrations.langgraph_import.source import Uncarried
+from eventpregel.integrations.langgraph_import.source import SENDS, Uncarried
 from eventpregel.integrations.langgraph_import.values import DeltaSnapshot
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.run import PREVIOUS
 
 EDGE: Final = "branch:to:"
 JOIN: Final = "join:"  # LangGraph spells a join `join:a+b:c`.
-SENDS: Final = "__pregel_tasks"
 PULL_PATH: Final = "~__pregel_pull, "
 DELTA_COUNTERS: Final = "counters_since_delta_snapshot"
 
-_NOT_NODES: Final = ("__input__", "__interrupt__")
+NOT_NODES: Final = ("__input__", "__interrupt__")
 _FORMAT: Final = 4
 
 
@@ -35,16 +34,16 @@ class InferredGraph:
     deltas: set[str] = attrs.Factory(set)
 
     def learn(self, checkpoint: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
-        if checkpoint["v"] != _FORMAT:
+        if checkpoint["v"] > _FORMAT:
             raise Uncarried(
-                f"it has a checkpoint in format {checkpoint['v']}. Only format {_FORMAT} is read,"
-                " as LangGraph 0.6 and later write it"
+                f"it has a checkpoint in format {checkpoint['v']}. Formats up to {_FORMAT}"
+                " are read. Upgrade eventpregel"
             )
         self.deltas.update(metadata.get(DELTA_COUNTERS) or ())
         for channel in checkpoint["channel_versions"]:
             self.learn_channel(channel)
         for node, seen in checkpoint["versions_seen"].items():
-            if node not in _NOT_NODES:
+            if node not in NOT_NODES:
                 self.triggers.setdefault(node, set()).update(seen)
         for channel, value in checkpoint["channel_values"].items():
             if isinstance(value, DeltaSnapshot):

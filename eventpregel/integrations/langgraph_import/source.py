@@ -1,4 +1,4 @@
-"""The rows of a `SqliteSaver` file, read from a private copy."""
+"""A saver's rows, and how those of a `SqliteSaver` file are read from a private copy."""
 
 import json
 import os
@@ -6,7 +6,8 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -15,6 +16,9 @@ from typing import Any, Final, NamedTuple
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import files
+
+SENDS: Final = "__pregel_tasks"
+DAMAGE: Final = (sqlite3.DatabaseError, AttributeError, LookupError, TypeError, ValueError)
 
 _PARTS: Final = ("", "-wal", "-journal")
 _COPY_TRIES: Final = 3
@@ -27,6 +31,12 @@ class Uncarried(Exception):
 class Blob(NamedTuple):
     format: str
     data: bytes
+
+
+class Loaded(NamedTuple):
+    """In place of a blob whose value had to be mended."""
+
+    value: Any
 
 
 class SavedCheckpoint(NamedTuple):
@@ -43,10 +53,40 @@ class SavedWrite(NamedTuple):
     path: str  # empty in files from before langgraph-checkpoint-sqlite kept it
     position: int
     channel: str
-    blob: Blob
+    blob: Blob | Loaded
 
 
-class SaverFile:
+class Source(ABC):
+    edges: set[tuple[str, str]] | None = None  # Kept here, since it takes a look at every thread.
+
+    @abstractmethod
+    def threads(self) -> list[str]: ...
+
+    @abstractmethod
+    def stored_items(self) -> int:
+        """How many items a LangGraph store keeps in the same database."""
+
+    @abstractmethod
+    def entries(self, thread: str) -> list[SavedCheckpoint]:
+        """Oldest first: an id begins with its time."""
+
+    @abstractmethod
+    def checkpoint(self, thread: str, entry: SavedCheckpoint, load: Callable[[Blob], Any]) -> Any:
+        """Its content, with each blob put through `load`."""
+
+    @abstractmethod
+    def writes(self, thread: str, entry: SavedCheckpoint) -> list[SavedWrite]:
+        """In the order in which they were made."""
+
+    def fingerprint(self, thread: str) -> str:
+        """Changes when the thread moves on, even if only by an answer."""
+        entries = self.entries(thread)
+        last = {entry.ns: entry for entry in entries}.values()
+        facts = [entry.id for entry in entries], [self.writes(thread, entry) for entry in last]
+        return sha256(json.dumps(facts, default=bytes.hex).encode()).hexdigest()[:32]
+
+
+class SaverFile(Source):
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._query = connection.execute
         columns = {row[1] for row in self._query("PRAGMA table_info(writes)")}
@@ -58,13 +98,11 @@ class SaverFile:
         return [thread for (thread,) in found]
 
     def stored_items(self) -> int:
-        """How many items a `SqliteStore` keeps in the same file."""
         if not self._query("PRAGMA table_info(store)").fetchall():
             return 0
         return int(self._query("SELECT count(*) FROM store").fetchone()[0])
 
     def entries(self, thread: str) -> list[SavedCheckpoint]:
-        """Oldest first: an id begins with its time."""
         rows = self._query(
             "SELECT checkpoint_ns, checkpoint_id, parent_checkpoint_id, metadata FROM checkpoints"
             " WHERE thread_id = ? ORDER BY checkpoint_id",
@@ -72,16 +110,15 @@ class SaverFile:
         )
         return [SavedCheckpoint._make((*row[:3], json.loads(row[3] or "{}"))) for row in rows]
 
-    def checkpoint(self, thread: str, entry: SavedCheckpoint) -> Blob:
+    def checkpoint(self, thread: str, entry: SavedCheckpoint, load: Callable[[Blob], Any]) -> Any:
         rows = self._query(
             "SELECT type, checkpoint FROM checkpoints"
             " WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ?",
             (thread, entry.ns, entry.id),
         )
-        return Blob(*rows.fetchone())
+        return load(Blob(*rows.fetchone()))
 
     def writes(self, thread: str, entry: SavedCheckpoint) -> list[SavedWrite]:
-        """In the order in which they were made."""
         rows = self._query(
             f"SELECT task_id, {self._path}, idx, channel, type, value FROM writes"
             " WHERE thread_id = ? AND checkpoint_ns = ? AND checkpoint_id = ? ORDER BY rowid",
@@ -89,20 +126,14 @@ class SaverFile:
         )
         return [SavedWrite._make((*row[:4], Blob(*row[4:]))) for row in rows]
 
-    def fingerprint(self, thread: str) -> str:
-        """Changes when the thread moves on, even if only by an answer."""
-        entries = self.entries(thread)
-        last = {entry.ns: entry for entry in entries}.values()
-        facts = [entry.id for entry in entries], [self.writes(thread, entry) for entry in last]
-        return sha256(json.dumps(facts, default=bytes.hex).encode()).hexdigest()[:32]
-
 
 @contextmanager
-def open_source(path: Path) -> Iterator[SaverFile]:
+def open_file(path: Path) -> Iterator[SaverFile]:
     """Even a read-only connection writes to the files beside a database, so a copy is opened."""
     if not path.is_file():
         raise LogError(
-            f"There is no file {files.shown(path)}. Give the path of a SqliteSaver database."
+            f"There is no file {files.shown(path)}. Give the path of a SqliteSaver database,"
+            " or the postgresql:// URL of a PostgresSaver's."
         )
     with TemporaryDirectory(prefix="eventpregel-") as folder:
         copy = Path(folder, "source.db")

@@ -14,19 +14,18 @@ from eventpregel.integrations.langgraph_import.layout import (
     EDGE,
     JOIN,
     PULL_PATH,
-    SENDS,
     InferredGraph,
     target,
 )
-from eventpregel.integrations.langgraph_import.source import SavedCheckpoint, SavedWrite
+from eventpregel.integrations.langgraph_import.source import SENDS, SavedCheckpoint, SavedWrite
 from eventpregel.integrations.langgraph_import.values import Unpacker
 
 CALLER: Final = "00000000-0000-0000-0000-000000000000"
 """The task id under which a `Command` given as input is saved."""
 
-_ERROR, INTERRUPT, _RESUME, _RETURN = "__error__", "__interrupt__", "__resume__", "__return__"
-_HANDLED, _NO_WRITES = "__error_source_node__", "__no_writes__"
-_PULL, _PUSH = "__pregel_pull", "__pregel_push"
+_ERROR, INTERRUPT, RESUME, _RETURN = "__error__", "__interrupt__", "__resume__", "__return__"
+_HANDLED, NO_WRITES = "__error_source_node__", "__no_writes__"
+PULL, PUSH = "__pregel_pull", "__pregel_push"
 
 
 @attrs.define
@@ -64,6 +63,7 @@ class Step:
     last_ran: Sequence[str]
     saved: Sequence[SavedWrite]
     strays: Sequence[str]  # tasks that wrote, and are none of those due
+    loose_ends: Sequence[str] = ()  # nodes that just ran, whose edges an old format does not tell
 
     @property
     def source(self) -> str:
@@ -96,13 +96,19 @@ class StepReader:
         command = self._fill(SavedTask(CALLER, ""), by_task.pop(CALLER, []))
         due, held = self._pulls(checkpoint, [r[1] for r in command.routes if len(r) == 2])
         ids = _Ids(entry, number + 1, {write.path: write.task for write in saved})
+        known = checkpoint.get("task_ids", {})  # those of an old format
         for work in due:
-            work.id = ids.pulled(work.node, sorted(layout.triggers[work.node]))
+            work.id = known.get(work.node) or ids.pulled(
+                work.node, sorted(layout.triggers[work.node])
+            )
         sends: list[Route] = [
             ("", send.node, self.codec.encode(send.arg)) for send in values.get(SENDS, ())
         ]
         sends += [route for route in command.routes if len(route) == 3]
-        due += [SavedTask(ids.sent(node, at), node, arg) for at, (_, node, arg) in enumerate(sends)]
+        due += [
+            SavedTask(known.get(at) or ids.sent(node, at), node, arg)
+            for at, (_, node, arg) in enumerate(sends)
+        ]
         if not is_edited:
             _pair_leftovers(due, by_task)
         self._match(due, by_task, ids)
@@ -118,6 +124,7 @@ class StepReader:
             _last_ran(checkpoint["versions_seen"], layout),
             saved,
             [task for task, writes in by_task.items() if _is_stray(writes)],
+            checkpoint.get("loose_ends", ()),
         )
 
     def _pulls(
@@ -164,7 +171,7 @@ class StepReader:
                 work.handler = self._fill(handler, by_task.pop(handler.id, []))
 
     def _fill(self, work: SavedTask, saved: Sequence[SavedWrite]) -> SavedTask:
-        results = [w for w in saved if w.channel not in (_ERROR, INTERRUPT, _RESUME, _HANDLED)]
+        results = [w for w in saved if w.channel not in (_ERROR, INTERRUPT, RESUME, _HANDLED)]
         for write in sorted(results, key=lambda write: write.position):
             self._add_result(work, write.channel, self.unpacker.load(write.blob))
         work.is_finished = bool(results)
@@ -174,7 +181,7 @@ class StepReader:
                 work.error, work.questions = str(self.unpacker.load(write.blob)), ()
             elif write.channel == INTERRUPT:
                 work.error, work.questions = None, questions_in(self.unpacker.load(write.blob))
-            elif write.channel == _RESUME:
+            elif write.channel == RESUME:
                 work.answers = self.unpacker.load(write.blob)
         # A result's position counts the answers before it, and only the first list of them is kept.
         answered = min((write.position for write in results), default=0)
@@ -186,7 +193,7 @@ class StepReader:
             work.routes.append(("router", value.node, self.codec.encode(value.arg)))
         elif channel.startswith(EDGE):
             work.routes.append(("edge", target(channel)))
-        elif channel != _NO_WRITES:
+        elif channel != NO_WRITES:
             work.writes.append((self.layout.key(channel), encode_write(self.codec, value)))
 
 
@@ -244,14 +251,14 @@ class _Ids:
     by_path: Mapping[str, str]
 
     def pulled(self, node: str, triggers: Sequence[str]) -> str:
-        return self.by_path.get(PULL_PATH + node) or self._hash(node, _PULL, *triggers)
+        return self.by_path.get(PULL_PATH + node) or self._hash(node, PULL, *triggers)
 
     def sent(self, node: str, index: int) -> str:
-        return self._hash(node, _PUSH, str(index))
+        return self._hash(node, PUSH, str(index))
 
     def handler(self, failed: SavedTask, candidates: Mapping[str, object]) -> str:
         names = (f"__error_handler__{failed.node}", "__default_error_handler__")
-        parts, within = (_PUSH, "node_error_handler", failed.id), f"{failed.node}:{failed.id}"
+        parts, within = (PUSH, "node_error_handler", failed.id), f"{failed.node}:{failed.id}"
         ids = [self._hash(name, *parts, within=within) for name in names]
         return next((task for task in ids if task in candidates), ids[0])
 

@@ -15,11 +15,12 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import ormsgpack
+from xxhash import xxh3_128_hexdigest
 
 from eventpregel.codec import StoredObject
 from eventpregel.core.commands import MISSING, Command, Interrupt, Overwrite, Send
 from eventpregel.core.values.trees import TAG
-from eventpregel.integrations.langgraph_import.source import Blob, Uncarried
+from eventpregel.integrations.langgraph_import.source import Blob, Loaded, Uncarried
 
 # The codes of the MessagePack extensions.
 _ONE_ARGUMENT, _ARGUMENTS, _KEYWORDS, _METHOD, _PYDANTIC_1, _PYDANTIC, _ARRAY, _SNAPSHOT = range(8)
@@ -41,6 +42,11 @@ def _command(graph: Any = None, update: Any = None, resume: Any = None, goto: An
     return Command(graph=graph, update=update, resume=resume, goto=goto or ())
 
 
+def _interrupt(value: Any, id: str = "", ns: Any = None, **_: Any) -> Interrupt:
+    """Before LangGraph 0.6 the id was not saved, but came from where the question arose."""
+    return Interrupt(value, id or (xxh3_128_hexdigest("|".join(ns).encode()) if ns else ""))
+
+
 _BUILDERS: Final[dict[str, Callable[..., Any]]] = {
     "builtins:set": set,
     "builtins:frozenset": frozenset,
@@ -56,9 +62,11 @@ _BUILDERS: Final[dict[str, Callable[..., Any]]] = {
     "uuid:UUID": UUID,
     "zoneinfo:ZoneInfo": ZoneInfo,
     "langgraph.types:Command": _command,
-    "langgraph.types:Interrupt": lambda value, id="", **_: Interrupt(value, id),
+    "langgraph.types:Interrupt": _interrupt,
     "langgraph.types:Overwrite": lambda value, **_: Overwrite(value),
     "langgraph.types:Send": lambda node, arg, timeout=None: Send(node, arg),
+    "langgraph.constants:Interrupt": _interrupt,  # Both were here before LangGraph 0.2.24.
+    "langgraph.constants:Send": Send,
     **{
         f"ipaddress:{name}": getattr(ipaddress, name)
         for name in (f"IPv{n}{kind}" for n in "46" for kind in ("Address", "Interface", "Network"))
@@ -72,8 +80,11 @@ class Unpacker:
     def __init__(self) -> None:
         self._extension = lru_cache(maxsize=8192)(self._read_extension)
         self._fault: Uncarried | None = None
+        self.askers: dict[str, str] = {}  # by task id: the nodes that old questions have named
 
-    def load(self, blob: Blob) -> Any:
+    def load(self, blob: Blob | Loaded) -> Any:
+        if isinstance(blob, Loaded):
+            return blob.value
         match blob.format:
             case "msgpack":
                 return self._unpack(blob.data)
@@ -83,6 +94,8 @@ class Unpacker:
                 return blob.data
             case "bytearray":
                 return bytearray(blob.data)
+            case "json":
+                raise Uncarried("it is stored as JSON, as LangGraph did before it took up msgpack")
             case "pickle":
                 raise Uncarried("it holds a pickle, and loading one would run code")
         raise Uncarried(
@@ -111,6 +124,9 @@ class Unpacker:
         if code > _SNAPSHOT:
             raise Uncarried("it keeps values outside its checkpoints, as a TranscriptChannel does")
         module, name, given = content[:3]
+        if module == "langgraph.types" and name == "Interrupt" and code == _KEYWORDS:
+            for node, _, task in (part.partition(":") for part in given.get("ns") or ()):
+                self.askers[task] = node
         return _instance(code, f"{module.removesuffix('._local')}:{name}", given)
 
 

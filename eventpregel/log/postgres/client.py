@@ -56,8 +56,8 @@ class Server:
     """Makes connections, and keeps a small pool of them for each process."""
 
     def __init__(self, url: str, *, fsync: bool, timeout: float, readonly: bool) -> None:
-        given = _parse(url)
-        self.name, self.timeout, self.closed = _describe(given), min(timeout, 2e6), False
+        given = parse_url(url)
+        self.name, self.timeout, self.closed = describe_url(given), min(timeout, 2e6), False
         self._options: dict[str, Any] = _CLIENT | given
         self._options |= {
             "client_encoding": "utf8",
@@ -233,7 +233,7 @@ def _configure(settings: dict[str, str], connection: Connection) -> None:
     execute(connection, _CONFIGURE, (list(settings), list(settings.values())))
 
 
-def _parse(url: str) -> dict[str, Any]:
+def parse_url(url: str) -> dict[str, Any]:
     # A stray @ or / would put part of a password where a host is expected, and so into messages.
     if re.fullmatch(r"\w+://([^@/?]*@)?[^@]*", url):
         with suppress(psycopg.Error, UnicodeError):  # Their messages quote the URL.
@@ -246,7 +246,7 @@ def _parse(url: str) -> dict[str, Any]:
     )
 
 
-def _describe(options: dict[str, Any]) -> str:
+def describe_url(options: dict[str, Any]) -> str:
     user = f"{options['user']}@" if "user" in options else ""
     port = f":{options['port']}" if "port" in options else ""
     return f"postgresql://{user}{options.get('host', '')}{port}/{options.get('dbname', '')}"
