@@ -595,3 +595,23 @@ def test_a_sent_call_follows_a_reviewers_edit(log, edit, said):
     if edit is not None:
         app.update_state(T, {"messages": [edit]})
     assert answers(app.invoke(None, T)) == said
+
+
+def test_a_list_of_messages_is_the_state_of_a_sent_call_which_follows_its_edits(log):
+    def count(text: str, messages: Annotated[list, InjectedState]):
+        """Count."""
+        return f"{text} {len(messages)}"
+
+    def asking(text):
+        [message] = calling(("count", {"text": text}))["messages"]
+        return message.model_copy(update={"id": "m"})
+
+    def agent(state):
+        return Command(update=[asking("asked")], goto=Send("tools", asking("asked").tool_calls))
+
+    builder = StateGraph(Annotated[list, add_messages]).add_node(agent, destinations=("tools",))
+    builder.add_node(ToolNode([count])).add_edge(START, "agent")
+    app = builder.compile(log, interrupt_before=["tools"])
+    app.invoke(["hi"], T)
+    app.update_state(T, [asking("edited")])
+    assert app.invoke(None, T)[-1].content == "edited 2"

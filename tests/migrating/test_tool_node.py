@@ -353,3 +353,14 @@ def test_the_tools_stream(marks, subgraphs, is_async):
         return [(len(chunk["ns"]), chunk["type"], chunk["data"]) for chunk in chunks]
 
     assert len(agree(program)) == (8 if subgraphs else 6)
+
+
+def test_a_wrapper_may_return_langgraphs_command():
+    def wrap(request, execute):
+        return THEIRS.Command(update={"credit": 1, "messages": [execute(request)]})
+
+    def program(lib):
+        app = graph(lib, lib.ToolNode([echo], wrap_tool_call=wrap))
+        return app.invoke({"messages": [asking(("echo", {"text": "x"}))]})
+
+    assert agree(program)["credit"] == 1
