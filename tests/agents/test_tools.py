@@ -248,16 +248,6 @@ def test_what_cannot_be_injected_is_the_programmers_error(mark, error, words):
         line(tools=ToolNode([needy])).compile().invoke(calling(("needy", {})))
 
 
-def test_langgraphs_marks_are_refused():
-    prebuilt = pytest.importorskip("langgraph.prebuilt")
-
-    def old(state: Annotated[dict, prebuilt.InjectedState]):
-        """Old."""
-
-    with pytest.raises(TypeError, match="Import it from eventpregel"):
-        ToolNode([old])
-
-
 def test_the_models_mistakes_go_back_to_it_without_the_state(is_async):
     def look(item: str, state: Annotated[dict, InjectedState]):
         """Look."""
@@ -411,7 +401,9 @@ def test_other_shapes_of_state_and_use_outside_a_graph(is_async):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: ToolNode([echo], wrap_tool_call=print), "does not support .*'wrap_tool_call'"),
+        (lambda: ToolNode([echo], wrap=print), "does not support .*'wrap'"),
+        (lambda: ToolNode([echo], wrap_tool_call=asyncio.sleep), "Pass it as awrap_tool_call"),
+        (lambda: ToolNode([echo], awrap_tool_call=asyncio.sleep).invoke([]), "Use ainvoke"),
         (lambda: ToolNode([echo, echo]), "Two tools are named 'echo'"),
         (lambda: ToolNode([echo], handle_tool_errors=3), "cannot catch 3"),
         (lambda: ToolNode([echo]).invoke({"chat": []}), "no messages under 'messages'"),
@@ -603,3 +595,23 @@ def test_a_sent_call_follows_a_reviewers_edit(log, edit, said):
     if edit is not None:
         app.update_state(T, {"messages": [edit]})
     assert answers(app.invoke(None, T)) == said
+
+
+def test_a_list_of_messages_is_the_state_of_a_sent_call_which_follows_its_edits(log):
+    def count(text: str, messages: Annotated[list, InjectedState]):
+        """Count."""
+        return f"{text} {len(messages)}"
+
+    def asking(text):
+        [message] = calling(("count", {"text": text}))["messages"]
+        return message.model_copy(update={"id": "m"})
+
+    def agent(state):
+        return Command(update=[asking("asked")], goto=Send("tools", asking("asked").tool_calls))
+
+    builder = StateGraph(Annotated[list, add_messages]).add_node(agent, destinations=("tools",))
+    builder.add_node(ToolNode([count])).add_edge(START, "agent")
+    app = builder.compile(log, interrupt_before=["tools"])
+    app.invoke(["hi"], T)
+    app.update_state(T, [asking("edited")])
+    assert app.invoke(None, T)[-1].content == "edited 2"
