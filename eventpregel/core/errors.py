@@ -7,6 +7,9 @@ from typing import Any, Literal
 class EventPregelError(Exception):
     """The base of the errors that eventpregel defines."""
 
+    def __init__(self, *args: object) -> None:
+        Exception.__init__(self, *args)  # Not that of a base which LangGraph has added.
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses build their message in __init__, so copying must not call it again.
         return BaseException.__new__, (type(self),), {"args": self.args, **vars(self)}
@@ -56,8 +59,7 @@ class NodeTimeoutError(EventPregelError):
     """An attempt of an async node ran too long, or went too long without progress."""
 
     def __init__(self, node: str, elapsed: float, kind: Literal["run", "idle"]) -> None:
-        Exception.__init__(  # LangGraph's class may be among the bases, and takes other arguments.
-            self,
+        super().__init__(
             f"Node {node!r} hit its {kind} timeout after {elapsed:.3f} s."
             " Raise its `timeout`, or give it a retry policy.",
         )

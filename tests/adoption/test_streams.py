@@ -67,10 +67,13 @@ def test_tokens_and_custom_chunks_arrive(log, is_async, tmp_path):
         """Say how far it is."""
         runtime.stream_writer("half")
         get_stream_writer()("all")
+        runtime.emit_output_delta("so far")
         return "reported"
 
     agent = create_agent(World(tmp_path).model(("report", {}), "Done."), [report])
     assert chunks(eventpregel.adopt(agent), ASK, is_async, stream_mode="custom") == ["half", "all"]
+    started, delta, _ = chunks(eventpregel.adopt(agent), ASK, is_async, stream_mode="tools")
+    assert (started["tool_name"], delta["delta"]) == ("report", "so far")
     theirs, ours = (
         [message.content for message, _ in chunks(app, ASK, is_async, stream_mode="messages")]
         for app in both(lambda: create_agent(Parrot()), log)

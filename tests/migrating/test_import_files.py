@@ -103,8 +103,8 @@ def test_what_is_not_a_savers_file_is_refused(old, tmp_path):
             import_langgraph(tmp_path / name, EventLog())
     with pytest.raises(LogError, match="There is no file"):
         import_langgraph(tmp_path / "absent", EventLog())
-    with pytest.raises(TypeError, match="compiled with eventpregel"):
-        import_langgraph(old, EventLog(), graph=scenarios.line(LANGGRAPH, [], None))
+    with pytest.raises(TypeError, match="graph= takes a LangGraph graph"):
+        import_langgraph(old, EventLog(), graph="agent:graph")
 
 
 def test_a_thread_with_an_empty_id_is_told_from_the_file(old):

@@ -5,7 +5,8 @@ It imports nothing of LangGraph's at the top, since `patches` loads it while Lan
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module, metadata
 from typing import Any, Final
@@ -38,6 +39,7 @@ _NAMES: Final = {
     "langgraph._internal._runnable": ["RunnableCallable"],
     "langgraph._internal._typing": ["MISSING"],
     "langgraph.channels.transcript": ["TranscriptChannel"],
+    "langgraph.pregel._tools": ["_tool_call_writer"],
     "langgraph.prebuilt.tool_node": [
         "_get_all_injected_args",
         *(f"ToolNode.{method}" for method in (EXECUTE_TOOL, AEXECUTE_TOOL, FIND_CALLS)),
@@ -141,6 +143,17 @@ def injected_arguments(tool: Any) -> tuple[frozenset[str], frozenset[str | None]
     found = _get("langgraph.prebuilt.tool_node", "_get_all_injected_args")(tool)
     keys = [*found.state.values(), *([None] if found.runtime else [])]
     return frozenset(found.all_injected_keys), frozenset(keys)
+
+
+@contextmanager
+def sending_output_to(writer: Callable[[Any], None]) -> Iterator[None]:
+    """Where a tool's `emit_output_delta` goes."""
+    variable = _get("langgraph.pregel._tools", "_tool_call_writer")
+    token = variable.set(writer)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def messages_key(tool_node: Any) -> str:

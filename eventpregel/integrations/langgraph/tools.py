@@ -1,6 +1,7 @@
 """Each call that LangGraph's `ToolNode` makes, as one effect under the tool's name."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, Final
 
 from langchain_core.messages import ToolCall
@@ -14,6 +15,7 @@ from eventpregel.integrations.langchain.tool_records import (
     addressed_to,
     as_last_edited,
 )
+from eventpregel.integrations.langchain.tool_stream import emit_delta
 from eventpregel.integrations.langgraph import private
 from eventpregel.integrations.langgraph.closures import as_when_built
 from eventpregel.integrations.langgraph.task_config import read_state
@@ -35,7 +37,11 @@ def call_tool(
         return run()  # It only tells the model that there is no such tool.
     private.check_version()
     driver = adrive if is_async else drive
-    return driver(_recorded(scope, node, request, lambda: driver(_outcome(run)), is_async=is_async))
+
+    def body() -> Any:
+        return driver(_outcome(run, request.runtime))
+
+    return driver(_recorded(scope, node, request, body, is_async=is_async))
 
 
 def _recorded(
@@ -62,11 +68,12 @@ def _recorded(
     return _as_theirs(addressed_to(call, outcome))
 
 
-def _outcome(run: Callable[[], Any]) -> Flow[Any]:
+def _outcome(run: Callable[[], Any], runtime: Any) -> Flow[Any]:
     """The result, with any writes sent through the config, since a served tool sends none."""
     scope = require_scope("A tool")
     try:
-        result = natives((yield Execute(run)))
+        with private.sending_output_to(partial(emit_delta, runtime.config, runtime.tool_call_id)):
+            result = natives((yield Execute(run)))
     except ParentCommand as escaped:  # from a graph that the tool ran
         result = escaped.args[0]
     finally:
