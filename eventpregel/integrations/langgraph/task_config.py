@@ -10,14 +10,12 @@ from typing import Any
 import attrs
 from langgraph.errors import NodeError
 from langgraph.runtime import ExecutionInfo, Runtime
-from langgraph.store.base import BaseStore
 
 from eventpregel.core.commands import MISSING
 from eventpregel.integrations.langgraph import private
 from eventpregel.integrations.langgraph.ids import make_ids_repeatable
 from eventpregel.integrations.langgraph.policies import cache_policy, retry_policies, timeout_policy
 from eventpregel.runtime.calls.interrupts import interrupt
-from eventpregel.runtime.calls.store import RecordedStore
 from eventpregel.runtime.calls.tasks import task
 from eventpregel.runtime.foreign import native
 from eventpregel.runtime.state.attempt import Attempt
@@ -25,7 +23,6 @@ from eventpregel.runtime.state.injection import node_runtime
 from eventpregel.runtime.state.inputs import Reader
 from eventpregel.runtime.state.scope import require_scope
 
-BaseStore.register(RecordedStore)  # A tool's schema checks the class of the store that it is given.
 make_ids_repeatable()
 
 _SCRATCHPAD = private.Scratchpad(interrupt)

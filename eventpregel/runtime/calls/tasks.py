@@ -120,10 +120,10 @@ class _Task:
                 future.set_exception(error)
 
         # A thread each, started once it has a slot: in a pool, nested tasks could deadlock.
-        projection = threading.Thread(target=work, name="eventpregel-task")
+        thread = threading.Thread(target=work, name="eventpregel-task")
         try:
             future.add_done_callback(_track(scope, turn, None))
-            turn.add_done_callback(lambda _: projection.start())
+            turn.add_done_callback(lambda _: thread.start())
         except BaseException:  # Ctrl-C, or no more threads: nobody must wait for this task.
             future.cancel()
             raise

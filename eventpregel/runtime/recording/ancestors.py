@@ -26,7 +26,7 @@ _Place = tuple[str, str, str]
 """A branch's seed, a task, and one of its effects or subgraph calls; or "" for the whole task."""
 
 
-class Result(NamedTuple):
+class PastResult(NamedTuple):
     record: EffectRecord
     caller: tuple[str, ...]  # what its task and the calls around it were given
     path: tuple[str, ...]  # the ids of its task, of the calls around it, and its own
@@ -35,15 +35,15 @@ class Result(NamedTuple):
     stands: bool = True
 
 
-def results_in(events: Events) -> list[Result]:
+def results_in(events: Events) -> list[PastResult]:
     """Every outcome, in order. One that a failed attempt threw away does not stand.
 
     But under a failure that a handler or a subgraph's caller went on from, all do: a branch must
     spend its attempts on the same errors to come the same way. Nor does one stand that a rewind
     among these events has reused: it is a copy of one that is found elsewhere.
     """
-    found: list[tuple[Result, list[_Place]]] = []
-    latest: dict[_Place, Result] = {}
+    found: list[tuple[PastResult, list[_Place]]] = []
+    latest: dict[_Place, PastResult] = {}
     accepted: set[_Place] = set()
     has_rewound = False
     for _, body, after in events:
@@ -54,7 +54,9 @@ def results_in(events: Events) -> list[Result]:
             path = task.id, *reversed([*calls_around(task, body.call)])
             is_reused = body.origin == "reused"
             stands = not (is_reused and has_rewound)
-            result = Result(record, _caller(task, record.scope), path, answers, is_reused, stands)
+            result = PastResult(
+                record, _caller(task, record.scope), path, answers, is_reused, stands
+            )
             found.append((result, list(_outwards(after, body.ns, body.task, body.call))))
             latest[after.seed, body.task, body.call] = result
         elif type(body) is TaskFailed:
@@ -77,7 +79,7 @@ def results_in(events: Events) -> list[Result]:
 class Ancestor:
     """Each result is served once. To serve a call also uses up those inside it and around it."""
 
-    def __init__(self, results: list[Result]) -> None:
+    def __init__(self, results: list[PastResult]) -> None:
         self._results = dict(enumerate(results))  # those that are left
         self._by_args: dict[tuple[str, str], dict[int, None]] = {}
         self._redigested: set[str] = set()
@@ -86,7 +88,7 @@ class Ancestor:
         for number, result in self._results.items():
             self._by_args.setdefault((result.record.name, result.record.digest), {})[number] = None
 
-    def _with_args(self, name: str, args: str) -> Iterator[tuple[int, Result]]:
+    def _with_args(self, name: str, args: str) -> Iterator[tuple[int, PastResult]]:
         for number in self._by_args.get((name, args), ()):
             if (result := self._results.get(number)) and result.path not in self._entered:
                 around = (result.path[:length] for length in range(1, len(result.path)))
@@ -126,7 +128,7 @@ class Ancestor:
         self._served.add(path)
         self._entered.update(path[:length] for length in range(1, len(path)))
 
-    def take_source(self, used: Result) -> bool:
+    def take_source(self, used: PastResult) -> bool:
         """Take out the result that a later branch was served, if it came from here."""
         record = used.record
         distances = {

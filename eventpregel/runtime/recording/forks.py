@@ -23,7 +23,7 @@ from eventpregel.log.repository import Segment, ThreadRepository
 from eventpregel.runtime.recording.ancestors import (
     Ancestor,
     Events,
-    Result,
+    PastResult,
     calls_around,
     results_in,
 )
@@ -83,7 +83,9 @@ class Fork:
 
     def prepare(self, codec: Codec, *, is_experiment: bool) -> None:
         """Read what the ancestors can serve, and what an experiment has written to the store."""
-        used: list[Result] = []  # served on the way here, by an ancestor that is yet to be found
+        used: list[
+            PastResult
+        ] = []  # served on the way here, by an ancestor that is yet to be found
         for branch, rest in self._stretches():
             used += (result for result in results_in(self._scan(branch)) if result.was_reused)
             later = [each for each in results_in(self._noting(self._scan(rest))) if each.stands]
