@@ -16,14 +16,18 @@ import pytest
 PASSWORD = "correct-horse-battery"
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class PostgresServer:
     def __init__(self, programs, folder):
         self._programs, self._folder = programs, folder
         self._numbers = itertools.count()
         self._user = {}
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         (folder / "password").write_text(PASSWORD)
         if os.name == "posix" and os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             self._user = {"user": "nobody"}
@@ -48,9 +52,9 @@ class PostgresServer:
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else []
 
-    def new_database(self):
+    def new_database(self, options=""):
         name = f"log{next(self._numbers)}"
-        self.sql(f"CREATE DATABASE {name}")
+        self.sql(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
     def start(self, fsync=False):
@@ -73,17 +77,17 @@ class PostgresServer:
         assert done.returncode == 0, done.stdout + done.stderr
 
 
-def _unavailable(reason):
+def unavailable(reason):
     (pytest.fail if os.environ.get("EVENTPREGEL_REQUIRE_ALL") else pytest.skip)(reason)
 
 
 @contextmanager
 def running_server(fsync=False):
     if not all(map(importlib.util.find_spec, ["psycopg", "psycopg_pool"])):
-        _unavailable('psycopg is not installed: pip install "eventpregel[postgres]"')
+        unavailable('psycopg is not installed: pip install "eventpregel[postgres]"')
     initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb") or [""])
     if not initdb:
-        _unavailable("no PostgreSQL server is installed: initdb was not found")
+        unavailable("no PostgreSQL server is installed: initdb was not found")
     with tempfile.TemporaryDirectory(prefix="eventpregel-postgres-") as folder:
         server = PostgresServer(Path(initdb).resolve().parent, Path(folder))
         server.start(fsync)

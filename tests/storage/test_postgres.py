@@ -2,10 +2,12 @@
 
 import select
 import socket
+import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 
@@ -209,6 +211,36 @@ def test_wrong_databases_are_refused_untouched(postgres_url):
         other.execute("UPDATE eventpregel SET format_version = 3")
         with pytest.raises(LogError, match="format version 3"):
             connect(postgres_url)
+
+
+def test_a_database_that_cannot_hold_all_text_is_only_read(postgres_server):
+    import psycopg
+
+    url = postgres_server.new_database("ENCODING LATIN1 TEMPLATE template0")
+    with pytest.raises(LogError, match=r"encoding LATIN1.*--encoding=UTF8"):
+        connect(url)
+    with pytest.raises(LogError, match="There is no log"):
+        connect(url, readonly=True)
+    from eventpregel.log.postgres import schema
+    from eventpregel.log.postgres.client import execute
+
+    with psycopg.connect(url, autocommit=True) as earlier:
+        schema.prepare(partial(execute, earlier), "earlier", readonly=False)
+    with closing(connect(url, readonly=True)) as db:
+        assert list(db.threads()) == []
+
+
+def test_a_database_with_no_encoding_holds_all_text(postgres_server):
+    url = postgres_server.new_database("ENCODING SQL_ASCII TEMPLATE template0")
+    with closing(connect(url)) as db:
+        assert grow(db, "注文—1", 2) == list(db.read("注文—1"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has TCP_USER_TIMEOUT")
+def test_the_server_gives_up_on_a_host_that_acknowledges_nothing(postgres_url):
+    with closing(connect(postgres_url)) as db:
+        locking = db.lock("t").session._connection
+        assert locking.execute("SHOW tcp_user_timeout").fetchall() == [("30000",)]
 
 
 def test_two_schemas_are_two_logs(postgres_url):

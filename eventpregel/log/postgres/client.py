@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, TypeAlias
 from zlib import crc32
@@ -20,6 +20,7 @@ from psycopg_pool import ConnectionPool, PoolClosed
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
 from eventpregel.log.database import UnreachableError
+from eventpregel.log.postgres import suitability
 from eventpregel.log.postgres.schema import NOT_AT_HEAD
 
 Connection: TypeAlias = psycopg.Connection[Any]
@@ -40,15 +41,17 @@ _SESSION = {
     "tcp_keepalives_idle": "15",
     "tcp_keepalives_interval": "5",
     "tcp_keepalives_count": "3",
+    "tcp_user_timeout": "30000",  # No keepalive is sent while a reply is unacknowledged.
     "idle_session_timeout": "0",
     "default_transaction_isolation": "read committed",
     "enable_seqscan": "off",  # A plan prepared while the log was small outlives that.
     "jit": "off",
 }
 _NOT_PREPARED = b"26000"
+_PREPARE_AFTER = 5
 _CONFIGURE = """SELECT set_config(name, value, false)
 FROM unnest(?::text[], ?::text[]) AS wanted(name, value)
-WHERE current_setting(name, true) IS NOT NULL
+WHERE (? OR pg_backend_pid() = ?) AND current_setting(name, true) IS NOT NULL
     AND NOT (name = 'synchronous_commit' AND value = 'on' AND current_setting(name) <> 'off')"""
 
 
@@ -63,7 +66,9 @@ class Server:
             "client_encoding": "utf8",
             "autocommit": True,
             "cursor_factory": psycopg.RawCursor,
+            "prepare_threshold": None,
         }
+        self._owns_sessions = False
         self._settings = _SESSION | {
             "lock_timeout": str(max(1, round(self.timeout * 1000))),
             "synchronous_commit": "on" if fsync else "off",
@@ -106,12 +111,17 @@ class Server:
                 failure = error
         raise self.unreachable(failure) from failure
 
+    def require_writable(self) -> None:
+        """Refuse a server that cannot take runs. One that can gives each connection a session."""
+        suitability.require_writable(self.name, lambda: psycopg.connect(**self._options))
+        self._owns_sessions = True
+
     def connect(self) -> Connection:
         """A connection of the caller's own."""
         self.require_open()
         connection = psycopg.connect(**self._options)
         try:
-            _configure(self._settings, connection)
+            _configure(self._settings, self._owns_sessions, connection)
         except BaseException:
             connection.close()
             raise
@@ -148,10 +158,9 @@ class Server:
         with self._mutex:
             self.require_open()
             if self._pool is None:
-                settings = self._settings
                 self._pool = ConnectionPool(
                     kwargs=self._options,
-                    configure=lambda connection: _configure(settings, connection),
+                    configure=partial(_configure, self._settings, self._owns_sessions),
                     min_size=1,
                     max_size=POOL_SIZE,
                     num_workers=1,
@@ -228,9 +237,12 @@ def _numbered(statement: str) -> bytes:
     ).encode()
 
 
-def _configure(settings: dict[str, str], connection: Connection) -> None:
+def _configure(settings: dict[str, str], owns_session: bool, connection: Connection) -> None:
+    """Set and prepare nothing in a session that may be shared, which is any behind a pooler."""
     _connections.add(connection)
-    execute(connection, _CONFIGURE, (list(settings), list(settings.values())))
+    wanted = list(settings), list(settings.values())
+    if execute(connection, _CONFIGURE, (*wanted, owns_session, connection.info.backend_pid)):
+        connection.prepare_threshold = _PREPARE_AFTER
 
 
 def parse_url(url: str) -> dict[str, Any]:

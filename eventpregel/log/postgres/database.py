@@ -33,6 +33,8 @@ class PostgresDatabase(sql.SqlDatabase):
         self._server = server = Server(url, fsync=fsync, timeout=timeout, readonly=readonly)
         self.name, self._readonly = server.name, readonly
         try:
+            if not readonly:
+                server.require_writable()
             connection = server.connect()
         except FAILURES as error:
             raise server.unreachable(error) from None
