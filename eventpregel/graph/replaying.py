@@ -1,7 +1,7 @@
 """The front of `CompiledGraph.replay`: open the recording and check the arguments."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import attrs
 
@@ -13,9 +13,11 @@ from eventpregel.graph.subgraphs import family
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.records import thread_name
+from eventpregel.log.repository import ThreadRepository
 from eventpregel.replay.replayer import Replayer
 from eventpregel.replay.report import ReplayReport
 from eventpregel.runtime.drivers.flows import Flow
+from eventpregel.runtime.execution.lifecycle import new_scheduler
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import Options
 
@@ -45,7 +47,12 @@ def replay(
     known = ReplayArguments.__annotations__
     refuse("replay", {key: value for key, value in given.items() if key not in known}, known)
     stub = frozenset(as_names(given.get("stub")))
-    with _opened(recording) as (log, exported):
+    replayer = Replayer(stub, frozenset(as_names(given.get("ignore"))))
+    options = attrs.evolve(options, checkpointer=None)
+    scheduler = new_scheduler(options, is_async=is_async)
+
+    def find() -> tuple[ThreadRepository, str]:
+        log, exported = opened.enter_context(_opened(recording))
         names = [thread_name(thread)] if thread is not None else exported or log.threads()
         if not names:
             raise LogError("The log has no threads, so there is nothing to replay.")
@@ -53,15 +60,24 @@ def replay(
             raise LogError(f"The log has {len(names)} threads. Say which: replay(log, thread).")
         repository = repository_of(log)
         repository.locate(names[0])
-        declared = repository.latest(names[0]).projection.graphs.values() if stub else ()
-        nodes = {node for each in declared for node in each.outline["nodes"]}
-        nodes.update(node for each in family(program) for node in each.nodes)
-        for name in sorted(stub - nodes):
-            raise ValueError(
-                f"There is no node {name!r} to stub. {did_you_mean(name, nodes - {START})}"
-            )
-        replayer = Replayer(stub, frozenset(as_names(given.get("ignore"))))
-        options = attrs.evolve(options, checkpointer=None)
-        return (
-            yield from replayer.replay(program, options, repository, names[0], is_async=is_async)
+        _check_stubs(stub, program, repository, names[0])
+        return repository, names[0]
+
+    def flow() -> Flow[ReplayReport]:
+        repository, name = yield scheduler.blocking(find, brief=True)
+        return (yield from replayer.replay(program, options, repository, name, is_async=is_async))
+
+    with ExitStack() as opened:
+        return (yield from scheduler.followed_by(flow(), opened.close))
+
+
+def _check_stubs(
+    stub: frozenset[str], program: Program, repository: ThreadRepository, thread: str
+) -> None:
+    declared = repository.latest(thread).projection.graphs.values() if stub else ()
+    nodes = {node for each in declared for node in each.outline["nodes"]}
+    nodes.update(node for each in family(program) for node in each.nodes)
+    for name in sorted(stub - nodes):
+        raise ValueError(
+            f"There is no node {name!r} to stub. {did_you_mean(name, nodes - {START})}"
         )

@@ -6,12 +6,14 @@ import threading
 import weakref
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import attrs
 
 from eventpregel.core.errors import LogBusyError, LogError
 from eventpregel.log.database import Batch, Database, UnreachableError
+from eventpregel.log.patience import on_behalf_of
 from eventpregel.log.sql import closed
 
 if TYPE_CHECKING:
@@ -113,7 +115,9 @@ class Committer:
                             self._written.wait(_RECHECK)
                         continue
                     self._writer = me
-                self._write_queue()
+                queued = self._queue.copy()
+                leases = [each.batch.lease for each in queued]
+                on_behalf_of(leases, partial(self._write_queue, queued))
             finally:
                 if self._writer == me:
                     self._writer = None
@@ -122,10 +126,10 @@ class Committer:
                             self._is_awaited = False
                             self._written.notify_all()
 
-    def _write_queue(self) -> None:
+    def _write_queue(self, queued: deque[Ticket]) -> None:
         queue = self._queue
         tickets = []
-        for ticket in queue.copy():
+        for ticket in queued:
             if not (ticket.done or (ticket.tried and self._landed(ticket))):
                 tickets.append(ticket)
         if tickets:

@@ -65,6 +65,9 @@ class Snapshot(NamedTuple):
 class Lease(Protocol):
     """The right to append to one thread. It dies with its process."""
 
+    is_hurried: bool
+    """Set once its run has been interrupted. See `patience`."""
+
     def release(self) -> None:
         """Give the thread up. Harmless when called twice."""
 
@@ -91,6 +94,9 @@ class Database(Protocol):
 
     files: Sequence[str]
     """The real paths that belong to the log, whether or not they exist just now."""
+
+    is_remote: bool
+    """Whether even releasing a lease waits for a server."""
 
     def lock(self, thread: str) -> Lease:
         """Take the thread at once, or raise `ThreadBusyError`."""

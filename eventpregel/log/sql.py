@@ -16,6 +16,7 @@ from eventpregel.core.errors import (
     UnknownThreadError,
     did_you_mean,
 )
+from eventpregel.log import patience
 from eventpregel.log.chain import EventRef
 from eventpregel.log.database import (
     DELETIONS,
@@ -232,6 +233,8 @@ def pauses(timeout: float, longest: float = 0.005, *, at_least: int = 1) -> Iter
     deadline, pause = time.monotonic() + timeout, 0.0002
     yield
     while (at_least := at_least - 1) > 0 or time.monotonic() < deadline:
+        if patience.has_run_out():
+            return
         time.sleep(pause)
         yield
         pause = min(pause * 1.5, longest)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Literal
 
 from eventpregel.codec.copy_plans import CopyPlans
@@ -17,6 +18,7 @@ from eventpregel.log import snapshots
 from eventpregel.log.chain import new_row, now
 from eventpregel.log.committer import Ticket
 from eventpregel.log.database import Batch, Row, Snapshot
+from eventpregel.log.patience import on_behalf_of
 from eventpregel.log.records import serialise
 from eventpregel.log.repository import ROW_OVERHEAD, CachedProjection, Segment, ThreadRepository
 
@@ -60,6 +62,9 @@ class Writer:
     def flush(self) -> Ticket | None:
         """Queue what has been appended. The ticket is done once all of that is committed."""
         return None
+
+    def hurry(self) -> None:
+        """From now on, wait only briefly for a database that is locked or away."""
 
     def close(self) -> None:
         """Give up the thread. Events that were not flushed are discarded."""
@@ -158,11 +163,15 @@ class LogWriter(Writer):
         if (ticket := self.flush()) is not None:
             self.repository.committer.wait(ticket)
 
+    def hurry(self) -> None:
+        self._lease.is_hurried = True
+
     def resync(self) -> None:
         """Start again from what the log holds, after an interruption at an unknown point."""
         with self.lock:
             self.commit()
-            self._start_from(self.repository.latest(self.projection.thread).copy())
+            read = partial(self.repository.latest, self.projection.thread)
+            self._start_from(on_behalf_of([self._lease], read).copy())
 
     def close(self) -> None:
         with self.lock:

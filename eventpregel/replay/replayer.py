@@ -60,8 +60,8 @@ class Replayer:
     ) -> Flow[ReplayReport]:
         root = Run(program, options, new_scheduler(options, is_async=is_async))
         isolate_experiments()
-        batches = iter(ReplayPlan(repository, thread))
         try:
+            batches = iter((yield root.scheduler.blocking(partial(ReplayPlan, repository, thread))))
             while not self.found:
                 batch = yield root.scheduler.blocking(partial(next, batches, None))
                 if batch is None:

@@ -13,8 +13,10 @@ from typing import Any, TypeAlias
 from zlib import crc32
 
 import psycopg
+from psycopg import generators
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
 from psycopg_pool import ConnectionPool, PoolClosed
 
 from eventpregel.core.errors import LogError
@@ -27,6 +29,8 @@ Connection: TypeAlias = psycopg.Connection[Any]
 
 FAILURES = (psycopg.Error, UnicodeError)
 POOL_SIZE = 4
+LOCK_SLICE = 0.5
+"""Seconds that a pooled connection waits for a lock before we ask whether to go on waiting."""
 
 # Both ends notice within about half a minute that the other has vanished. That frees its locks.
 _CLIENT = {
@@ -70,7 +74,7 @@ class Server:
         }
         self._owns_sessions = False
         self._settings = _SESSION | {
-            "lock_timeout": str(max(1, round(self.timeout * 1000))),
+            "lock_timeout": _milliseconds(self.timeout),
             "synchronous_commit": "on" if fsync else "off",
         }
         if readonly:
@@ -158,9 +162,11 @@ class Server:
         with self._mutex:
             self.require_open()
             if self._pool is None:
+                sliced = _milliseconds(min(self.timeout, LOCK_SLICE))
+                settings = self._settings | {"lock_timeout": sliced}
                 self._pool = ConnectionPool(
                     kwargs=self._options,
-                    configure=partial(_configure, self._settings, self._owns_sessions),
+                    configure=partial(_configure, settings, self._owns_sessions),
                     min_size=1,
                     max_size=POOL_SIZE,
                     num_workers=1,
@@ -220,13 +226,25 @@ def execute_prepared(connection: Connection, statement: str, parameters: Sequenc
     """`execute` for a step's insert, through libpq alone: a cursor costs as much as the server."""
     wire, text = connection.pgconn, _numbered(statement)
     name, values = b"eventpregel_%x" % crc32(text), [str(each).encode() for each in parameters]
-    result = wire.exec_prepared(name, values)
+    wire.send_query_prepared(name, values)
+    result = _reply(connection)
     if result.error_field(DiagnosticField.SQLSTATE) == _NOT_PREPARED:
-        result = wire.prepare(name, text)
+        wire.send_prepare(name, text)
+        result = _reply(connection)
         if result.status == ExecStatus.COMMAND_OK:
-            result = wire.exec_prepared(name, values)
+            wire.send_query_prepared(name, values)
+            result = _reply(connection)
     if result.status != ExecStatus.TUPLES_OK:
         raise psycopg.errors.error_from_result(result)
+
+
+def _reply(connection: Connection) -> PGresult:
+    """Wait in psycopg, where Ctrl-C cancels the statement. It cannot reach a wait inside libpq."""
+    return connection.wait(generators.execute(connection.pgconn))[-1]
+
+
+def _milliseconds(seconds: float) -> str:
+    return str(max(1, round(seconds * 1000)))  # 0 would mean no limit.
 
 
 @lru_cache(256)

@@ -28,6 +28,7 @@ class PostgresDatabase(sql.SqlDatabase):
     """A few pooled connections read and write, and one more holds all this process's threads."""
 
     files: Sequence[str] = ()
+    is_remote = True
 
     def __init__(self, url: str, *, fsync: bool, timeout: float, readonly: bool) -> None:
         self._server = server = Server(url, fsync=fsync, timeout=timeout, readonly=readonly)
@@ -158,7 +159,7 @@ class PostgresDatabase(sql.SqlDatabase):
             connection = None
             try:
                 connection = server.borrow()
-                return action(connection)
+                return self._outwait_locks(action, connection)
             except FAILURES as error:
                 lost = connection.closed if connection else not isinstance(error, PoolClosed)
                 if not lost:
@@ -169,6 +170,16 @@ class PostgresDatabase(sql.SqlDatabase):
                 if connection:
                     server.give_back(connection)
         raise server.unreachable(failure) from failure
+
+    def _outwait_locks(self, action: Callable[[Connection], T], connection: Connection) -> T:
+        pauses = sql.pauses(self._server.timeout)
+        next(pauses)
+        while True:
+            try:
+                return action(connection)
+            except psycopg.errors.LockNotAvailable:
+                if next(pauses, "expired"):
+                    raise
 
     def _execute(
         self, connection: Connection, statement: str, parameters: Sequence[Any] = (), /

@@ -88,10 +88,11 @@ class LockSession:
 
 
 class AdvisoryLease:
-    __slots__ = ("_claim", "_key", "session", "thread")
+    __slots__ = ("_claim", "_key", "is_hurried", "session", "thread")
 
     def __init__(self, session: LockSession, thread: str, key: int) -> None:
         self.session, self.thread, self._key, self._claim = session, thread, key, object()
+        self.is_hurried = False
 
     def take(self) -> bool:
         return self.session.take(self._key, self._claim)

@@ -28,6 +28,8 @@ LARGEST_REWRITE = 256 << 20
 class SqliteDatabase(sql.SqlDatabase):
     """One connection writes and another reads, so that no read waits for the disk to sync."""
 
+    is_remote = False
+
     def __init__(
         self, name: str, reader: Handle, writer: Handle, held: locks.Locks, timeout: float
     ) -> None:

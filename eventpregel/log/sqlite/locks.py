@@ -114,10 +114,11 @@ class Locks:
 class FileLease:
     """A claim on a thread, good while `Locks` lists it. A forked child's copy is not."""
 
-    __slots__ = ("claim", "locks", "thread")
+    __slots__ = ("claim", "is_hurried", "locks", "thread")
 
     def __init__(self, locks: Locks, thread: str, owner: object) -> None:
         self.locks, self.thread, self.claim = locks, thread, (owner,)
+        self.is_hurried = False
 
     def release(self) -> None:
         if self.locks.holders.get(self.thread) is self.claim:

@@ -9,11 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import attrs
 
 from eventpregel.runtime.drivers.flows import Execute, Flow, Request, drive
+
+T = TypeVar("T")
 
 DEFAULT_THREADS: Final = 64
 
@@ -73,6 +75,18 @@ class Scheduler(ABC):
         finally:
             self.cancel()
         return outcomes
+
+    def followed_by(self, flow: Flow[T], clean_up: Callable[[], object]) -> Flow[T]:
+        """However `flow` ends, make a blocking call; unless it was closed, and so cannot wait."""
+        can_wait = True
+        try:
+            return (yield from flow)
+        except GeneratorExit:
+            can_wait = False
+            raise
+        finally:
+            if can_wait:
+                yield self.blocking(clean_up, brief=True)
 
     def _watch(self, job: Any, label: str) -> None:
         self.running[job] = label

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import Interrupt
-from eventpregel.core.errors import LogError
+from eventpregel.core.errors import LogBusyError, LogError
 from eventpregel.core.events import EMPTY, Ending, RunEnded
 from eventpregel.core.values.trees import Tree
+from eventpregel.log.database import UnreachableError
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.calls.interrupts import listed
 from eventpregel.runtime.control_flow import ParentCommand, Paused
@@ -86,14 +87,26 @@ def _logged_supersteps(run: Run) -> Flow[Ending]:
 
 
 def _end_by(run: Run, error: BaseException) -> Flow[None]:
-    failed = isinstance(error, Exception)
+    failed, given_up = isinstance(error, Exception), _hurry_for(run, error)
     run.stop(Phase.FAILING if failed and not run.scheduler.running else Phase.CANCELLED)
     try:
         yield from _wait_for_tasks(run)
     finally:
         ended = _log_ending(run, error, failed)
     if ended:
-        yield from _commit_end(run)
+        with suppress(*given_up):
+            yield from _commit_end(run)
+
+
+def _hurry_for(run: Run, error: BaseException) -> tuple[type[LogError], ...]:
+    """Hurry the log if `error` is Ctrl-C. Returns the errors with which it may then give up.
+
+    Ctrl-C reaches an async run as a cancellation. A subgraph's may be a mere node timeout.
+    """
+    if isinstance(error, KeyboardInterrupt) or (run.caller is None and _is_cancellation(error)):
+        run.writer.hurry()
+        return LogBusyError, UnreachableError
+    return ()
 
 
 def _wait_for_tasks(run: Run) -> Flow[None]:
@@ -129,8 +142,9 @@ def _commit_end(run: Run) -> Flow[None]:
     try:
         yield Commit(run.writer)
     except BaseException as error:
-        if _is_cancellation(error):
-            Commit(run.writer).block()  # The lock must outlast the write.
+        if _is_cancellation(error):  # The lock must outlast the write.
+            with suppress(*_hurry_for(run, error)):
+                yield run.scheduler.blocking(Commit(run.writer).block, brief=True)
         raise
 
 

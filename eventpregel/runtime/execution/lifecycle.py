@@ -130,6 +130,15 @@ def _let_go(run: Run) -> None:
             run.writer.close()
 
 
+def then_release(run: Run, flow: Flow[T]) -> Flow[T]:
+    """Within `holding`, which would wait for a server on the event loop: let go off the loop."""
+    log = run.options.checkpointer
+    is_remote = isinstance(log, EventLog) and repository_of(log).database.is_remote
+    if is_remote and run.scheduler.is_async:
+        return run.scheduler.followed_by(flow, partial(_let_go, run))
+    return flow
+
+
 def _open(run: Run, given: Any) -> None:
     take_thread(run)
     chunks.watch(run)
@@ -142,13 +151,17 @@ def _root(run: Run, given: Any) -> Flow[Result]:
         if not isinstance(log, EventLog):
             _open(run, given)
             return (yield from run_to_end(run))
-        yield from when_free(run, partial(_open, run, given))
-        if run.scheduler.is_async and run.streams.own is not None:
-            streaming, name = repository_of(log).streaming, run.options.thread
-            streaming[name] = ended = Future[None]()
-            released.callback(ended.set_result, None)
-            released.callback(streaming.pop, name, None)
-        return (yield from run_to_end(run))
+        return (yield from then_release(run, _logged_root(run, given, log, released)))
+
+
+def _logged_root(run: Run, given: Any, log: EventLog, released: ExitStack) -> Flow[Result]:
+    yield from when_free(run, partial(_open, run, given))
+    if run.scheduler.is_async and run.streams.own is not None:
+        streaming, name = repository_of(log).streaming, run.options.thread
+        streaming[name] = ended = Future[None]()
+        released.callback(ended.set_result, None)
+        released.callback(streaming.pop, name, None)
+    return (yield from run_to_end(run))
 
 
 def when_free(run: Run, take: Callable[[], T]) -> Flow[T]:

@@ -15,7 +15,13 @@ from eventpregel.log import checkpoints
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.control_flow import Abort
 from eventpregel.runtime.drivers.flows import Commit, Flow
-from eventpregel.runtime.execution.lifecycle import holding, new_scheduler, take_thread, when_free
+from eventpregel.runtime.execution.lifecycle import (
+    holding,
+    new_scheduler,
+    take_thread,
+    then_release,
+    when_free,
+)
 from eventpregel.runtime.execution.node import conclude
 from eventpregel.runtime.execution.start import (
     apply_pending_update,
@@ -59,16 +65,24 @@ def edit(
         raise ValueError("bulk_update_state needs at least one superstep, each with an update.")
     run = Run(program, options, new_scheduler(options, is_async=is_async))
     with holding(run):
-        went_back = yield from when_free(run, partial(_open, run, locate))
-        may_have_input = not went_back
-        for updates in _unfolded(supersteps):
-            name = updates[0].as_node
-            if may_have_input and name not in (INPUT, START):  # Those two replace it.
-                yield from _take_input(run)
-            yield from _superstep(run, updates)
-            may_have_input = name == INPUT
-        yield Commit(run.writer)
-        return config_of(options.thread, run.ns, run.frame.checkpoint)
+        return (yield from then_release(run, _edit(run, supersteps, locate)))
+
+
+def _edit(
+    run: Run,
+    supersteps: Sequence[Sequence[StateUpdate]],
+    locate: Callable[[Projection, str], Program],
+) -> Flow[dict[str, Any]]:
+    went_back = yield from when_free(run, partial(_open, run, locate))
+    may_have_input = not went_back
+    for updates in _unfolded(supersteps):
+        name = updates[0].as_node
+        if may_have_input and name not in (INPUT, START):  # Those two replace it.
+            yield from _take_input(run)
+        yield from _superstep(run, updates)
+        may_have_input = name == INPUT
+    yield Commit(run.writer)
+    return config_of(run.options.thread, run.ns, run.frame.checkpoint)
 
 
 def _unfolded(supersteps: Sequence[Sequence[StateUpdate]]) -> Iterator[list[StateUpdate]]:
