@@ -99,7 +99,7 @@ class _Task:
             return asyncio.wrap_future(self._on_thread(scope, flow))
         turn = _take_slot(scope) if scope.attempt.run.max_concurrency else None
         job = asyncio.ensure_future(adrive(_after(turn, flow)))
-        job.add_done_callback(_track(scope, turn, job))
+        _track(scope, turn, job, job)
         return job
 
     def _on_thread(self, scope: Scope, flow: Flow[Any]) -> TaskFuture[Any]:
@@ -122,7 +122,7 @@ class _Task:
         # A thread each, started once it has a slot: in a pool, nested tasks could deadlock.
         projection = threading.Thread(target=work, name="eventpregel-task")
         try:
-            future.add_done_callback(_track(scope, turn, None))
+            _track(scope, turn, future, None)
             turn.add_done_callback(lambda _: projection.start())
         except BaseException:  # Ctrl-C, or no more threads: nobody must wait for this task.
             future.cancel()
@@ -230,11 +230,10 @@ def _take_slot(scope: Scope) -> Future[None]:
     return lent
 
 
-def _track(scope: Scope, turn: Future[None] | None, job: Any) -> Callable[[Any], None]:
-    """Keep the attempt open for a task. Returns what to call when the task has ended."""
+def _track(scope: Scope, turn: Future[None] | None, future: Any, job: Any) -> None:
+    """Keep the attempt open until the future of a task, which has not begun, is done."""
     done: Future[None] = Future()
     in_flight = scope.attempt.recorder.activity.in_flight
-    in_flight[done] = job
 
     def release(_: object) -> None:
         with scope.recorder.writer.lock:
@@ -246,10 +245,11 @@ def _track(scope: Scope, turn: Future[None] | None, job: Any) -> Callable[[Any],
     def ended(_: object) -> None:
         if turn is not None:
             turn.add_done_callback(release)
-        del in_flight[done]
+        in_flight.pop(done, None)
         done.set_result(None)
 
-    return ended
+    future.add_done_callback(ended)
+    in_flight[done] = job  # Last, or Ctrl-C could leave an entry that nothing ends.
 
 
 class _Decorator:
