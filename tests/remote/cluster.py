@@ -36,7 +36,7 @@ def import_ray():
 
 
 @contextmanager
-def local_cluster(num_cpus=2, resources=None):
+def local_cluster(num_cpus=2, resources=None, num_gpus=0):
     """Start Ray and connect this process to it. Its workers can import from this checkout."""
     path = filter(None, [str(_STARTUP), str(_CHECKOUT), os.environ.get("PYTHONPATH")])
     ray = import_ray()
@@ -53,7 +53,7 @@ def local_cluster(num_cpus=2, resources=None):
             ray.init(
                 address="local",
                 num_cpus=num_cpus,
-                num_gpus=0,
+                num_gpus=num_gpus,
                 resources=resources,
                 object_store_memory=200 << 20,
                 include_dashboard=False,

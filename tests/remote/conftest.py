@@ -10,11 +10,11 @@ from tests.remote.support import Marks
 
 @pytest.fixture(scope="package")
 def cluster():
-    """Two CPUs, and one of a resource called `press`."""
+    """Two CPUs, a GPU that exists only in Ray's books, and one of a resource called `press`."""
     if importlib.util.find_spec("ray") is None:
         unavailable = pytest.fail if os.environ.get("EVENTPREGEL_REQUIRE_ALL") else pytest.skip
         unavailable('Ray is not installed: pip install "eventpregel[ray]"')
-    with local_cluster(num_cpus=2, resources={"press": 1}):
+    with local_cluster(num_cpus=2, resources={"press": 1}, num_gpus=1):
         yield
 
 

@@ -26,6 +26,7 @@ from eventpregel import (
     get_runtime,
     get_stream_writer,
 )
+from tests.faults.support import eventually
 from tests.remote.support import CONFIG, State, either_way, events, fan_out, invoke, side_by_side
 
 
@@ -75,6 +76,25 @@ def test_a_node_gets_the_resources_that_it_asks_for(on_ray):
     builder.add_node("b", held, metadata={"ray": {"num_cpus": 2, "resources": {"press": 1}}})
     app = on_ray(builder.add_edge("a", "b"), executor=eventpregel.RayExecutor(num_cpus=0.5))
     assert invoke(app, {"given": 1})["out"] == [{"CPU": 0.5}, {"CPU": 2, "press": 1}]
+
+
+def test_only_a_worker_that_used_a_gpu_exits_and_so_frees_its_memory(on_ray):
+    def where(state):
+        return {"out": [os.getpid()]}
+
+    def is_gone(pid):
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return True
+        return False
+
+    builder = side_by_side(("before", where))
+    builder.add_node("gpu", where, metadata={"ray": {"num_gpus": 0.5}}).add_edge("before", "gpu")
+    builder.add_node("after", where).add_edge("gpu", "after")
+    _, gpu, after = invoke(on_ray(builder), {"given": 1})["out"]
+    eventually(lambda: is_gone(gpu))
+    assert not is_gone(after)
 
 
 def test_a_node_sees_what_it_would_see_on_the_driver(on_ray, log):

@@ -15,7 +15,7 @@ from ray import exceptions
 from eventpregel.integrations.ray.broker import BrokerClient
 from eventpregel.integrations.ray.driver_service import DriverService
 from eventpregel.integrations.ray.job_payload import callers
-from eventpregel.integrations.ray.worker import work
+from eventpregel.integrations.ray.worker import work, work_then_exit
 from eventpregel.runtime.drivers.flows import call_on
 from eventpregel.runtime.drivers.scheduler import Slots
 from eventpregel.runtime.recording.protocol import Recorder
@@ -24,6 +24,9 @@ from eventpregel.runtime.state.run import Run
 
 # Ray's own retries are off: it would start the node again without the recorder knowing.
 WORK: Final[Any] = ray.remote(max_retries=0)(work)
+# Only a worker's exit is sure to free its GPU memory. Ray sees to that if `num_gpus` is given to
+# `remote`, but not if it is given to `options`, which does not take `max_calls` either.
+_GPU_WORK: Final[Any] = ray.remote(max_retries=0, max_calls=1)(work_then_exit)
 
 _LOST: Final = (
     exceptions.WorkerCrashedError,
@@ -119,7 +122,8 @@ class Dispatch:
             return None
         broker, name = self._broker, self._attempt.node.name
         service_id, service = next(broker.service_ids), DriverService(self._attempt, self._stop)
-        task = WORK.options(name=name, **options).remote(
+        function = _GPU_WORK if options.get("num_gpus") else WORK
+        task = function.options(name=name, **options).remote(
             broker.actor, service_id, name, *self._arguments
         )
         broker.services[service_id] = service.serve

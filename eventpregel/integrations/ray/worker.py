@@ -51,6 +51,11 @@ def work(broker: Any, service_id: int, name: str, job: bytes, *parts: bytes) -> 
         client.drain()
 
 
+def work_then_exit(*arguments: Any) -> bytes:
+    """`work` under another name, since Ray keeps one `max_calls` for each function."""
+    return work(*arguments)
+
+
 @cache
 def _runner() -> asyncio.Runner:
     """One loop for all of a worker's tasks, since async clients are tied to the first they meet."""
