@@ -104,6 +104,26 @@ def seal(db: str, file: str | None, output: str | None, as_json: bool) -> None:
         tell(f"  {command_line('verify', db, '--seal', target)}")
 
 
+@command("backup", "agent.db monday.db")
+@parameters.database
+@click.argument("file")
+def backup(db: str, file: str, as_json: bool) -> None:
+    """Copy a SQLite log while runs go on, and verify the copy.
+
+    FILE must be new. It appears only once the copy is whole and sound, and is itself a log. Exits
+    with 1 if the copy is damaged.
+    """
+    from eventpregel.log.admin.backup import backup
+
+    with logs.reading(db) as log, progress("Backing up", lambda: logs.count_events(log)) as step:
+        found = backup(repository_of(log).database, file, step)
+    if as_json:
+        say_json({"file": file, "threads": found.threads, "events": found.events})
+    else:
+        events, threads = counted(found.events, "event"), counted(found.threads, "thread")
+        tell(f"Backed up and verified {events} of {threads} in {file}.")
+
+
 @command("export", "agent.db refund-1 refund-1.jsonl")
 @parameters.database
 @parameters.thread

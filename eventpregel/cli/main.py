@@ -26,6 +26,7 @@ SECTIONS: Final = {
     "Check and move it": [
         admin.verify,
         admin.seal,
+        admin.backup,
         admin.export,
         admin.import_,
         admin.import_langgraph,

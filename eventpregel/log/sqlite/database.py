@@ -120,6 +120,15 @@ class SqliteDatabase(sql.SqlDatabase):
             return "a log this large is not rewritten after each deletion. Run VACUUM on it"
         return None
 
+    def copy_into(self, path: str) -> None:
+        """Fill an existing file with the log as of one moment."""
+
+        def copy(connection: sqlite3.Connection) -> None:
+            os.truncate(path, 0)  # A read is made again if a writer began meanwhile.
+            connection.execute("VACUUM INTO ?", (path,))
+
+        self._read(copy)
+
     def prepare(self) -> None:
         """Make whatever tables are missing, unless another opener gets there first."""
         for execute in self._turn():
