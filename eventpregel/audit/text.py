@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from eventpregel.log.plain import clip, printable
+from eventpregel.log.plain import printable
+from eventpregel.log.widths import clip, width_of
 
 Role: TypeAlias = Literal["plain", "faint", "strong", "good", "bad", "notice", "outside", "person"]
 Span: TypeAlias = tuple[str, Role]
@@ -20,8 +21,8 @@ def fitted(
 ) -> str:
     """One line. Only its middle is cut to fit, so it never loses who did something."""
     if columns is not None:
-        room = columns - sum(len(text) for text, _ in (*before, *after))
-        middle = clip(middle[0], max(room, 20)), middle[1]
+        room = columns - sum(width_of(printable(text)) for text, _ in (*before, *after))
+        middle = clip(printable(middle[0]), max(room, 20)), middle[1]
     return "".join(paint(*span) for span in (*before, middle, *after) if span[0])
 
 

@@ -12,7 +12,8 @@ from eventpregel.cli.terminal import columns, paint, say
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.plain import brief, clip, printable
+from eventpregel.log.plain import brief, printable
+from eventpregel.log.widths import clip, width_of
 
 UNCUT: Final = sys.maxsize
 
@@ -85,8 +86,8 @@ def print_state(state: Mapping[str, Tree], *, full: bool, indent: str = "") -> N
     for key, tree in state.items():
         name, line = indent + paint(key, "strong"), brief(tree, UNCUT if full else room)
         if not full:
-            say(f"{name} = {printable(clip(line, max(room - len(key) - 3, 20)))}")
-        elif len(key) + 3 + len(line) <= room or not (items := _items(tree)):
+            say(f"{name} = {printable(clip(line, max(room - width_of(key) - 3, 20)))}")
+        elif width_of(key + line) + 3 <= room or not (items := _items(tree)):
             say(f"{name} = {printable(line)}")
         else:
             say(f"{name} =")

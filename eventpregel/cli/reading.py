@@ -26,6 +26,7 @@ from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import plain, printable
 from eventpregel.log.sql import all_threads
+from eventpregel.log.widths import pad, width_of
 
 POLL_SECONDS: Final = 0.2
 _WIDEST_NAME: Final = 40
@@ -93,7 +94,8 @@ def threads(db: str, wanted: Sequence[str], experiments: bool, as_json: bool) ->
             if as_json:
                 terminal.say_json_array(map(_Listed.to_json, statuses()))
             else:
-                _print_threads(statuses(), min(max(map(len, names()), default=0), _WIDEST_NAME))
+                widest = max((width_of(printable(name)) for name in names()), default=0)
+                _print_threads(statuses(), min(widest, _WIDEST_NAME))
     if damaged:
         raise Failure("\n".join(damaged), Exit.FAILED)
 
@@ -108,7 +110,7 @@ def _print_threads(statuses: Iterable[_Listed], width: int) -> None:
         fork = "  fork of {} at {}".format(*found.forked_from) if found.forked_from else ""
         fork += " (experiment)" if found.experiment else ""
         say(
-            f"{printable(found.thread):<{width}}  "
+            f"{pad(printable(found.thread), width)}  "
             + paint(f"{found.status:<9}", STANDINGS[found.status])
             + printable(f"{found.offset + 1:>8,}  {moment(found.at)}")
             + (fork and paint(fork, "faint")),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.log.widths import clip
 
 _HARMLESS: Final = "\xa0\u200d"  # a space that does not break, and the joiner inside emoji
 _PAIRS: Final = ("dict", "counter", "ordereddict", "defaultdict")
@@ -49,17 +50,14 @@ def _key(tree: Tree) -> str:
 
 
 def brief(tree: Tree, width: int = 80) -> str:
-    """One line of at most `width` characters, with nothing in it that a terminal would act on."""
+    """One line of at most `width` columns, with nothing in it that a terminal would act on."""
     text = ""
     for piece in _pieces(tree, width):
         text += piece
-        if len(text) > width:
+        if len(text) > width:  # Pieces are cut by characters, which may fill fewer columns.
+            text = text[: max(width - 1, 0)] + "…"
             break
     return clip(printable(text), width)
-
-
-def clip(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: max(width - 1, 0)] + "…"
 
 
 def counted(number: int, noun: str) -> str:
