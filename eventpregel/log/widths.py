@@ -24,7 +24,8 @@ def clip(text: str, width: int) -> str:
         return text
     import wcwidth
 
-    kept, used = [], 0
+    kept: list[str] = []
+    used = 0
     for character in wcwidth.iter_graphemes(text):
         used += width_of(character)
         if used > width:

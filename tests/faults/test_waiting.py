@@ -104,23 +104,32 @@ def test_a_run_cancelled_again_and_again_ends_off_the_loop(postgres_url, on_the_
 
 @contextmanager
 def locked(location):
-    """As by a long `VACUUM`. Gives a function that says whether a write may be waiting yet."""
+    """As by a long `VACUUM`. Gives a function that waits until a child's write is held up."""
     if isinstance(location, Path):
         with closing(sqlite3.connect(location, isolation_level=None)) as other:
             other.execute("BEGIN IMMEDIATE")
-            yield lambda: True
+            yield lambda child: child.receive()
     else:
         import psycopg
 
         with psycopg.connect(location) as other:
             other.execute("LOCK TABLE events")
-            yield lambda: other.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount
+            waiting = "SELECT FROM pg_locks WHERE NOT granted"
+            yield lambda _: eventually(lambda: other.execute(waiting).rowcount)
 
 
 def run_until_interrupted(child, way, location, slice_):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     patience.GRACE = 0.05
-    if not isinstance(location, Path):
+    has_run_out = patience.has_run_out
+
+    def announce():
+        patience.has_run_out = has_run_out
+        child.send("waiting")
+
+    if isinstance(location, Path):
+        patience.has_run_out = announce
+    else:
         from eventpregel.log.postgres import client
 
         client.LOCK_SLICE = slice_
@@ -128,7 +137,6 @@ def run_until_interrupted(child, way, location, slice_):
     def first(state):
         child.send("lock it")
         child.receive()
-        child.send("writing")
         effect(lambda: None, name="call")()
 
     log = EventLog(location, timeout=10 * PATIENCE)
@@ -141,10 +149,9 @@ def run_until_interrupted(child, way, location, slice_):
 def test_ctrl_c_does_not_wait_for_a_locked_log(way, location):
     with Child(run_until_interrupted, way, location, 0.05) as child:
         child.receive()
-        with locked(location) as is_waiting:
+        with locked(location) as await_write:
             child.send("locked")
-            child.receive()
-            eventually(is_waiting)
+            await_write(child)
             child.signal(signal.SIGINT)
             assert child.receive() == "interrupted"
     with EventLog(location) as log:
@@ -159,10 +166,9 @@ def test_ctrl_c_cancels_an_insert_that_would_never_return(way, postgres_server, 
     waiting = "SELECT query FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
     with Child(run_until_interrupted, way, postgres_url, 10 * PATIENCE) as child:
         child.receive()
-        with locked(postgres_url) as is_waiting:
+        with locked(postgres_url) as await_write:
             child.send("locked")
-            child.receive()
-            eventually(is_waiting)
+            await_write(child)
             assert "INSERT" in str(postgres_server.sql(waiting))
             child.signal(signal.SIGINT)
             eventually(lambda: "INSERT" not in str(postgres_server.sql(waiting)))

@@ -240,7 +240,8 @@ def execute_prepared(connection: Connection, statement: str, parameters: Sequenc
 
 def _reply(connection: Connection) -> PGresult:
     """Wait in psycopg, where Ctrl-C cancels the statement. It cannot reach a wait inside libpq."""
-    return connection.wait(generators.execute(connection.pgconn))[-1]
+    results: list[PGresult] = connection.wait(generators.execute(connection.pgconn))
+    return results[-1]
 
 
 def _milliseconds(seconds: float) -> str:
