@@ -30,6 +30,18 @@ _GENERIC_BUILTINS: Final = (list, dict, set, frozenset, tuple)
 _SPECIAL_HINTS: Final = {"None": NoneType, "Any": Any, "...": ...}
 _NONES: Final = repeat(None)
 
+
+def validate_by_name(cls: Any, fields: State, **options: Any) -> Any:
+    """Pydantic is not a dependency, so nothing else holds it to the version that can do this."""
+    version = sys.modules["pydantic"].VERSION
+    if tuple(map(int, version.split(".")[:2])) < (2, 11):
+        raise ImportError(
+            f"Filling {cls.__name__} by its fields' names needs pydantic 2.11 or later, and this is"
+            f' {version}. Run: pip install "pydantic>=2.11"'
+        )
+    return cls.model_validate(fields, by_name=True, **options)
+
+
 Names: TypeAlias = tuple[str, ...]
 
 
@@ -136,7 +148,7 @@ class ModelLayout(Layout):
             return self.cls(**dumped)
         except Exception:  # such as an alias, dumped by name, or a strict tuple, saved as a list
             try:
-                return self.cls.model_validate(dumped, strict=False, by_name=True)
+                return validate_by_name(self.cls, dumped, strict=False)
             except Exception as error:
                 raise Misfit(
                     "its imported fields do not fit the class. Make the class accept them, and give"

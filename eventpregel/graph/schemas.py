@@ -8,6 +8,7 @@ from typing import Annotated, Any, Final, NotRequired, Required, TypeAlias, get_
 import attrs
 from typing_extensions import ReadOnly, get_type_hints, is_typeddict
 
+from eventpregel.codec.models import validate_by_name
 from eventpregel.core.barrier import Check, Rejected
 from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from eventpregel.core.commands import Interrupt, Overwrite, Send
@@ -157,7 +158,7 @@ def _builder(cls: Any) -> Callable[[dict[str, Any]], Any] | None:
     if _is_pydantic(cls):
         aliased = any(field.validation_alias for field in cls.model_fields.values())
         if aliased:
-            return lambda state: cls.model_validate(state, by_name=True)
+            return lambda state: validate_by_name(cls, state)
     elif attrs.has(cls):
         aliases = {field.name: field.alias for field in attrs.fields(cls)}
         return lambda state: cls(**{aliases[key]: value for key, value in state.items()})

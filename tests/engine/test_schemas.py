@@ -83,6 +83,15 @@ def test_a_pydantic_field_with_an_alias_is_read_by_its_name(run):
     assert run.invoke(builder.compile(), Person(firstName="ada")) == {"first_name": "ADA"}
 
 
+def test_a_pydantic_too_old_to_do_that_is_named(run, monkeypatch):
+    class Person(pydantic.BaseModel):
+        first_name: str = pydantic.Field("", alias="firstName")
+
+    monkeypatch.setattr(pydantic, "VERSION", "2.7.4")
+    with pytest.raises(ImportError, match=r"Person .* pydantic 2\.11 or later, and this is 2\.7"):
+        run.invoke(graph("START a", schema=Person, a=lambda p: None).compile(), {"first_name": "a"})
+
+
 def test_a_reducer_starts_from_the_empty_value_of_its_type_or_else_the_first_write(run, any_log):
     class State(TypedDict):
         items: NotRequired[Annotated[Sequence[str], add]]
