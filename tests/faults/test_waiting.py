@@ -42,13 +42,13 @@ def on_the_loop(postgres_url, monkeypatch):
     return stacks
 
 
-@effect(read_only=True)
-async def look_up(key):
+@effect(at_most_once=True)
+async def reserve(key):
     return key
 
 
 async def remember(state, runtime):
-    await runtime.store.aput(("notes",), "key", {"text": await look_up("a")})
+    await runtime.store.aput(("notes",), "key", {"text": await reserve("a")})
     return {"value": (await runtime.store.aget(("notes",), "key")).value}
 
 

@@ -15,6 +15,7 @@ import attrs
 
 from eventpregel.core.errors import LogError
 from eventpregel.log.writer import LogWriter, Writer
+from eventpregel.runtime.drivers.shared_threads import threads
 
 T = TypeVar("T")
 
@@ -78,6 +79,29 @@ class Join:
         with suppress(TimeoutError):
             async with asyncio.timeout(self.timeout):
                 await done.wait()
+
+
+@attrs.define
+class Offload:
+    """Make a blocking call that is harmless to abandon, such as a read of the log."""
+
+    function: Callable[[], Any]
+
+    def block(self) -> Any:
+        return self.function()
+
+    async def wait(self) -> Any:
+        outcome: Future[Any] = Future()
+
+        def call() -> None:
+            try:
+                outcome.set_result(self.function())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threads.submit(call)
+        await Join(outcome).wait()
+        return outcome.result()
 
 
 def call_on(loop: Any, function: Callable[[], object]) -> None:

@@ -6,7 +6,6 @@ may be made at most once.
 
 import threading
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Final
 
@@ -20,6 +19,7 @@ from eventpregel.core.values.trees import Codec
 from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.plain import brief
 from eventpregel.log.repository import Segment, ThreadRepository
+from eventpregel.runtime.drivers.flows import Flow, Offload
 from eventpregel.runtime.recording.ancestors import (
     Ancestor,
     Events,
@@ -71,6 +71,7 @@ class Fork:
         self._store_reads: dict[
             str, list[EffectRecord]
         ] = {}  # by the name of an effect around them
+        self._left: list[EffectRecord] | None = None
         self.overlay: OverlayStore | None = None
 
     def _stretches(self) -> Iterator[tuple[Segment, Segment]]:
@@ -130,8 +131,12 @@ class Fork:
                     self._store_reads.setdefault(task.effects[call].name, []).append(record)
             yield row, body, after
 
-    @cached_property
-    def _left(self) -> list[EffectRecord]:
+    def look_back(self) -> Flow[None]:
+        """Read what `add_evidence` needs for an at-most-once call. Most runs never do."""
+        if self._left is None:
+            self._left = yield Offload(self._read_left)
+
+    def _read_left(self) -> list[EffectRecord]:
         """The at-most-once calls off the way here that nobody on it has been asked about.
 
         They are in this thread or its ancestors, even those that a rewind has gone back past.
@@ -162,6 +167,7 @@ class Fork:
         projection, task, record = calls.projection, calls.task, seen.record
         if not projection.is_experiment:
             if call.kind == "at_most_once":
+                assert self._left is not None
                 seen = seen._replace(left=seen.left or calls.among(call, self._left))
             return seen._replace(reusable=self._reusable(call, calls, redigest))
         if _is_on_store(call) and call.kind != "read_only":

@@ -99,6 +99,8 @@ class CallRecorder:
                 self.calls.release(call.scope, call.id)
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
+        if call.kind == "at_most_once" and self._fork and not self.calls.projection.is_experiment:
+            yield from self._fork.look_back()
         with self.writer.lock:
             seen = self.calls.evidence(call)
             if isinstance(decide(call, seen), Serve):
