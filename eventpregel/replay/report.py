@@ -46,6 +46,7 @@ class ReplayReport:
 
     @property
     def ok(self) -> bool:
+        """Whether today's code did all that the recording says."""
         return self.divergence is None
 
     def __bool__(self) -> bool:

@@ -28,6 +28,8 @@ LARGEST_REWRITE = 256 << 20
 class SqliteDatabase(sql.SqlDatabase):
     """One connection writes and another reads, so that no read waits for the disk to sync."""
 
+    is_remote = False
+
     def __init__(
         self, name: str, reader: Handle, writer: Handle, held: locks.Locks, timeout: float
     ) -> None:
@@ -117,6 +119,15 @@ class SqliteDatabase(sql.SqlDatabase):
         if size > LARGEST_REWRITE:
             return "a log this large is not rewritten after each deletion. Run VACUUM on it"
         return None
+
+    def copy_into(self, path: str) -> None:
+        """Fill an existing file with the log as of one moment."""
+
+        def copy(connection: sqlite3.Connection) -> None:
+            os.truncate(path, 0)  # A read is made again if a writer began meanwhile.
+            connection.execute("VACUUM INTO ?", (path,))
+
+        self._read(copy)
 
     def prepare(self) -> None:
         """Make whatever tables are missing, unless another opener gets there first."""
