@@ -12,6 +12,7 @@ from typing import Any
 from eventpregel.cli.failures import Failure, describe
 from eventpregel.cli.terminal import output_aside
 from eventpregel.core.errors import did_you_mean
+from eventpregel.core.hints import signature_of
 from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
@@ -115,7 +116,7 @@ def _attribute(module: ModuleType, where: str, name: str) -> Any:
 def _call_factory(factory: Any, reference: str) -> Any:
     required = [
         parameter.name
-        for parameter in inspect.signature(factory).parameters.values()
+        for parameter in signature_of(factory).parameters.values()
         if parameter.default is parameter.empty
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]

@@ -1,16 +1,17 @@
 """Finds the class that a stored name means, among those that this process already has."""
 
+import gc
 import sys
 import typing
-from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, Final
 from weakref import WeakValueDictionary
 
 from eventpregel.codec.registry import BY_NAME, default_name
+from eventpregel.core.hints import known_field_hints
 
 _unreachable: Final[WeakValueDictionary[str, type]] = WeakValueDictionary()
 """The class last encoded under each name, where the name does not lead to it through a module."""
@@ -20,6 +21,9 @@ _MESSAGE_MODULES: Final = tuple(
     f"langchain_core.messages.{name}"
     for name in ("ai", "base", "chat", "function", "human", "modifier", "system", "tool")
 )
+
+_REACH: Final = 2_000
+"""How many objects are looked at for a class that some code holds."""
 
 REBUILT: Final = "_eventpregel_rebuilt"
 """Marks a subclass that the codec made, and that must never be taken for the original."""
@@ -96,6 +100,50 @@ class ClassFinder:
         return self._scanned[name]
 
 
+class NearbyFinder(ClassFinder):
+    """Prefers a class that some code holds, for a name that leads to none through a module.
+
+    A class that is defined inside a node is a new one in every attempt and every parallel task. A
+    call's result must be of the one that this call was given, or that its function closes over.
+    """
+
+    __slots__ = ("_found", "_holder", "_usual")
+
+    def __init__(self, usual: ClassFinder, holder: object) -> None:
+        self._usual, self._holder = usual, holder
+        self._found: dict[str, type | None] = {}
+
+    def find(self, name: str) -> type | None:
+        if name not in self._found:
+            held = None
+            if name not in BY_NAME and _in_module(name) is None:
+                held = next((c for c in _held_by(self._holder) if default_name(c) == name), None)
+            self._found[name] = held or self._usual.find(name)
+        return self._found[name]
+
+
+def _held_by(holder: object) -> Iterator[type]:
+    """The classes that an object refers to, nearest first, each with those that its fields name."""
+    things, seen = [holder], {id(holder)}
+    for thing in things:
+        kind = type(thing)
+        if issubclass(kind, type):
+            yield from _mentioned([thing])
+            continue
+        if issubclass(kind, ModuleType) or str(kind.__module__).startswith("eventpregel."):
+            continue  # They lead to everything, classes of earlier attempts included.
+        if type(thing) is FunctionType:  # Its globals likewise.
+            parts = [*gc.get_referents(*thing.__closure__ or ()), thing.__defaults__]
+            parts += [thing.__kwdefaults__]
+        else:
+            parts = gc.get_referents(thing)
+        # A long list, such as a conversation, must not use up the whole search.
+        for part in parts[: _REACH // 20]:
+            if len(things) < _REACH and part is not kind and id(part) not in seen:
+                seen.add(id(part))
+                things.append(part)
+
+
 def _is_main(module: str) -> bool:
     script = str(getattr(sys.modules["__main__"], "__file__", "")).replace("\\", "/")
     return f"/{script}".endswith(f"/{module.rpartition('.')[2]}.py")
@@ -140,30 +188,10 @@ def _mentioned(schemas: Iterable[Any]) -> Iterator[type]:
             pending += [origin, *typing.get_args(hint)]
         elif isinstance(hint, type):
             yield hint
-            pending += _field_hints(hint)
+            pending += known_field_hints(hint)
         elif type(hint).__module__ in ("typing", "typing_extensions"):
             for inner in ("__value__", "__supertype__", "__bound__"):  # Alias, NewType, TypeVar.
                 with suppress(Exception):
                     pending.append(getattr(hint, inner))
         elif hasattr(type(hint), "__members__"):  # An enum member in a Literal.
             pending.append(type(hint))
-
-
-def _field_hints(cls: type) -> list[Any]:
-    if isinstance(fields := getattr(cls, "__pydantic_fields__", None), dict):
-        return [field.annotation for field in fields.values()]
-    hints = []
-    for base in cls.__mro__:
-        namespace = getattr(sys.modules.get(base.__module__), "__dict__", {})
-        names = ChainMap(namespace, dict(vars(base)))
-        annotations: dict[str, Any] = {}
-        with suppress(Exception):
-            annotations = dict(base.__annotations__)
-        # One at a time, so that a name that cannot be resolved hides no other.
-        for hint in annotations.values():
-            holder = type("Holder", (), {"__annotations__": {"hint": hint}})
-            try:
-                hints.append(typing.get_type_hints(holder, namespace, names)["hint"])
-            except Exception:
-                hints.append(hint)
-    return hints

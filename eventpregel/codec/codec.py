@@ -5,7 +5,7 @@ from dataclasses import fields
 from math import isfinite
 from typing import Any, Final, Literal
 
-from eventpregel.codec.classes import ClassFinder
+from eventpregel.codec.classes import ClassFinder, NearbyFinder
 from eventpregel.codec.decoder import SCALARS, Decoder
 from eventpregel.codec.dispatch import reader_for, writer_for
 from eventpregel.codec.encoder import Encoder
@@ -95,6 +95,15 @@ class ValueCodec:
             raise
         except Exception as error:
             raise _damaged(f"{type(error).__name__}: {error}") from error
+
+    def near(self, holder: object) -> "ValueCodec":
+        """This codec, but among local classes of one name it decodes to the one `holder` has."""
+        if self._volatile:  # Its trees carry their classes.
+            return self
+        twin, usual = object.__new__(ValueCodec), self._decoder
+        twin._volatile, twin._classes = False, self._classes
+        twin._decoder = Decoder(reader_for, NearbyFinder(usual.classes, holder), usual.lenient)
+        return twin
 
     def class_named(self, name: str) -> type | None:
         """The class that `decode` would now make of an object stored under this name."""

@@ -236,6 +236,23 @@ def read_hint(classes: ClassFinder, tree: Tree) -> Any:
         raise Misfit(f"{head} no longer takes these type arguments.") from error
 
 
+@lru_cache(maxsize=256)
+def parametrised_as(origin: Any, name: str) -> type | None:
+    """A class for `Box[...]` whose arguments no hint can spell, such as a `Literal` or a `TypeVar`.
+
+    Restoring needs no arguments. The class has the stored name, so that its instances are stored
+    again as they were, and pydantic counts them equal to those of any other `Box[...]`.
+    """
+    if model_layout(origin) is None:
+        return None
+    if not (parameters := origin.__pydantic_generic_metadata__["parameters"]):
+        return None
+    variable: Any = typing.TypeVar  # New ones make a class that nobody else has.
+    cls: type = origin[tuple(variable(each.__name__) for each in parameters)]
+    cls.__name__ = cls.__qualname__ = name
+    return cls
+
+
 def _without_computed(hint: Any, value: Any) -> Any:
     """Drop the computed fields that `model_dump` gave, since validation takes them for extras."""
     if isinstance(hint, type) and hasattr(hint, "model_computed_fields"):

@@ -8,7 +8,7 @@ from eventpregel.codec.decoder import Decoder, Reader
 from eventpregel.codec.encoder import Encoder, Writer
 from eventpregel.codec.faults import REGISTER, Misfit, Refusal, expect
 from eventpregel.codec.layouts import Layout, plain_layout
-from eventpregel.codec.models import model_layout, read_hint
+from eventpregel.codec.models import model_layout, parametrised_as, read_hint
 from eventpregel.codec.registry import BY_CLASS, Registration, default_name, name_of, per_class
 from eventpregel.core.commands import Command
 from eventpregel.core.values.shared_objects import SharedObject
@@ -125,7 +125,7 @@ def _read_command(decoder: Decoder, tree: Tree) -> Any:
 def _class_of(decoder: Decoder, tree: Tree) -> type:
     if "generic" in tree and "class" not in tree:
         return _generic_class(decoder, tree)
-    if (cls := decoder.class_of(tree)) is None:
+    if (cls := decoder.class_of(tree) or _from_origin(decoder, tree["type"])) is None:
         raise Misfit(
             "its class is not loaded. Import it before the thread is used or, if it has moved,"
             f" call register_type(cls, aliases=[{tree['type']!r}])."
@@ -133,11 +133,20 @@ def _class_of(decoder: Decoder, tree: Tree) -> type:
     return cls
 
 
+def _from_origin(decoder: Decoder, name: str) -> type | None:
+    head, bracket, _ = name.partition("[")
+    origin = decoder.classes.find(head) if bracket else None
+    return None if origin is None else parametrised_as(origin, name.partition(":")[2])
+
+
 def _generic_class(decoder: Decoder, tree: Tree) -> type:
-    # `Box[a.Item]` and `Box[b.Item]` have one name, so the name alone is not trusted.
+    # `Box[a.Item]` and `Box[b.Item]` have one name, so the name alone is not trusted. Nor is it
+    # with a local class in it, which each call of its function defines anew.
     cls = decoder.class_of(tree)
-    if cls is None or (
-        cls not in BY_CLASS and getattr(layout_of(cls), "generic", None) != tree["generic"]
+    if cls not in BY_CLASS and (
+        cls is None
+        or "<locals>" in tree["type"]
+        or getattr(layout_of(cls), "generic", None) != tree["generic"]
     ):
         cls = read_hint(decoder.classes, tree["generic"])
     if not isinstance(cls, type):

@@ -3,12 +3,12 @@
 import functools
 import inspect
 import re
-import sys
 from collections.abc import Callable, Collection
 from types import CodeType
-from typing import Any, Final, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Final, Literal, get_args, get_origin
 
 from eventpregel.core.commands import Command
+from eventpregel.core.hints import function_hints, signature_of
 from eventpregel.graph.runnables import is_runnable
 from eventpregel.runtime.calls.effects import is_async_callable
 from eventpregel.runtime.program import NodeCallable
@@ -59,35 +59,13 @@ def _is_ours(function: Any, parameter: inspect.Parameter) -> bool:
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(function).parameters.values())
+        return list(signature_of(function).parameters.values())
     except (TypeError, ValueError):
         return []
 
 
 def hints_of(function: Any) -> dict[str, Any]:
-    """The annotations that can be resolved: one naming a local class should not hide the rest."""
-    if is_runnable(function) or isinstance(function, type):
-        return {}
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
-    module = sys.modules.get(getattr(function, "__module__", None) or "")
-    names = getattr(function, "__globals__", None) or (vars(module) if module else {})
-    hints = {}
-    for name, annotation in _annotations(function).items():
-        holder = type("Holder", (), {"__annotations__": {name: annotation}})
-        try:
-            hints[name] = get_type_hints(holder, names)[name]
-        except Exception:  # An annotation may be any expression at all.
-            continue
-    return hints
-
-
-def _annotations(function: Any) -> dict[str, Any]:
-    try:
-        return dict(getattr(function, "__annotations__", {}))
-    except NameError:  # Evaluated on access, from Python 3.14.
-        return {}
+    return {} if is_runnable(function) or isinstance(function, type) else function_hints(function)
 
 
 def state_hint(function: Any) -> Any:

@@ -13,8 +13,9 @@ from eventpregel.core.joins import join_name
 from eventpregel.core.topology import Topology, TreeReducer
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.messages import MessageTrees, is_add_messages
-from eventpregel.graph.schemas import ROOT, Channel, Schema, items_of, root_items, write_check
+from eventpregel.graph.schemas import ROOT, Channel, Schema, items_of, root_items
 from eventpregel.graph.spec import BranchSpec, GraphSpec
+from eventpregel.graph.write_check import write_check
 from eventpregel.runtime.program import InputSpec, Items, Node, Program, Router
 from eventpregel.runtime.state.inputs import shape
 

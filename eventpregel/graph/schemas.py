@@ -2,19 +2,28 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, Final, NotRequired, Required, TypeAlias, get_args, get_origin
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, Final, TypeAlias, get_args, get_origin
 
 import attrs
-from typing_extensions import ReadOnly, get_type_hints, is_typeddict
+from typing_extensions import is_typeddict
 
 from eventpregel.codec.models import validate_by_name
-from eventpregel.core.barrier import Check, Rejected
 from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from eventpregel.core.commands import Interrupt, Overwrite, Send
 from eventpregel.core.errors import InvalidUpdateError
+from eventpregel.core.hints import (
+    class_hints,
+    is_pydantic,
+    members,
+    signature_of,
+    substitute,
+    unalias,
+    unwrap,
+)
 from eventpregel.core.joins import is_join
-from eventpregel.core.values.trees import TAG, Codec, Tree
+from eventpregel.core.values.trees import TAG
 from eventpregel.runtime import bridge
 from eventpregel.runtime.program import InputSpec, Items
 
@@ -44,15 +53,11 @@ class Schema:
     reads: InputSpec
 
 
-def _is_pydantic(cls: Any) -> bool:
-    return isinstance(cls, type) and hasattr(cls, "model_fields") and hasattr(cls, "model_validate")
-
-
 def _field_names(cls: Any) -> list[str] | None:
     """None for a type that has no fields."""
     if not isinstance(cls, type):
         return None
-    if _is_pydantic(cls):
+    if is_pydantic(cls):
         return list(cls.model_fields)  # type: ignore[attr-defined]
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls) if field.init]
@@ -67,20 +72,26 @@ def has_keys(hint: Any) -> bool:
     return _field_names(get_origin(hint) or hint) is not None
 
 
-def _hints(cls: type) -> dict[str, Any]:
-    if _is_pydantic(cls):
-        fields = cls.model_fields  # type: ignore[attr-defined]
-        return {name: field.rebuild_annotation() for name, field in fields.items()}
+@contextmanager
+def _resolving(schema: Any) -> Iterator[None]:
     try:
-        return get_type_hints(cls, include_extras=True)
+        yield
     except NameError as error:
+        rebuild = ", or call model_rebuild() once it is defined" if is_pydantic(schema) else ""
         raise NameError(
-            f"Cannot read the annotations of {cls.__name__}: {error}. Define that name at the"
-            " top of its module, where the annotation can find it."
+            f"Cannot read the annotations of {getattr(schema, '__name__', schema)}: {error}. Define"
+            f" that name at the top of its module, before the graph is built{rebuild}."
         ) from None
 
 
+def _hints(cls: type) -> dict[str, Any]:
+    with _resolving(cls):
+        return class_hints(cls)
+
+
 def read_schema(source: Any) -> Schema:
+    with _resolving(source):
+        source = unalias(source)
     cls = source if get_origin(source) is Annotated else get_origin(source) or source
     names = _field_names(cls)
     is_plain_class = names is None and isinstance(cls, type) and bool(_hints(cls))
@@ -91,57 +102,68 @@ def read_schema(source: Any) -> Schema:
             raise TypeError(
                 f"A state schema is a class, such as a TypedDict or a dataclass, not {source!r}."
             )
-        return Schema(source, {ROOT: _channel(ROOT, source)}, InputSpec([ROOT], bare=True))
+        with _resolving(source):
+            return Schema(source, {ROOT: _channel(ROOT, source)}, InputSpec([ROOT], bare=True))
     hints = _hints(cls)
+    arguments = dict(zip(getattr(cls, "__parameters__", ()), get_args(source), strict=False))
     channels, managed = {}, {}
     for name in names:
         if name in (TAG, "__interrupt__") or is_join(name):
             raise ValueError(f"{name!r} is reserved, and cannot be a key of {cls.__name__}.")
-        hint = _bare(hints.get(name, Any))
-        marks = [mark for mark in _marks(hint) if isinstance(mark, Managed)]
-        if marks:
-            managed[name] = marks[0].compute
-        else:
-            channels[name] = _channel(name, hint)
+        hint = substitute(hints.get(name, Any), arguments)
+        with _resolving(cls):
+            if marks := [mark for mark in _type_and_marks(hint)[1] if isinstance(mark, Managed)]:
+                managed[name] = marks[0].compute
+            else:
+                channels[name] = _channel(name, hint)
     build = None if is_plain_class else _builder(cls)
     return Schema(source, channels, InputSpec(list(channels), False, build, managed))
 
 
-def _bare(hint: Any) -> Any:
-    while get_origin(hint) in (Required, NotRequired, ReadOnly):
-        hint = get_args(hint)[0]
-    return hint
+def _type_and_marks(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    """`unwrap`, with LangGraph's channels and managed values as ours."""
+    typ, marks = unwrap(hint)
+    if marks and (langgraph := bridge.langgraph("channels")) is not None:
+        marks = tuple(langgraph.as_mark(mark, typ) for mark in marks)
+    return typ, marks
 
 
-def _marks(hint: Any) -> tuple[Any, ...]:
-    """The `Annotated` metadata of a hint, outermost first."""
-    if get_origin(hint) is not Annotated:
-        return ()
-    inner, *marks = get_args(hint)
-    if (langgraph := bridge.langgraph("channels")) is not None:
-        marks = [langgraph.as_mark(mark, inner) for mark in marks]
-    return (*reversed(marks), *_marks(_bare(inner)))
+def _is_rule(mark: Any) -> bool:
+    """Whether this `Annotated` metadata is a channel, a class of channels or a reducer."""
+    if isinstance(kind := get_origin(mark) or mark, type):
+        return issubclass(kind, BaseChannel)
+    return isinstance(mark, BaseChannel) or callable(mark)
+
+
+def _has_rule(hint: Any) -> bool:
+    typ, marks = _type_and_marks(hint)
+    return any(map(_is_rule, marks)) or any(map(_has_rule, members(typ)))
 
 
 def _channel(name: str, hint: Any) -> Channel:
-    typ = get_args(hint)[0] if get_origin(hint) is Annotated else hint
-    for mark in _marks(hint):
-        if isinstance(mark, BaseChannel):
-            return mark
-        if isinstance(kind := get_origin(mark) or mark, type):
-            if issubclass(kind, BaseChannel):
-                return kind(typ)
-        elif callable(mark):
-            _check_reducer(name, mark)
-            return BinaryOperatorAggregate(typ, mark)
-    return LastValue(typ)
+    typ, marks = _type_and_marks(hint)
+    rule = next(filter(_is_rule, marks), None)
+    if rule is None:
+        if _has_rule(typ):
+            raise TypeError(
+                f"The key {name!r} has a reducer on one member of a union, but a key merges all its"
+                " writes in one way. Put it around the whole: Annotated[A | B, reducer]."
+            )
+        return LastValue(typ)
+    if isinstance(rule, BaseChannel):
+        return rule
+    if isinstance(kind := get_origin(rule) or rule, type):
+        channel: Channel = kind(typ)
+        return channel
+    _check_reducer(name, rule)
+    return BinaryOperatorAggregate(typ, rule)
 
 
 def _check_reducer(name: str, reducer: Callable[..., Any]) -> None:
     if inspect.iscoroutinefunction(reducer):
         raise ValueError(f"The reducer of {name!r} is async. Reducers are plain, pure functions.")
     try:
-        signature = inspect.signature(reducer)
+        signature = signature_of(reducer)
     except ValueError:  # some builtins, such as max
         return
     try:
@@ -155,7 +177,7 @@ def _check_reducer(name: str, reducer: Callable[..., Any]) -> None:
 def _builder(cls: Any) -> Callable[[dict[str, Any]], Any] | None:
     if issubclass(cls, dict):
         return None
-    if _is_pydantic(cls):
+    if is_pydantic(cls):
         aliased = any(field.validation_alias for field in cls.model_fields.values())
         if aliased:
             return lambda state: validate_by_name(cls, state)
@@ -183,7 +205,7 @@ def items_of(update: Any) -> Items:
     if update is None:
         return ()
     cls = type(update)
-    if _is_pydantic(cls):
+    if is_pydantic(cls):
         # A field left at a default of None was not meant, and must not erase the state's value.
         given, fields = update.model_fields_set, cls.model_fields
         values = ((name, getattr(update, name)) for name in fields)
@@ -206,28 +228,3 @@ def items_of(update: Any) -> Items:
 def root_items(update: Any) -> Items:
     """An update to a state that is one value."""
     return () if update is None else [(ROOT, update)]
-
-
-def write_check(schema: Schema) -> Check | None:
-    """For a pydantic state: refuse invalid writes at the barrier, before they reach the state."""
-    build, keys = schema.reads.build, schema.reads.keys
-    if build is None or not _is_pydantic(get_origin(schema.source) or schema.source):
-        return None
-    from pydantic import ValidationError
-
-    managed = {key: compute(0) for key, compute in schema.reads.managed.items()}
-
-    def check(values: Mapping[str, Tree], changed: Collection[str], codec: Codec) -> None:
-        written = [key for key in changed if key in schema.channels]
-        if not written:
-            return
-        try:
-            build({key: codec.decode(values[key]) for key in keys if key in values} | managed)
-        except ValidationError as error:
-            # A field may still be missing: only a node that reads the whole model needs it.
-            faults = [e["loc"] for e in error.errors() if e["type"] != "missing" or e["loc"][1:]]
-            named = [key for key in written if any(loc[:1] in ((), (key,)) for loc in faults)]
-            if named:
-                raise Rejected(error, named) from None
-
-    return check

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 import sys
-from typing import Annotated, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import attrs
 import pydantic
@@ -55,6 +55,24 @@ def test_a_local_class_that_was_never_encoded_here_is_found():
 def test_a_class_stored_by_a_script_is_found_in_the_schemas():
     tree = {"$": "object", "type": "__main__:Key", "v": {"part": 1}}
     assert ValueCodec([list[Key]]).decode(tree) == Key(1)
+
+
+T = TypeVar("T")
+
+
+class Box(pydantic.BaseModel, Generic[T]):
+    item: T
+
+
+@pytest.mark.parametrize("argument", [TypeVar("Reply"), Literal["a.b"], Annotated[str, "note"]])
+def test_a_generic_model_whose_arguments_were_never_spelled_here_is_made_from_its_origin(argument):
+    value = Box[argument](item="a.b")
+    tree = stored(ValueCodec().encode(value))
+    tree["type"] = tree["type"].replace("[", "[elsewhere.", 1)
+    again = ValueCodec().decode(tree)
+    assert isinstance(again, Box)
+    assert again == value
+    assert ValueCodec().encode(again) == tree
 
 
 def test_a_named_module_is_never_imported(tmp_path, monkeypatch):

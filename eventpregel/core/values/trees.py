@@ -21,6 +21,9 @@ class Codec(Protocol):
     def decode(self, tree: Tree) -> Any:
         """A value that shares nothing mutable with `tree`."""
 
+    def near(self, holder: object) -> "Codec":
+        """This codec, preferring the local classes that `holder` refers to."""
+
     def class_named(self, name: str) -> type | None:
         """The class that `decode` would now make of an object stored under this name."""
 

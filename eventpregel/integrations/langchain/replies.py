@@ -85,8 +85,9 @@ def whole(
 class _LoggedStream:
     """A stream as it is logged. A chunk that is like the last but for its text is that text."""
 
-    def __init__(self, scope: Scope, call: Call, reply_id: str = "") -> None:
-        self._scope, self._call, self._codec = scope, call, scope.codec
+    def __init__(self, scope: Scope, call: Call, start: object, reply_id: str = "") -> None:
+        self._scope, self._call, self._start = scope, call, start
+        self._codec = scope.codec.near(start)
         self._fields: Tree = {"id": reply_id}
         self.trees: list[Tree] = []
 
@@ -122,7 +123,7 @@ class _LoggedStream:
         return ChatGenerationChunk(message=AIMessageChunk(**self._codec.decode(piece)))
 
     def result(self, *, unfinished: bool) -> Tree:
-        reader = _LoggedStream(self._scope, self._call)
+        reader = _LoggedStream(self._scope, self._call, self._start)
         chunks: list[Any] = [reader.read(tree).message for tree in self.trees]
         reply = message_chunk_to_message(add_ai_message_chunks(*chunks)) if chunks else None
         result = {"reply": self._encode(reply), "chunks": list(self.trees)}
@@ -134,14 +135,14 @@ def streamed(scope: Scope, call: Call, start: Callable[[], Any], *, is_async: bo
     opened = yield from scope.recorder.begin(call, scope.position())
     if isinstance(opened, StartedCall):
         return (yield from _live(scope, opened, start, is_async=is_async))
-    logged = unwrap(scope, call, opened)
+    logged = unwrap(scope, call, opened, start)
     if not isinstance(logged, dict):
         reply = _as_reply(logged, scope, call)
         fields = {name: value for name, value in reply if name != "type" and value}
         fields |= {"content": reply.content, "chunk_position": "last"}
         yield Deliver([ChatGenerationChunk(message=AIMessageChunk(**fields))])
         return None
-    yield Deliver([*map(_LoggedStream(scope, call).read, opened.value["chunks"])])
+    yield Deliver([*map(_LoggedStream(scope, call, start).read, opened.value["chunks"])])
     if "error" in opened.value:
         unwrap(scope, call, RecordedResult("raised", opened.value["error"]))
     if logged.get("unfinished"):
@@ -156,7 +157,7 @@ def _live(
     scope: Scope, live: StartedCall, start: Callable[[], Any], *, is_async: bool
 ) -> Flow[None]:
     recorder, call = scope.recorder, live.call
-    pieces = _LoggedStream(scope, call, f"lc_run--{live.idempotency_key}")
+    pieces = _LoggedStream(scope, call, start, f"lc_run--{live.idempotency_key}")
     inner = scope.within(live)
     source, loose_ends = start(), scope.attempt.recorder.activity.loose_ends
 

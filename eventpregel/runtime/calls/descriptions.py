@@ -13,6 +13,7 @@ from eventpregel.core.calls.identity import differences
 from eventpregel.core.calls.matcher import keyed_id
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.events import EMPTY
+from eventpregel.core.hints import signature_of
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.secrets import fingerprint, hide_credentials
 from eventpregel.core.values.trees import Codec, Tree
@@ -238,7 +239,7 @@ def describe(function: Callable[..., Any], name: str | None, **options: Any) -> 
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{label} is a generator, whose result cannot be logged. Return a list.")
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except ValueError:
         signature = None
     if name is not None and not (isinstance(name, str) and name):

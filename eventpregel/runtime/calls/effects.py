@@ -48,13 +48,15 @@ def unrecorded(name: str, kind: Kind) -> AbstractContextManager[None]:
     return Scope(scope.attempt, scope.recorder, scope.path, may_reach_out=True).entered()
 
 
-def unwrap(scope: Scope, call: Call, recorded: RecordedResult) -> Any:
+def unwrap(scope: Scope, call: Call, recorded: RecordedResult, body: object = None) -> Any:
+    """Return or raise what was logged, in the classes that the call's `body` would have used."""
+    codec = scope.codec.near(body)
     if recorded.outcome == "raised":
-        error = scope.codec.decode_error(recorded.value)
+        error = codec.decode_error(recorded.value)
         scope.recorder.activity.blame([call.id], error)
         raise error
     try:
-        return scope.codec.decode(recorded.value)
+        return codec.decode(recorded.value)
     except Exception as error:  # The call did not fail, and the node must not think that it did.
         scope.abort(error)
 
@@ -122,7 +124,7 @@ def record(
         finally:
             let_go()
         # Decoded even when live, so that the caller sees what a later attempt will see.
-        return unwrap(scope, call, opened)
+        return unwrap(scope, call, opened, body)
 
 
 def is_async_callable(function: Any) -> bool:

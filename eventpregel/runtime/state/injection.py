@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeAlias
 import attrs
 from typing_extensions import TypeVar
 
+from eventpregel.core.hints import signature_of
 from eventpregel.core.projection import Task
 from eventpregel.runtime import bridge
 from eventpregel.runtime.program import NodeCallable
@@ -153,7 +154,7 @@ def _injected(attempt: Attempt, what: str) -> Any:
 
 
 def _has_default(function: Callable[..., Any], name: str) -> bool:
-    return inspect.signature(function).parameters[name].default is not inspect.Parameter.empty
+    return signature_of(function).parameters[name].default is not inspect.Parameter.empty
 
 
 def trigger_names(task: Task) -> tuple[str, ...]:
