@@ -3,12 +3,13 @@
 import threading
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachetools import TLRUCache
 
 from eventpregel.codec import ValueCodec
-from eventpregel.core.values.digest import digest
+from eventpregel.core.values.trees import Tree
+from eventpregel.runtime.calls.contents import content_digest, shares_objects
 from eventpregel.runtime.calls.descriptions import Effect
 from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.origins import Identity
@@ -21,12 +22,19 @@ from eventpregel.runtime.state.writes import encode
 LOOK_UP = Effect("cache.get", kind="read_only")
 
 
+class _Entry(NamedTuple):
+    tree: Tree
+    digest: str  # of the result as it was kept. Empty if nothing in it can change.
+    life: float
+    holds: Any  # keeps alive the objects whose ids are in the key
+
+
 class InMemoryCache:
     """Holds the results of nodes and tasks that have a `CachePolicy`, up to `maxsize` of them."""
 
     def __init__(self, maxsize: int = 10_000) -> None:
-        self._entries: TLRUCache[tuple[str, str, str], Any] = TLRUCache(
-            maxsize, lambda _key, entry, now: now + entry[1], time.monotonic
+        self._entries: TLRUCache[tuple[str, str, str], _Entry] = TLRUCache(
+            maxsize, lambda _key, entry, now: now + entry.life, time.monotonic
         )
         self._lock = threading.Lock()
         self._codec = ValueCodec(mode="volatile")
@@ -34,12 +42,18 @@ class InMemoryCache:
     def _get(self, key: tuple[str, str, str]) -> list[Any]:
         with self._lock:
             entry = self._entries.get(key)
-        return [] if entry is None else [self._codec.decode(entry[0])]
+        # A result that cannot be copied is shared, and whoever got it may have changed it since.
+        if entry is None or (entry.digest and entry.digest != content_digest(entry.tree)):
+            return []
+        return [self._codec.decode(entry.tree)]
 
     def _set(self, key: tuple[str, str, str], value: Any, ttl: float | None, holds: Any) -> None:
         life = float("inf") if ttl is None else ttl
-        with self._lock:
-            self._entries[key] = (self._codec.encode(value), life, holds)
+        tree = self._codec.encode(value)
+        seen = content_digest(tree) if shares_objects(tree) else ""
+        if seen is not None:
+            with self._lock:
+                self._entries[key] = _Entry(tree, seen, life, holds)
 
     def clear(self, names: Collection[str] | None = None) -> None:
         """Drop every entry, or those of the named nodes and tasks."""
@@ -62,7 +76,9 @@ def cached(
     run = scope.attempt.run
     cache: InMemoryCache = run.cache
     tree = encode(scope.codec, key, "the cache key", scope.attempt.node.name)
-    entry = (name, who.text, digest(tree))
+    if (content := content_digest(tree)) is None:
+        return (yield from compute), False
+    entry = (name, who.text, content)
     call = LOOK_UP.call(scope, (), {"name": name, "key": entry[2]})
     opened = yield from scope.recorder.begin(call, scope.position())
     if isinstance(opened, StartedCall):

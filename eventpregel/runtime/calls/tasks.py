@@ -13,6 +13,7 @@ from eventpregel.core.calls.decision import Call
 from eventpregel.core.ids import new_seed
 from eventpregel.core.values.trees import Tree
 from eventpregel.runtime.calls.cache import InMemoryCache, cached
+from eventpregel.runtime.calls.contents import content_digest
 from eventpregel.runtime.calls.descriptions import SELF, Effect, describe
 from eventpregel.runtime.calls.effects import (
     is_async_callable,
@@ -143,16 +144,17 @@ class _Task:
     ) -> Flow[Any]:
         recorder, run, tries = scope.recorder, scope.attempt.run, 0
         position = Position(recorder.activity.strand(), in_order)
+        code = self.function, args, kwargs
 
         def once() -> Flow[Any]:
             nonlocal call, tries
             opened = yield from recorder.begin(call, position)
             if not isinstance(opened, StartedCall):
                 tries = opened.tries  # A logged failure has some left, if a crash came before them.
-                return unwrap(scope, call, opened)
+                return unwrap(scope, call, opened, code)
             call, tries = opened.call, tries + 1
             tree = yield from self._perform(scope, opened, args, kwargs)
-            return unwrap(scope, call, RecordedResult("returned", tree))
+            return unwrap(scope, call, RecordedResult("returned", tree), code)
 
         def after(error: Exception) -> Flow[float | None]:
             yield from ()
@@ -200,7 +202,10 @@ class _Task:
             return Execute(body)
 
         def look_up() -> Flow[Any]:
-            key = call.digest if policy.key_func is None else policy.key_func(*args, **kwargs)
+            if policy.key_func is not None:
+                key = policy.key_func(*args, **kwargs)
+            elif (key := content_digest(call.args)) is None:
+                return (yield Execute(body))
             scope, compute = require_scope("A task"), _just(Execute(body))
             result, _ = yield from cached(scope, self.name, self.identity, key, policy, compute)
             return result
