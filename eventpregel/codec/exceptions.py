@@ -1,5 +1,6 @@
 """Errors: always stored, and rebuilt without `__init__`, whose signature can be anything."""
 
+import re
 import sys
 from contextlib import suppress
 from typing import Any, Final
@@ -18,6 +19,7 @@ _LONGEST_MESSAGE: Final = 1_000_000
 _LARGEST_PART: Final = 8 * 1024 * 1024
 _VALIDATION_ERROR: Final = "pydantic_core._pydantic_core:ValidationError"
 _FIXED_TEXT: Final = "_eventpregel_message"
+_KEPT_HEADERS: Final = re.compile("retry|rate-?limit|request-id", re.IGNORECASE)
 _IMPLIED_BASES: Final = (Exception, BaseException)
 
 
@@ -120,8 +122,11 @@ def _response_fields(value: Any) -> dict[str, Tree]:
     with suppress(Exception):
         if type(value).__name__ == "Response":
             fields["status_code"] = int(value.status_code)
-            wait = value.headers.get("retry-after")
-            fields["headers"] = {} if wait is None else {"retry-after": _printable(wait)}
+            fields["headers"] = {
+                _printable(name.lower()): _printable(text)
+                for name, text in value.headers.items()
+                if _KEPT_HEADERS.search(name)
+            }
             if type(vars(value).get("_content")) is bytes:  # Else reading it would do I/O.
                 fields["text"] = _printable(value.text)
     return fields

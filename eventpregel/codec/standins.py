@@ -5,7 +5,20 @@ from functools import partial
 from typing import Any
 
 from eventpregel.core.errors import EventPregelError
-from eventpregel.core.values.trees import Tree
+from eventpregel.core.values.trees import TAG, Tree
+
+
+class _Headers(dict[str, str]):
+    """Stored in lower case, and found in any, as an HTTP client's are."""
+
+    def __getitem__(self, name: str) -> str:
+        return super().__getitem__(name.lower())
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(str(name).lower())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name.lower(), default)
 
 
 class StoredObject:
@@ -21,6 +34,8 @@ class StoredObject:
     def __getattr__(self, name: str) -> Any:
         if name in self.__slots__:  # Not set yet, as while being copied.
             raise AttributeError(name)
+        if name == "headers" and self.type_name.endswith(":Response") and self._is_described():
+            return _Headers(self.fields.get(name, {}))
         if name in self.fields:
             return self.fields[name]
         if name == "json" and self.type_name.endswith(":Response") and "text" in self.fields:
@@ -29,6 +44,10 @@ class StoredObject:
             f"This stand-in for a stored {self.type_name} has no field {name!r}."
             f" It has: {', '.join(self.fields) or 'none'}."
         )
+
+    def _is_described(self) -> bool:
+        """Whether it stands for a part of an error that could not be stored."""
+        return self._tree is not None and self._tree[TAG] == "described"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, StoredObject):

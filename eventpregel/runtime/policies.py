@@ -26,14 +26,37 @@ _BUGS = (
 )
 
 
+_LOST_CONNECTIONS = frozenset(
+    {
+        ("requests", "ConnectionError"),
+        ("requests", "ChunkedEncodingError"),
+        ("requests", "Timeout"),
+        ("aiohttp", "ClientConnectionError"),
+    }
+)
+"""Packages and classes that derive from `OSError`, but not from the built-in `ConnectionError`."""
+
+
 def is_transient(error: Exception) -> bool:
-    """Lost connections, timeouts of a node, HTTP 5xx, and any error not known to be a bug."""
-    if isinstance(error, ConnectionError | NodeTimeoutError):
+    """Lost connections, a node's timeouts, HTTP 408, 429 and 5xx, and all not known to be a bug."""
+    if (status := _failed_status(error)) is not None:
+        return status in (408, 429) or status >= 500
+    classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__}
+    if isinstance(error, ConnectionError | NodeTimeoutError) or classes & _LOST_CONNECTIONS:
         return True
-    if type(error).__name__ in ("HTTPError", "HTTPStatusError"):  # requests and httpx
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        return status is None or status >= 500
-    return not isinstance(error, _BUGS)
+    if ("urllib", "URLError") in classes:
+        return isinstance(getattr(error, "reason", None), ConnectionError | TimeoutError)
+    return ("requests", "HTTPError") in classes or not isinstance(error, _BUGS)
+
+
+def _failed_status(error: Exception) -> int | None:
+    """The HTTP status that an error reports. A stream that broke after a 200 has none."""
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status_code", "status"):
+            status = getattr(holder, name, None)
+            if isinstance(status, int) and 300 <= status < 600:
+                return status
+    return None
 
 
 class RetryPolicy(NamedTuple):
@@ -95,7 +118,12 @@ def retry_delay(policies: Sequence[RetryPolicy], error: Exception, attempt: int)
     except OverflowError:
         delay = policy.max_interval
     delay = min(delay, policy.max_interval)
-    return delay + random.uniform(0, min(delay, 1)) if policy.jitter else delay
+    if not policy.jitter:
+        return delay
+    # At the cap the spread lies below it, so that clients which failed together still part.
+    spread = min(delay, 1)
+    longest = min(delay + spread, policy.max_interval)
+    return random.uniform(max(longest - spread, min(delay, policy.initial_interval)), longest)
 
 
 def seconds(value: float | timedelta | None) -> float | None:

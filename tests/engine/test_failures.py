@@ -1,11 +1,13 @@
 """Retries, timeouts and error handlers."""
 
 import asyncio
+import time
+import urllib.error
 
 import pytest
 
 from eventpregel import Command, NodeError, NodeTimeoutError, RetryPolicy, TimeoutPolicy
-from eventpregel.runtime.policies import retry_delay
+from eventpregel.runtime.policies import is_transient, retry_delay
 from tests.engine.support import AT_ONCE, THREAD, ask, events, failing, graph, on, questions
 
 
@@ -66,6 +68,69 @@ def test_delays_grow_to_their_cap():
     policy = RetryPolicy(1, 3, max_interval=10, max_attempts=5, jitter=False)
     delays = [retry_delay([policy], ConnectionError(), attempt) for attempt in range(1, 6)]
     assert delays == [1, 3, 9, 10, None]
+
+
+@pytest.mark.parametrize(
+    ("first", "attempt", "low", "high"), [(2, 1, 2, 3), (2, 9, 9, 10), (9.5, 1, 9.5, 10)]
+)
+def test_jitter_spreads_the_delays_and_keeps_under_the_cap(first, attempt, low, high):
+    policy = RetryPolicy(first, max_interval=10, max_attempts=99)
+    delays = {retry_delay([policy], ConnectionError(), attempt) for _ in range(100)}
+    assert len(delays) > 50
+    assert low <= min(delays) <= max(delays) <= high
+
+
+def test_a_replaced_sleep_is_called_once_in_place_of_each_wait(run, monkeypatch):
+    naps = []
+
+    async def nap(seconds):
+        naps.append(seconds)
+
+    policy = RetryPolicy(1000, max_interval=5000, jitter=False)
+    app = retried(failing("a", 2, ConnectionError), policy).compile()
+    monkeypatch.setattr(time, "sleep", naps.append)
+    monkeypatch.setattr(asyncio, "sleep", nap)
+    assert run.invoke(app, {}) == {"trail": ["a", "z"]}
+    assert naps == [1000, 2000]
+
+
+def test_a_wait_ends_though_the_clock_is_frozen(monkeypatch):
+    app = retried(failing("a", 1, ConnectionError), RetryPolicy(0.001)).compile()
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    assert app.invoke({}) == {"trail": ["a", "z"]}
+
+
+def refusal(package, status):
+    """The error that a client raises for a status."""
+    if package == "urllib":
+        return urllib.error.HTTPError("/", status, "no", {}, None)
+    client, httpx = pytest.importorskip(package), pytest.importorskip("httpx")
+    if package == "requests":
+        response = client.Response()
+        response.status_code = status
+        return client.HTTPError(response=response)
+    response = httpx.Response(status, request=httpx.Request("GET", "/"))
+    if package == "httpx":
+        return httpx.HTTPStatusError("no", request=response.request, response=response)
+    return client.APIStatusError("no", response=response, body=None)
+
+
+@pytest.mark.parametrize("package", ["urllib", "httpx", "requests", "openai", "anthropic"])
+def test_by_default_an_http_error_is_judged_by_its_status(package):
+    statuses = [301, 400, 401, 404, 408, 422, 429, 500, 503, 529]
+    covered = [status for status in statuses if is_transient(refusal(package, status))]
+    assert covered == [408, 429, 500, 503, 529]
+
+
+def test_by_default_a_stream_that_breaks_after_a_200_is_retried():
+    assert is_transient(refusal("anthropic", 200))
+
+
+def test_by_default_a_clients_lost_connection_is_retried_and_a_bad_address_is_not():
+    errors = pytest.importorskip("requests").exceptions
+    lost = [errors.ConnectionError(), errors.ReadTimeout(), errors.ChunkedEncodingError()]
+    assert all(map(is_transient, [*lost, urllib.error.URLError(ConnectionRefusedError())]))
+    assert not any(map(is_transient, [errors.MissingSchema(), urllib.error.URLError("no host")]))
 
 
 def test_a_node_knows_its_attempt(run):

@@ -107,7 +107,9 @@ def test_an_api_error_keeps_its_status_and_not_its_key():
     openai = pytest.importorskip("openai")
     httpx = pytest.importorskip("httpx")
     request = httpx.Request("POST", "https://example.com", headers={"authorization": "sk-key"})
-    response = httpx.Response(429, request=request, headers={"retry-after": "3"}, text="slow")
+    kept = {"retry-after": "3", "retry-after-ms": "2500", "x-ratelimit-reset-tokens": "2s"}
+    headers = kept | {"set-cookie": "sk-key"}
+    response = httpx.Response(429, request=request, headers=headers, text="slow")
     error = openai.RateLimitError("Slow down", response=response, body={"code": "rate"})
     again = served(error)
     assert (type(again), str(again), again.code) == (openai.RateLimitError, "Slow down", "rate")
@@ -116,7 +118,10 @@ def test_an_api_error_keeps_its_status_and_not_its_key():
         429,
         "slow",
     )
-    assert again.response.headers == {"retry-after": "3"}
+    headers = again.response.headers
+    assert headers == kept
+    assert "Retry-After" in headers
+    assert (headers["Retry-After"], headers.get("Retry-After-Ms")) == ("3", "2500")
     assert "sk-key" not in repr(ValueCodec().encode_error(error))
 
 

@@ -104,6 +104,34 @@ class Offload:
         return outcome.result()
 
 
+@attrs.define
+class Backoff:
+    """Sleep, unless `woken` is done first.
+
+    Programs' tests replace `time.sleep` or `asyncio.sleep` to skip such waits, so it uses those.
+    """
+
+    seconds: float
+    woken: Future[None]
+
+    def block(self) -> None:
+        if getattr(time.sleep, "__self__", None) is time:  # The real one cannot be woken.
+            wait([self.woken], self.seconds)
+        else:
+            time.sleep(self.seconds)
+
+    async def wait(self) -> None:
+        import asyncio
+
+        nap = asyncio.ensure_future(asyncio.sleep(self.seconds))
+        loop = asyncio.get_running_loop()
+        self.woken.add_done_callback(lambda _: call_on(loop, nap.cancel))
+        try:
+            await asyncio.wait([nap])
+        finally:
+            nap.cancel()
+
+
 def call_on(loop: Any, function: Callable[[], object]) -> None:
     """Have an event loop call `function`, from any thread, unless the loop is gone."""
     try:

@@ -23,7 +23,7 @@ from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.log.chain import now
 from eventpregel.log.checkpoints import checkpoint_id
 from eventpregel.log.writer import LogWriter, Writer
-from eventpregel.runtime.drivers.flows import Commit, Flow, Join
+from eventpregel.runtime.drivers.flows import Backoff, Commit, Flow
 from eventpregel.runtime.drivers.scheduler import Scheduler, Slots
 from eventpregel.runtime.hooks import Executor, Observer
 from eventpregel.runtime.program import Program
@@ -169,11 +169,13 @@ class Run:
         while True:
             self._sleepers.add(woken := Future[None]())
             try:
-                if self.is_stopping() or (left := deadline - time.monotonic()) <= 0:
-                    return not self.is_stopping()
-                yield Join(woken, left)
+                if seconds > 0 and not self.is_stopping():
+                    yield Backoff(seconds, woken)
             finally:
                 self._sleepers.discard(woken)
+            if self.is_stopping() or not woken.done():
+                return not self.is_stopping()
+            seconds = deadline - time.monotonic()  # It was a related run that stopped.
 
     def emit(self, mode: str, make: Callable[[Listener], Any]) -> None:
         """Send each listener of `mode` a chunk of its own."""
