@@ -1,5 +1,6 @@
 """Appending to a thread: each event is chained, folded and queued for the next commit."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -78,6 +79,7 @@ class LogWriter(Writer):
     def __init__(self, repository: ThreadRepository, name: str) -> None:
         self.repository = repository
         self.clock: Callable[[], str] = now  # An import keeps its source's times.
+        self._process = os.getpid()
         self._lease = repository.database.lock(name)
         try:
             self._start_from(repository.latest(name).copy())
@@ -129,6 +131,13 @@ class LogWriter(Writer):
         return [Segment(name, head + 1, head), *self.repository.lineage(*self._branched_from)]
 
     def flush(self) -> Ticket | None:
+        if self._process != os.getpid():
+            raise LogError(
+                "A process that was forked from a node, such as a multiprocessing pool's worker,"
+                f" cannot record calls in thread {self.projection.thread!r}: only the process that"
+                " runs the graph can. Use a pool of threads, or mark the function that starts the"
+                " processes with @effect, which records all their work as one call."
+            )
         with self.lock:
             self._check_tickets()
             if self._rows:

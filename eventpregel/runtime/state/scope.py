@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from os import getpid
 from threading import get_ident
 from typing import Final, NoReturn
 
@@ -27,6 +28,7 @@ class Scope:
         "idempotency_key",
         "may_reach_out",
         "path",
+        "process",
         "spawned",
         "thread",
         "written",
@@ -45,6 +47,7 @@ class Scope:
         self.idempotency_key, self.may_reach_out = idempotency_key, may_reach_out
         self.spawned = 0  # @task calls that have not ended
         self.thread = get_ident()
+        self.process = None if idempotency_key is None else getpid()  # that makes the effect
         self.written: Writes | None = None  # to the store
 
     @classmethod
@@ -106,8 +109,11 @@ class Scope:
         """Whether this is work that a finished task left running, whose calls are plain ones.
 
         That of a task which paused or failed is not, since the task will run again. Nor is an
-        experiment's, which must never become real.
+        experiment's, which must never become real. A process that an effect forks is on its own
+        too: it cannot reach the log, and its work is part of that effect.
         """
+        if self.process is not None and self.process != getpid():
+            return not self.is_isolated
         attempt = self.attempt
         is_left = attempt.has_finished and (attempt.is_over or self.idempotency_key is None)
         return is_left and not attempt.run.session.is_experiment
