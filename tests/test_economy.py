@@ -1,6 +1,7 @@
 """What a run costs in bytes and commits. Time is for the benchmarks."""
 
 import asyncio
+import cProfile
 import hashlib
 import subprocess
 import sys
@@ -214,6 +215,31 @@ def test_a_long_list_is_returned_whole_by_every_kind_of_call(pauses):
     assert app.batch([given], THREAD)[0]["chat"] == chat
     assert inner.invoke(given, output_keys="chat") == chat
     assert line(state, a=inner).invoke(given)["chat"] == chat
+
+
+def test_resuming_and_replaying_take_work_in_step_with_the_subgraph_calls():
+    inner = line(Replaced, a=lambda state: None)
+
+    def function_calls(action):
+        with cProfile.Profile() as profile:
+            action()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    def work(count):
+        def node(state):
+            for number in range(count):
+                inner.invoke({"text": str(number)})
+            ep.interrupt("go?")
+
+        with ep.EventLog() as log:
+            app = line(Replaced, log, a=node)
+            app.invoke({}, THREAD)
+            resumed = function_calls(lambda: app.invoke(ep.Command(resume=True), THREAD))
+            return resumed, function_calls(lambda: app.replay(log, "t"))
+
+    work(1)  # for the imports
+    for few, many in zip(work(20), work(200), strict=True):
+        assert many < 11 * few
 
 
 def test_the_benchmarks_run_and_the_engines_agree():
