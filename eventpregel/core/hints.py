@@ -91,7 +91,8 @@ def class_hints(cls: Any) -> dict[str, Any]:
     if not is_pydantic(cls):
         return get_type_hints(cls, include_extras=True)
     # Pydantic puts off a name that was not yet defined, and the field's metadata with it.
-    cls.model_rebuild(raise_errors=False)
+    if cls.model_fields:  # `BaseModel` itself cannot be rebuilt.
+        cls.model_rebuild(raise_errors=False)
     return {
         name: _resolve(field.rebuild_annotation(), cls) for name, field in cls.model_fields.items()
     }

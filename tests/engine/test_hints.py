@@ -66,6 +66,12 @@ def test_a_reducer_is_used_as_a_type_argument_and_as_the_whole_state():
     assert graph("START a", schema=Alias, a=lambda state: [2]).compile().invoke([1]) == [1, 2]
 
 
+def test_a_node_may_be_annotated_with_pydantics_base_class():
+    def node(state: pydantic.BaseModel): ...
+
+    assert StateGraph(Early).add_node(node).set_entry_point("node").compile()
+
+
 def test_a_managed_key_is_computed_behind_optional():
     class State(TypedDict):
         trail: Added
