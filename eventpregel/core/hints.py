@@ -86,15 +86,16 @@ def known_field_hints(cls: type) -> list[Any]:
     return [h for base in cls.__mro__ for h in (_annotations(base) | _resolvable(base)).values()]
 
 
-def class_hints(cls: Any) -> dict[str, Any]:
-    """The hint of every field, with `Annotated` kept."""
+def class_hints(cls: Any, *, extras: bool = True) -> dict[str, Any]:
+    """The hint of every field. With `extras`, `Annotated` is kept."""
     if not is_pydantic(cls):
-        return get_type_hints(cls, include_extras=True)
+        return get_type_hints(cls, include_extras=extras)
     # Pydantic puts off a name that was not yet defined, and the field's metadata with it.
     if cls.model_fields:  # `BaseModel` itself cannot be rebuilt.
         cls.model_rebuild(raise_errors=False)
     return {
-        name: _resolve(field.rebuild_annotation(), cls) for name, field in cls.model_fields.items()
+        name: _resolve(field.rebuild_annotation(), cls, extras=extras)
+        for name, field in cls.model_fields.items()
     }
 
 

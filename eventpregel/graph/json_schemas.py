@@ -5,7 +5,9 @@ A graph gives each as a type, or as a dict from keys to types where it has no cl
 
 from typing import Any, NotRequired, Required, get_origin
 
-from typing_extensions import TypedDict, get_type_hints, is_typeddict
+from typing_extensions import TypedDict, is_typeddict
+
+from eventpregel.core.hints import class_hints
 
 
 def _pydantic() -> Any:
@@ -24,7 +26,7 @@ def _readable(described: Any, title: str) -> Any:
         return make(title, {key: optional[hint] for key, hint in described.items()})
     if not is_typeddict(described) or type(described).__module__ != "typing":
         return described
-    hints = get_type_hints(described, include_extras=True)
+    hints = class_hints(described)
     for key in hints:  # Inheritance and `total` are lost, so each key must say for itself.
         origin: Any = get_origin(hints[key])
         if key in described.__optional_keys__ and origin is not Required:
@@ -40,7 +42,7 @@ def json_schema(described: Any, title: str) -> dict[str, Any]:
 
 def output_model(described: Any, title: str) -> Any:
     """An output's keys are the model's own fields. A run may leave any of them unwritten."""
-    keys = get_type_hints(described) if is_typeddict(described) else described
+    keys = class_hints(described, extras=False) if is_typeddict(described) else described
     if not isinstance(keys, dict) or any(key.startswith("_") for key in keys):
         return model(described, title)
     return _pydantic().create_model(title, **{key: (hint, None) for key, hint in keys.items()})
