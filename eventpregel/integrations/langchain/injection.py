@@ -3,16 +3,16 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from types import UnionType
-from typing import Annotated, Any, Final, Generic, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Final, Generic, Union, get_args, get_origin
 
 import attrs
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from typing_extensions import TypeVar
 
+from eventpregel.core.hints import function_hints, signature_of
 from eventpregel.integrations.langchain.tool_stream import emit_delta
 from eventpregel.runtime.state.injection import ContextT, ExecutionInfo, Injected, StreamWriter
 
@@ -89,11 +89,10 @@ _UNTYPED: Final = (inspect.Parameter.empty, Any, "Any")
 
 def injections_of(tool: BaseTool, messages_key: str) -> Injections:
     function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     hints = dict(get_all_basemodel_annotations(tool.get_input_schema()))
-    with suppress(NameError, TypeError):  # The schema has those that a tool's author could resolve.
-        declared = get_type_hints(function, include_extras=True)
-        hints |= {k: v for k, v in declared.items() if k in parameters and any(_marks(v))}
+    declared = function_hints(function, extras=True)
+    hints |= {k: v for k, v in declared.items() if k in parameters and any(_marks(v))}
     if "runtime" in parameters and parameters["runtime"].annotation in _UNTYPED:
         hints["runtime"] = ToolRuntime
     suppliers, hidden, keys = {}, set(), set[str | None]()
@@ -181,7 +180,7 @@ def _runtime_as(cls: Any, runtime: ToolRuntime) -> Any:
 
 def _filled(cls: type, values: Mapping[str, Any]) -> Any:
     """LangGraph's classes have more fields in some versions than in others."""
-    names = inspect.signature(cls).parameters
+    names = signature_of(cls).parameters
     return cls(**{name: value for name, value in values.items() if name in names})
 
 
