@@ -373,6 +373,29 @@ def deep_agent(world):
     return create_deep_agent(model, subagents=[clerk]), [ASK, APPROVE]
 
 
+def bulky(world, backend):
+    """Its middleware reads the clock, and writes files outside any tool."""
+
+    @tool
+    def dump() -> str:
+        """Give more than fits a prompt."""
+        world.calls.append("dump all")
+        return "a line of text\n" * 12_000
+
+    change = "write_file", {"file_path": "/notes.md", "content": "Ann likes tea."}
+    model = world.model(("dump", {}), change, REFUND, "Done.")
+    options = {"memory": ["/notes.md"], "interrupt_on": {"refund": True}, "store": InMemoryStore()}
+    return create_deep_agent(model, [dump, world.refund], backend=backend, **options), [
+        ASK,
+        APPROVE,
+    ]
+
+
+@agent
+def deep_agent_with_a_large_result(world):
+    return bulky(world, None)
+
+
 class Ticket(TypedDict):
     messages: list
     closed: bool

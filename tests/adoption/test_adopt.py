@@ -9,8 +9,8 @@ import pytest
 
 import eventpregel
 from eventpregel import Command
-from tests.adoption.agents import AGENTS, APPROVE, ASK, LOOK, REFUND, World
-from tests.adoption.support import invoke, on, plain
+from tests.adoption.agents import AGENTS, APPROVE, ASK, LOOK, REFUND, World, bulky
+from tests.adoption.support import invoke, on, plain, replay
 from tests.cli.support import cli, out
 from tests.migrating.server import Anthropic, OpenAI, Server
 
@@ -176,3 +176,21 @@ def test_the_commands_and_the_fixture_take_a_langgraph_graph(tmp_path, monkeypat
     subprocess.run(command, check=True, timeout=150)
     [recording] = tmp_path.rglob("*.jsonl")
     cli("replay", graph, recording)
+
+
+@pytest.mark.parametrize("on_disk", [True, False], ids=["on disk", "in the store"])
+def test_an_experiment_neither_reads_nor_writes_a_deep_agents_files(on_disk, log, world, is_async):
+    from deepagents.backends import FilesystemBackend, StoreBackend
+
+    disk = FilesystemBackend(root_dir=world.folder, virtual_mode=True)
+    graph, _ = bulky(world, disk if on_disk else StoreBackend(namespace=lambda _: ("files",)))
+    app = eventpregel.adopt(graph, log)
+    invoke(app, ASK, is_async=is_async)
+    files = [path for path in world.folder.rglob("*") if path.is_file()]
+    assert len(files) == 2 * on_disk
+    for path in files:
+        path.write_text("mine")
+    report = replay(app, log, is_async=is_async)
+    assert report.ok, str(report)
+    invoke(app, None, log.fork("t", effects(log)[0].offset - 1, into="fork"), is_async=is_async)
+    assert [path.read_text() for path in files] == ["mine"] * len(files)

@@ -16,9 +16,9 @@ from eventpregel.core.errors import EmptyChannelError
 from eventpregel.graph.messages import add_messages, add_messages_leniently
 from eventpregel.graph.schemas import Channel, Managed
 from eventpregel.integrations.langgraph import private
-from eventpregel.integrations.langgraph.ids import make_ids_repeatable
+from eventpregel.integrations.langgraph.repeatable import make_repeatable
 
-make_ids_repeatable()
+make_repeatable()
 
 
 def as_mark(mark: Any, typ: Any) -> Any:

@@ -24,7 +24,7 @@ from eventpregel.integrations.langgraph import policies, private
 from eventpregel.integrations.langgraph.channels import as_channel, managed
 from eventpregel.integrations.langgraph.closures import as_when_built
 from eventpregel.integrations.langgraph.discovery import held_by
-from eventpregel.integrations.langgraph.ids import make_ids_repeatable
+from eventpregel.integrations.langgraph.repeatable import make_repeatable
 from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.program import InputSpec, NodeCallable
 from eventpregel.runtime.state.scope import require_scope
@@ -46,7 +46,7 @@ def as_subgraph(graph: Any) -> Graph:
     """Without its saver: a subgraph is logged with its caller."""
     compiled = compiled_form(graph)
     if compiled not in _subgraphs:
-        make_ids_repeatable()
+        make_repeatable()
         _subgraphs[compiled] = as_when_built(compiled, lambda: _convert(compiled))
     return _subgraphs[compiled]
 

@@ -167,10 +167,13 @@ def is_messages_reducer(reducer: Any) -> bool:
     return is_theirs and getattr(reducer, "__name__", "") == "_messages_delta_reducer"
 
 
-def only_steers(tool: Any) -> bool:
-    """Whether it is a library's tool that touches only the state: a handoff, a to-do list."""
+def is_read_only(tool: Any) -> bool:
+    """Whether it is a library's tool that only reads, or touches only the state."""
     module = getattr(getattr(tool, "func", None), "__module__", None)
+    if module == "deepagents.middleware.filesystem":
+        return tool.name in ("ls", "read_file", "glob", "grep")
     return module in (
+        "langchain.agents.middleware.file_search",
         "langchain.agents.middleware.todo",
         "langgraph_supervisor.handoff",
         "langgraph_swarm.handoff",

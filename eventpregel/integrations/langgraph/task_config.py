@@ -13,8 +13,8 @@ from langgraph.runtime import ExecutionInfo, Runtime
 
 from eventpregel.core.commands import MISSING
 from eventpregel.integrations.langgraph import private
-from eventpregel.integrations.langgraph.ids import make_ids_repeatable
 from eventpregel.integrations.langgraph.policies import cache_policy, retry_policies, timeout_policy
+from eventpregel.integrations.langgraph.repeatable import make_repeatable
 from eventpregel.runtime.calls.interrupts import interrupt
 from eventpregel.runtime.calls.tasks import task
 from eventpregel.runtime.foreign import native
@@ -23,7 +23,7 @@ from eventpregel.runtime.state.injection import node_runtime
 from eventpregel.runtime.state.inputs import Reader
 from eventpregel.runtime.state.scope import require_scope
 
-make_ids_repeatable()
+make_repeatable()
 
 _SCRATCHPAD = private.Scratchpad(interrupt)
 

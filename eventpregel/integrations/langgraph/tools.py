@@ -49,7 +49,7 @@ def _recorded(
 ) -> Flow[Any]:
     call, tool, run = request.tool_call, request.tool, scope.attempt.run
     name = call["name"]
-    known: dict[str, Kind] = {name: "read_only"} if private.only_steers(tool) else {}
+    known: dict[str, Kind] = {name: "read_only"} if private.is_read_only(tool) else {}
     marked = known | run.configurable.get(KINDS, {})
     records = as_when_built(
         node, lambda: ToolRecords({name: tool}, marked, private.messages_key(node))
