@@ -34,7 +34,10 @@ def refuse(where: str, given: Mapping[str, Any], known: Iterable[str] = ()) -> N
 
 _NOT_HERE: Final = {
     "stream_events": "Use stream(stream_mode=['messages', 'updates', 'custom']).",
-    "as_tool": "Wrap it first: RunnableLambda(graph.invoke).as_tool(...).",
+    **{
+        name: f"Wrap it first: RunnableLambda(graph.invoke).{name}(...)."
+        for name in ("as_tool", "with_fallbacks", "with_retry")
+    },
 }
 
 

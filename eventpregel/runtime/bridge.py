@@ -34,7 +34,9 @@ def _load(module: str) -> Any:
 
 
 def _patch(module: ModuleType) -> None:
-    _load(_PATCHED[module.__name__]).patch(module)
+    integration = _load(_PATCHED[module.__name__])
+    if module.__name__ != _CHAT_MODELS:  # Importing that one is enough, and may be under way.
+        integration.patch(module)
 
 
 class _ImportWatcher:

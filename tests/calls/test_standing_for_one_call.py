@@ -221,3 +221,16 @@ def test_a_fork_that_goes_back_past_its_cut_remembers_what_it_paid(log, bank):
     app.invoke(None, start.config)
     (question,) = asked(app.invoke(Command(resume="yes"), fork))
     assert (question["effect"], bank.calls) == ("pay", [10])
+
+
+def test_a_live_fork_does_not_use_again_the_leave_that_its_parent_used(log, bank):
+    pay = effect(bank.pay, name="pay", at_most_once=True)
+    app = chain(lambda state: {"out": pay(10)}).compile(log)
+    bank.fail_with(Crash())
+    with pytest.raises(Crash):
+        app.invoke({}, T)
+    app.invoke(None, T)
+    app.invoke(Command(resume="call"), T)
+    fork = log.fork("t", events(log, "interrupt_answered")[0].offset, into="fork", live=True)
+    (question,) = asked(app.invoke(None, on(fork)))
+    assert (question["effect"], bank.calls) == ("pay", [10, 10])

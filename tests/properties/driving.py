@@ -11,7 +11,7 @@ from hypothesis import settings
 import eventpregel
 from eventpregel import EventLog
 from eventpregel.log import snapshots
-from eventpregel.log.database import Batch
+from eventpregel.log.database import Batch, Row
 from eventpregel.log.eventlog import repository_of
 from tests.properties import model
 from tests.properties.building import Builder, Flaky, World
@@ -150,7 +150,7 @@ def restore(log, stored, snapshot=None):
     database = repository_of(log).database
     lease = database.lock(stored[0][0])
     try:
-        database.write([Batch(lease, stored, snapshot)])
+        database.write([Batch(lease, [*map(Row._make, stored)], snapshot)])
     finally:
         lease.release()
     return log

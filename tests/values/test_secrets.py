@@ -193,7 +193,7 @@ def test_threads_learn_together():
 
 
 def test_a_new_cookie_is_kept_out_of_errors_only():
-    secrets = http.Secrets({})
+    secrets = http.RequestSecrets({})
     secrets.pairs([("authorization", "a")])
     secrets.learn_from_response([("set-cookie", f"id={KEY}; Domain=shop.example"), ("etag", "1")])
     assert secrets.known() == ["a", f"id={KEY}"]

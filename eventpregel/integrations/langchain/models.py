@@ -8,7 +8,6 @@ is defined later. Outside a logged task the descriptor hands out the method itse
 from collections.abc import Callable
 from functools import partial
 from inspect import getattr_static
-from types import ModuleType
 from typing import Any, Final, TypeVar
 
 from langchain_core.language_models.chat_models import BaseChatModel
@@ -170,7 +169,5 @@ def _on_subclass(cls: Any, /, **options: Any) -> None:
     _record_class(cls)
 
 
-def patch(module: ModuleType) -> None:
-    """Record the calls of every chat model, those of classes yet to be defined too."""
-    module.BaseChatModel.__init_subclass__ = classmethod(_on_subclass)
-    _record_class(module.BaseChatModel)
+BaseChatModel.__init_subclass__ = classmethod(_on_subclass)  # type: ignore[assignment]
+_record_class(BaseChatModel)

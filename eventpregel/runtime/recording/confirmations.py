@@ -48,9 +48,8 @@ class Confirmations:
             confirmed = attrs.evolve(call, id=shown, varies=varies)
             if is_covered and question.answer != "call":
                 return confirmed, CallOutcome("returned", question.answer["result"])
-            # An experiment takes no leave from its ancestors.
-            is_inherited = projection.is_experiment and question.answer_seed != projection.seed
-            if is_covered and not is_inherited:
+            # A branch takes no leave from its ancestors, which may have used it after the cut.
+            if is_covered and question.answer_seed == projection.seed:
                 return confirmed, None
         raise self._ask(call, ask, aside=not position.in_order)
 
