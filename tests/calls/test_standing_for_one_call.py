@@ -234,3 +234,23 @@ def test_a_live_fork_does_not_use_again_the_leave_that_its_parent_used(log, bank
     fork = log.fork("t", events(log, "interrupt_answered")[0].offset, into="fork", live=True)
     (question,) = asked(app.invoke(None, on(fork)))
     assert (question["effect"], bank.calls) == ("pay", [10, 10])
+
+
+def test_the_failure_inside_a_failed_call_is_not_served_for_ever(log, bank):
+    pay, note = effect(bank.pay, name="pay"), effect(lambda: "noted", name="note")
+    checkout = effect(lambda: pay(10), name="checkout")
+
+    def node(state):
+        try:
+            return {"out": checkout()}
+        except OSError:
+            note()
+            interrupt("give up?")
+            raise
+
+    app = chain(node).compile(log)
+    bank.fail_with(OSError("down"))
+    app.invoke({}, T)
+    with pytest.raises(OSError, match="down"):
+        app.invoke(Command(resume="yes"), T)
+    assert app.invoke(None, T)["out"] == "receipt 2"

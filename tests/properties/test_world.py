@@ -238,7 +238,8 @@ class Office:
         if not (self.is_experiment or self.was_edited or self.went_back):
             for receipt in self.world.receipts(question["idempotency_key"]):
                 is_lost = any(r.fault for r in self.world.requests if r.receipt is receipt)
-                if is_lost and receipt not in self.vouched:
+                is_for_it = call == (receipt["verb"], as_shown(receipt["who"]), receipt["amount"])
+                if is_lost and is_for_it and receipt not in self.vouched:
                     self.vouched.append(receipt)
                     return {"result": receipt}
         self.leave[self.thread][call] += 1

@@ -4,7 +4,7 @@ A call that failed is made again, unless the node went on from it: once a card h
 a transfer sent instead, a retry must see the card declined again, or both would be paid.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from eventpregel.core.calls.matcher import is_inside
 from eventpregel.core.projection import EffectRecord, Task
@@ -27,7 +27,22 @@ def to_forget(task: Task, causes: Collection[str], scope: str = "") -> list[str]
     ]
     calls = [call for call, where in dropped if not scope or is_inside(task, where, [scope])]
     calls += (c for c in causes if c in effects or (c in children and children[c].error))
-    return list(dict.fromkeys(calls))
+    failed = [call for call in calls if call in effects and effects[call].failed]
+    return list(dict.fromkeys([*calls, *_last_failures_within(task, failed)]))
+
+
+def _last_failures_within(task: Task, failed: list[str]) -> Iterator[str]:
+    """Those after which a failed call changed nothing more. Served, they would fail it for ever."""
+    inside: dict[str, list[tuple[str, EffectRecord]]] = {}
+    for call, record in task.effects.items():
+        inside.setdefault(record.scope, []).append((call, record))
+    pending = list(failed)
+    for outer in pending:
+        inner = inside.pop(outer, [])
+        last = max((record.began for _, record in inner if not record.read_only), default=0)
+        found = [call for call, r in inner if r.settled and r.failed and r.ended > last]
+        pending += found
+        yield from found
 
 
 class _Progress:

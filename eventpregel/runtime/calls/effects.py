@@ -12,7 +12,7 @@ from eventpregel.core.values.secrets import clean
 from eventpregel.core.values.trees import Tree
 from eventpregel.runtime.calls.descriptions import Effect, Watch, describe
 from eventpregel.runtime.control_flow import GraphInterrupt, Unrecorded
-from eventpregel.runtime.drivers.flows import Execute, Flow, Request, adrive, drive
+from eventpregel.runtime.drivers.flows import Execute, Flow, Request, adrive, drive, is_cancellation
 from eventpregel.runtime.recording.protocol import CallOutcome, RecordedResult, StartedCall
 from eventpregel.runtime.state.scope import CURRENT, Scope, require_scope
 from eventpregel.runtime.state.writes import encode
@@ -118,8 +118,10 @@ def record(
                 tree = yield from perform(scope, opened, Execute(body), watch())
                 opened = RecordedResult("returned", tree)
         except BaseException as error:
-            if call.kind != "read_only" and not isinstance(error, Exception | GeneratorExit):
+            if call.kind != "read_only" and is_cancellation(error):
                 recorder.cancel(call)
+            elif call.kind == "at_most_once" and not isinstance(error, Exception | GeneratorExit):
+                recorder.release(call)  # Another try has to ask.
             raise
         finally:
             let_go()

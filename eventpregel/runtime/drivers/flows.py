@@ -33,6 +33,11 @@ class Cancelled(BaseException):
     """Thrown into a run whose stream was closed, or whose parent run was cancelled."""
 
 
+def is_cancellation(error: BaseException) -> bool:
+    asyncio = sys.modules.get("asyncio")
+    return asyncio is not None and isinstance(error, asyncio.CancelledError)
+
+
 @attrs.define
 class Execute:
     """Call a function: a plain one under a blocking driver, an async one under asyncio."""

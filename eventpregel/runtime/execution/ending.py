@@ -1,6 +1,5 @@
 """Seeing a run through its supersteps to its `run_ended` and its result, however it ends."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from eventpregel.log.database import UnreachableError
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.calls.interrupts import listed
 from eventpregel.runtime.control_flow import ParentCommand, Paused
-from eventpregel.runtime.drivers.flows import Cancelled, Commit, Flow, drive
+from eventpregel.runtime.drivers.flows import Cancelled, Commit, Flow, drive, is_cancellation
 from eventpregel.runtime.execution.supersteps import supersteps
 from eventpregel.runtime.state.inputs import Reader
 from eventpregel.runtime.state.run import Phase, Run
@@ -103,7 +102,7 @@ def _hurry_for(run: Run, error: BaseException) -> tuple[type[LogError], ...]:
 
     Ctrl-C reaches an async run as a cancellation. A subgraph's may be a mere node timeout.
     """
-    if isinstance(error, KeyboardInterrupt) or (run.caller is None and _is_cancellation(error)):
+    if isinstance(error, KeyboardInterrupt) or (run.caller is None and is_cancellation(error)):
         run.writer.hurry()
         return LogBusyError, UnreachableError
     return ()
@@ -116,7 +115,7 @@ def _wait_for_tasks(run: Run) -> Flow[None]:
         try:
             yield scheduler.pause(0.05)  # Ctrl-C may have cut short the call that would wake it.
         except BaseException as again:
-            if not _is_cancellation(again):
+            if not is_cancellation(again):
                 raise
             scheduler.cancel(again=True)
     scheduler.drain()
@@ -142,12 +141,7 @@ def _commit_end(run: Run) -> Flow[None]:
     try:
         yield Commit(run.writer)
     except BaseException as error:
-        if _is_cancellation(error):  # The lock must outlast the write.
+        if is_cancellation(error):  # The lock must outlast the write.
             with suppress(*_hurry_for(run, error)):
                 yield run.scheduler.blocking(Commit(run.writer).block, brief=True)
         raise
-
-
-def _is_cancellation(error: BaseException) -> bool:
-    asyncio = sys.modules.get("asyncio")
-    return asyncio is not None and isinstance(error, asyncio.CancelledError)

@@ -111,7 +111,8 @@ class SubgraphMatcher:
         projection = self.writer.projection
         for call in self._displaced:
             child = self.task.children[call]
-            if child.is_displaced and child.edits == projection.edits and self._paused(call):
+            is_left = child.is_displaced and call in self._calls.unclaimed_subgraphs()
+            if is_left and child.edits == projection.edits and self._paused(call):
                 tasks = projection.frames[child.ns].unfinished()
                 if any(q.status == "answered" for task in tasks for q in task.questions.values()):
                     return GraphChangedError(
