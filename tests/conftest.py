@@ -8,6 +8,7 @@ as it finds one.
 import os
 
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 
 # LangChain would otherwise send every test's trace out, on a machine that is set up for it.
 os.environ["LANGSMITH_TRACING"] = "false"
@@ -21,3 +22,7 @@ settings.register_profile(
     "unshrunk", settings.get_profile("quick"), phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("quick")
+
+# Hypothesis also draws constants from whichever modules are loaded, which under `-n` depends
+# on the tests that ran before. Without them, a seed gives the same examples every time.
+providers._get_local_constants = lambda: providers._local_constants

@@ -254,3 +254,14 @@ def test_the_failure_inside_a_failed_call_is_not_served_for_ever(log, bank):
     with pytest.raises(OSError, match="down"):
         app.invoke(Command(resume="yes"), T)
     assert app.invoke(None, T)["out"] == "receipt 2"
+
+
+@pytest.mark.parametrize("keys", [("one", "two"), ("two", "one")], ids="-".join)
+def test_a_key_that_is_still_in_use_has_not_been_rotated(keys, log, bank):
+    look = effect(lambda order, api_key: bank.pay(api_key), name="look", read_only=True)
+    asked_with = ["key-one", "key-one"]
+    app = chain(lambda _: {"out": [*(look(1, key) for key in asked_with), interrupt("?")]})
+    app.compile(log).invoke({}, T)
+    asked_with[:] = (f"key-{name}" for name in keys)
+    out = app.compile(log).invoke(Command(resume="yes"), T)["out"]
+    assert (out[keys.index("two")], bank.calls[2:]) == ("receipt 3", ["key-two"])

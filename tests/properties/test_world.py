@@ -199,9 +199,9 @@ class Office:
             verb = (shown_call(question) or ["task"])[0]
             has_failed = verb == "wire" and any(r.fault for r in earlier)
             is_repeat = verb == "wire" and self.went_back
-            # Until a call has ended, nothing shows that `sent` is a counter and no part of a name.
+            # Until a call has ended on a branch, nothing shows that `sent` is a mere counter.
             is_recounted = self.program.keeps_clients and (self.went_back or self.threads[1:])
-            is_unsure = is_recounted and any("crash" in (r.fault or "") for r in earlier)
+            is_unsure = is_recounted and "perhaps for something else" in question["reason"]
             has_cause = (
                 has_failed or is_repeat or is_unsure or self.was_edited or self.program.drifts
             )

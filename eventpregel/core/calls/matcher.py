@@ -104,6 +104,7 @@ class CallMatcher:
         # Records, each with its `_distance` from a call:
         self._guessed: dict[tuple[str, str, str], dict[str, int]] = {}  # the one that claimed it
         self._misclaimed: dict[str, int] = {}  # a closer one, which came too late
+        self._in_use: set[str] = set()  # credentials that calls have come with, so not rotated
         # What an attempt that ran just before has learnt about records (see `follow`):
         self._spoken_for: set[str] = set()  # their own calls will come, so they are no rivals
         self._reserved: dict[str, int] = {}  # a call whose hints are this close will come
@@ -188,12 +189,22 @@ class CallMatcher:
 
     def claim(self, call: Call) -> str:
         """The id of the record that the call repeats, or else a new one."""
+        self._note_credentials(call.hints.get(CREDENTIALS))
         if call.key is not None:
             found = self._keyed(call)
         else:
             found = self._best(call) or self._varied(call) or self._new_id(call)
         self.take(call.scope, found)
         return found
+
+    def _note_credentials(self, credentials: str | None) -> None:
+        """Their records are not for a call with others, even one that has taken them already."""
+        if credentials is not None and credentials not in self._in_use:
+            self._in_use.add(credentials)
+            for other, distance in chain.from_iterable(map(dict.items, self._guessed.values())):
+                is_theirs = self.task.effects[other].hints.get(CREDENTIALS) == credentials
+                if is_theirs and distance >= _OTHER_CREDENTIALS:
+                    self._misclaimed[other] = _OTHER_CREDENTIALS - 1
 
     def _keyed(self, call: Call) -> str:
         """A key stands for one call, until that call fails and the node itself tries again."""
@@ -229,7 +240,11 @@ class CallMatcher:
                 if not (distance := self._distance(call, other)):
                     return other
                 is_reserved = self._reserved.get(other, distance) < distance
-                if not (is_reserved or _may_be_anothers(record, call)):
+                is_anothers = _may_be_anothers(record, call) or (
+                    has_other_credentials(call, record)
+                    and record.hints[CREDENTIALS] in self._in_use
+                )
+                if not (is_reserved or is_anothers):
                     distances[other] = distance
         best = min(distances, key=distances.__getitem__, default=None)
         guessed = self._guessed.setdefault((call.scope, call.name, call.digest), {})

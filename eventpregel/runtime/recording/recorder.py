@@ -103,7 +103,7 @@ class CallRecorder:
             yield from self._fork.look_back()
         with self.writer.lock:
             seen = self.calls.evidence(call)
-            if isinstance(decide(call, seen), Serve):
+            if isinstance(decide(call, seen), Serve) and not self.calls.has_misclaimed:
                 return self.serve(call.id)
             self._check_may_go_on(call, position)
             started, ending, origin = self._open(call, seen, position)
