@@ -17,7 +17,7 @@ from tests.migrating.server import Anthropic, OpenAI, Server
 pytest.importorskip("langchain")
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import ToolRetryMiddleware
+from langchain.agents.middleware import ProviderToolSearchMiddleware, ToolRetryMiddleware
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import interrupt
@@ -129,7 +129,10 @@ def test_a_model_given_by_name_is_recorded(name, dialect, log, is_async, monkeyp
     monkeypatch.setenv(f"{provider.upper()}_BASE_URL", server.url)
     server.will(dialect.whole("Hello."))
     try:
-        app = eventpregel.adopt(create_agent(name), log)
+        search = ProviderToolSearchMiddleware(searchable_tools=["refund"])
+        middleware = [search] if provider == "anthropic" else []
+        agent = create_agent(name, World(tmp_path).tools, middleware=middleware)
+        app = eventpregel.adopt(agent, log)
         assert invoke(app, ASK, is_async=is_async)["messages"][-1].text == "Hello."
     finally:
         server.stop()

@@ -51,34 +51,39 @@ def test_an_agent_runs_as_on_langgraph_and_replays_and_forks(name, log, is_async
     assert [call for call in world.calls[len(made) :] if " " in call] == []  # no tool
 
 
+CASES = [(name, is_async, f"{name} {is_async}") for name in AGENTS for is_async in (False, True)]
+
+
 def finish(folder):
     """What the second process does."""
     finished = {}
     with EventLog(folder / "log.db", fsync=False) as log:
-        for name, build in AGENTS.items():
+        for name, is_async, thread in CASES:
             world = World(folder)
-            world.calls += json.loads((folder / f"{name}.json").read_text())
-            graph, inputs = build(world)
+            world.calls += json.loads((folder / f"{thread}.json").read_text())
+            graph, inputs = AGENTS[name](world)
             app = eventpregel.adopt(graph, log)
-            results = [plain(invoke(app, given, name)) for given in inputs[1:]]
-            finished[name] = results, world.calls
+            results = [invoke(app, given, thread, is_async=is_async) for given in inputs[1:]]
+            finished[thread] = plain(results), world.calls
     (folder / "finished.json").write_text(json.dumps(finished))
 
 
 def test_every_agent_resumes_in_a_new_process(tmp_path):
     with EventLog(tmp_path / "log.db", fsync=False) as log:
-        for name, build in AGENTS.items():
+        for name, is_async, thread in CASES:
             world = World(tmp_path)
-            graph, inputs = build(world)
+            graph, inputs = AGENTS[name](world)
             app = eventpregel.adopt(graph, log)
-            invoke(app, inputs[0], name)
-            assert app.get_state(on(name)).next, name
-            (tmp_path / f"{name}.json").write_text(json.dumps(world.calls))
+            invoke(app, inputs[0], thread, is_async=is_async)
+            assert app.get_state(on(thread)).next, thread
+            (tmp_path / f"{thread}.json").write_text(json.dumps(world.calls))
     subprocess.run([sys.executable, "-m", __name__, tmp_path], check=True, timeout=150)
-    for name, (results, calls) in json.loads((tmp_path / "finished.json").read_text()).items():
-        expected, _, its_calls = on_langgraph(name, tmp_path)
-        assert results == expected[1:], name
-        assert Counter(calls) <= its_calls, name
+    finished = json.loads((tmp_path / "finished.json").read_text())
+    on_theirs = {name: on_langgraph(name, tmp_path) for name in AGENTS}
+    for name, _, thread in CASES:
+        (results, calls), (expected, _, their_calls) = finished[thread], on_theirs[name]
+        assert results == expected[1:], thread
+        assert Counter(calls) <= their_calls, thread
 
 
 if __name__ == "__main__":
