@@ -121,7 +121,9 @@ def test_ctrl_c_at_random_moments_leaves_a_process_that_can_go_on(flat, tmp_path
             await_progress(shop, 1, child)
             child.signal(signal.SIGINT)
             while (stopped := child.receive()) == "too late":
-                pass
+                # Python drops a KeyboardInterrupt that lands in a finalizer or a weakref callback.
+                if not child.has_spoken(within=10):
+                    child.signal(signal.SIGINT)
         endings[stopped] += 1
     print(endings)
     assert endings["cancelled"]
