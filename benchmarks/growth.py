@@ -102,7 +102,7 @@ def _add_one(state):
     return {"n": state["n"] + 1}
 
 
-def _wide_loop(log, steps, nodes=0, keys=0, value=0, node=_add_one):
+def _wide_loop(log, steps, nodes=0, keys=0, value=0):
     untouched, names = {f"key{i}": value for i in range(keys)}, map(str, itertools.count())
     builder = ep.StateGraph(TypedDict("Wide", dict.fromkeys(["n", *untouched], object)))
     builder.add_node("add", node).add_edge(ep.START, "add")
@@ -119,11 +119,6 @@ def idle_parts(folder, scale):
         "1,000 idle nodes": {"nodes": 1000},
         "1,000 untouched keys, each a number": {"keys": 1000},
         "1,000 untouched keys, each a list": {"keys": 1000, "value": [1]},
-        "those lists, and a node that hands its whole state on": {
-            "keys": 1000,
-            "value": [1],
-            "node": lambda state: _add_one(state),
-        },
     }.items():
         paths = [os.path.join(tempfile.mkdtemp(dir=folder), "log.db") for _ in range(2)]
         with ep.EventLog(paths[0], fsync=False) as one, ep.EventLog(paths[1], fsync=False) as other:

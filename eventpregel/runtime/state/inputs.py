@@ -1,7 +1,7 @@
 """From a frame's trees to the fresh values that user code is handed."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 from eventpregel.codec.copy_plans import CopyPlans
 from eventpregel.codec.decoder import SCALARS
@@ -10,6 +10,9 @@ from eventpregel.core.events import EMPTY
 from eventpregel.core.projection import Frame
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.runtime.program import InputSpec
+
+_MANY_KEYS: Final = 32
+_SHORT: Final = 16
 
 
 def shape(reads: InputSpec, state: dict[str, Any]) -> Any:
@@ -48,15 +51,23 @@ class Reader:
     ) -> dict[str, Any]:
         """The keys that have a value: the frame's with `changed` on top, and the untracked ones."""
         values, overlay = self._frame.values, overlay or self._overlay
-        state = {}
-        for key in reads.keys:
+        state, keys = {}, reads.keys
+        if len(keys) > _MANY_KEYS and list(values) == keys:  # Copy all at once, then mend a few.
+            state = dict(values)
+            is_plain = SCALARS.issuperset(map(type, values.values()))
+            keys = [key for key in changed if key in values] if is_plain else keys
+        for key in keys:
             tree = changed[key] if changed and key in changed else values.get(key, MISSING)
             if type(tree) in SCALARS:
                 state[key] = tree
+            elif type(tree) is list and len(tree) < _SHORT and SCALARS.issuperset(map(type, tree)):
+                state[key] = tree.copy()
             elif tree is not MISSING:
                 state[key] = self.decode(key, tree)
             elif key in overlay:
                 state[key] = overlay[key]
+            else:
+                state.pop(key, None)
         return state
 
     def decode(self, key: str, tree: Tree) -> Any:
