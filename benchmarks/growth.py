@@ -105,7 +105,7 @@ def _add_one(state):
 def _wide_loop(log, steps, nodes=0, keys=0, value=0):
     untouched, names = {f"key{i}": value for i in range(keys)}, map(str, itertools.count())
     builder = ep.StateGraph(TypedDict("Wide", dict.fromkeys(["n", *untouched], object)))
-    builder.add_node("add", node).add_edge(ep.START, "add")
+    builder.add_node("add", _add_one).add_edge(ep.START, "add")
     builder.add_conditional_edges("add", lambda s: "add" if s["n"] < steps else ep.END)
     for i in range(nodes):
         builder.add_node(f"idle{i}", lambda state: None)

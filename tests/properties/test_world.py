@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from hypothesis import event, given, note
+from hypothesis import event, example, given, note
 from hypothesis import strategies as st
 
 from eventpregel import Command, EventLog, UnknownInterruptError
@@ -374,6 +374,11 @@ def test_a_deterministic_program_pays_once_and_is_asked_only_with_cause(program,
 @share(80)
 @given(
     programs(), lucks, actions("edit_then_answer", "answer_and_edit", "edit", "answer", "resume")
+)
+@example(
+    Program(((Inside("subgraph", (Call("look", "ann", 1, True),)), Ask("x", False)),)),
+    Luck(),
+    [("edit", 1)],
 )
 def test_no_edit_sends_a_result_or_an_answer_astray(program, luck, history):
     first = (*program.nodes[0], Ask("x", priced=True))  # so that there is time to edit
