@@ -91,7 +91,9 @@ def test_a_class_that_a_node_defines_is_recorded(log):
 
     def ask():
         class Inner(BaseChatModel):
-            _llm_type = "inner"
+            @property
+            def _llm_type(self):
+                return "inner"
 
             def _generate(self, *args, **kwargs):
                 raise NotImplementedError

@@ -34,6 +34,7 @@ from tests.properties.world import (
 )
 
 MAX_RUNS = 100
+LOOKS = [Call("look", tenant, 1, False) for tenant in TENANTS]
 
 
 def tuples(elements, least, most):
@@ -361,6 +362,18 @@ def serials(receipts):
 
 @share(120)
 @given(programs(), lucks, st.integers(0, 3))
+@example(
+    Program(
+        ((Fallback(*(Call("pay", who, 1, False) for who in ACCOUNTS)), Stumble()),), retries=True
+    ),
+    Luck(("declined",), ("outage",)),
+    0,
+)
+@example(
+    Program(((Together("settled", ((Ask("x", False), LOOKS[1]), (LOOKS[0],))),),)),
+    Luck(orders=2),
+    0,
+)
 def test_a_deterministic_program_pays_once_and_is_asked_only_with_cause(program, luck, replay):
     with EventLog() as log:
         office = Office(program, luck, log)

@@ -358,9 +358,10 @@ class Interpreter:
                 return await self._result(self._spawn(step.body, price, self._run))
             case Inside():
                 given = {"body": repr(step.body), "price": price}
-                if self.is_async:
-                    return (await self._subgraph.ainvoke(given))["got"]
-                return self._subgraph.invoke(given)["got"]
+                ended = (self._subgraph.ainvoke if self.is_async else self._subgraph.invoke)(given)
+                ended = await ended if self.is_async else ended
+                assert given.items() <= ended.items(), "It is the result of another input."
+                return ended["got"]
             case Together():
                 return [pair for got in await self._together(step, price) for pair in got]
         return []
