@@ -4,8 +4,11 @@ import gc
 import os
 import random
 import signal
+import sqlite3
+import struct
 import time
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -83,6 +86,17 @@ def test_sigkill_while_a_log_is_created_leaves_one_that_opens(tmp_path):
         with EventLog(path, fsync=False) as log:
             shop.finish(Way(False), shop.compile(log))
             shop.check_done(log)
+
+
+def test_a_log_opens_after_a_kill_while_it_turned_on_its_wal(tmp_path):
+    path = tmp_path / "log.db"
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("PRAGMA journal_mode = WAL")
+    # A rollback journal that says: there were no pages before. sqlite.org/fileformat.html
+    header = bytes.fromhex("d9d505f920a163d7") + struct.pack(">5I", 0, 1, 0, 512, 4096)
+    (tmp_path / "log.db-journal").write_bytes(header.ljust(512, b"\0"))
+    with EventLog(path, fsync=False, timeout=1) as log:
+        assert log.verify().ok
 
 
 def survive_ctrl_c(child, shop, path, way):

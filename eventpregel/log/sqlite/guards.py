@@ -89,11 +89,20 @@ class _FileGuard(Guard, ABC):
                 return
             if self._holders:
                 connection.execute(_OPEN_WAL).fetchall()
-            elif os.pread(self.fds[""], 1, _MODE) == _WAL_MODE:
+            elif self._is_in_wal_mode(connection):
                 self._first_open(connection, timeout)
             else:
                 return
             self._holders.add(user)
+
+    def _is_in_wal_mode(self, connection: sqlite3.Connection) -> bool:
+        def header_says_so() -> bool:
+            return os.pread(self.fds[""], 1, _MODE) == _WAL_MODE
+
+        # A process died while it switched the mode. To undo that, SQLite needs the file unlocked.
+        if header_says_so() and os.path.exists(self.path + "-journal"):
+            connection.execute(_OPEN_WAL).fetchall()
+        return header_says_so()
 
     def leave(self, user: object, connection: sqlite3.Connection | None) -> None:
         with self._mutex, ExitStack() as after:
