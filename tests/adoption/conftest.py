@@ -1,14 +1,3 @@
-import pytest
+from tests.agents.conftest import is_async, log
 
-from eventpregel import EventLog
-
-
-@pytest.fixture
-def log():
-    with EventLog() as log:
-        yield log
-
-
-@pytest.fixture(params=[False, True], ids=["sync", "async"])
-def is_async(request):
-    return request.param
+__all__ = ["is_async", "log"]

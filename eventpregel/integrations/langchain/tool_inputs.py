@@ -37,7 +37,7 @@ def read_input(given: Any, key: str) -> ToolInput:
     raise ValueError(f"There is no AIMessage in {key!r}, so there are no tools to call.")
 
 
-def _reader(attempt: Attempt) -> Reader:
+def own_reader(attempt: Attempt) -> Reader:
     """Not the run's own, which a call that outlives its step could leave stale."""
     run = attempt.run
     return Reader(run.frame, run.codec, run.untracked.values, run.writer.copy_plans)
@@ -47,8 +47,8 @@ def _state(attempt: Attempt) -> Any:
     """For a node that a `Send` has started, the state as an edge would have brought it."""
     run, reads = attempt.run, attempt.node.reads
     if not attempt.task.sent:
-        return _reader(attempt).read(run.program.shown)
-    return present(reads, _reader(attempt).read(reads), run.frame.last_step - attempt.step)
+        return own_reader(attempt).read(run.program.shown)
+    return present(reads, own_reader(attempt).read(reads), run.frame.last_step - attempt.step)
 
 
 def _standing(sent: list[ToolCall], key: str, scope: Scope | None) -> list[ToolCall]:
@@ -58,4 +58,4 @@ def _standing(sent: list[ToolCall], key: str, scope: Scope | None) -> list[ToolC
     key = ROOT if ROOT in run.program.shown.keys else key
     if key not in run.frame.edited:  # Then the state need not be read.
         return sent
-    return as_last_edited(sent, _reader(scope.attempt).read(run.program.shown), key, scope)
+    return as_last_edited(sent, own_reader(scope.attempt).read(run.program.shown), key, scope)

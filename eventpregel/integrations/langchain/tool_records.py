@@ -78,13 +78,16 @@ def _declared_kind(metadata: Mapping[str, Any]) -> Kind:
     return "read_only" if metadata.get("readOnlyHint") is True else "ordinary"
 
 
+def named_tools(given: Any) -> Iterator[tuple[str, Any]]:
+    """Each with its name, from one or several tools, functions or names."""
+    for each in [given] if isinstance(given, str | BaseTool) or callable(given) else given:
+        yield each if isinstance(each, str) else getattr(each, "name", None) or each.__name__, each
+
+
 def read_only_tools(given: Any, tools: Mapping[str, BaseTool]) -> dict[str, Kind]:
     if isinstance(given, bool):
         return dict.fromkeys(tools if given else (), "read_only")
-    names = {
-        each if isinstance(each, str) else getattr(each, "name", None) or each.__name__
-        for each in ([given] if isinstance(given, str | BaseTool) or callable(given) else given)
-    }
+    names = {name for name, _ in named_tools(given)}
     for name in names - tools.keys():
         raise ValueError(f"read_only names no tool {name!r}. {did_you_mean(name, tools)}")
     return dict.fromkeys(names, "read_only")

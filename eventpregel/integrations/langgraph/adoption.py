@@ -1,12 +1,14 @@
 """`adopt`, and the settings that it takes."""
 
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import Any
 
 from langchain_core.tools import BaseTool
 from langgraph.checkpoint.memory import InMemorySaver
 
 from eventpregel.core.errors import did_you_mean
+from eventpregel.integrations.langchain.tool_records import named_tools
 from eventpregel.integrations.langgraph.discovery import held_by
 from eventpregel.integrations.langgraph.graphs import Graph, as_root, compiled_form
 from eventpregel.integrations.langgraph.tools import KINDS
@@ -51,13 +53,12 @@ def _log_in_place_of(saver: Any) -> EventLog:
 
 def _tool_kinds(graph: Any, **marked: Tools) -> dict[str, str]:
     kinds: dict[str, str] = {}
+    known = cache(lambda: set(_tool_names(graph)))
     for kind, tools in marked.items():
-        listed: Any = [tools] if isinstance(tools, str | BaseTool) or callable(tools) else tools
-        for tool in listed:
-            name = tool if isinstance(tool, str) else getattr(tool, "name", None) or tool.__name__
+        for name, tool in named_tools(tools):
             # A tool object needs no finding, and middleware may add one only as the agent runs.
-            if not isinstance(tool, BaseTool) and name not in (known := set(_tool_names(graph))):
-                raise ValueError(f"{kind} names no tool {name!r}. {did_you_mean(name, known)}")
+            if not isinstance(tool, BaseTool) and name not in known():
+                raise ValueError(f"{kind} names no tool {name!r}. {did_you_mean(name, known())}")
             if kinds.setdefault(name, kind) != kind:
                 raise ValueError(f"{name!r} cannot be both read_only and at_most_once. Choose one.")
     return kinds

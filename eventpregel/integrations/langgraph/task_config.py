@@ -12,6 +12,7 @@ from langgraph.errors import NodeError
 from langgraph.runtime import ExecutionInfo, Runtime
 
 from eventpregel.core.commands import MISSING
+from eventpregel.integrations.langchain.tool_inputs import own_reader
 from eventpregel.integrations.langgraph import private
 from eventpregel.integrations.langgraph.policies import cache_policy, retry_policies, timeout_policy
 from eventpregel.integrations.langgraph.repeatable import make_repeatable
@@ -20,7 +21,6 @@ from eventpregel.runtime.calls.tasks import task
 from eventpregel.runtime.foreign import native
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.injection import node_runtime
-from eventpregel.runtime.state.inputs import Reader
 from eventpregel.runtime.state.scope import require_scope
 
 make_repeatable()
@@ -60,9 +60,7 @@ def read_state(keys: str | Sequence[str] | None = None, fresh: bool = False) -> 
     scope = require_scope("Reading the state")
     attempt, run = scope.attempt, scope.attempt.run
     wanted = run.program.shown.keys if keys is None else [keys] if isinstance(keys, str) else keys
-    # Not the run's own reader, which a call that outlives its step could leave stale.
-    reader = Reader(run.frame, run.codec, run.untracked.values, run.writer.copy_plans)
-    state = reader.read(attrs.evolve(run.program.shown, keys=wanted))
+    state = own_reader(attempt).read(attrs.evolve(run.program.shown, keys=wanted))
     for key, value in attempt.queued(scope.path) if fresh else ():
         if key in wanted:
             channel = run.program.topology.channels[key].from_checkpoint(state.get(key, MISSING))

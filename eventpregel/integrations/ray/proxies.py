@@ -13,7 +13,7 @@ from eventpregel.core.calls.decision import Call
 from eventpregel.core.errors import StoredTypeError
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.digest import digest
-from eventpregel.core.values.shared_objects import SharedObject
+from eventpregel.core.values.shared_objects import replace_shared
 from eventpregel.core.values.trees import Tree
 from eventpregel.integrations.ray.job_payload import portable
 from eventpregel.integrations.ray.serialization import SerializedError, try_dumps
@@ -115,15 +115,13 @@ class RemoteRecorder:
 
 def _by_content(tree: Tree) -> Tree:
     """Without a log, a digest goes by objects' addresses, which mean nothing in the next worker."""
-    if type(tree) is dict:
-        return {key: _by_content(item) for key, item in tree.items()}
-    if type(tree) is list:
-        return [_by_content(item) for item in tree]
-    if type(tree) is not SharedObject:
-        return tree
-    if isinstance(tree.value, type):
-        return f"{tree.value.__module__}:{tree.value.__qualname__}"
-    return sha256(try_dumps(tree.value) or uuid.uuid4().bytes).hexdigest()
+
+    def mark(value: object) -> str:
+        if isinstance(value, type):
+            return f"{value.__module__}:{value.__qualname__}"
+        return sha256(try_dumps(value) or uuid.uuid4().bytes).hexdigest()
+
+    return replace_shared(tree, mark)
 
 
 class RemoteCodec(ValueCodec):

@@ -13,7 +13,7 @@ from typing import Final
 from weakref import WeakKeyDictionary
 
 from eventpregel.core.values.digest import digest
-from eventpregel.core.values.shared_objects import SharedObject
+from eventpregel.core.values.shared_objects import SharedObject, replace_shared
 from eventpregel.core.values.trees import TAG, Tree
 
 _CLASS_MARKS: Final[WeakKeyDictionary[type, str]] = WeakKeyDictionary()
@@ -22,7 +22,7 @@ _CLASS_MARKS: Final[WeakKeyDictionary[type, str]] = WeakKeyDictionary()
 def content_digest(tree: Tree) -> str | None:
     """`digest`, for a tree that shares nothing. None if there is no telling what it holds."""
     try:
-        contents = _by_content(tree)
+        contents = replace_shared(tree, _by_content)
     except Exception:  # Pickling runs the object's own code.
         return None
     return digest(contents)
@@ -36,17 +36,11 @@ def shares_objects(tree: Tree) -> bool:
     return any(map(shares_objects, parts))
 
 
-def _by_content(tree: Tree) -> Tree:
-    if type(tree) is dict:
-        return {key: _by_content(item) for key, item in tree.items()}
-    if type(tree) is list:
-        return [_by_content(item) for item in tree]
-    if type(tree) is not SharedObject:
-        return tree
-    if isinstance(tree.value, type):
-        return {TAG: "foreign", "v": _mark_of(tree.value)}
+def _by_content(value: object) -> Tree:
+    if isinstance(value, type):
+        return {TAG: "foreign", "v": _mark_of(value)}
     hashed = sha256()
-    _Pickler(SimpleNamespace(write=hashed.update)).dump(tree.value)
+    _Pickler(SimpleNamespace(write=hashed.update)).dump(value)
     return {TAG: "foreign", "v": hashed.hexdigest()}
 
 
