@@ -25,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OPTIONAL = {
     "anthropic",
+    "cryptography",
     "httpx",
     "langchain",
     "langchain_core",

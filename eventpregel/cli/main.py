@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import click
 
-from eventpregel.cli import admin, demo, forking, reading, replaying, running, visualize
+from eventpregel.cli import admin, demo, forking, keygen, reading, replaying, running, visualize
 from eventpregel.cli.failures import Exit, Failure, failure_of, fit_to_show
 from eventpregel.cli.terminal import note, prepare_streams, stop_printing
 from eventpregel.core.errors import EventPregelError
@@ -31,6 +31,7 @@ SECTIONS: Final = {
         admin.import_,
         admin.import_langgraph,
         admin.delete,
+        keygen.keygen,
     ],
     "Run a graph on it": [
         running.run,

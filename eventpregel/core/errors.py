@@ -101,6 +101,10 @@ class CorruptLogError(LogError):
     """A stored event is not what was written."""
 
 
+class EncryptionKeyError(LogError):
+    """A log's key is missing, malformed or wrong, or was given for a log that is not encrypted."""
+
+
 class ThreadBusyError(LogError):
     """The thread already has a live writer."""
 
