@@ -99,6 +99,7 @@ at = click.option("--at", type=int, metavar="N", help="The offset. Default: the 
 namespace = click.option(
     "--ns", default="", metavar="NS", help="A subgraph that is open at that offset, by namespace."
 )
+csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 actor = click.option("--actor", metavar="NAME", help="Who is doing this, for the record.")
 output = click.option("-o", "--output", metavar="FILE", help="The file to write.")
 allow_hosts = click.option(
