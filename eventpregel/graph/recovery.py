@@ -13,6 +13,7 @@ from eventpregel.core.projection import Projection
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.records import ends_root_run
 from eventpregel.log.repository import ThreadRepository
+from eventpregel.log.sql import heads
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS
 from eventpregel.runtime.execution.ending import Result
 from eventpregel.runtime.execution.lifecycle import launch
@@ -68,10 +69,9 @@ def recover(
 def unended(repository: ThreadRepository) -> Iterator[str]:
     """The threads that no process holds, and whose last event is not the end of a run."""
     database = repository.database
-    for name in database.threads():
-        head = database.head(name)
-        if head is not None and not ends_root_run(head) and not database.is_locked(name):
-            yield name
+    for head in heads(database):
+        if not ends_root_run(head) and not database.is_locked(head.thread):
+            yield head.thread
 
 
 def last_start(repository: ThreadRepository, projection: Projection) -> RunStarted:

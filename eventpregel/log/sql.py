@@ -50,6 +50,12 @@ WITH RECURSIVE names(name) AS (
     SELECT (SELECT min(thread) FROM events WHERE thread > name) FROM names WHERE name IS NOT NULL
 ) SELECT name FROM names WHERE name IS NOT NULL LIMIT ?"""
 
+# Only the end of a run brings its payload, since any other may be huge.
+_HEADS = f"""
+SELECT thread, "offset", kind, at, CASE kind WHEN 'run_ended' THEN payload ELSE '' END, hash
+FROM ({_THREADS.format(">")}) AS page CROSS JOIN events WHERE thread = name
+AND "offset" = (SELECT max("offset") FROM events WHERE thread = name) ORDER BY name"""
+
 _SAVE_SNAPSHOT = """
 INSERT INTO snapshots (thread, "offset", hash, body, checksum) VALUES (?, ?, ?, ?, ?)
 ON CONFLICT (thread, "offset")
@@ -170,6 +176,14 @@ def head(execute: ExecuteSql, thread: str) -> Row | None:
         f'SELECT {COLUMNS} FROM events WHERE thread = ? ORDER BY "offset" DESC LIMIT 1', (thread,)
     )
     return Row(*rows[0]) if rows else None
+
+
+def heads(database: Database) -> Iterator[Row]:
+    """Each thread's last row, by name and many to a query. Only a `run_ended` has its payload."""
+    page = database.query(_HEADS, ("", _LARGEST_PAGE))
+    while page:
+        yield from (Row(*row) for row in page if row[0][:1] != RESERVED)
+        page = database.query(_HEADS, (page[-1][0], _LARGEST_PAGE))
 
 
 def hash_at(execute: ExecuteSql, thread: str, offset: int) -> str | None:

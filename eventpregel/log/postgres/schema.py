@@ -25,8 +25,10 @@ _EVENTS = (
         at text NOT NULL,
         payload text NOT NULL,
         hash text NOT NULL,
+        xact xid8 DEFAULT pg_current_xact_id(),
         PRIMARY KEY (thread, "offset")
     )""",
+    "CREATE INDEX events_xact ON events (xact)",  # See `log.changes`.
     """CREATE INDEX events_branched ON events (thread, "offset") WHERE kind = 'branched'""",
     f"""CREATE OR REPLACE FUNCTION eventpregel_at_head() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN
