@@ -46,13 +46,16 @@ def fold(projection: Projection, event: ev.Body) -> None:
 def _graph_declared(projection: Projection, event: ev.GraphDeclared) -> None:
     declared = Declaration(event.outline, dict(event.initial), dict(event.saved))
     projection.graphs[event.graph] = declared
-    projection.seed = event.seed or projection.seed
+    if event.seed:
+        projection.seed = projection.id_seed = event.seed
     if not projection.root.graph:
         _adopt(projection, projection.root, event.graph)
 
 
 def _branched(projection: Projection, event: ev.Branched) -> None:
     projection.seed = event.seed or projection.seed
+    if not (event.experiment and event.mode == "cut"):  # Unchanged, such a fork equals its parent.
+        projection.id_seed = projection.seed
     projection.is_experiment = projection.is_experiment or event.experiment
     _disown(projection)
     _clear_breakpoints(projection)
@@ -250,6 +253,9 @@ def _effect_finished(projection: Projection, event: ev.EffectFinished) -> None:
     record = task.effects[event.call] = task.effects[event.call]._replace(
         status=event.outcome, value=value, failed=failed, ended=_tick(task)
     )
+    if event.origin == "reused" and event.outcome == "suspended":
+        # This branch only copied the pause, which is no leave to make the rest of the call.
+        task.effects[event.call] = record._replace(last_seed="")
     if frame.caller and not record.read_only:
         _tell_callers(projection, frame, record)
     for name in event.changed:

@@ -257,6 +257,8 @@ class Projection:
     """The at-most-once calls since the last input, until its run is done."""
     left: Sequence[EffectRecord] = ()
     """The at-most-once calls of the unfinished runs that the last input replaced."""
+    id_seed: str = attrs.Factory(lambda self: self.seed, takes_self=True)
+    """The seed of task and message ids. Idempotency keys come from `seed`, the branch's own."""
 
     @property
     def root(self) -> Frame:

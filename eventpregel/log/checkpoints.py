@@ -133,7 +133,7 @@ def _read_forward(
             frame = projection.frames[ns]
             live = list(frame.tasks.values())
             current = HistoricCheckpoint(
-                frame.copy(), projection.seed, projection.graphs[frame.graph], live, {}
+                frame.copy(), projection.id_seed, projection.graphs[frame.graph], live, {}
             )
         elif current is not None and type(body) is StepPlanned and body.ns == ns:
             current = current._replace(tasks=list(projection.frames[ns].tasks.values()))

@@ -114,12 +114,18 @@ class LogWriter(Writer):
         self._refusal = None
 
     def branch(
-        self, source: str, at: int, mode: Literal["cut", "redo"], metadata: Mapping[str, Tree]
+        self,
+        source: str,
+        at: int,
+        mode: Literal["cut", "redo"],
+        metadata: Mapping[str, Tree],
+        *,
+        experiment: bool = False,
     ) -> None:
         """Go on from an earlier event of this thread, or of one that it was forked from."""
         self._source, self._branched_from = self.repository.project(source, at), (source, at)
         # An experiment stays one, even if it goes back to a checkpoint from before it was forked.
-        about = mode, metadata, self.projection.is_experiment
+        about = mode, metadata, experiment or self.projection.is_experiment
         self.append(Branched(source, at, self._source.hash, new_seed(), *about))
         self._cached.bytes_since += snapshots.MIN_BYTES  # reaching the source may have been slow
 

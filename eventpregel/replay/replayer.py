@@ -234,7 +234,7 @@ class Replayer:
         check, frame = comparison.check, run.frame
         match check.body:
             case ev.StepPlanned(tasks=tasks):
-                planned = plan(frame, run.program.topology.deferred, check.projection.seed)
+                planned = plan(frame, run.program.topology.deferred, check.projection.id_seed)
                 now = [task["node"] for task in planned.tasks] if planned else []
                 comparison.compare("route", "other nodes are due", [t["node"] for t in tasks], now)
             case ev.StateEdited(mode="reroute" | "stand_in"):

@@ -29,6 +29,10 @@ UNNAMED: Final = "graph"
 Items = Iterable[tuple[str, Any]]
 
 
+class LoggedWrites(list[tuple[str, Any]]):
+    """An input or an update that was read from a log. It is already in keys and values."""
+
+
 @attrs.frozen
 class NodeCallable:
     """User code: a blocking form, an async form or both, and the extra arguments it asks for."""

@@ -10,8 +10,10 @@ from eventpregel import (
     EventLog,
     LiveCallError,
     LogError,
+    MessagesState,
     StateGraph,
     WhatIf,
+    diff,
     effect,
 )
 from tests.replay.shop import (
@@ -184,3 +186,21 @@ def test_a_node_cannot_swallow_a_refusal():
     assert app.invoke(None, FORK)["notes"] == []  # Nor the question that takes its place.
     assert app.invoke(CALL, FORK)["notes"] == ["paid jam"]
     assert app.replay(app.checkpointer, "f").ok
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_an_unchanged_experiment_equals_its_parent_and_a_live_fork_has_its_own_ids(live):
+    log, builder = EventLog(), StateGraph(MessagesState)
+    builder.add_node("reply", lambda state: {"messages": [("ai", "Hello.")]})
+    app = builder.add_edge(START, "reply").compile(checkpointer=log)
+
+    def converse(config):
+        app.invoke({"messages": "Hi."}, config)
+        app.update_state(config, {"messages": [("ai", "An edit.")]})
+        app.invoke(Command(update={"messages": "A command."}), config)
+
+    converse(THREAD)
+    log.fork("t", 0, into="f", live=live)
+    converse(FORK)
+    assert len({m["id"] if type(m) is dict else m.id for m in log.state("f")["messages"]}) == 4
+    assert bool(diff(log, "t", None, "f")) == live

@@ -158,7 +158,9 @@ def conclude(attempt: Attempt, result: Any) -> Flow[Output]:
     if type(result) is not dict and inspect.iscoroutine(result):
         result.close()
         raise needs_loop(node.name)
-    output = Output(run.program, run.codec, node.name, run.writer.projection.seed, attempt.task.id)
+    output = Output(
+        run.program, run.codec, node.name, run.writer.projection.id_seed, attempt.task.id
+    )
     if run.caller is not None:
         output.parent = run.caller.run.program
     output.take(node, attempt.with_queued(result) if attempt.has_queued else result)

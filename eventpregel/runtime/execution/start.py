@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 import attrs
 
@@ -24,10 +24,14 @@ from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.calls.interrupts import match_answers
 from eventpregel.runtime.execution.changes import check_graph
 from eventpregel.runtime.execution.time_travel import go_back, older_checkpoint
+from eventpregel.runtime.program import LoggedWrites
 from eventpregel.runtime.recording.forks import Fork, WhatIf
 from eventpregel.runtime.state.run import Phase, Run
 from eventpregel.runtime.state.writes import Output, encode
 from eventpregel.runtime.views import chunks
+
+JOIN_KEY: Final = "__eventpregel_join"
+"""In `configurable`: a function that is handed the run, and gives it a `Fork` of its own making."""
 
 
 def caller_metadata(run: Run) -> dict[str, Tree]:
@@ -63,6 +67,9 @@ def open_root(run: Run, given: Any) -> None:
 
 def meet_ancestors(run: Run, head: int) -> None:
     """`head` is the thread's last committed offset."""
+    if (join := run.configurable.pop(JOIN_KEY, None)) is not None:
+        join(run)
+        return
     writer, what_if = run.writer, run.options.what_if
     if not isinstance(what_if, WhatIf | None):
         raise TypeError(f"what_if takes a WhatIf(...), not {what_if!r}.")
@@ -71,9 +78,9 @@ def meet_ancestors(run: Run, head: int) -> None:
         run.session = attrs.evolve(run.session, fork=fork)
         if not (what_if or writer.projection.is_experiment):
             return
-        name = writer.projection.thread
-        if head >= 0 and writer.repository.locate(name, 0).kind == Branched.kind:
-            fork.prepare(run.codec, is_experiment=writer.projection.is_experiment)
+        name, is_experiment = writer.projection.thread, writer.projection.is_experiment
+        if is_experiment or (head >= 0 and writer.repository.locate(name, 0).kind == Branched.kind):
+            fork.prepare(run.codec, is_experiment=is_experiment)
             return
     if what_if is not None:
         raise ValueError(
@@ -148,7 +155,7 @@ def _check_edit_arrives(run: Run, edit: Output, answered: list[Waiting]) -> None
 
 def _command_output(run: Run, command: Command[Any]) -> Output:
     projection = run.writer.projection
-    output = Output(run.program, run.codec, "", projection.seed, str(projection.offset))
+    output = Output(run.program, run.codec, "", projection.id_seed, f"command/{projection.edits}")
     output.command(command)
     return output
 
@@ -163,7 +170,8 @@ def prepare_input(run: Run, given: Any) -> tuple[Tree, Output]:
         output.go("command", goto)  # only to check it now: the START task does the routing
     if given is not None:
         quietly = run.caller is not None
-        output.write(program.accept(given), keys=program.input_keys, quietly=quietly)
+        items = given if type(given) is LoggedWrites else program.accept(given)
+        output.write(items, keys=program.input_keys, quietly=quietly)
     tree: Tree = {write[0]: write[1] for write in output.writes}
     if goto and START in program.nodes:
         update = {key: run.codec.decode(value) for key, value in tree.items()}

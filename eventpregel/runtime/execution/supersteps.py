@@ -27,7 +27,7 @@ def supersteps(run: Run) -> Flow[Ending]:
     has_breakpoints = run.options.before or run.options.after
     inline = _runs_inline(run)
     while True:
-        planned = plan(frame, deferred, writer.projection.seed)
+        planned = plan(frame, deferred, writer.projection.id_seed)
         if has_breakpoints and not frame.cleared and (stop := _breakpoint(run, planned)):
             writer.append(stop)
             return "paused"

@@ -200,7 +200,9 @@ def _apply_finished(run: Run) -> None:
 
 def _plan_for(run: Run, updates: Sequence[StateUpdate]) -> None:
     frame, writer = run.frame, run.writer
-    if (planned := plan(frame, run.program.topology.deferred, writer.projection.seed)) is not None:
+    if (
+        planned := plan(frame, run.program.topology.deferred, writer.projection.id_seed)
+    ) is not None:
         writer.append(planned)
     for update in updates:
         if update.task_id and update.task_id not in frame.tasks:
@@ -212,7 +214,7 @@ def _plan_for(run: Run, updates: Sequence[StateUpdate]) -> None:
 def _decide(run: Run, updates: Sequence[StateUpdate]) -> tuple[EditMode, list[str]]:
     """How the edit treats the pending work, and as which nodes it writes ("" for none)."""
     frame = run.frame
-    tasks = upcoming(frame, run.program.topology.deferred, run.writer.projection.seed)
+    tasks = upcoming(frame, run.program.topology.deferred, run.writer.projection.id_seed)
     names = [u.as_node or (frame.tasks[u.task_id].node if u.task_id else "") for u in updates]
     if names == [END]:
         return "clear", [""]
@@ -247,9 +249,9 @@ def _infer(run: Run, frame: Frame, tasks: Sequence[Task]) -> tuple[EditMode, lis
 def edit_output(run: Run, values: Any, name: str, *, routed: bool) -> Flow[Output]:
     """What node `name` would have logged, had it returned `values`."""
     projection, program = run.writer.projection, run.program
-    task = Task(f"edit/{projection.offset}/{name}", name)
+    task = Task(f"update/{projection.edits}/{name}", name)
     if not routed:
-        output = Output(program, run.codec, name, projection.seed, task.id)
+        output = Output(program, run.codec, name, projection.id_seed, task.id)
         output.take(program.nodes.get(name), values)
         return output
     attempt = Attempt(run, task, is_task=False)

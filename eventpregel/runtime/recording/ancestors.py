@@ -35,6 +35,12 @@ class PastResult(NamedTuple):
     stands: bool = True
 
 
+def past_result(task: Task, call: str, *, was_reused: bool = False) -> PastResult:
+    """A call of this task, as it stands."""
+    record, path = task.effects[call], (task.id, *reversed([*calls_around(task, call)]))
+    return PastResult(record, _caller(task, record.scope), path, _answers(task, call), was_reused)
+
+
 def results_in(events: Events) -> list[PastResult]:
     """Every outcome, in order. One that a failed attempt threw away does not stand.
 
@@ -49,14 +55,9 @@ def results_in(events: Events) -> list[PastResult]:
     for _, body, after in events:
         has_rewound |= type(body) is Branched
         if type(body) is EffectFinished and body.outcome in ("returned", "raised"):
-            task = after.frames[body.ns].tasks[body.task]
-            record, answers = task.effects[body.call], _answers(task, body.call)
-            path = task.id, *reversed([*calls_around(task, body.call)])
-            is_reused = body.origin == "reused"
-            stands = not (is_reused and has_rewound)
-            result = PastResult(
-                record, _caller(task, record.scope), path, answers, is_reused, stands
-            )
+            task, is_reused = after.frames[body.ns].tasks[body.task], body.origin == "reused"
+            result = past_result(task, body.call, was_reused=is_reused)
+            result = result._replace(stands=not (is_reused and has_rewound))
             found.append((result, list(_outwards(after, body.ns, body.task, body.call))))
             latest[after.seed, body.task, body.call] = result
         elif type(body) is TaskFailed:

@@ -32,7 +32,7 @@ from eventpregel.runtime.recording.protocol import CallOutcome
 if TYPE_CHECKING:
     from eventpregel.log.stores.overlay import OverlayStore
 
-_FREE: Final = frozenset({"now", "random", "uuid4", "cache.get"})
+FREE: Final = frozenset({"now", "random", "uuid4", "cache.get"})
 """Effects that reach nothing outside the process, and so are never refused."""
 
 
@@ -57,6 +57,8 @@ class WhatIf:
 class Fork:
     """One run's view of its thread's ancestors. The caller holds the thread's lock."""
 
+    waits_to_retry = True
+
     def __init__(
         self,
         repository: ThreadRepository,
@@ -73,6 +75,7 @@ class Fork:
         ] = {}  # by the name of an effect around them
         self._left: list[EffectRecord] | None = None
         self.overlay: OverlayStore | None = None
+        self._unforeseen: OverlayStore | None = None  # the writes that outdate an ancestor's reads
 
     def _stretches(self) -> Iterator[tuple[Segment, Segment]]:
         """Each branch's own events, and those of its parent after the cut."""
@@ -95,7 +98,7 @@ class Fork:
         if is_experiment:
             from eventpregel.log.stores.overlay import OverlayStore
 
-            self.overlay = OverlayStore(None)
+            self.overlay = self._unforeseen = OverlayStore(None)
             for record in reversed(list(self._store_writes())):
                 self.overlay.apply(record.name, codec.decode(record.args))
 
@@ -127,7 +130,7 @@ class Fork:
                 record = task.effects[body.call]
                 for name in body.changed:
                     self._counters.setdefault(name, []).append(body.name)
-                for call in calls_around(task, record.scope) if _is_on_store(record) else ():
+                for call in calls_around(task, record.scope) if is_on_store(record) else ():
                     self._store_reads.setdefault(task.effects[call].name, []).append(record)
             yield row, body, after
 
@@ -170,11 +173,11 @@ class Fork:
                 assert self._left is not None
                 seen = seen._replace(left=seen.left or calls.among(call, self._left))
             return seen._replace(reusable=self._reusable(call, calls, redigest))
-        if _is_on_store(call) and call.kind != "read_only":
+        if is_on_store(call) and call.kind != "read_only":
             return Evidence(record, seen.is_spoiled)  # It goes no further than the overlay.
-        reads: list[Call | EffectRecord] = [call] if _is_on_store(call) else []
-        is_stale = self.overlay is not None and any(
-            self.overlay.touches(read.name, codec.decode(read.args))
+        reads: list[Call | EffectRecord] = [call] if is_on_store(call) else []
+        is_stale = self._unforeseen is not None and any(
+            self._unforeseen.touches(read.name, codec.decode(read.args))
             for read in (*reads, *self._store_reads.get(call.name, ()))
         )
         scopes = (child.scope for child in task.children.values())
@@ -211,8 +214,12 @@ class Fork:
         counted = [name for name, effects in self._counters.items() if record.name in effects]
         return CallOutcome(record.settled, record.value, failed=record.failed, changed=counted)
 
+    def stand_in(self, call: Call, codec: Codec) -> CallOutcome | None:
+        """A pretended outcome for a call that cannot be served, if one was provided for."""
+        return None
+
     def _is_free(self, call: Call) -> bool:
-        return call.name in _FREE or (self.overlay is not None and _is_on_store(call))
+        return call.name in FREE or (self.overlay is not None and is_on_store(call))
 
     def admit(self, call: Call) -> None:
         if self._what_if is not None and not (self._what_if.allow_live or self._is_free(call)):
@@ -232,5 +239,5 @@ def _task(projection: Projection, body: EffectStarted | EffectFinished) -> Task:
     return projection.frames[body.ns].tasks[body.task]
 
 
-def _is_on_store(call: Call | EffectRecord) -> bool:
+def is_on_store(call: Call | EffectRecord) -> bool:
     return call.name.startswith("store.")

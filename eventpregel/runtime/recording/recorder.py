@@ -143,6 +143,8 @@ class CallRecorder:
             return self._start(call, position), fork.reuse(decision.record), "reused"
         if isinstance(decision, Enter):
             return self._start(call, position)._replace(is_isolated=True), None, "live"
+        if fork is not None and (pretended := fork.stand_in(call, self.codec)) is not None:
+            return self._start(call, position), pretended, "answered"
         self._admit(call)
         if isinstance(decision, Ask):
             earlier = decision.earlier

@@ -165,6 +165,8 @@ class Run:
 
     def sleep(self, seconds: float) -> Flow[bool]:
         """Wait before a retry. False, and at once, if the run is stopping."""
+        if (fork := self.session.fork) is not None and not fork.waits_to_retry:
+            seconds = 0
         deadline = time.monotonic() + seconds
         while True:
             self._sleepers.add(woken := Future[None]())

@@ -14,7 +14,7 @@ from eventpregel.core.events import Route, Write
 from eventpregel.core.ids import minter
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.runtime.foreign import native, natives
-from eventpregel.runtime.program import Items, Node, Program
+from eventpregel.runtime.program import Items, LoggedWrites, Node, Program
 
 _NEVER_OVERWRITE = frozenset({str, int, float, bool, list, type(None)})
 
@@ -50,7 +50,7 @@ class Output:
 
     def take(self, node: Node | None, result: Any) -> None:
         """Add all that a node's return value asks for."""
-        if node is not None and node.translate is not None:
+        if node is not None and node.translate is not None and not _is_logged(result):
             self.write(node.translate(result))
         elif type(result) is dict:
             items = self.program.updates(result) if self.program.shown.bare else result.items()
@@ -77,6 +77,8 @@ class Output:
                 self.command(result)
 
     def _items(self, update: Any) -> Items:
+        if type(update) is LoggedWrites:
+            return update
         try:
             return () if update is None else self.program.updates(update)
         except InvalidUpdateError as error:
@@ -182,6 +184,10 @@ class Output:
             arg = {key: value for key, value in arg.items() if key not in untracked}
         tree = encode(self.codec, arg, f"Send({target.node!r})", self.author)
         self.routes.append((via, str.__str__(target.node), tree))
+
+
+def _is_logged(result: Any) -> bool:
+    return type(result) is Command and type(result.update) is LoggedWrites
 
 
 def _is_overwrite(value: dict[Any, Any]) -> bool:

@@ -87,7 +87,7 @@ class SnapshotBuilder:
     def latest(self, projection: Projection, frame: Frame, *, preview: bool) -> StateSnapshot:
         """The newest checkpoint. With `preview`, the finished tasks' writes count as applied."""
         outline = projection.graphs[frame.graph].outline
-        tasks = upcoming(frame, outline["deferred"], projection.seed)
+        tasks = upcoming(frame, outline["deferred"], projection.id_seed)
         changed: Mapping[str, Tree] = EMPTY
         if preview and self.program is not None and (finished := frame.finished()):
             with suppress(Rejected):
