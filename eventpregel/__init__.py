@@ -20,6 +20,7 @@ from eventpregel.core.channels import (
 from eventpregel.core.commands import END, MISSING, START, Command, Interrupt, Overwrite, Send
 from eventpregel.core.errors import (
     CorruptLogError,
+    DrainingError,
     EmptyChannelError,
     EmptyInputError,
     EventPregelError,
@@ -32,10 +33,13 @@ from eventpregel.core.errors import (
     LogError,
     NodeTimeoutError,
     QuestionChangedError,
+    QueueFullError,
+    RunRefusedError,
     StoredTypeError,
     ThreadBusyError,
     UnknownInterruptError,
     UnknownOffsetError,
+    UnknownRunError,
     UnknownThreadError,
     UnstorableValueError,
 )
@@ -125,6 +129,7 @@ if TYPE_CHECKING:
         Item,
         LogStore,
     )
+    from eventpregel.runs import RunHandle, RunResult, Runs
 
 # Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
@@ -170,6 +175,7 @@ _LAZY = {
     "import_langgraph": "integrations.langgraph_import",
     "ImportReport": "integrations.langgraph_import",
     "RayExecutor": "integrations.ray",
+    **dict.fromkeys(("Runs", "RunHandle", "RunResult"), "runs"),
 }
 
 __all__ = [
@@ -197,6 +203,7 @@ __all__ = [
     "DebugPayload",
     "DebugStreamPart",
     "Divergence",
+    "DrainingError",
     "Durability",
     "EmptyChannelError",
     "EmptyInputError",
@@ -239,10 +246,15 @@ __all__ = [
     "Pregel",
     "PregelTask",
     "QuestionChangedError",
+    "QueueFullError",
     "Recovery",
     "RemainingSteps",
     "ReplayReport",
     "RetryPolicy",
+    "RunHandle",
+    "RunRefusedError",
+    "RunResult",
+    "Runs",
     "Runtime",
     "Send",
     "StateDiff",
@@ -267,6 +279,7 @@ __all__ = [
     "UnknownInterruptError",
     "UnknownKeyError",
     "UnknownOffsetError",
+    "UnknownRunError",
     "UnknownThreadError",
     "UnstorableValueError",
     "UntrackedValue",

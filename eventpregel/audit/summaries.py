@@ -67,8 +67,20 @@ def _describe(body: ev.Body, fields: Fields, width: int) -> str:
             return "; ".join(_update(update, width) for update in fields["updates"])
         case ev.GraphDeclared() | ev.Branched() | ev.ThreadDeleted():
             return _thread_level(body)
+        case ev.ThreadDescribed() | ev.RunAccepted() | ev.CancelRequested() | ev.RunSettled():
+            return _in_queue(body, fields, width)
         case _:
             assert_never(body)
+
+
+def _in_queue(body: ev.QueueEvent, fields: Fields, width: int) -> str:
+    if isinstance(body, ev.ThreadDescribed):
+        return f"described as {brief(dict(body.description), width)}"
+    if isinstance(body, ev.RunAccepted):
+        return f"accepted run {body.id} of {body.assistant}: {brief(fields['input'], width)}"
+    if isinstance(body, ev.CancelRequested):
+        return f"asked to cancel run {body.id}"
+    return f"run {body.id} {body.status}" + (f": {error(body.error, width)}" if body.error else "")
 
 
 def _thread_level(body: ev.GraphDeclared | ev.Branched | ev.ThreadDeleted) -> str:

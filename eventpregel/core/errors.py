@@ -117,6 +117,22 @@ class UnknownOffsetError(LogError, ValueError):
     """The thread has no such offset or checkpoint."""
 
 
+class UnknownRunError(EventPregelError, LookupError):
+    """The thread has no such accepted run."""
+
+
+class RunRefusedError(EventPregelError):
+    """A run was not accepted, as it conflicts with one that was."""
+
+
+class QueueFullError(RunRefusedError):
+    """A run was not accepted, as too many are waiting."""
+
+
+class DrainingError(EventPregelError):
+    """This process is shutting down. Another, or this one after a restart, goes on."""
+
+
 def did_you_mean(name: object, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or else lists the first few."""
     import difflib

@@ -243,6 +243,50 @@ class ThreadDeleted:
     metadata: Mapping[str, Tree] = EMPTY
 
 
+@_event
+class ThreadDescribed:
+    kind: ClassVar[str] = "thread_described"
+    description: Mapping[str, Tree] = EMPTY
+    metadata: Mapping[str, Tree] = EMPTY
+
+
+@_event
+class RunAccepted:
+    kind: ClassVar[str] = "run_accepted"
+    id: str
+    assistant: str
+    after: int
+    if_busy: str
+    modes: Sequence[str]
+    options: Tree
+    input: Tree = None
+    subgraphs: bool = False
+    partial: bool = False
+    key: str | None = None
+    digest: str | None = None
+    metadata: Mapping[str, Tree] = EMPTY
+    lane: int = 0
+
+
+@_event
+class CancelRequested:
+    kind: ClassVar[str] = "cancel_requested"
+    id: str
+    metadata: Mapping[str, Tree] = EMPTY
+
+
+@_event
+class RunSettled:
+    kind: ClassVar[str] = "run_settled"
+    id: str
+    status: Ending
+    last: int | None = None
+    error: Tree = None
+
+
+QueueEvent: TypeAlias = ThreadDescribed | RunAccepted | CancelRequested | RunSettled
+"""These are found only in a thread's queue, which `queues` explains."""
+
 Body: TypeAlias = (
     GraphDeclared
     | RunStarted
@@ -259,6 +303,7 @@ Body: TypeAlias = (
     | Branched
     | RunEnded
     | ThreadDeleted
+    | QueueEvent
 )
 
 KINDS: Final[Mapping[str, type[Body]]] = {cls.kind: cls for cls in get_args(Body)}

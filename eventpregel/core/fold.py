@@ -459,6 +459,10 @@ def _with_write(op: list[Any], writes: Sequence[Tree]) -> list[Any]:
     return [*op[:-1], write]
 
 
+def _run_accepted(projection: Projection, event: ev.RunAccepted) -> None:
+    unpack(event.input, projection.recent, slot("accepted"), event.lane)
+
+
 RULES: Final[Mapping[type[ev.Body], Callable[[Projection, Any], None]]] = {
     ev.GraphDeclared: _graph_declared,
     ev.RunStarted: _run_started,
@@ -474,5 +478,9 @@ RULES: Final[Mapping[type[ev.Body], Callable[[Projection, Any], None]]] = {
     ev.StateEdited: _state_edited,
     ev.Branched: _branched,
     ev.RunEnded: _run_ended,
-    ev.ThreadDeleted: lambda projection, event: None,  # It is about another thread.
+    ev.RunAccepted: _run_accepted,
+    **dict.fromkeys(  # These are about another thread.
+        (ev.ThreadDeleted, ev.ThreadDescribed, ev.CancelRequested, ev.RunSettled),
+        lambda projection, event: None,
+    ),
 }

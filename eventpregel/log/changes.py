@@ -15,7 +15,7 @@ from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.log.database import DELETIONS, RESERVED, Database
+from eventpregel.log.database import DELETIONS, QUEUES, RESERVED, Database
 from eventpregel.log.records import peek
 
 
@@ -26,8 +26,8 @@ class Changes(NamedTuple):
     """For the next call. Whatever is committed during this one may be reported by both."""
 
 
-def changes(database: Database, cursor: str | None = None) -> Changes:
-    """What has changed since the call that gave `cursor`, in any process."""
+def changes(database: Database, cursor: str | None = None, *, queues: bool = False) -> Changes:
+    """What has changed since the call that gave `cursor`, in any process. Perhaps queues too."""
     order = _Transactions(database) if database.is_remote else _RowNumbers(database)
     last_deletion = database.head(DELETIONS)
     now = order.now()
@@ -35,14 +35,15 @@ def changes(database: Database, cursor: str | None = None) -> Changes:
     then, digest, deletions = json.loads(cursor) if cursor else (None, None, 0)
     if then is None or now is None or type(then) is not type(now):
         return Changes(None, ahead)
-    names = {name for (name,) in order.between(then, now) if name[:1] != RESERVED}
+    names = {name for (name,) in order.between(then, now)}
     if not digest or order.digest(then) != digest:  # Last, so that it covers the query above.
         return Changes(None, ahead)
     try:
         names.update(peek(row)["name"] for row in database.read(DELETIONS, deletions))
     except (CorruptLogError, KeyError):  # `verify` reports it.
         return Changes(None, ahead)
-    return Changes(sorted(names), ahead)
+    wanted = (n for n in names if n[:1] != RESERVED or (queues and n.startswith(QUEUES)))
+    return Changes(sorted(wanted), ahead)
 
 
 class _RowNumbers(NamedTuple):

@@ -12,6 +12,9 @@ RESERVED: Final = "$"
 DELETIONS: Final = "$deleted"
 """The reserved thread that holds the `thread_deleted` events."""
 
+QUEUES: Final = "$runs/"
+"""This, and then a thread's name, names the reserved thread that holds its accepted runs."""
+
 WRITE: Final = "eventpregel.write"
 """The `sys.audit` event before a change that no run makes, by which an experiment refuses it."""
 
@@ -127,6 +130,9 @@ class Database(Protocol):
 
     def threads(self) -> Iterator[str]:
         """The names of the threads in order, without the reserved ones."""
+
+    def queues(self) -> Iterator[str]:
+        """The names of the threads' queues, in order."""
 
     def snapshot(self, thread: str, at: int) -> Snapshot | None:
         """The thread's newest snapshot at or before offset `at`."""

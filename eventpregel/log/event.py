@@ -90,7 +90,8 @@ def _updates(updates: Any, decode: Decode) -> list[dict[str, Any]]:
 
 _DECODERS: Final[Mapping[str, Callable[[Any, Decode], Any]]] = {
     **dict.fromkeys(("input", "args", "result", "value", "answer", "response_schema"), _value),
-    **dict.fromkeys(("initial", "saved", "metadata", "values"), _keyed),
+    **dict.fromkeys(("initial", "saved", "metadata", "values", "description"), _keyed),
+    "options": _value,
     "writes": _writes,
     "routes": _routes,
     "updates": _updates,
@@ -117,6 +118,8 @@ def resolve(body: ev.Body, after: Projection) -> dict[str, Any]:
             fields["channels"] = {key: version for key, (version, _) in body.channels.items()}
             fields["values"] = {k: frame.values[k] for k in body.channels if k in frame.values}
             fields["saved"] = {k: frame.saved[k] for k in body.saved if k in frame.saved}
+        case ev.RunAccepted():
+            fields["input"] = last("accepted")
         case ev.RunStarted(mode="input"):
             fields["input"] = last("input", body.graph)
         case ev.RunStarted(mode="command") if intent := after.frames[body.ns].intent:

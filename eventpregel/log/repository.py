@@ -141,9 +141,13 @@ class ThreadRepository:
         stop: int | None = None,
         *,
         before: Callable[[Row, Body, Projection], None] | None = None,
+        onto: Projection | None = None,
     ) -> Iterator[tuple[Row, Body, Projection]]:
-        """Each event with the projection just after it, which the next event goes on to change."""
-        projection = self.project(thread, start - 1)
+        """Each event with the projection just after it, which the next event goes on to change.
+
+        `onto` is the projection before `start`, if the caller has one that may be changed.
+        """
+        projection = onto or self.project(thread, start - 1)
         wanted: Counter[int] | None = None  # the offsets that later rewinds go back to
         kept: dict[int, Projection] = {}
         for row in self.database.read(thread, start, stop):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain, repeat
+from itertools import chain, repeat, takewhile
 from typing import Any, Final
 
 from eventpregel.core.errors import (
@@ -21,6 +21,7 @@ from eventpregel.log.chain import EventRef
 from eventpregel.log.database import (
     DELETIONS,
     FORMAT_VERSION,
+    QUEUES,
     RESERVED,
     SNAPSHOTS_KEPT,
     Batch,
@@ -113,9 +114,15 @@ class SqlDatabase(Database, ABC):
         return head(self.query, thread)
 
     def threads(self) -> Iterator[str]:
-        page = self.query(_THREADS.format(">="), ("", _LARGEST_PAGE))
+        return (name for name in self._names("") if name[:1] != RESERVED)
+
+    def queues(self) -> Iterator[str]:
+        return takewhile(lambda name: name.startswith(QUEUES), self._names(QUEUES))
+
+    def _names(self, first: str) -> Iterator[str]:
+        page = self.query(_THREADS.format(">="), (first, _LARGEST_PAGE))
         while True:
-            yield from (name for (name,) in page if name[:1] != RESERVED)
+            yield from (name for (name,) in page)
             if len(page) < _LARGEST_PAGE:
                 return
             page = self.query(_THREADS.format(">"), (page[-1][0], _LARGEST_PAGE))
@@ -205,8 +212,8 @@ def forks(execute: ExecuteSql) -> Iterator[tuple[str, EventRef]]:
 
 
 def all_threads(database: Database) -> Iterator[str]:
-    """The users' threads, and then the record of deletions."""
-    return chain(database.threads(), [DELETIONS])
+    """The users' threads, their queues, and then the record of deletions."""
+    return chain(database.threads(), database.queues(), [DELETIONS])
 
 
 def thread_of(batch: Batch) -> str:
@@ -255,7 +262,9 @@ def pauses(timeout: float, longest: float = 0.005, *, at_least: int = 1) -> Iter
 
 
 def check_name(thread: str) -> None:
-    if fault := name_fault(thread):
+    """Besides a user's thread, a name such as `$runs/NAME` can be locked."""
+    is_derived = thread.startswith(RESERVED) and "/" in thread
+    if fault := name_fault(thread.partition("/")[2] if is_derived else thread):
         raise LogError(fault)
 
 

@@ -240,6 +240,8 @@ class Thread:
     def thread_deleted(self, root, event):
         pass
 
+    thread_described = run_accepted = cancel_requested = run_settled = thread_deleted
+
 
 def rows(path, name):
     """The thread's events as (kind, payload, hash), each checked against the chain."""

@@ -24,6 +24,7 @@ All CheckpointPayload CheckpointStreamPart CheckpointTask Checkpointer ContextT 
 DebugPayload DebugStreamPart EventsStreamPart ExecutionInfo InputT MessagesStreamPart OutputT StateT
 StreamPart TAG_NOSTREAM TaskPayload TaskResultPayload TasksStreamPart ToolsStreamPart
 UpdatesStreamPart ValuesStreamPart
+Runs RunHandle RunResult DrainingError QueueFullError RunRefusedError UnknownRunError
 """
 
 PLAIN_RUN = """

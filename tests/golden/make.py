@@ -16,6 +16,7 @@ from eventpregel import (
     EventLog,
     InMemoryStore,
     QuestionChangedError,
+    Runs,
     UnstorableValueError,
     WhatIf,
 )
@@ -114,6 +115,24 @@ def write_outside(log):
     graphs.outside([]).compile(log, store=InMemoryStore()).invoke({}, on("outside"))
 
 
+def write_served(log):
+    app, config = graphs.halves().compile(), by("customer", "served")
+
+    async def serve():
+        async with Runs(app, log, concurrency=0) as runs:
+            await runs.describe("served", {"topic": "refunds"}, actor="customer")
+            for text in "ab", "cd":  # Heavy and unlike, so that the second takes another lane.
+                await (await runs.start({"text": text * 2000}, config)).cancel(actor="ops")
+        async with Runs(app, log) as runs:
+            how = {"subgraphs": True, "context": {"api_key": "k"}}
+            for given in {}, Command(goto="nowhere"):
+                await (await runs.start(given, config, idempotency_key=str(given), **how)).join()
+        async with Runs(graphs.channels(log)) as runs:
+            await (await runs.start({"a": 2}, on("served to its end"))).join()
+
+    asyncio.run(serve())
+
+
 def write(log):
     with suppress(ExceptionGroup):
         graphs.values().compile(log).invoke({}, on("values"))
@@ -131,6 +150,7 @@ def write(log):
         write_lanes,
         write_payments,
         write_outside,
+        write_served,
     ):
         part(log)
     log.fork("deleted", into="deleted too")

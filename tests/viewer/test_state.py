@@ -4,12 +4,13 @@ import random
 from collections import Counter, deque
 from datetime import UTC, datetime
 from decimal import Decimal
+from typing import get_args
 
 import pytest
 
 from eventpregel import StateGraph, UnknownOffsetError
 from eventpregel.audit.causes import why
-from eventpregel.core.events import KINDS
+from eventpregel.core.events import KINDS, QueueEvent
 from eventpregel.viewer import render
 from tests.viewer import scenes
 from tests.viewer.browser import offsets_of
@@ -25,7 +26,7 @@ def assert_states_match(page, log, thread, kind=None):
 
 def test_the_scenes_hold_every_kind_of_event_that_a_thread_can(full_log):
     kinds = {event.kind for thread in full_log.threads() for event in full_log.events(thread)}
-    assert kinds == set(KINDS) - {"thread_deleted"}
+    assert kinds == set(KINDS) - {"thread_deleted", *(cls.kind for cls in get_args(QueueEvent))}
 
 
 def test_the_state_at_every_offset_equals_log_state(viewer, full_log, full_page):

@@ -9,7 +9,7 @@ from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
 from eventpregel.log.chain import GENESIS, EventRef, new_row, now
-from eventpregel.log.database import DELETIONS, Database, ExecuteSql, Row
+from eventpregel.log.database import DELETIONS, QUEUES, Database, ExecuteSql, Row
 from eventpregel.log.records import serialise
 
 
@@ -29,7 +29,7 @@ def delete_thread(
         # A fork is written in a transaction that checks its source: it is seen here, or refused.
         with database.transaction() as execute:
             sources = dict(sql.forks(execute))
-            family = _family(sources, thread) if sql.head(execute, thread) else []
+            family = _family(sources, thread) if _exists(execute, thread) else []
             if len(family) > 1 and not forks:
                 raise LogError(
                     f"Cannot delete thread {thread!r} while forks depend on it:"
@@ -38,7 +38,7 @@ def delete_thread(
                 )
             for fork in family[1:]:
                 leases.callback(database.lock(fork).release)
-            for name in family:
+            for name in (*family, *(QUEUES + name for name in family)):
                 if last := sql.head(execute, name):
                     source = sources[name].hash if name in sources else None
                     event = ThreadDeleted(name, last.offset, last.hash, source, reason, metadata)
@@ -47,6 +47,11 @@ def delete_thread(
     if family:
         _scrub(database, thread)
     return family
+
+
+def _exists(execute: ExecuteSql, thread: str) -> bool:
+    """A thread that was only made through a server has nothing yet but its queue."""
+    return bool(sql.head(execute, thread) or sql.head(execute, QUEUES + thread))
 
 
 def _require_text(**given: object) -> None:

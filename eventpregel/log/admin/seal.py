@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 
 from eventpregel.log import files, sql
 from eventpregel.log.admin import jsonlines
@@ -33,7 +34,7 @@ def _heads(database: Database) -> Iterator[Row]:
     if last := database.head(DELETIONS):
         yield last
     meanwhile = Deletions(database, last.offset + 1 if last else 0)
-    for thread in database.threads():
+    for thread in chain(database.threads(), database.queues()):
         if (head := database.head(thread)) and not meanwhile.of(thread):
             yield head
 

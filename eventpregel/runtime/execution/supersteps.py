@@ -25,7 +25,7 @@ from eventpregel.runtime.views import chunks
 def supersteps(run: Run) -> Flow[Ending]:
     frame, writer, deferred = run.frame, run.writer, run.program.topology.deferred
     has_breakpoints = run.options.before or run.options.after
-    inline = _runs_inline(run)
+    inline, should_stop = _runs_inline(run), run.options.should_stop
     while True:
         planned = plan(frame, deferred, writer.projection.id_seed)
         if has_breakpoints and not frame.cleared and (stop := _breakpoint(run, planned)):
@@ -34,6 +34,8 @@ def supersteps(run: Run) -> Flow[Ending]:
         if frame.step >= frame.last_step:
             raise _out_of_steps(run)
         if planned is not None:
+            if should_stop is not None and should_stop():
+                raise Cancelled
             writer.append(planned)
         elif not frame.tasks:
             _warn_of_waiting_joins(run)

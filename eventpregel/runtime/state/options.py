@@ -1,6 +1,6 @@
 """What one call asks of a run, merged from the graph, the enclosing task and the call itself."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Final, Literal, TypeAlias
 
 import attrs
@@ -71,6 +71,7 @@ class Options:
     is_closure: bool = False  # the graph was built inside the task that calls it
     only_at: str | None = None  # the hash that the thread's head must still have
     allow_hosts: Collection[str] = ()  # that an experiment may reach outside any effect
+    should_stop: Callable[[], bool] | None = None  # asked at each barrier; if true, it is cancelled
 
     @durability.validator
     def _check_durability(self, _: object, value: str) -> None:

@@ -20,7 +20,12 @@ from eventpregel.runtime.state.inputs import Reader, shape
 from eventpregel.runtime.state.run import Run
 from eventpregel.runtime.state.streams import INTERRUPT, Listener
 from eventpregel.runtime.views.messages import mark_shown, stream_written
-from eventpregel.runtime.views.snapshots import SnapshotBuilder, task_result, task_update
+from eventpregel.runtime.views.snapshots import (
+    SnapshotBuilder,
+    StateSnapshot,
+    task_result,
+    task_update,
+)
 
 
 def watch(run: Run) -> None:
@@ -105,13 +110,17 @@ def _checkpoint_payload(run: Run, listener: Listener) -> dict[str, Any]:
     with run.writer.lock:
         viewer = SnapshotBuilder(projection.thread, run.program, run.codec)
         snapshot = viewer.latest(projection, run.frame, preview=False)
+    if listener.version == "v2" and run.program.shown.build is not None:
+        snapshot = snapshot._replace(values=typed(run.program.shown, snapshot.values))
+    return checkpoint_payload(snapshot)
+
+
+def checkpoint_payload(snapshot: StateSnapshot) -> dict[str, Any]:
     tasks = [
         {"id": t.id, "name": t.name, "interrupts": _plain(t.interrupts), "state": t.state}
         for t in snapshot.tasks
     ]
     fields = {key: getattr(snapshot, key) for key in ("config", "parent_config", "values")}
-    if listener.version == "v2" and run.program.shown.build is not None:
-        fields["values"] = typed(run.program.shown, snapshot.values)
     return fields | {"metadata": snapshot.metadata, "next": [*snapshot.next], "tasks": tasks}
 
 

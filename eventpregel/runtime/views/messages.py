@@ -13,7 +13,7 @@ from eventpregel.runtime.state.run import Run
 TAG_NOSTREAM: Final = "nostream"
 """The tag of a model whose tokens are not to be streamed."""
 
-_HIDDEN: Final = "langsmith:hidden"
+HIDDEN: Final = "langsmith:hidden"
 
 
 def field(message: Any, name: str) -> Any:
@@ -27,7 +27,7 @@ def is_removal(message: Any) -> bool:
     return bool(message.type == "remove")
 
 
-def _messages_in(value: Any, *, dicts: bool) -> Iterator[Any]:
+def messages_in(value: Any, *, dicts: bool) -> Iterator[Any]:
     base = getattr(sys.modules.get("langchain_core.messages.base"), "BaseMessage", ())
     value = value.value if isinstance(value, Overwrite) else value
     for item in value if isinstance(value, list | tuple) else (value,):
@@ -47,7 +47,7 @@ def _given_ids(attempt: Attempt) -> set[Any]:
 
 
 def _ids_in(values: Iterable[Any]) -> set[str]:
-    ids = (field(message, "id") for value in values for message in _messages_in(value, dicts=True))
+    ids = (field(message, "id") for value in values for message in messages_in(value, dicts=True))
     return {each for each in ids if isinstance(each, str)}
 
 
@@ -78,13 +78,13 @@ def show(attempt: Attempt, message: Any, metadata: Mapping[str, Any], *, once: b
 def stream_written(attempt: Attempt) -> None:
     """Show the new messages of a finished task, read from its writes so that the ids are final."""
     run, task = attempt.run, attempt.task
-    if _HIDDEN in attempt.node.tags:
+    if HIDDEN in attempt.node.tags:
         return
     chats = run.program.topology.tree_reducers
     written = [
         message
         for key, tree in task.writes or ()
-        for message in _messages_in(run.codec.decode(tree), dicts=key in chats)
+        for message in messages_in(run.codec.decode(tree), dicts=key in chats)
         if not is_removal(message)
     ]
     given = _given_ids(attempt) if written else ()

@@ -1,0 +1,80 @@
+"""What this process knows of a run beyond the log, and how its followers are woken."""
+
+import asyncio
+import os
+from collections import deque
+from typing import Any, Final, NamedTuple
+from weakref import WeakValueDictionary
+
+KEPT: Final = 10_000
+"""A run keeps this many chunks that are not logged. A slower reader misses the older ones."""
+
+
+class Unlogged(NamedTuple):
+    offset: int  # of the event that it came after
+    mode: str
+    ns: tuple[str, ...]
+    data: Any
+
+
+class LiveRun:
+    """The newest chunks of one run that no event holds, numbered from 0. Readers share them."""
+
+    def __init__(self) -> None:
+        self.epoch = os.urandom(4).hex()  # Tells these numbers from another process's.
+        self.offset: int | None = None
+        """While the run is under way here: the event up to which `chunks` is complete."""
+        self.chunks: deque[Unlogged] = deque(maxlen=KEPT)
+        self.count = 0
+        self.messages: dict[str, int] = {}
+        """The number of the first chunk of each message, by its id."""
+
+    @property
+    def oldest(self) -> int:
+        return self.count - len(self.chunks)
+
+    def add(self, chunk: Unlogged, message: str | None) -> None:
+        if message is not None:
+            self.messages.setdefault(message, self.count)
+        self.chunks.append(chunk)
+        self.count += 1
+
+
+class Signal:
+    """News of one thread. Take `event` before looking, and wait for it afterwards."""
+
+    def __init__(self) -> None:
+        self.event = asyncio.Event()
+        self.logged = 0  # Counts the news that is in the log.
+
+    def notify(self, *, logged: bool) -> None:
+        self.logged += logged
+        self.event.set()
+        self.event = asyncio.Event()
+
+
+class Board:
+    """Where workers and followers meet, on one event loop. An entry lasts while one holds it."""
+
+    def __init__(self) -> None:
+        self._runs: WeakValueDictionary[str, LiveRun] = WeakValueDictionary()
+        self._signals: WeakValueDictionary[str, Signal] = WeakValueDictionary()
+        self.is_closed = False
+
+    def run(self, run_id: str) -> LiveRun:
+        return self._runs.get(run_id) or self._runs.setdefault(run_id, LiveRun())
+
+    def signal(self, thread: str) -> Signal:
+        return self._signals.get(thread) or self._signals.setdefault(thread, Signal())
+
+    def notify(self, thread: str, *, logged: bool = True) -> None:
+        if (signal := self._signals.get(thread)) is not None:
+            signal.notify(logged=logged)
+
+    def notify_all(self) -> None:
+        for thread in list(self._signals):
+            self.notify(thread)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.notify_all()

@@ -1,0 +1,323 @@
+"""Taking runs from the queues, and seeing each through to its `run_settled`.
+
+A process works on a thread while it holds the lock `$worker/NAME`, which dies with it. Whoever
+holds it next reads from the log how far the first open run came, and so begins it, goes on with
+it or only settles it. That one rule covers a first start, a restart and another server alike.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import aclosing, closing, suppress
+from contextvars import Context
+from functools import partial
+from typing import Any, Final, NamedTuple
+
+import attrs
+
+from eventpregel.codec import ValueCodec
+from eventpregel.core import events as ev
+from eventpregel.core.errors import (
+    CorruptLogError,
+    EventPregelError,
+    LogError,
+    ThreadBusyError,
+    UnknownOffsetError,
+)
+from eventpregel.core.queues import RUN_ID, Progress, QueuedRun
+from eventpregel.core.values.secrets import Secrets, hide_credentials
+from eventpregel.core.values.trees import Tree
+from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.log.database import Lease
+from eventpregel.log.queues import Queues
+from eventpregel.log.writer import LogWriter
+from eventpregel.runs.accepting import Request, progress_of
+from eventpregel.runs.derived import message_id
+from eventpregel.runs.live import Board, LiveRun, Unlogged
+from eventpregel.runtime.drivers.flows import Cancelled, Offload, aiterate
+from eventpregel.runtime.execution.lifecycle import launch
+from eventpregel.runtime.program import Program
+from eventpregel.runtime.state.options import merge_configs
+from eventpregel.runtime.state.streams import INTERRUPT, Listener
+
+logger = logging.getLogger("eventpregel")
+
+MOST_RESTARTS: Final = 10
+"""A run that is taken up this often without finishing a step is what kills its process."""
+
+_WORKER: Final = "$worker/"
+_KEEPER: Final = "$keeper/"
+_UNLOGGED: Final = ("custom", "messages", "tools")
+_OF_TASK_CALLS: Final = ("updates", "tasks", "debug")
+_CODEC: Final = ValueCodec()
+
+
+class _Job(NamedTuple):
+    run: QueuedRun
+    progress: Progress
+    head: str  # the hash that the thread must still end with
+
+
+class Worker:
+    def __init__(
+        self, queues: Queues, board: Board, graphs: Mapping[str, CompiledGraph], concurrency: int
+    ) -> None:
+        self._queues, self._board, self._graphs = queues, board, graphs
+        self._database, self._concurrency = queues.repository.database, concurrency
+        self._kept: dict[str, tuple[Request, Lease]] = {}
+        self._ready: dict[str, None] = {}  # The threads to look at next, in order.
+        self._elsewhere: set[str] = set()  # Those with a run that could not be taken.
+        self._working: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._executing: set[asyncio.Task[Exception | None]] = set()
+        self.is_draining = False
+
+    @property
+    def backlog(self) -> int:
+        return len(self._ready)
+
+    def keep(self, run_id: str, request: Request) -> None:
+        """Hold what the log lacks of a run. The lock tells other processes to leave it to us."""
+        if not self._concurrency:
+            raise ValueError(
+                "The run has a credential or a value that cannot be logged, which no other process"
+                " can be handed. Start it where it is to be executed."
+            )
+        self._kept[run_id] = request, self._database.lock(_KEEPER + run_id)
+
+    def offer(self, thread: str) -> None:
+        """The thread's queue may have changed."""
+        if thread in self._working:
+            self._working[thread][1].set()
+        elif self._concurrency:
+            self._ready[thread] = None
+            self._fill()
+
+    def retry(self) -> None:
+        """Look again at the threads that others held, in case one of those has died."""
+        threads, self._elsewhere = self._elsewhere, set()
+        for thread in threads:
+            self.offer(thread)
+
+    def _fill(self) -> None:
+        while self._ready and len(self._working) < self._concurrency and not self.is_draining:
+            thread, changed = next(iter(self._ready)), asyncio.Event()
+            del self._ready[thread]
+            # In an empty context, so that a run inherits nothing from the request that woke it.
+            task = asyncio.create_task(self._work(thread, changed), context=Context())
+            self._working[thread] = task, changed
+
+    async def drain(self, timeout: float) -> None:
+        """Stop each run at its next barrier, or where it is once the seconds have passed."""
+        self.is_draining = True
+        if tasks := [task for task, _ in self._working.values()]:
+            await asyncio.wait(tasks, timeout=timeout)
+            for execution in self._executing:
+                execution.cancel()
+            await asyncio.wait(tasks)
+        await Offload(self._kept.clear).wait()
+
+    async def _work(self, thread: str, changed: asyncio.Event) -> None:
+        leases: list[Lease] = []
+        try:
+            error = None
+            while job := await Offload(partial(self._next, thread, leases, error)).wait():
+                self._board.notify(thread)
+                error = await self._supervise(thread, job, changed)
+        except ThreadBusyError:
+            self._elsewhere.add(thread)
+        except Exception as failure:
+            logger.warning("Cannot work on thread %r for now: %s", thread, failure)
+            self._elsewhere.add(thread)
+        finally:
+            self._board.notify(thread)
+            if leases:
+                await Offload(leases[0].release).wait()
+            del self._working[thread]
+        if changed.is_set():
+            self._ready[thread] = None
+        self._fill()
+
+    def _next(self, thread: str, leases: list[Lease], error: Exception | None) -> _Job | None:
+        """The run to execute, if any. `error` is what the last execution raised."""
+        self._forget_settled(thread)
+        if not self._queues.read(thread).open:
+            return None
+        if not leases:
+            leases.append(self._database.lock(_WORKER + thread))
+        job = self._settle_finished(thread, error)
+        if job is None or self.is_draining:
+            return None
+        accepted = job.run.accepted
+        if accepted.assistant not in self._graphs or (
+            accepted.partial and accepted.id not in self._kept
+        ):
+            raise ThreadBusyError("It is for another process.")
+        return job
+
+    def _forget_settled(self, thread: str) -> None:
+        for run_id in self._queues.read(thread).runs.keys() & self._kept.keys():
+            if run_id not in self._queues.read(thread).open:
+                self._kept.pop(run_id)[1].release()
+
+    def settle_if_idle(self, thread: str) -> None:
+        """Carry out a cancellation at once, if no process is working on the thread. It blocks."""
+        with suppress(ThreadBusyError):
+            lease = self._database.lock(_WORKER + thread)
+            try:
+                self._settle_finished(thread, None)
+            finally:
+                lease.release()
+
+    def _settle_finished(self, thread: str, error: Exception | None) -> _Job | None:
+        """Settle the runs that need no more work, and return the first that does."""
+        while (queue := self._queues.read(thread)).open:
+            run = queue.runs[queue.open[0]]
+            progress, head = progress_of(self._queues.repository, thread, run)
+            ended, last = progress.ended or self._verdict(run, progress, error), progress.last
+            if ended is None:
+                return _Job(run, progress, head)
+            if progress.ended is None and last is not None:
+                last = self._end(thread, head, ended)
+            with self._queues.changing(thread) as (queue, writer):
+                if run.accepted.id in queue.open:  # The thread may have been deleted.
+                    writer.append(ev.RunSettled(run.accepted.id, ended.status, last, ended.error))
+            self._forget_settled(thread)
+            error = None
+        return None
+
+    def _verdict(
+        self, run: QueuedRun, progress: Progress, error: Exception | None
+    ) -> ev.RunEnded | None:
+        """How a run ends whose thread has no ending for it, unless it is to go on."""
+        accepted = run.accepted
+        if run.is_cancelling:
+            return ev.RunEnded("", "cancelled")
+        if isinstance(error, _NothingToDo):
+            return ev.RunEnded("", "done")
+        if isinstance(error, LogError) and not isinstance(
+            error, UnknownOffsetError | CorruptLogError
+        ):
+            raise error  # It passes, as a held lock or an outage does.
+        if error is None and progress.restarts >= MOST_RESTARTS:
+            error = EventPregelError(
+                f"The run's process stopped {MOST_RESTARTS + 1} times in the same step, so the run"
+                " was given up. Mend that step, and go on with a run that has no input."
+            )
+        if error is None and accepted.partial and not self._is_kept(accepted.id):
+            error = EventPregelError(
+                "The run was given a credential, or a value that cannot be logged, and the only"
+                " process that had it has stopped. Send it again, with no input if it had begun."
+            )
+        return None if error is None else ev.RunEnded("", "failed", self._stored(run, error))
+
+    def _is_kept(self, run_id: str) -> bool:
+        return run_id in self._kept or self._database.is_locked(_KEEPER + run_id)
+
+    def _stored(self, run: QueuedRun, error: Exception) -> Tree:
+        secrets, kept = Secrets(), self._kept.get(run.accepted.id)
+        for secret in hide_credentials(kept[0].options)[1] if kept else ():
+            secrets.learn(secret)
+        return secrets.scrub(_CODEC.encode_error(error))
+
+    def _end(self, thread: str, head: str, ended: ev.RunEnded) -> int:
+        """Log the end that a dead process could not, so that `recover` leaves the thread alone."""
+        with closing(LogWriter(self._queues.repository, thread)) as writer:
+            if writer.projection.hash != head:
+                raise ThreadBusyError(f"Another process has moved thread {thread!r} on.")
+            if writer.projection.root.status == "running":
+                writer.append(ended)
+                writer.commit()
+            return writer.projection.offset
+
+    async def _supervise(self, thread: str, job: _Job, changed: asyncio.Event) -> Exception | None:
+        """Execute the run, and cancel it if its queue comes to say so."""
+        execution = asyncio.create_task(self._execute(thread, job))
+        self._executing.add(execution)
+        execution.add_done_callback(self._executing.discard)
+        execution.add_done_callback(lambda _: changed.set())
+        while True:
+            await changed.wait()
+            changed.clear()
+            if execution.done():
+                return None if execution.cancelled() else execution.result()
+            try:
+                queue = await Offload(partial(self._queues.read, thread)).wait()
+            except LogError:
+                self._elsewhere.add(thread)  # That brings us back here shortly.
+                continue
+            run = queue.runs.get(job.run.accepted.id)
+            if (run is None or run.is_cancelling) and not execution.cancelling():
+                execution.cancel()
+
+    async def _execute(self, thread: str, job: _Job) -> Exception | None:
+        accepted, graph = job.run.accepted, self._graphs[job.run.accepted.assistant]
+        live = self._board.run(accepted.id)
+        live.offset = start = job.run.after if job.progress.last is None else job.progress.last
+        try:
+            given, arguments = self._arguments(thread, job, graph._program)
+            options = attrs.evolve(
+                graph._options(arguments.pop("config"), arguments),  # type: ignore[arg-type]
+                only_at=job.head,
+                should_stop=lambda: self.is_draining,
+            )
+            modes = [mode for mode in accepted.modes if mode in _UNLOGGED + _OF_TASK_CALLS]
+            listener = Listener(["events", *modes], True, accepted.subgraphs, "v2")
+            flow = launch(graph._program, options, given, listener, is_async=True)
+            async with aclosing(aiterate(flow)) as stream:
+                await self._relay(thread, stream, live, graph._program)
+            return _NothingToDo() if live.offset == start else None
+        except Cancelled:
+            return None
+        except Exception as error:
+            return error
+        finally:
+            live.offset = None
+
+    def _arguments(self, thread: str, job: _Job, program: Program) -> tuple[Any, dict[str, Any]]:
+        accepted, decode = job.run.accepted, program.codec.decode
+        if accepted.partial:
+            request = self._kept[accepted.id][0]
+            given, arguments = request.input, dict(request.options)
+        else:
+            given, arguments = decode(accepted.input), decode(accepted.options)
+        own: dict[str, Any] = {"thread_id": thread, RUN_ID: accepted.id}
+        if job.progress.last is not None:
+            given, own = None, own | {"checkpoint_id": None, "checkpoint_ns": ""}
+        metadata = {key: decode(tree) for key, tree in accepted.metadata.items()}
+        config = {"configurable": own, "metadata": metadata}
+        return given, arguments | {"config": merge_configs(arguments["config"], config)}
+
+    async def _relay(self, thread: str, stream: Any, live: LiveRun, program: Program) -> None:
+        """Keep for the followers what they cannot read from the log."""
+        finished: set[str] = set()
+        async for chunk in stream:
+            mode, ns, data = chunk["type"], chunk["ns"], chunk["data"]
+            if mode == "events":
+                live.offset = data.offset
+                if data.kind == ev.TaskWrote.kind:
+                    finished.add(f"{data.node}:{data.task}")
+            elif _is_unlogged(mode, ns, data, program, finished):
+                name = message_id(data[0]) if mode == "messages" else None
+                live.add(Unlogged(live.offset or 0, mode, ns, data), name)
+                if live.count % 256 == 0:
+                    await asyncio.sleep(0)  # Let readers keep up with a burst.
+            self._board.notify(thread, logged=mode == "events")
+
+
+class _NothingToDo(Exception):
+    """The run had no input, and its thread was done, so that it logged no event."""
+
+
+def _is_unlogged(
+    mode: str, ns: tuple[str, ...], data: Any, program: Program, finished: set[str]
+) -> bool:
+    if mode == "messages":  # What a finished task shows are its writes.
+        return data[1].get("langgraph_checkpoint_ns", "").rpartition("|")[2] not in finished
+    if mode in _UNLOGGED:
+        return True
+    # The log does not tell a `@task` call from any other effect.
+    name = next(iter(data)) if mode == "updates" else data.get("payload", data).get("name")
+    is_node = (
+        not name or name == INTERRUPT or name.removeprefix("__error_handler__") in program.nodes
+    )
+    return not (ns or is_node)

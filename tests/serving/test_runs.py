@@ -1,0 +1,335 @@
+"""The run handle: what is accepted, and that each accepted run is finished exactly once."""
+
+import asyncio
+import threading
+
+import pytest
+
+from eventpregel import (
+    Command,
+    DrainingError,
+    EventLog,
+    InvalidUpdateError,
+    QueueFullError,
+    RunRefusedError,
+    Runs,
+    UnknownInterruptError,
+    UnknownOffsetError,
+    UnknownRunError,
+    UnstorableValueError,
+    effect,
+    interrupt,
+    status,
+)
+from eventpregel.runs import accepting
+from tests.serving.support import ALL, Gated, ask, chain, collect, in_a_loop, on
+from tests.support import database_of
+
+
+def copy_up_to(log, count):
+    """A log with the first `count` events of `log`, as a kill at that moment would leave it."""
+    rows = database_of(log).query("SELECT * FROM events ORDER BY rowid LIMIT ?", (count,))
+    cut = EventLog()
+    with database_of(cut).transaction() as execute:
+        database_of(cut).append(execute, rows)
+    return cut
+
+
+@in_a_loop
+async def test_a_run_is_in_the_log_before_start_returns_and_a_later_process_finishes_it(log):
+    gated = Gated()
+    gated.gate.set()
+    async with Runs(gated.graph, log, concurrency=0) as runs:
+        run = await runs.start({"trail": ["in"]}, on("t", actor="ada"))
+        assert await run.status() == "pending"
+    async with Runs(gated.graph, log) as runs:
+        result = await (await runs.get("t", run.id)).join()
+    assert (result.status, result.value) == ("done", {"trail": ["in", *ALL]})
+    [start] = [event for event in log.events("t") if event.kind == "run_started"]
+    assert start.metadata == {"actor": "ada", "run_id": run.id}
+    assert log.threads() == ["t"]
+
+
+@in_a_loop
+async def test_killed_after_any_commit_each_accepted_run_is_made_once(log):
+    paid = []
+
+    @effect
+    def pay(count):
+        paid.append(count)
+
+    def work(state):
+        pay(len(state["trail"]))
+        return {"trail": ["paid"]}
+
+    async with Runs(chain(work), log, concurrency=0) as runs:
+        ids = [(await runs.start({"trail": [word]}, on("t"))).id for word in "ab"]
+    async with Runs(chain(work), log) as runs:
+        await (await runs.get("t", ids[1])).join()
+    kinds = [kind for (kind,) in database_of(log).query("SELECT kind FROM events ORDER BY rowid")]
+    for count in range(2, len(kinds) + 1):
+        paid.clear()
+        with copy_up_to(log, count) as cut:
+            async with Runs(chain(work), cut) as runs:
+                results = [await (await runs.get("t", each)).join() for each in ids]
+            assert [result.value["trail"] for result in results] == [
+                ["a", "paid"],
+                ["a", "paid", "b", "paid"],
+            ]
+            assert len(paid) == 2 - kinds[:count].count("effect_finished")
+
+
+@in_a_loop
+async def test_a_run_that_recover_finished_is_not_made_again(log):
+    gated = Gated()
+    gated.gate.set()
+    async with Runs(gated.graph, log) as runs:
+        run = await runs.start({}, on("t"))
+        await run.join()
+    with copy_up_to(log, 9) as cut:
+        await asyncio.to_thread(gated.graph.copy({"checkpointer": cut}).recover)
+        async with Runs(gated.graph, cut) as runs:
+            assert (await (await runs.get("t", run.id)).join()).value == {"trail": ALL}
+
+
+@in_a_loop
+async def test_a_second_message_waits_is_refused_or_interrupts(log, monkeypatch):
+    monkeypatch.setattr(accepting, "LONGEST_QUEUE", 2)
+    gated = Gated()
+    async with Runs(gated.graph, log) as runs:
+        first = await runs.start({"trail": [1]}, on("t"))
+        await gated.reached.wait()
+        with pytest.raises(RunRefusedError, match="busy"):
+            await runs.start({"trail": [0]}, on("t"), if_busy="reject")
+        queued = await runs.start({"trail": [2]}, on("t"))
+        with pytest.raises(QueueFullError, match="2 unfinished"):
+            await runs.start({"trail": [0]}, on("t"))
+        assert [await first.status(), await queued.status()] == ["running", "pending"]
+        last = await runs.start({"trail": [3]}, on("t"), if_busy="interrupt")
+        assert [(await run.join()).status for run in (first, queued)] == ["cancelled"] * 2
+        gated.gate.set()
+        assert (await last.join()).value == {"trail": [1, "first", 3, *ALL]}
+
+
+@in_a_loop
+async def test_a_run_waits_for_a_thread_that_invoke_holds(log):
+    gated = Gated()
+    async with Runs(gated.graph, log) as runs:
+        direct = asyncio.create_task(runs.graphs["agent"].ainvoke({}, on("t")))
+        await gated.reached.wait()
+        with pytest.raises(RunRefusedError):
+            await runs.start({}, on("t"), if_busy="reject")
+        run = await runs.start({}, on("t"))
+        gated.gate.set()
+        await direct
+        assert (await run.join()).value == {"trail": ALL * 2}
+
+
+@in_a_loop
+async def test_one_key_starts_one_run(two_logs):
+    gated = Gated()
+    gated.gate.set()
+    async with Runs(gated.graph, two_logs[0]) as one, Runs(gated.graph, two_logs[1]) as other:
+        starts = (runs.start({}, on("t"), idempotency_key="k") for runs in [one, other] * 4)
+        handles = await asyncio.gather(*starts)
+        assert len({handle.id for handle in handles}) == 1
+        await asyncio.gather(*(handle.join() for handle in handles))
+        assert gated.calls == ALL
+        with pytest.raises(RunRefusedError, match="another request"):
+            await one.start({"note": 1}, on("t"), idempotency_key="k")
+        theirs = await one.start({}, on("t", actor="bob"), idempotency_key="k")
+        assert theirs.id != handles[0].id
+
+
+@in_a_loop
+async def test_another_process_follows_and_cancels_a_run(two_logs):
+    gated = Gated()
+    async with Runs(gated.graph, two_logs[0]) as one, Runs({}, two_logs[1]) as other:
+        here = await one.start({}, on("t"))
+        there = await other.get("t", here.id)
+        stream = there.follow("updates")
+        assert (await anext(stream)).data == {"first": {"trail": ["first"]}}
+        await gated.reached.wait()
+        await there.cancel(actor="ops")
+        assert await collect(stream) == []
+        result = await there.join()
+    assert (result.status, result.value) == ("cancelled", {"trail": ["first"]})
+    assert status(two_logs[0], "t").status == "cancelled"
+
+
+@in_a_loop
+async def test_processes_share_the_work(two_logs):
+    full, free = Gated(), Gated()
+    free.gate.set()
+    async with Runs(full.graph, two_logs[0], concurrency=1, grace=0) as one:
+        await one.start({}, on("holds the only place"))
+        await full.reached.wait()
+        async with Runs(free.graph, two_logs[1]):
+            assert (await (await one.start({}, on("t"))).join()).value == {"trail": ALL}
+    assert (full.calls, free.calls) == (ALL[:2], ALL)
+
+
+@pytest.mark.parametrize(("grace", "again"), [(30, []), (0, ["second"])])
+@in_a_loop
+async def test_draining_stops_at_a_barrier_and_the_next_process_goes_on(log, grace, again):
+    gated = Gated()
+    runs = Runs(gated.graph, log, grace=grace)
+    run = await runs.start({}, on("t"))
+    await gated.reached.wait()
+    draining = asyncio.create_task(runs.drain())
+    await asyncio.sleep(0)
+    with pytest.raises(DrainingError):
+        await runs.start({}, on("u"))
+    if grace:
+        gated.gate.set()
+    await draining
+    with pytest.raises(DrainingError):
+        await run.join()
+    assert gated.calls == ALL[:2]
+    gated.gate.set()
+    async with Runs(gated.graph, log) as runs:
+        run = await runs.get("t", run.id)
+        assert [next(iter(part.data)) for part in await collect(run.follow("updates"))] == ALL
+    assert gated.calls == [*ALL[:2], *again, "third"]
+
+
+@in_a_loop
+async def test_a_run_that_keeps_stopping_its_process_is_given_up(log, monkeypatch):
+    monkeypatch.setattr("eventpregel.runs.worker.MOST_RESTARTS", 1)
+    gated, run = Gated(), None
+    for _ in range(2):
+        gated.reached.clear()
+        async with Runs(gated.graph, log, grace=0) as runs:
+            run = run or await runs.start({}, on("t"))
+            await gated.reached.wait()
+    async with Runs(gated.graph, log) as runs:
+        result = await (await runs.get("t", run.id)).join()
+    assert "stopped 2 times" in str(result.error)
+
+
+@in_a_loop
+async def test_cancelling_the_run_of_a_dead_process_leaves_nothing_to_recover(log):
+    gated = Gated()
+    async with Runs(gated.graph, log, grace=0) as runs:
+        run = await runs.start({}, on("t"))
+        await gated.reached.wait()
+    with copy_up_to(log, 9) as cut:
+        async with Runs({}, cut) as runs:
+            await (run := await runs.get("t", run.id)).cancel()
+            assert (await run.join()).status == status(cut, "t").status == "cancelled"
+
+
+@in_a_loop
+async def test_a_stale_or_doubled_answer_is_refused(log):
+    def twice(state):
+        return {"trail": [interrupt("first?"), interrupt("second?")]}
+
+    async with Runs(chain(twice, ask), log) as runs:
+        [question] = (await (await runs.start({}, on("t"))).join()).interrupts
+        at = runs.graphs["agent"].get_state(on("t")).config
+    by_id, bare = Command(resume={question.id: "yes"}), Command(resume="yes")
+    async with Runs(chain(twice, ask), log, concurrency=0) as runs:
+        run = await runs.start(bare, at)
+        for doubled in by_id, bare:
+            with pytest.raises(UnknownInterruptError, match="already accepted"):
+                await runs.start(doubled, on("t"))
+    async with Runs(chain(twice, ask), log) as runs:
+        [second] = (await (await runs.get("t", run.id)).join()).interrupts
+        with pytest.raises(UnknownInterruptError, match="no open question"):
+            await runs.start(by_id, on("t"))
+        with pytest.raises(UnknownInterruptError, match="had an answer at this checkpoint"):
+            await runs.start(bare, at)
+        await (await runs.start(Command(resume={second.id: "no"}), at)).join()
+        with pytest.raises(UnknownInterruptError, match="has left"):
+            await runs.start(Command(resume="maybe"), at)
+    assert log.state("t") == {"trail": ["yes", "no"]}
+
+
+@in_a_loop
+async def test_a_failure_is_the_runs_result_and_the_queue_goes_on(log):
+    def fragile(state):
+        return {"trail": [1 / state["note"]]}
+
+    async with Runs(chain(fragile), log) as runs:
+        handles = [await runs.start(given, on("t")) for given in (None, {"note": 0}, {"note": 1})]
+        results = [await handle.join() for handle in handles]
+        assert [type(result.error).__name__ for result in results] == [
+            "EmptyInputError",
+            "ZeroDivisionError",
+            "NoneType",
+        ]
+        assert (await (await runs.start(None, on("t"))).join()) == results[2]
+
+
+@pytest.mark.parametrize(
+    ("given", "config", "how", "error"),
+    [
+        ({"note": threading.Lock()}, {}, {}, UnstorableValueError),
+        ("text", {}, {}, InvalidUpdateError),
+        ({}, {"checkpoint_id": "7"}, {}, UnknownOffsetError),
+        ({}, {"recursion_limit": 0}, {}, ValueError),
+        ({}, {"thread_id": "$runs/t"}, {}, ValueError),
+        ({}, {}, {"stream_mode": "valeus"}, ValueError),
+        ({}, {}, {"interrupt_before": ["nowhere"]}, ValueError),
+        ({}, {}, {"if_busy": "rollback"}, ValueError),
+        ({}, {}, {"graph": "other"}, ValueError),
+    ],
+)
+@in_a_loop
+async def test_a_bad_request_is_refused_and_logs_nothing(log, given, config, how, error):
+    runs = Runs(chain(ask), log)
+    with pytest.raises(error):
+        await runs.start(given, {"thread_id": "t", **config}, **how)
+    assert database_of(log).query("SELECT * FROM events") == []
+
+
+@in_a_loop
+async def test_a_credential_reaches_the_run_and_never_the_log(two_logs):
+    def use(state, config):
+        return {"trail": [len(config["configurable"]["api_key"]), config["configurable"]["user"]]}
+
+    config, gated = {"thread_id": "t", "api_key": "sk-0123456789", "user": "ada"}, Gated()
+    graphs = {"use": chain(use), "gated": gated.graph}
+    async with Runs(graphs, two_logs[0], grace=0) as one, Runs(graphs, two_logs[1]) as other:
+        await other.start({}, on("t"), graph="gated")
+        run = await one.start({}, config, graph="use")
+        gated.gate.set()
+        assert (await run.join()).value == {"trail": [*ALL, 13, "ada"]}
+        gated.gate.clear()
+        await other.start({}, on("t"), graph="gated")
+        lost = await one.start({}, config, graph="use")
+        await one.drain()
+        gated.gate.set()
+        assert "only process that had it" in str(
+            (await (await other.get("t", lost.id)).join()).error
+        )
+    assert "sk-0123" not in str(database_of(two_logs[0]).query("SELECT * FROM events"))
+
+
+@in_a_loop
+async def test_a_queue_is_sealed_verified_and_erased_with_its_thread(log, tmp_path):
+    async with Runs(chain(ask), log) as runs:
+        await runs.describe("only described", {"about": "private"})
+        run = await runs.start({"note": "private"}, on("t"))
+        await run.join()
+        log.seal(tmp_path / "seal")
+        assert "$runs/t" in (tmp_path / "seal").read_text()
+        assert log.verify().events == len(database_of(log).query("SELECT * FROM events"))
+        assert [log.delete_thread(name) for name in ("t", "only described")] == [
+            ["t"],
+            ["only described"],
+        ]
+        assert log.verify(seal=tmp_path / "seal").ok
+        assert b"private" not in (tmp_path / "log.db").read_bytes()
+        with pytest.raises(UnknownRunError):
+            await run.status()
+
+
+@in_a_loop
+async def test_a_conversation_that_is_sent_whole_each_turn_is_stored_once(log):
+    lines = [f"line {number} " * 20 for number in range(40)]
+    async with Runs(chain(ask), log, concurrency=0) as runs:
+        for turn in range(40):
+            await runs.start({"note": lines[: turn + 1]}, on("t"))
+    [(size,)] = database_of(log).query("SELECT sum(length(payload)) FROM events")
+    assert size < 5 * len("".join(lines))
