@@ -129,6 +129,9 @@ if TYPE_CHECKING:
         Item,
         LogStore,
     )
+    from eventpregel.recordings.differences import RecordingDiff, diff_recordings
+    from eventpregel.recordings.suite import ReplaySummary, replay_all
+    from eventpregel.recordings.transcripts import transcript
     from eventpregel.runs import RunHandle, RunResult, Runs
 
 # Loaded on first use: they are slow to import, or need an optional extra.
@@ -136,6 +139,9 @@ _LAZY = {
     "Verification": "log.admin.verify",
     **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),
     "UnknownKeyError": "audit.causes",
+    **dict.fromkeys(("replay_all", "ReplaySummary"), "recordings.suite"),
+    **dict.fromkeys(("diff_recordings", "RecordingDiff"), "recordings.differences"),
+    "transcript": "recordings.transcripts",
     **dict.fromkeys(
         (
             "All",
@@ -247,9 +253,11 @@ __all__ = [
     "PregelTask",
     "QuestionChangedError",
     "QueueFullError",
+    "RecordingDiff",
     "Recovery",
     "RemainingSteps",
     "ReplayReport",
+    "ReplaySummary",
     "RetryPolicy",
     "RunHandle",
     "RunRefusedError",
@@ -289,6 +297,7 @@ __all__ = [
     "WhatIf",
     "add_messages",
     "diff",
+    "diff_recordings",
     "effect",
     "entrypoint",
     "get_config",
@@ -302,8 +311,10 @@ __all__ = [
     "random",
     "record_client",
     "register_type",
+    "replay_all",
     "status",
     "task",
+    "transcript",
     "uuid4",
     "why",
 ]

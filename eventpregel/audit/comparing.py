@@ -12,6 +12,7 @@ from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name
 from eventpregel.replay.diffing import describe_changes
+from eventpregel.replay.tolerance import Masks, Names, Tolerance
 
 _WIDTH = 400
 
@@ -52,16 +53,20 @@ def diff(
     other_at: int | None = None,
     *,
     ns: str = "",
+    ignore: Names = None,
+    mask: Masks = None,
 ) -> StateDiff:
     """Compare the state of `thread` at offset `at` with that of `other_thread` at `other_at`.
 
-    The other thread defaults to the same one, and each offset to its thread's last event.
+    The other thread defaults to the same one, and each offset to its thread's last event. Keys
+    in `ignore` are left out at any depth, and so is text that a pattern in `mask` matches.
     """
     repository = repository_of(log)
     first = project(repository, thread_name(thread), at)
     other = first.thread if other_thread is None else thread_name(other_thread)
     second = project(repository, other, other_at)
-    changes = list(_changes(shown(first, ns), shown(second, ns)))
+    tolerance = Tolerance.of(ignore, mask)
+    changes = list(_changes(*(tolerance.apply(shown(each, ns)) for each in (first, second))))
     return StateDiff(first.thread, first.offset, second.thread, second.offset, changes)
 
 

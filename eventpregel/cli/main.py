@@ -7,7 +7,17 @@ from typing import Any, Final
 
 import click
 
-from eventpregel.cli import admin, demo, forking, keygen, reading, replaying, running, visualize
+from eventpregel.cli import (
+    admin,
+    demo,
+    diffing,
+    forking,
+    keygen,
+    reading,
+    replaying,
+    running,
+    visualize,
+)
 from eventpregel.cli.failures import Exit, Failure, failure_of, fit_to_show
 from eventpregel.cli.terminal import note, prepare_streams, stop_printing
 from eventpregel.core.errors import EventPregelError
@@ -18,7 +28,8 @@ SECTIONS: Final = {
         reading.threads,
         reading.log,
         reading.state,
-        reading.diff,
+        diffing.diff,
+        diffing.transcript,
         reading.why,
         visualize.view,
         visualize.draw_,

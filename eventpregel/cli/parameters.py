@@ -11,6 +11,7 @@ from typing import Any, Final, TypeVar
 import click
 
 from eventpregel.log.records import thread_name
+from eventpregel.replay.tolerance import compile_mask
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,6 +60,13 @@ def assignment_of(text: str) -> tuple[str, Any]:
     return key, value_of(value)
 
 
+def mask_of(text: str) -> re.Pattern[str]:
+    try:
+        return compile_mask(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 def time_of(text: str) -> datetime:
     """ISO 8601, in UTC unless it names an offset; or a span such as `15m`, back from now."""
     try:
@@ -102,6 +110,16 @@ namespace = click.option(
 csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 actor = click.option("--actor", metavar="NAME", help="Who is doing this, for the record.")
 output = click.option("-o", "--output", metavar="FILE", help="The file to write.")
+ignore = click.option(
+    "--ignore", metavar="KEY", multiple=True, help="Do not compare this key. Repeatable."
+)
+mask = click.option(
+    "--mask",
+    type=mask_of,
+    metavar="REGEX",
+    multiple=True,
+    help="Do not compare the text that this matches, such as a date. Repeatable.",
+)
 allow_hosts = click.option(
     "--allow-host",
     "allow_hosts",

@@ -1,4 +1,4 @@
-"""The commands that read a log: threads, log, state, diff and why."""
+"""The commands that read a log: threads, log, state and why."""
 
 import sys
 import time
@@ -10,19 +10,18 @@ import click
 
 from eventpregel import audit
 from eventpregel.audit.causes import DEPTH, WIDTH, explain, explanation_lines
-from eventpregel.audit.comparing import diff_lines
 from eventpregel.audit.text import moment
 from eventpregel.audit.threads import Standing
 from eventpregel.audit.timeline import Filter, Timeline
 from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure
 from eventpregel.cli.formatting import STANDINGS, UNCUT, EventPrinter, print_state, remarks
-from eventpregel.cli.parameters import command, thread_of, time_of
+from eventpregel.cli.parameters import command, time_of
 from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.admin.deletions import fork_points
-from eventpregel.log.eventlog import EventLog, project, repository_of, shown
+from eventpregel.log.eventlog import project, repository_of, shown
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import plain, printable
 from eventpregel.log.sql import all_threads
@@ -217,59 +216,6 @@ def state(db: str, thread: str, at: int | None, ns: str, as_json: bool) -> None:
         print_state(trees, full=True)
     else:
         note("The state is empty at that offset.")
-
-
-@command(
-    "diff",
-    "agent.db refund-1 17 40",
-    "agent.db refund-1 what-if",
-    "agent.db refund-1 what-if --from 17 --to 9",
-)
-@parameters.database
-@parameters.thread
-@click.argument("others", nargs=-1, type=thread_of, metavar="[OTHER_THREAD | FROM [TO]]")
-@click.option("--from", "start", type=int, metavar="N", help="The offset of the first state.")
-@click.option("--to", "stop", type=int, metavar="N", help="The offset of the second state.")
-@parameters.namespace
-@click.option("--exit-code", is_flag=True, help="Exit with 1 if the states differ.")
-def diff(
-    db: str,
-    thread: str,
-    others: Sequence[str],
-    start: int | None,
-    stop: int | None,
-    ns: str,
-    exit_code: bool,
-    as_json: bool,
-) -> None:
-    """Compare the state at two offsets, or of two threads.
-
-    An offset that is left out is the thread's last. A lone number that names a thread is taken as
-    that thread: use --from for the offset.
-    """
-    with logs.reading(db) as log, progress("Reading"):
-        found = audit.diff(log, thread, *_sides(log, others, start, stop), ns=ns)
-    say_json(found) if as_json else say(*diff_lines(found, paint))
-    if found and exit_code:
-        raise click.exceptions.Exit(Exit.FAILED)
-
-
-def _sides(
-    log: EventLog, others: Sequence[str], start: int | None, stop: int | None
-) -> tuple[int | None, str | None, int | None]:
-    are_numbers = all(word.isdecimal() for word in others)
-    if len(others) == 1 and (not are_numbers or repository_of(log).database.head(others[0])):
-        return start, others[0], stop
-    if not others and start is not None:
-        return start, None, stop
-    if (
-        len(others) in (1, 2)
-        and are_numbers
-        and start is None
-        and (stop is None or len(others) == 1)
-    ):
-        return int(others[0]), None, int(others[1]) if len(others) == 2 else stop
-    raise click.UsageError("After THREAD, give another thread, or one or two offsets.")
 
 
 @command("why", "agent.db refund-1 receipt", "agent.db refund-1 amount --at 30")

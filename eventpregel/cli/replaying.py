@@ -1,26 +1,35 @@
 """The `replay` command."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
 
 import attrs
 import click
 
-from eventpregel.cli import logs, parameters
-from eventpregel.cli.failures import Exit, Failure, failure_of, in_a_shell
+from eventpregel.cli import logs, parameters, terminal
+from eventpregel.cli.failures import Exit, failure_of, in_a_shell
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.parameters import command, thread_of
-from eventpregel.cli.terminal import progress, say_json, tell, tell_lines
+from eventpregel.cli.terminal import note, progress, say, tell, tell_lines
 from eventpregel.cli.visualize import write_page
-from eventpregel.graph.compiled import CompiledGraph
-from eventpregel.log.eventlog import EventLog
-from eventpregel.log.plain import counted
+from eventpregel.core.errors import LogError
+from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.files import is_export
+from eventpregel.recordings.suite import ReplaySummary, Suite, name_in, threads_to_replay
 from eventpregel.replay.report import ReplayReport
+
+
+class _Thread(NamedTuple):
+    log: EventLog
+    thread: str
+    name: str  # in a report
 
 
 @command(
     "replay",
     "agent:graph tests/recordings/*.jsonl",
+    "agent:graph tests/recordings/*.jsonl --coverage --fail-under 90",
     "agent:graph agent.db --stub send_email --html divergence.html",
 )
 @parameters.graph
@@ -32,15 +41,25 @@ from eventpregel.replay.report import ReplayReport
     multiple=True,
     help="Take this node's writes from the recording, and do not run it. Repeatable.",
 )
-@click.option("--ignore", metavar="KEY", multiple=True, help="Do not compare this key. Repeatable.")
+@parameters.ignore
+@parameters.mask
 @parameters.allow_hosts
 @parameters.context
 @parameters.config
+@click.option("--coverage", is_flag=True, help="List the nodes and routes that no recording takes.")
+@click.option(
+    "--fail-under",
+    type=click.FloatRange(0, 100),
+    metavar="PERCENT",
+    help="Exit with 1 if the coverage is lower. Implies --coverage.",
+)
 @click.option("--html", metavar="FILE", help="Show the first divergence in this HTML file.")
 def replay(
     graph: str,
     recordings: Sequence[str],
     thread: str | None,
+    coverage: bool,
+    fail_under: float | None,
     html: str | None,
     as_json: bool,
     **options: Any,
@@ -48,50 +67,79 @@ def replay(
     """Run today's code against recordings. Exits with 1 if it diverges.
 
     A RECORDING is an export, or a log, all of whose threads are replayed. Effects are served from
-    the recording and never called, and the recording is not changed.
+    the recording and never called, and the recording is not changed. A cause that breaks several
+    recordings is reported once.
     """
-    compiled, results, page = load_graph(graph), [], None
+    compiled = load_graph(graph)
     if html is not None:
         logs.check_target(html, *recordings)
-    for recording in recordings:
-        with logs.chosen(recording, thread) as (log, threads):
-            if not threads:
-                raise Failure(f"{recording} has no threads, so there is nothing to replay.")
-            for name in threads:
-                with prints_aside(as_json), progress(f"Replaying {name!r}"):
-                    report = _replay(compiled, log, name, options)
-                where = logs.name_of(log)
-                results.append({"recording": where, "ok": report.ok, **attrs.asdict(report)})
-                if not as_json:
-                    _print(where, report)
-                # Until one diverges, the page shows the first thread.
-                if html and page != "diverged" and (page is None or not report.ok):
-                    write_page(log, name, html, report.divergence)
-                    page = "clean" if report.ok else "diverged"
-    diverged = sum(not result["ok"] for result in results)
+    suite = Suite(compiled, coverage=coverage or fail_under is not None, **options)
+    has_diverged = False
+    with closing(_threads(recordings, thread)) as threads:
+        for number, found in enumerate(threads):
+            report = _replay(suite, found, as_json)
+            if as_json:  # Each is printed as it ends, so that none is kept.
+                result = {"recording": logs.name_of(found.log), "ok": report.ok}
+                opening = "," if number else '{"replays": ['
+                say(opening + terminal.as_json(result | attrs.asdict(report)))
+            # Until one diverges, the page shows the first thread.
+            if html and not has_diverged and not (number and report.ok):
+                write_page(found.log, found.thread, html, report.divergence)
+            has_diverged = has_diverged or not report.ok
+    summary = suite.summary()
+    covered = summary.coverage
+    falls_short = covered is not None and not covered.percent >= (fail_under or 0)
+    is_ok = summary.ok and not falls_short
     if as_json:
-        say_json({"ok": not diverged, "replays": results})
+        counts = covered and {"percent": covered.percent, **attrs.asdict(covered)}
+        rest = terminal.as_json({"ok": is_ok, "causes": summary.causes, "coverage": counts})
+        say("], " + rest.removeprefix("{"))
     else:
-        verdict = f"{diverged:,} diverged" if diverged else "no divergence"
-        tell(
-            f"Replayed {counted(len(results), 'thread')}: {verdict}.", "bad" if diverged else "good"
-        )
+        _print(summary)
         if html:
             tell(f"Wrote {html}.")
-    if diverged:
+    if falls_short:
+        note(f"The coverage is under {fail_under:g}%. Record a run that takes what is missing.")
+    if not is_ok:
         raise click.exceptions.Exit(Exit.FAILED)
 
 
-def _replay(graph: CompiledGraph, log: EventLog, thread: str, options: Any) -> ReplayReport:
+def _threads(recordings: Sequence[str], only: str | None) -> Generator[_Thread, None, None]:
+    """Each thread to replay, while its recording is open."""
+
+    def count(recording: str) -> int:
+        if only is None and not is_export(recording):
+            # A log that cannot be read is reported when its turn comes.
+            with suppress(LogError), logs.reading(recording) as log:
+                return sum(1 for _ in repository_of(log).database.threads())
+        return 1
+
+    with progress("Replaying", lambda: sum(map(count, recordings))) as advance:
+        for recording in recordings:
+            if only is None and is_export(recording):
+                with logs.unpacked(recording) as (log, exported):
+                    yield _Thread(log, exported, recording)
+                advance(1)
+                continue
+            with logs.reading(recording) as log:
+                for thread in threads_to_replay(log) if only is None else [only]:
+                    yield _Thread(log, thread, name_in(log, thread))
+                    advance(1)
+
+
+def _replay(suite: Suite, found: _Thread, as_json: bool) -> ReplayReport:
     try:
-        return graph.replay(log, thread, **options)
+        with prints_aside(as_json):
+            return suite.replay(*found)
     except (ValueError, TypeError) as error:  # such as a --stub that names no node
         raise failure_of(error) from error
 
 
-def _print(recording: str, report: ReplayReport) -> None:
-    first, _, rest = str(report).partition("\n")
-    first = in_a_shell(first)
-    tell(f"{recording}: {first}", "plain" if report.ok else "bad")
-    if rest:
-        tell_lines(rest + "\n")
+def _print(summary: ReplaySummary) -> None:
+    for cause in summary.causes:
+        first, _, rest = str(cause).partition("\n")
+        tell(in_a_shell(first), "bad")
+        tell_lines(rest + "\n") if rest else say()
+    if summary.coverage is not None:
+        say(*str(summary.coverage).split("\n"))
+    tell(summary.verdict, "good" if summary.ok else "bad")

@@ -1,6 +1,7 @@
 """The arguments of `invoke`, `stream` and `batch`, and the shapes of what they return."""
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypedDict
 
@@ -54,6 +55,8 @@ class ReplayArguments(TypedDict, total=False):
     """Nodes whose writes are taken from the recording, for those that call out without @effect."""
     ignore: Collection[str]
     """Keys to leave out of every comparison, at any depth."""
+    mask: str | re.Pattern[str] | Collection[str | re.Pattern[str]]
+    """Regular expressions for text that is not compared, such as a date or an id in a prompt."""
     allow_hosts: Collection[str]
     """Hosts that nodes may reach outside any effect, each as `host` or `host:port`."""
     context: Any

@@ -16,6 +16,7 @@ from eventpregel.log.records import thread_name
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.replay.replayer import Replayer
 from eventpregel.replay.report import ReplayReport
+from eventpregel.replay.tolerance import Tolerance
 from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.execution.lifecycle import new_scheduler
 from eventpregel.runtime.program import Program
@@ -23,7 +24,7 @@ from eventpregel.runtime.state.options import Options
 
 
 @contextmanager
-def _opened(recording: Recording) -> Iterator[tuple[EventLog, list[str] | None]]:
+def open_recording(recording: Recording) -> Iterator[tuple[EventLog, list[str] | None]]:
     """The log, and for an export the thread that it is of."""
     if isinstance(recording, EventLog):
         yield recording, None
@@ -33,6 +34,16 @@ def _opened(recording: Recording) -> Iterator[tuple[EventLog, list[str] | None]]
     else:
         with EventLog(recording, readonly=True) as log:
             yield log, None
+
+
+def only_thread(log: EventLog, exported: list[str] | None, thread: object) -> str:
+    """The thread that was named, or else the recording's only one."""
+    names = [thread_name(thread)] if thread is not None else exported or log.threads()
+    if not names:
+        raise LogError("The log has no threads, so there is nothing to replay or show.")
+    if len(names) > 1:
+        raise LogError(f"The log has {len(names)} threads. Say which, after the log.")
+    return repository_of(log).locate(names[0]).thread
 
 
 def replay(
@@ -47,21 +58,15 @@ def replay(
     known = ReplayArguments.__annotations__
     refuse("replay", {key: value for key, value in given.items() if key not in known}, known)
     stub = frozenset(as_names(given.get("stub")))
-    replayer = Replayer(stub, frozenset(as_names(given.get("ignore"))))
+    replayer = Replayer(stub, Tolerance.of(given.get("ignore"), given.get("mask")))
     options = attrs.evolve(options, checkpointer=None)
     scheduler = new_scheduler(options, is_async=is_async)
 
     def find() -> tuple[ThreadRepository, str]:
-        log, exported = opened.enter_context(_opened(recording))
-        names = [thread_name(thread)] if thread is not None else exported or log.threads()
-        if not names:
-            raise LogError("The log has no threads, so there is nothing to replay.")
-        if len(names) > 1:
-            raise LogError(f"The log has {len(names)} threads. Say which: replay(log, thread).")
-        repository = repository_of(log)
-        repository.locate(names[0])
-        _check_stubs(stub, program, repository, names[0])
-        return repository, names[0]
+        log, exported = opened.enter_context(open_recording(recording))
+        repository, name = repository_of(log), only_thread(log, exported, thread)
+        _check_stubs(stub, program, repository, name)
+        return repository, name
 
     def flow() -> Flow[ReplayReport]:
         repository, name = yield scheduler.blocking(find, brief=True)

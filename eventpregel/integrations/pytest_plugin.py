@@ -1,8 +1,9 @@
 """The `replay` fixture: record a scenario on request, and otherwise replay its recording."""
 
 import copy
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,15 @@ import pytest
 from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph, run_blocking
 from eventpregel.log.eventlog import EventLog
+from eventpregel.log.plain import counted, printable
+from eventpregel.recordings.causes import cause_of
+from eventpregel.recordings.suite import compiled
 from eventpregel.replay.report import ReplayReport
-from eventpregel.runtime.bridge import adopted
 
 _OPTION = "--eventpregel-record"
 _THREAD = "recording"
+_DIVERGED = "eventpregel_diverged"
+"""The attribute of a failure, and then of its report, that holds the cause and the recording."""
 
 Scenario = Callable[[CompiledGraph, dict[str, Any]], object]
 
@@ -26,6 +31,40 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="Run the scenarios of the `replay` fixture for real, and write their recordings.",
     )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(_Causes())
+
+
+class _Causes:
+    """Shows the diff of each cause once. The other tests that it breaks fail in a line each."""
+
+    def __init__(self) -> None:
+        self._broken: dict[str, list[tuple[str, str]]] = {}  # by cause: tests and their recordings
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        outcome = yield
+        # A report takes its attributes along, from an xdist worker to the process that prints.
+        if call.excinfo and (diverged := getattr(call.excinfo.value, _DIVERGED, None)):
+            setattr(outcome.get_result(), _DIVERGED, diverged)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and hasattr(report, _DIVERGED):
+            cause, recording = getattr(report, _DIVERGED)
+            if earlier := self._broken.setdefault(cause, []):
+                report.longrepr = f"{recording} diverges for the same cause as {earlier[0][0]}."
+            earlier.append((report.nodeid, recording))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for cause, broken in self._broken.items():
+            if len(broken) > 1:
+                terminalreporter.section(f"one cause breaks {counted(len(broken), 'recording')}")
+                terminalreporter.line(f"They diverge{cause}. For the diff, see {broken[0][0]}.")
+                for _, recording in broken:
+                    terminalreporter.line(f"  {printable(recording)}")
 
 
 @pytest.fixture
@@ -45,9 +84,7 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., ReplayReport]:
         **options: Any,
     ) -> ReplayReport:
         __tracebackhide__ = True
-        app = graph.compile() if isinstance(graph, StateGraph) else adopted(graph)
-        if not isinstance(app, CompiledGraph):
-            raise TypeError(f"replay takes a StateGraph or a compiled graph, not {graph!r}.")
+        app = compiled(graph)
         file = request.path.parent / (path or _default_path(request, len(used)))
         used.append(file)
         if scenario is not None and request.config.getoption(_OPTION):
@@ -55,9 +92,12 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., ReplayReport]:
         elif not file.exists():
             pytest.fail(f"There is no recording at {file}. Run pytest {_OPTION}, and commit it.")
         report = app.replay(file, **options)
-        if not report.ok:
+        if report.divergence is not None:
             cure = f"If the change is meant, record {file.name} again with {_OPTION}."
-            pytest.fail(f"{report}\n\n{cure}", pytrace=False)
+            failure = pytest.fail.Exception(f"{report}\n\n{cure}", pytrace=False)
+            shown = os.path.relpath(file, request.config.rootpath)
+            setattr(failure, _DIVERGED, [cause_of(report.divergence), shown])
+            raise failure
         return report
 
     return check

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import EffectRecord, Task
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.plain import class_name, plain
-from eventpregel.replay.diffing import alike, describe_changes, without
+from eventpregel.replay.diffing import alike, describe_changes
 from eventpregel.replay.plan import Check, EventPosition
 from eventpregel.replay.report import Divergence, What
+from eventpregel.replay.tolerance import Tolerance
 from eventpregel.runtime.execution.task import what_next
 from eventpregel.runtime.program import PACKAGE_FOLDER
 from eventpregel.runtime.state.attempt import Attempt
@@ -31,8 +32,8 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
 class Comparison:
-    def __init__(self, check: Check, ignore: Collection[str]) -> None:
-        self.check, self.ignore = check, ignore
+    def __init__(self, check: Check, tolerance: Tolerance) -> None:
+        self.check, self.tolerance = check, tolerance
         self.node = check.task.node if check.task else None
         self.found: list[tuple[int, Divergence]] = []
         body = check.body
@@ -62,9 +63,12 @@ class Comparison:
         expected: Tree,
         actual: Tree,
         moment: EventPosition | None = None,
+        *,
+        exactly: bool = False,
     ) -> bool:
-        """Whether the two agree, apart from the ignored keys."""
-        expected, actual = without(expected, self.ignore), without(actual, self.ignore)
+        """Whether the two agree. Unless `exactly`, what is ignored or masked does not count."""
+        if not exactly:
+            expected, actual = self.tolerance.apply(expected), self.tolerance.apply(actual)
         if not (agree := alike(expected, actual)):
             self.differ(what, summary, expected, actual, moment)
         return agree
@@ -72,7 +76,7 @@ class Comparison:
     def compared(self, call: Call, record: EffectRecord) -> tuple[Tree, Tree]:
         """The part of the arguments that counts: those recorded, and those of `call`."""
         was, now = (
-            without({n: tree for n, tree in args.items() if n not in call.incidental}, self.ignore)
+            self.tolerance.apply({n: tree for n, tree in args.items() if n not in call.incidental})
             for args in (
                 logged_args(record),
                 without_implied(call) if record.traits is None else call.args,
@@ -88,7 +92,9 @@ class Comparison:
             missed[:50], key=lambda entry: len(describe_changes(entry[1].args, call.args))
         )
         summary = f"the arguments of {call.name}() changed"
-        if self.compare("effect", summary, *self.compared(call, record), moment):
+        if not alike(*(arguments := self.compared(call, record))):
+            self.differ("effect", summary, *arguments, moment)
+        else:
             traits = differences(record.traits or {}, call.traits, self.check.projection.counters)
             what = ", ".join(sorted(traits)) or "the key"
             self.differ("effect", f"{what} of a call of {call.name}() changed", moment=moment)
@@ -100,7 +106,8 @@ class Comparison:
     def output(self, writes: Sequence[ev.Write], routes: Sequence[ev.Route], now: Output) -> None:
         if self.compare("write", "its writes changed", _written(writes), _written(now.writes)):
             before, after = _routed(writes, routes), _routed(now.writes, now.routes)
-            self.compare("route", "its routes changed", before, after)
+            moved = _targets(before) != _targets(after)  # A mask must not hide a node's name.
+            self.compare("route", "its routes changed", before, after, exactly=moved)
 
     def error(self, attempt: Attempt, outcome: BaseException) -> None:
         body = self.check.body
@@ -108,11 +115,15 @@ class Comparison:
         actual = failure_of(attempt.run.codec.encode_error(error))
         if not isinstance(body, ev.TaskFailed | ev.WritesRejected) or self.was_cut_short:
             self.differ("error", f"it now raises {actual['type']}{_place(error)}", MISSING, actual)
-        elif not alike(failure_of(body.error), actual):
+        elif not self._fails_alike(failure_of(body.error), actual):
             self.differ("error", "it fails in another way", failure_of(body.error), actual)
         elif isinstance(body, ev.TaskFailed) and isinstance(error, Exception):
             then, _ = what_next(attempt, error)
-            self.compare("error", "what follows its failure changed", body.then, then)
+            self.compare("error", "what follows its failure changed", body.then, then, exactly=True)
+
+    def _fails_alike(self, old: dict[str, str], new: dict[str, str]) -> bool:
+        was, now = (self.tolerance.apply(failure["message"]) for failure in (old, new))
+        return (old["type"], was) == (new["type"], now)
 
 
 def _place(error: BaseException) -> str:
@@ -143,3 +154,7 @@ def _routed(writes: Sequence[ev.Write], routes: Sequence[ev.Route]) -> dict[str,
         "next": sorted({route[1] for route in routes if len(route) == 2}.union(joins)),
         "sends": [{"node": route[1], "arg": route[2]} for route in routes if len(route) == 3],
     }
+
+
+def _targets(routed: dict[str, Any]) -> tuple[list[str], list[str]]:
+    return routed["next"], [send["node"] for send in routed["sends"]]

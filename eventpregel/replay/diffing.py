@@ -1,7 +1,7 @@
 """Comparing two trees, and saying how they differ."""
 
 import difflib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Final
 
@@ -13,29 +13,6 @@ from eventpregel.log.plain import brief, printable
 
 _WIDTH: Final = 160
 _MOST_LINES: Final = 60
-_PAIRS: Final = ("dict", "ordereddict", "counter", "defaultdict")
-
-
-def without(tree: Tree, keys: Collection[str]) -> Tree:
-    """The tree with these dict keys and fields left out, at any depth."""
-    if not keys:
-        return tree
-    if type(tree) is list:
-        return [without(item, keys) for item in tree]
-    if type(tree) is not dict:
-        return tree
-    if tree.get(TAG) in _PAIRS:
-        pairs = zip(tree["v"][::2], tree["v"][1::2], strict=True)
-        kept = [
-            part
-            for pair in pairs
-            if type(pair[0]) is not str or pair[0] not in keys
-            for part in pair
-        ]
-        return {**tree, "v": without(kept, keys)}
-    if TAG in tree:
-        return {**tree, "v": without(tree["v"], keys)} if "v" in tree else tree
-    return {key: without(item, keys) for key, item in tree.items() if key not in keys}
 
 
 def alike(old: Tree, new: Tree) -> bool:

@@ -14,7 +14,7 @@ from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.writer import Writer
 from eventpregel.replay.comparison import Comparison, failure_of
-from eventpregel.replay.diffing import alike, without
+from eventpregel.replay.diffing import alike
 from eventpregel.replay.plan import EventPosition
 from eventpregel.runtime.control_flow import GraphInterrupt, Paused, Unrecorded
 from eventpregel.runtime.drivers.flows import Flow, Sleep, current_task
@@ -54,6 +54,7 @@ class ReplayRecorder:
 
     def __init__(self, comparison: Comparison, site: Site) -> None:
         self.comparison, self.check = comparison, comparison.check
+        self.tolerance = comparison.tolerance
         self.writer, self.codec, self.task = site.writer, site.codec, site.task
         live = self._live = CallRecorder(site)
         self.activity, self.questions = live.activity, live.questions
@@ -62,6 +63,7 @@ class ReplayRecorder:
         self.served = 0
         self.met: set[str] = set()  # of the recorded effects and subgraph calls
         self.suspended: set[str] = set()
+        self._lent: set[str] = set()  # records served to a call that only resembles theirs
         self._latest: dict[tuple[int, int], _Turn] = {}  # by the strand now, and in the recording
 
     def missed_effects(self) -> list[tuple[str, EffectRecord, EventPosition]]:
@@ -141,17 +143,20 @@ class ReplayRecorder:
 
     def _find(self, call: Call, position: Position) -> str:
         """The recorded call that this one repeats."""
+        if self.tolerance.masks and position.in_order and (due := self._next_in_turn(call)):
+            return due
         record, missed = self.task.effects.get(call.id), None
-        if record is not None and record.status != "forgotten":
+        if record is not None and record.status != "forgotten" and call.id not in self._lent:
             moment = self.check.effects.get(call.id)
             if moment is None or record.digest == call.digest or self._agrees(call, record):
                 return call.id
             missed = [(call.id, record, moment)]
-        # What a replay does not compare may differ: ignored keys, a server's name, hints.
+        # What a replay does not compare may differ: ignored keys, masked text, a server, hints.
         for other, earlier in self.task.effects.items():
             is_free = other not in self.met and earlier.status != "forgotten"
             is_akin = is_free and earlier.name == call.name and not self._is_nested(earlier.scope)
             if is_akin and self._has_traits(call, earlier) and self._agrees(call, earlier):
+                self._lent.add(other)
                 return other
         if missed is None and self.comparison.was_cut_short and not position.in_order:
             self.run_out()  # It may have overtaken the calls that the attempt got to.
@@ -164,19 +169,37 @@ class ReplayRecorder:
             self.comparison.differ("effect", f"it now calls {call.name}()", MISSING, call.args)
         raise Unrecorded
 
+    def _next_in_turn(self, call: Call) -> str | None:
+        """An earlier record than the call's own, if under the masks the call repeats that too.
+
+        A day later, a call about "yesterday" is exactly the recorded call about "today".
+        """
+        own = self.task.effects.get(call.id)
+        if own is None or call.id in self.met:
+            return None
+        for other, record, _ in self.missed_effects():
+            is_akin = (record.name, record.strand) == (own.name, own.strand)
+            is_due = is_akin and record.began < own.began and record.digest != own.digest
+            if is_due and self._has_traits(call, record) and self._agrees(call, record):
+                self._lent.add(other)
+                return other
+        return None
+
     def _has_traits(self, call: Call, record: EffectRecord) -> bool:
+        ignored, masked = self.tolerance.keys, self.tolerance.apply
+        is_keyed_alike = masked(record.key) == masked(call.key) or bool(ignored)
         if record.traits is None:
-            return call.key in (None, record.key) or bool(self.comparison.ignore)
+            return call.key is None or is_keyed_alike
         changed = differences(record.traits, call.traits, self.writer.projection.counters)
-        is_keyed_alike = record.key == call.key or bool(self.comparison.ignore)
-        return is_keyed_alike and all(
-            n.rpartition(".")[2] in self.comparison.ignore for n in changed
-        )
+        return is_keyed_alike and all(n.rpartition(".")[2] in ignored for n in changed)
 
     def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Answer:
-        if ignore := self.comparison.ignore:
-            wanted, free = without(value, ignore), self.questions.unclaimed(scope)
-            value = next((q.value for q in free if alike(without(q.value, ignore), wanted)), value)
+        if self.tolerance:
+            loosely, free = self.tolerance.apply, self.questions.unclaimed(scope)
+            wanted = loosely(value)
+            similar = [q.value for q in free if alike(loosely(q.value), wanted)]
+            if similar and not any(alike(each, value) for each in similar):
+                value = similar[0]
         return self._live.ask(scope, value, schema, bind=bind, aside=aside)
 
     def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
@@ -241,12 +264,12 @@ class ReplayRecorder:
     def _questions(self) -> None:
         """Questions inside a suspended effect are not asked again, since it is not called."""
         expected = [
-            without(question["value"], self.comparison.ignore)
+            self.tolerance.apply(question["value"])
             for question in self.check.questions
             if not is_inside(self.task, question["scope"], self.suspended)
         ]
         for question, _ in self.questions.asked:
-            value = without(question.value, self.comparison.ignore)
+            value = self.tolerance.apply(question.value)
             match = next((i for i, other in enumerate(expected) if alike(other, value)), None)
             if match is not None:
                 del expected[match]

@@ -21,6 +21,7 @@ from eventpregel.replay.comparison import Comparison
 from eventpregel.replay.plan import Check, ReplayPlan
 from eventpregel.replay.recorder import NoWriter, ReplayRecorder
 from eventpregel.replay.report import Divergence, ReplayReport
+from eventpregel.replay.tolerance import Tolerance
 from eventpregel.runtime import bridge
 from eventpregel.runtime.control_flow import Abort, Paused, Unrecorded
 from eventpregel.runtime.drivers.flows import Flow
@@ -45,7 +46,7 @@ from eventpregel.runtime.state.writes import Output
 @attrs.define
 class Replayer:
     stub: Collection[str]
-    ignore: Collection[str]
+    tolerance: Tolerance
     found: list[tuple[int, Divergence]] = attrs.Factory(list)
     served: list[int] = attrs.Factory(list)  # for each attempt, the calls served
 
@@ -81,7 +82,7 @@ class Replayer:
                 if isinstance(check.body, ev.RunStarted):
                     _new_turn(base, check, config)
                 else:
-                    comparison = Comparison(check, self.ignore)
+                    comparison = Comparison(check, self.tolerance)
                     yield from self._frame(self._stage(base, comparison), comparison)
                     self.found += comparison.found
 
@@ -121,7 +122,7 @@ class Replayer:
 
     def _in_turn(self, base: Run, checks: Sequence[Check]) -> Flow[BaseException | None]:
         for check in checks:
-            comparison = Comparison(check, self.ignore)
+            comparison = Comparison(check, self.tolerance)
             yield from self._attempt(self._stage(base, comparison), comparison)
             self.found += comparison.found
             if comparison.found:
@@ -236,7 +237,8 @@ class Replayer:
             case ev.StepPlanned(tasks=tasks):
                 planned = plan(frame, run.program.topology.deferred, check.projection.id_seed)
                 now = [task["node"] for task in planned.tasks] if planned else []
-                comparison.compare("route", "other nodes are due", [t["node"] for t in tasks], now)
+                was = [task["node"] for task in tasks]
+                comparison.compare("route", "other nodes are due", was, now, exactly=True)
             case ev.StateEdited(mode="reroute" | "stand_in"):
                 for update in check.fields["updates"]:
                     comparison.node = update["node"]
@@ -298,4 +300,4 @@ def _barrier(run: Run, comparison: Comparison, source: ev.Source) -> None:
             comparison.compare("reducer", f"the writes to {key!r} merge to another value", was, now)
     if not run.program.topology.untracked:
         woke, wakes = (sorted(n for n, _ in each) for each in (recorded["woke"], event.woke))
-        comparison.compare("route", "the changes wake other nodes", woke, wakes)
+        comparison.compare("route", "the changes wake other nodes", woke, wakes, exactly=True)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -35,14 +36,16 @@ def test_greeting(replay):
 )
 
 
+def run_pytest(folder, *options):
+    command = [sys.executable, "-m", "pytest", "-p", "eventpregel.integrations.pytest_plugin"]
+    command += ["--disable-plugin-autoload", "--assert=plain", *options]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return done.returncode, done.stdout
+
+
 @pytest.mark.parametrize("test", [TEST, ON_A_LOOP], ids=["plain", "on an event loop"])
 def test_record_then_replay_then_diverge(tmp_path, test):
-    def run(*options):
-        command = [sys.executable, "-m", "pytest", "-p", "eventpregel.integrations.pytest_plugin"]
-        command += ["--disable-plugin-autoload", "--assert=plain", *options]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        return done.returncode, done.stdout
-
+    run = partial(run_pytest, tmp_path)
     file = tmp_path / "test_agent.py"
     file.write_text(test)
     code, output = run()
@@ -62,3 +65,23 @@ def test_record_then_replay_then_diverge(tmp_path, test):
 
 def test_the_plugin_is_installed(pytestconfig):
     assert pytestconfig.getoption("--eventpregel-record") is False
+
+
+MANY = (
+    TEST.partition("def test_")[0]
+    + """
+@__import__("pytest").mark.parametrize("n", range(4))
+def test_greeting(replay, n):
+    replay(builder, lambda app, config: app.invoke({}, config))
+"""
+)
+
+
+def test_one_cause_is_reported_once_with_the_recordings_that_it_breaks(tmp_path):
+    (tmp_path / "test_agent.py").write_text(MANY)
+    assert run_pytest(tmp_path, "--eventpregel-record")[0] == 0
+    (tmp_path / "test_agent.py").write_text(MANY.replace("Greet.", "Greet warmly."))
+    code, output = run_pytest(tmp_path, "-rN")
+    assert (code, output.count('+ "Greet warmly."')) == (1, 1)
+    assert "4 failed" in output
+    assert output.partition("one cause breaks 4 recordings")[2].count(".jsonl") == 4

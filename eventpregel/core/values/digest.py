@@ -13,7 +13,7 @@ from eventpregel.core.values.trees import TAG, Tree
 _AS_IS: Final = frozenset({str, int, bool, type(None)})
 _SETS: Final = ("set", "frozenset")
 _UNORDERED_PAIRS: Final = ("dict", "counter", "defaultdict")
-_MADE_UP_ID: Final = re.compile(r"lc_[0-9a-f-]{36}")
+MADE_UP_ID: Final = re.compile(r"lc_[0-9a-f-]{36}")
 _DOUBLE: Final = Struct(">d")
 
 
@@ -67,7 +67,7 @@ def _has_made_up_id(tree: Tree) -> bool:
     if "id" in tree.get("given", ("id",)):
         return False
     made = tree["v"].get("id")
-    return type(made) is str and _MADE_UP_ID.fullmatch(made) is not None
+    return type(made) is str and MADE_UP_ID.fullmatch(made) is not None
 
 
 def _in_order(tag: str, items: list[Tree]) -> list[Tree]:

@@ -1,0 +1,72 @@
+"""How two recordings differ in meaning: a line-by-line comparison of their transcripts."""
+
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from typing import Final
+
+import attrs
+
+from eventpregel.audit.text import Paint, Role, unpainted
+from eventpregel.graph.calls import Recording
+from eventpregel.recordings.transcripts import transcript
+from eventpregel.replay.tolerance import Masks, Names, Tolerance
+
+_CONTEXT: Final = 2
+_ROLES: Final[dict[str, Role]] = {"+": "good", "-": "bad", " ": "plain"}
+
+
+@attrs.frozen
+class RecordingDiff:
+    """True if two recordings differ in meaning.
+
+    Each of the `changes` is a stretch of transcript, whose lines start with `-`, `+` or a space.
+    """
+
+    old: str
+    new: str
+    changes: list[list[str]]
+
+    def __bool__(self) -> bool:
+        return bool(self.changes)
+
+    def __str__(self) -> str:
+        return "\n".join(recording_diff_lines(self, unpainted))
+
+
+def diff_recordings(
+    old: Recording, new: Recording, *, ignore: Names = None, mask: Masks = None
+) -> RecordingDiff:
+    """Compare the transcripts of two exports, or of two logs that have one thread each."""
+    tolerance = Tolerance.of(ignore, mask)  # once, as either may be an iterator
+    before, after = (
+        transcript(each, ignore=tolerance.keys, mask=tolerance.masks).split("\n")[:-1]
+        for each in (old, new)
+    )
+    changes = []
+    for group in SequenceMatcher(None, before, after).get_grouped_opcodes(_CONTEXT):
+        lines = _heading_above(before, group[0][1])
+        for action, start, stop, new_start, new_stop in group:
+            lines += (("  " if action == "equal" else "- ") + line for line in before[start:stop])
+            if action != "equal":
+                lines += (f"+ {line}" for line in after[new_start:new_stop])
+        changes.append(lines)
+    return RecordingDiff(str(old), str(new), changes)
+
+
+def _heading_above(lines: list[str], start: int) -> list[str]:
+    """Which value a stretch starts in the middle of, if any."""
+    at = start
+    while 0 < at < len(lines) and lines[at].startswith(" "):
+        at -= 1
+    return [] if at == start else [f"  {lines[at]}", "    …"][: start - at]
+
+
+def recording_diff_lines(found: RecordingDiff, paint: Paint) -> Iterator[str]:
+    yield paint(f"--- {found.old}", "faint")
+    yield paint(f"+++ {found.new}", "faint")
+    for number, lines in enumerate(found.changes):
+        if number:
+            yield ""
+        yield from (paint(line, _ROLES[line[0]]) for line in lines)
+    if not found:
+        yield "The two recordings mean the same."
