@@ -23,6 +23,7 @@ from eventpregel.core.errors import (
     DrainingError,
     EmptyChannelError,
     EmptyInputError,
+    EncryptionKeyError,
     EventPregelError,
     GraphChangedError,
     GraphRecursionError,
@@ -59,6 +60,7 @@ from eventpregel.graph.messages import REMOVE_ALL_MESSAGES, MessagesState, add_m
 from eventpregel.graph.pregel import NodeBuilder, Pregel
 from eventpregel.graph.recovery import Recovery
 from eventpregel.graph.schemas import IsLastStep, RemainingSteps
+from eventpregel.log.encryption.keys import KeyService, generate_key
 from eventpregel.log.event import Event
 from eventpregel.log.eventlog import EventLog
 from eventpregel.replay.report import Divergence, ReplayReport
@@ -213,6 +215,7 @@ __all__ = [
     "Durability",
     "EmptyChannelError",
     "EmptyInputError",
+    "EncryptionKeyError",
     "EphemeralValue",
     "Event",
     "EventLog",
@@ -235,6 +238,7 @@ __all__ = [
     "InvalidUpdateError",
     "IsLastStep",
     "Item",
+    "KeyService",
     "LastValue",
     "LiveCallError",
     "LogBusyError",
@@ -300,6 +304,7 @@ __all__ = [
     "diff_recordings",
     "effect",
     "entrypoint",
+    "generate_key",
     "get_config",
     "get_runtime",
     "get_store",

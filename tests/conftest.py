@@ -14,6 +14,8 @@ from hypothesis.internal.conjecture import providers
 os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["LANGCHAIN_TRACING_V2"] = "false"
 
+os.environ.pop("EVENTPREGEL_KEY", None)  # It would encrypt every test's log.
+
 # No deadlines and no speed checks: a busy machine must not fail a test.
 _patient = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow], print_blob=True)
 settings.register_profile("quick", _patient, max_examples=100, derandomize=True, database=None)

@@ -129,7 +129,10 @@ def backup(db: str, file: str, as_json: bool) -> None:
 @parameters.thread
 @file_argument
 @parameters.output
-def export(db: str, thread: str, file: str | None, output: str | None, as_json: bool) -> None:
+@parameters.plain
+def export(
+    db: str, thread: str, file: str | None, output: str | None, plain: bool, as_json: bool
+) -> None:
     """Write a thread as self-contained JSON Lines.
 
     A fork comes with its ancestry. With no FILE, it goes to standard output.
@@ -140,7 +143,7 @@ def export(db: str, thread: str, file: str | None, output: str | None, as_json: 
         logs.reading(db) as log,
         progress("Exporting", lambda: logs.count_events(log, thread)) as step,
     ):
-        write = partial(export, repository_of(log).database, thread, progress=step)
+        write = partial(export, repository_of(log).database, thread, plain=plain, progress=step)
         target, count = _write(db, file, output, write)
     if target and as_json:
         say_json({"file": target, "thread": thread, "events": count})
@@ -162,8 +165,9 @@ def import_(db: str, file: str, force: bool, as_json: bool) -> None:
     if not os.path.exists(file):
         raise Failure(f"There is no file {file}. Check the path.")
     if not os.path.exists(db) and "://" not in db and os.path.isfile(file):
-        with logs.unpacked(file):  # A file that is refused must not leave an empty log behind.
-            pass
+        with logs.unpacked(file) as (read, _):  # A refused file must not leave an empty log behind.
+            if keys := repository_of(read).database.keys:
+                keys.require()
     with logs.writing(db, create=True) as log:
         threads, name = logs.load(log, file, force=force), repository_of(log).database.name
         is_unfinished = status(log, threads[-1]).status == "crashed"

@@ -28,6 +28,8 @@ BAR: Final = "  | "
 # The library's messages give their cure in Python.
 _IN_A_SHELL: Final = {
     "forks=True": "--forks",
+    "plain=True": "--plain",
+    ", or pass `key` to EventLog. With readonly=True, it can": ". It can",
     "force=True": "--force",
     "in the config: {'recursion_limit': 100}": "with --recursion-limit",
     "invoke it with None": "use `eventpregel resume`",

@@ -33,8 +33,8 @@ def unpacked(export: str) -> Iterator[tuple[EventLog, str]]:
             import tempfile
 
             scratch = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log.db")
-        log = stack.enter_context(EventLog(scratch, fsync=False))
-        threads = load(log, export)
+        log = stack.enter_context(EventLog(scratch, fsync=False, key=False))
+        threads = load(log, export, scratch=True)
         repository_of(log).database.name = export
         yield log, threads[-1]
 
@@ -53,12 +53,14 @@ def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[s
             )
 
 
-def load(log: EventLog, export: str, *, force: bool = False) -> list[str]:
+def load(log: EventLog, export: str, *, force: bool = False, scratch: bool = False) -> list[str]:
     from eventpregel.log.admin.export import load
 
     total = (lambda: _count_lines(export)) if os.path.isfile(export) else None
     with progress(f"Reading {os.path.basename(export)}", total) as advance:
-        return load(repository_of(log).database, export, force=force, progress=advance)
+        return load(
+            repository_of(log).database, export, force=force, scratch=scratch, progress=advance
+        )
 
 
 def _count_lines(path: str) -> int:

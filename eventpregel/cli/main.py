@@ -11,6 +11,7 @@ from eventpregel.cli import (
     admin,
     demo,
     diffing,
+    encrypting,
     forking,
     keygen,
     reading,
@@ -43,6 +44,8 @@ SECTIONS: Final = {
         admin.import_langgraph,
         admin.delete,
         keygen.keygen,
+        encrypting.encrypt,
+        encrypting.rotate_key,
     ],
     "Run a graph on it": [
         running.run,

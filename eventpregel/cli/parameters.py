@@ -120,6 +120,7 @@ mask = click.option(
     multiple=True,
     help="Do not compare the text that this matches, such as a date. Repeatable.",
 )
+plain = click.option("--plain", is_flag=True, help="Of an encrypted log, write it unencrypted.")
 allow_hosts = click.option(
     "--allow-host",
     "allow_hosts",

@@ -56,6 +56,10 @@ class EventRef(NamedTuple):
     offset: int
     hash: str
 
+    @classmethod
+    def of(cls, row: Row) -> "EventRef":
+        return cls(row.thread, row.offset, row.hash)
+
 
 def damaged(thread: str, offset: int, fault: str) -> CorruptLogError:
     return CorruptLogError(

@@ -1,14 +1,15 @@
 """LangGraph's checkpoints, read from events: each is a barrier, with the step that follows it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from typing import NamedTuple
 
 from eventpregel.core.errors import UnknownOffsetError
 from eventpregel.core.events import Body, Branched, RunEnded, StepPlanned, VersionsBumped
 from eventpregel.core.projection import Declaration, Frame, Projection, Question, Task
+from eventpregel.log.chain import GENESIS
 from eventpregel.log.database import Row
-from eventpregel.log.records import peek
+from eventpregel.log.records import parse, peek
 from eventpregel.log.repository import Segment, ThreadRepository
 
 _NOT_CHECKPOINTS = ("command", "partial")
@@ -37,9 +38,11 @@ def checkpoint_id(reader: str, thread: str, offset: int) -> str:
     return f"{offset:012d}" if thread == reader else f"{offset:012d}@{thread}"
 
 
-def _is_checkpoint(row: Row, ns: str) -> bool:
+def _is_checkpoint(repository: ThreadRepository, row: Row, before: Row | None, ns: str) -> bool:
     if row.kind != VersionsBumped.kind:
         return False
+    if keys := repository.database.keys:
+        return _ends_step(parse(row, before.hash if before else GENESIS, row.offset, keys), ns)
     fields = peek(row)
     return fields.get("ns") == ns and fields.get("source") not in _NOT_CHECKPOINTS
 
@@ -64,8 +67,9 @@ def places(
         if before is not None and before.thread != name:
             continue
         stop, before = before.offset - 1 if before else horizon, None
-        for row in repository.database.read(name, 0, stop, reverse=True):
-            if _is_checkpoint(row, ns):
+        rows = repository.database.read(name, 0, stop, reverse=True)
+        for row, earlier in pairwise(chain(rows, [None])):
+            if row and _is_checkpoint(repository, row, earlier, ns):
                 yield CheckpointRef(name, row.offset, horizon)
 
 
@@ -83,8 +87,8 @@ def find(repository: ThreadRepository, thread: str, ns: str, wanted: object) -> 
     if digits.isascii() and digits.isdigit():
         for name, _, horizon in ancestry(repository, thread):
             if name == (owner or thread) and int(digits) <= horizon:
-                row = repository.row(name, int(digits))
-                if row is not None and _is_checkpoint(row, ns):
+                row, earlier = (repository.row(name, int(digits) - back) for back in (0, 1))
+                if row is not None and _is_checkpoint(repository, row, earlier, ns):
                     return CheckpointRef(name, row.offset, horizon)
     ids = [checkpoint_id(thread, *place[:2]) for place in places(repository, thread, ns)]
     where = f"Thread {thread!r}" + (f", in namespace {ns!r}," if ns else "")

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 from eventpregel.core.errors import LogError
+from eventpregel.log.encryption.keyring import DataKey, Keyring
 
 RESERVED: Final = "$"
 """Names that start so are kept for the log's own threads."""
@@ -81,12 +82,18 @@ class Batch(NamedTuple):
     lease: Lease
     rows: Sequence[Row]
     snapshot: Snapshot | None = None
+    key: DataKey | None = None
+    """In an encrypted log, the new key of the thread that these events start."""
 
 
 class ExecuteSql(Protocol):
     """Runs one statement, written with `?` for each parameter, and returns its rows."""
 
     def __call__(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]: ...
+
+
+OnCreation: TypeAlias = Callable[[ExecuteSql], None] | None
+"""What to do in the transaction that creates a log, if this opener is the one to create it."""
 
 
 class Database(Protocol):
@@ -100,6 +107,9 @@ class Database(Protocol):
 
     is_remote: bool
     """Whether even releasing a lease waits for a server."""
+
+    keys: Keyring | None
+    """The data keys, if the log is encrypted. Rows pass through here as they are stored."""
 
     def lock(self, thread: str) -> Lease:
         """Take the thread at once, or raise `ThreadBusyError`."""
@@ -153,7 +163,7 @@ class Database(Protocol):
         """Within a `transaction`, add events."""
 
     def remove(self, execute: ExecuteSql, thread: str) -> None:
-        """Within a `transaction`, take a thread's events and snapshots past the triggers."""
+        """Within a `transaction`, take a thread's events, snapshots and key past the triggers."""
 
     def scrub(self) -> str | None:
         """Wipe what `remove` left in the files, or return why some of it may remain."""

@@ -13,13 +13,14 @@ from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import Projection
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.chain import GENESIS, new_row, now
+from eventpregel.log.chain import GENESIS, EventRef, now
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, WRITE, Batch
+from eventpregel.log.encryption.keys import Key, Keys, one_service
 from eventpregel.log.event import Event, view
 from eventpregel.log.files import Path
 from eventpregel.log.metadata import encode_metadata
-from eventpregel.log.records import serialise, thread_name
+from eventpregel.log.records import row_of, thread_name
 from eventpregel.log.repository import ThreadRepository, snapshot_faults
 from eventpregel.log.writer import LogWriter
 
@@ -37,6 +38,9 @@ class EventLog:
         fsync: Whether a commit survives a power cut. Without it, it still survives the process.
         timeout: How many seconds to wait for another process's write lock.
         readonly: Never create or change anything.
+        key: What `eventpregel keygen` printed, or a `KeyService`: a new log is then encrypted. In a
+            list, the first encrypts a new log, and any opens one. The default is EVENTPREGEL_KEY,
+            except in memory, and False is no key at all.
     """
 
     def __init__(
@@ -46,8 +50,9 @@ class EventLog:
         fsync: bool = True,
         timeout: float = 30.0,
         readonly: bool = False,
+        key: Keys = None,
     ) -> None:
-        database = connect(path, fsync=fsync, timeout=timeout, readonly=readonly)
+        database = connect(path, fsync=fsync, timeout=timeout, readonly=readonly, key=key)
         self._repository = ThreadRepository(database)
         self._codec = ValueCodec(mode="read")
 
@@ -122,12 +127,13 @@ class EventLog:
                 " fork of it can be live. Fork the real thread that it came from."
             )
         event = Branched(cut.thread, cut.offset, cut.hash, new_seed(), "cut", about, not live)
-        row = new_row(GENESIS, name, 0, event.kind, now(), serialise(event))
+        key = repository.database.keys.new(name) if repository.database.keys else None
+        row = row_of(GENESIS, name, 0, now(), event, key.cipher if key else None)
         lease = repository.database.lock(name)
         try:
             if repository.database.head(name) is not None:
                 raise LogError(f"Thread {name!r} already exists. Fork into a new name.")
-            repository.committer.wait(repository.committer.enqueue(Batch(lease, [row])))
+            repository.committer.wait(repository.committer.enqueue(Batch(lease, [row], key=key)))
         finally:
             lease.release()
         return name
@@ -173,12 +179,18 @@ class EventLog:
 
         seal(self._repository.database, path)
 
-    def export(self, thread: object, path: Path) -> int:
-        """Write the thread, with its ancestry if it is a fork, as JSON Lines. Returns the count."""
+    def export(self, thread: object, path: Path, *, plain: bool = False) -> int:
+        """Write the thread, with its ancestry if it is a fork, as JSON Lines. Returns the count.
+
+        The export of an encrypted log is encrypted too, unless it is `plain`.
+        """
         from eventpregel.log.admin.export import export
 
         return export(
-            self._repository.database, self._repository.locate(thread_name(thread))[0], path
+            self._repository.database,
+            self._repository.locate(thread_name(thread))[0],
+            path,
+            plain=plain,
         )
 
     def load(self, path: Path, *, force: bool = False) -> list[str]:
@@ -190,6 +202,29 @@ class EventLog:
         from eventpregel.log.admin.export import load
 
         return load(self._repository.database, path, force=force)
+
+    def rotate_key(self, key: Key) -> int:
+        """Make `key` the only one that opens this log, in one commit that rewrites no event.
+
+        Returns the number of threads. Earlier backups and exports keep the old key.
+        """
+        sys.audit(WRITE, "rotates a log's key")
+        from eventpregel.log.admin.encrypting import rotate
+
+        return rotate(self._repository.database, one_service(key))
+
+    def copy_from(self, source: "EventLog") -> None:
+        """Fill this empty, encrypted log with all of `source` and its store, or with nothing."""
+        sys.audit(WRITE, "imports into a log")
+        from eventpregel.log.admin.encrypting import copy_log
+
+        copy_log(repository_of(source).database, self._repository.database)
+
+    def origins(self) -> list[EventRef]:
+        """The `thread`, `offset` and `hash` of each head that was copied here and encrypted."""
+        from eventpregel.log.admin.encrypting import origins
+
+        return origins(self._repository.database)
 
     def delete_thread(
         self,

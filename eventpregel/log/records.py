@@ -1,17 +1,37 @@
-"""The one mapping between events and stored rows. No other module looks inside a payload."""
+"""The one mapping between events and stored rows. No other module looks inside a payload.
 
+In an encrypted log a payload is `{"encrypted": ...}`, after the few fields that `verify` needs. The
+ciphertext is bound to those fields, to its row and to the hash before it, so that no event can be
+moved or changed by one who can only recompute the chain.
+"""
+
+import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, Final
 
 import orjson
 
 from eventpregel.core.errors import CorruptLogError, LogError, UnstorableValueError
-from eventpregel.core.events import KINDS, Body, RunEnded, payload_of
-from eventpregel.log.chain import EventRef, check, damaged
+from eventpregel.core.events import KINDS, Body, Branched, RunEnded, ThreadDeleted, payload_of
+from eventpregel.log.chain import EventRef, check, damaged, new_row
 from eventpregel.log.database import Row, name_fault
+from eventpregel.log.encryption.keyring import Keyring
+
+if TYPE_CHECKING:
+    from eventpregel.log.encryption.cipher import Cipher
 
 MAX_EVENT_BYTES = 128 * 2**20
+
+NOT_AUTHENTIC: Final = "was not written there with its thread's key"
+
+_ENCRYPTED: Final = b'"encrypted":"'
+_ENCRYPTED_FORM: Final = re.compile(r'\{(?:"\w+":(?:\d+|"(?:[^"\\]|\\.)*+"),){0,5}"encrypted":"')
+_OF_ROOT: Final = b'{"ns":"",'
+_VISIBLE: Final = {
+    Branched.kind: ("source", "source_offset", "source_hash"),
+    ThreadDeleted.kind: ("name", "last_offset", "last_hash", "source_hash"),
+}
 
 
 def serialise(body: Body) -> bytes:
@@ -27,9 +47,74 @@ def serialise(body: Body) -> bytes:
     return data
 
 
-def parse(row: Row, previous: str, offset: int) -> Body:
+def encrypted_row(
+    previous: str,
+    thread: str,
+    offset: int,
+    kind: str,
+    at: str,
+    data: bytes,
+    cipher: "Cipher",
+    origin: str | None = None,
+) -> Row:
+    """`new_row` for an encrypted log. `origin` is the hash that a copied event used to have."""
+    visible = b"{"
+    if kind in _VISIBLE:
+        fields = orjson.loads(data)
+        visible = orjson.dumps({key: fields[key] for key in _VISIBLE[kind] if key in fields})
+        visible = visible[:-1] + b","
+    elif kind == "run_ended" and data.startswith(_OF_ROOT):
+        visible = _OF_ROOT
+    if origin is not None:
+        visible += b'"origin":"%b",' % cipher.encrypt(origin.encode(), b"origin\n%d" % offset)
+    text = cipher.encrypt(
+        data, f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n".encode() + visible
+    )
+    return new_row(previous, thread, offset, kind, at, b'%b"encrypted":"%b"}' % (visible, text))
+
+
+def row_of(
+    previous: str, thread: str, offset: int, at: str, body: Body, cipher: "Cipher | None"
+) -> Row:
+    """The row of a new event, encrypted if there is a cipher."""
+    place = previous, thread, offset, body.kind, at, serialise(body)
+    return new_row(*place) if cipher is None else encrypted_row(*place, cipher)
+
+
+def is_encrypted(row: Row) -> bool:
+    """Whether a row has the form of an encrypted one. No event has a field of that name."""
+    return _ENCRYPTED_FORM.match(row.payload) is not None
+
+
+def plain_payload(row: Row, previous: str, offset: int, keys: Keyring | None) -> bytes:
+    """The event's JSON, checked to be the one at `offset`, after the hash `previous`."""
+    stored = check(row, previous, offset)
+    return stored if keys is None else _decrypt(row, previous, stored, keys)
+
+
+def _decrypt(row: Row, previous: str, stored: bytes, keys: Keyring) -> bytes:
+    thread, offset, kind, at, _, _ = row
+    visible, found, text = stored.partition(_ENCRYPTED)
+    if found and text.endswith(b'"}'):
+        context = f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n".encode() + visible
+        if (data := keys.decrypt(thread, text[:-2], context)) is not None:
+            return data
+    raise damaged(thread, offset, NOT_AUTHENTIC)
+
+
+def origin_of(row: Row, keys: Keyring) -> EventRef:
+    """What an event that has an `origin` was in the log from which it was copied."""
+    found = keys.decrypt(row.thread, str(peek(row).get("origin")), b"origin\n%d" % row.offset)
+    if found is None:
+        raise damaged(row.thread, row.offset, NOT_AUTHENTIC)
+    return EventRef(row.thread, row.offset, found.decode())
+
+
+def parse(row: Row, previous: str, offset: int, keys: Keyring | None) -> Body:
     """The event in `row`, checked to be the one at `offset`, after the hash `previous`."""
     data = check(row, previous, offset)
+    if keys is not None:
+        data = _decrypt(row, previous, data, keys)
     try:
         return KINDS[row.kind](**orjson.loads(data))
     except orjson.JSONDecodeError:
@@ -42,7 +127,10 @@ def parse(row: Row, previous: str, offset: int) -> Body:
 
 
 def peek(row: Row) -> dict[str, Any]:
-    """A row's fields, not checked against its hash. It serves to find events, not to fold them."""
+    """A row's fields, not checked against its hash. It serves to find events, not to fold them.
+
+    Of an encrypted row, it gives only those that are visible.
+    """
     try:
         return dict(orjson.loads(row.payload))
     except (ValueError, TypeError):

@@ -30,6 +30,7 @@ from eventpregel.log.sql import unknown_thread
 ROW_OVERHEAD: Final = 120
 _CACHE_BYTES: Final = 64 * 2**20
 _CACHE_THREADS: Final = 512
+_BAD_CHECKSUM: Final = "has a snapshot that does not match its checksum"
 
 
 @attrs.define
@@ -100,7 +101,7 @@ class ThreadRepository:
     def body(self, row: Row) -> Body:
         """The event in a row that is read on its own, checked against the hash before it."""
         before = self.row(row.thread, row.offset - 1) if row.offset else None
-        return parse(row, before.hash if before else GENESIS, row.offset)
+        return parse(row, before.hash if before else GENESIS, row.offset, self.database.keys)
 
     def locate(self, thread: str, at: int | None = None) -> Row:
         """The row at offset `at`, by default the head; or an error that says what there is."""
@@ -151,7 +152,7 @@ class ThreadRepository:
         wanted: Counter[int] | None = None  # the offsets that later rewinds go back to
         kept: dict[int, Projection] = {}
         for row in self.database.read(thread, start, stop):
-            body = parse(row, projection.hash, projection.offset + 1)
+            body = parse(row, projection.hash, projection.offset + 1, self.database.keys)
             if before is not None:
                 before(row, body, projection)
             if type(body) is Branched:
@@ -176,7 +177,7 @@ class ThreadRepository:
             start = segment.start
             previous = self.locate(segment.thread, start - 1).hash if start else GENESIS
             for offset, row in enumerate(self.database.read(*segment), start):
-                body, previous = parse(row, previous, offset), row.hash
+                body, previous = parse(row, previous, offset, self.database.keys), row.hash
                 advance(projection, row, body)
                 yield row, body, projection
 
@@ -226,10 +227,10 @@ class ThreadRepository:
         return cached
 
     def _fold_to(self, cached: CachedProjection, stop: int) -> None:
-        projection, size = cached.projection, 0
+        projection, size, keys = cached.projection, 0, self.database.keys
         if projection.offset < stop:
             for row in self.database.read(projection.thread, projection.offset + 1, stop):
-                advance(projection, row, parse(row, projection.hash, projection.offset + 1))
+                advance(projection, row, parse(row, projection.hash, projection.offset + 1, keys))
                 size += len(row.payload) + ROW_OVERHEAD
         if projection.offset != stop:
             raise damaged(projection.thread, projection.offset + 1, "is missing")
@@ -243,7 +244,8 @@ class ThreadRepository:
             warm = None
         floor = warm.projection.offset if warm else -1
         while at > floor and (saved := self.database.snapshot(thread, at)):
-            restored = snapshots.restore(saved) if saved.offset > floor else None
+            plain = snapshots.decrypt(saved, self.database.keys) if saved.offset > floor else None
+            restored = snapshots.restore(plain) if plain else None
             if restored is not None and self._is_in_log(restored):
                 return CachedProjection(restored, len(saved.body))
             at = saved.offset - 1
@@ -271,6 +273,10 @@ def _lost_source(row: Row, body: Branched) -> Exception:
 def snapshot_faults(repository: ThreadRepository, thread: str) -> Iterator[tuple[int, str]]:
     """The snapshots of `thread` that are not what its events add up to."""
     saved = {snapshot.offset: snapshot for snapshot in repository.database.snapshots(thread)}
+    keys = repository.database.keys
+    if keys and not keys.services:  # With no key, only the checksums can be checked.
+        yield from ((at, _BAD_CHECKSUM) for at in saved if not snapshots.is_intact(saved[at]))
+        return
     if not saved:
         return
     # Only earlier snapshots can feed this fold, at a branch, and those are checked first.
@@ -279,8 +285,10 @@ def snapshot_faults(repository: ThreadRepository, thread: str) -> Iterator[tuple
         if snapshot is None:
             continue
         if not snapshots.is_intact(snapshot):
-            yield row.offset, "has a snapshot that does not match its checksum"
-        elif snapshots.is_current(snapshot) and not snapshots.agrees(snapshot, projection):
+            yield row.offset, _BAD_CHECKSUM
+        elif (plain := snapshots.decrypt(snapshot, keys)) is None or (
+            snapshots.is_current(plain) and not snapshots.agrees(plain, projection)
+        ):
             yield row.offset, "has a snapshot that disagrees with the events"
     for offset in saved:
         yield offset, "has a snapshot but no event"

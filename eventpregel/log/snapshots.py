@@ -1,7 +1,7 @@
 """Snapshots: projections saved to bound a cold open. Any of them may be dropped at any time."""
 
 from hashlib import sha256
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 from zlib import crc32
 
 import attrs
@@ -20,6 +20,10 @@ from eventpregel.core.projection import (
     Trigger,
 )
 from eventpregel.log.database import Snapshot
+from eventpregel.log.encryption.keyring import Keyring
+
+if TYPE_CHECKING:
+    from eventpregel.log.encryption.cipher import Cipher
 
 _FOLD_REVISION: Final = 2
 """Raise this when the fold comes to put other values in the same fields."""
@@ -78,6 +82,27 @@ def take(projection: Projection) -> Snapshot:
     body = orjson.dumps([LAYOUT, projection], default=_plain)
     checksum = _checksum(projection.offset, projection.hash, body)
     return Snapshot(projection.thread, projection.offset, projection.hash, body.decode(), checksum)
+
+
+def encrypt(snapshot: Snapshot, cipher: "Cipher") -> Snapshot:
+    return _with_body(snapshot, cipher.encrypt(snapshot.body.encode(), _context(snapshot)))
+
+
+def decrypt(snapshot: Snapshot, keys: Keyring | None) -> Snapshot | None:
+    """A stored snapshot as it was taken, or None if its thread's key did not encrypt it."""
+    if keys is None:
+        return snapshot
+    body = keys.decrypt(snapshot.thread, snapshot.body, _context(snapshot))
+    return None if body is None else _with_body(snapshot, body)
+
+
+def _context(snapshot: Snapshot) -> bytes:
+    return f"snapshot\n{snapshot.thread}\n{snapshot.offset}\n{snapshot.hash}".encode()
+
+
+def _with_body(snapshot: Snapshot, body: bytes) -> Snapshot:
+    checksum = _checksum(snapshot.offset, snapshot.hash, body)
+    return snapshot._replace(body=body.decode(), checksum=checksum)
 
 
 def is_intact(snapshot: Snapshot) -> bool:

@@ -31,7 +31,8 @@ from eventpregel.log.database import (
     Snapshot,
     name_fault,
 )
-from eventpregel.log.records import source_of
+from eventpregel.log.encryption.keyring import Keyring
+from eventpregel.log.records import is_encrypted, source_of
 
 COLUMNS: Final = 'thread, "offset", kind, at, payload, hash'
 LAST_OFFSET: Final = 2**63 - 1
@@ -73,6 +74,8 @@ class SqlDatabase(Database, ABC):
 
     version = FORMAT_VERSION
     """The log's format version, when it was last seen."""
+
+    keys: Keyring | None = None
 
     @abstractmethod
     def _raise_version(self, execute: ExecuteSql) -> None:
@@ -147,6 +150,8 @@ class SqlDatabase(Database, ABC):
             at = found.offset - 1
 
     def append(self, execute: ExecuteSql, rows: Sequence[Row]) -> None:
+        if self.keys and not all(map(is_encrypted, rows)):
+            raise LogError(f"The log {self.name} is encrypted, and refused events that are not.")
         if self.version < FORMAT_VERSION:
             self._raise_version(execute)
         # Many rows a statement, since each statement gives up the GIL or crosses a network.
@@ -161,7 +166,9 @@ class SqlDatabase(Database, ABC):
     def _store(self, execute: ExecuteSql, batches: Sequence[Batch]) -> None:
         """Write batches inside a transaction."""
         self.append(execute, [row for batch in batches for row in batch.rows])
-        for _, rows, snapshot in batches:
+        for _, rows, snapshot, key in batches:
+            if key and self.keys:
+                self.keys.save(execute, key)
             if rows and starts_fork(rows[0]):
                 _require_source(execute, rows[0])
             if snapshot:
@@ -174,6 +181,8 @@ class SqlDatabase(Database, ABC):
         for batch in batches:
             rows += batch.rows
             if batch.snapshot or len(rows) > _SMALL_INSERT or starts_fork(batch.rows[0]):
+                return None
+            if self.keys and batch.rows[0].offset == 0:  # Its data key is stored with it.
                 return None
         return _insert(rows) if rows and self.version == FORMAT_VERSION else None
 

@@ -20,7 +20,7 @@ from eventpregel.log.chain import new_row, now
 from eventpregel.log.committer import Ticket
 from eventpregel.log.database import Batch, Row, Snapshot
 from eventpregel.log.patience import on_behalf_of
-from eventpregel.log.records import serialise
+from eventpregel.log.records import encrypted_row, serialise
 from eventpregel.log.repository import ROW_OVERHEAD, CachedProjection, Segment, ThreadRepository
 
 Watcher = Callable[[Body, Projection], None]
@@ -95,6 +95,9 @@ class LogWriter(Writer):
         self._tickets: list[Ticket] = []
         self._refusal: str | None = None
         self._branched_from: tuple[str, int] | None = None
+        keys, name = self.repository.database.keys, cached.projection.thread
+        is_new = cached.projection.offset < 0
+        self._key = None if keys is None else keys.new(name) if is_new else keys.stored(name)
 
     def _record(self, body: Body) -> None:
         if self._refusal is not None:
@@ -102,7 +105,12 @@ class LogWriter(Writer):
         data = serialise(body)
         projection = self.projection
         name, offset, at = projection.thread, projection.offset + 1, self.clock()
-        row = new_row(projection.hash, name, offset, body.kind, at, data)
+        if self._key is None:
+            row = new_row(projection.hash, name, offset, body.kind, at, data)
+        else:
+            row = encrypted_row(
+                projection.hash, name, offset, body.kind, at, data, self._key.cipher
+            )
         self._refusal = "an append was cut short"  # It stays set if Ctrl-C interrupts what follows.
         if type(body) is Branched:
             projection = self.projection = self._cached.projection = self._source
@@ -148,7 +156,8 @@ class LogWriter(Writer):
             self._check_tickets()
             if self._rows:
                 rows, self._rows = self._rows, []
-                batch = Batch(self._lease, rows, self._snapshot())
+                key = None if rows[0].offset else self._key
+                batch = Batch(self._lease, rows, self._snapshot(), key)
                 self._tickets.append(self.repository.committer.enqueue(batch))
             return self._tickets[-1] if self._tickets else None
 
@@ -171,7 +180,7 @@ class LogWriter(Writer):
         if not snapshots.is_due(*since, cached.snapshot_size):
             return None
         cached.bytes_since = 0
-        return snapshot
+        return snapshots.encrypt(snapshot, self._key.cipher) if self._key else snapshot
 
     def commit(self) -> None:
         """Flush, and block until it is committed."""
@@ -186,7 +195,7 @@ class LogWriter(Writer):
         with self.lock:
             self.commit()
             read = partial(self.repository.latest, self.projection.thread)
-            self._start_from(on_behalf_of([self._lease], read).copy())
+            on_behalf_of([self._lease], lambda: self._start_from(read().copy()))
 
     def close(self) -> None:
         with self.lock:

@@ -15,7 +15,9 @@ from eventpregel.graph.subgraphs import program_of
 from eventpregel.integrations.langgraph_import.source import DAMAGE, Source, Uncarried, open_file
 from eventpregel.integrations.langgraph_import.type_check import check_fit
 from eventpregel.log import snapshots
+from eventpregel.log.admin.copying import copy_threads
 from eventpregel.log.admin.deletions import Deletions
+from eventpregel.log.chain import EventRef
 from eventpregel.log.database import Batch, Progress
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import counted, printable
@@ -159,7 +161,12 @@ def _import_thread(
             rows = list(writer.repository.database.read(name, 0, None))
             is_due = snapshots.is_due(writer.projection, sum(len(row.payload) for row in rows), 0)
             batch = Batch(lease, rows, snapshots.take(writer.projection) if is_due else None)
-        repository.committer.wait(repository.committer.enqueue(batch))
+            if repository.database.keys:
+                with repository.database.transaction() as execute:
+                    ends = [EventRef.of(rows[-1])]
+                    copy_threads(writer.repository.database, ends, repository.database, execute)
+            else:
+                repository.committer.wait(repository.committer.enqueue(batch))
     finally:
         lease.release()
     if progress is not None:

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import orjson
 
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log import sql
-from eventpregel.log.database import DELETIONS, Database
-from eventpregel.log.records import peek
+from eventpregel.log.chain import GENESIS
+from eventpregel.log.database import DELETIONS, Database, Row
+from eventpregel.log.records import peek, plain_payload
 
 
 class Deletion(NamedTuple):
@@ -31,13 +34,21 @@ class Deletion(NamedTuple):
 def _recorded(database: Database, start: int = 0) -> Iterator[Deletion]:
     for row in database.read(DELETIONS, start):
         try:
-            said = peek(row)
+            said = _fields(database, row)
             erased = str(said["name"]), int(said["last_offset"]), str(said["last_hash"])
             source = str(said.get("source_hash") or "") or None
             actor = said.get("metadata", {}).get("actor")
         except (CorruptLogError, ValueError, KeyError, TypeError, AttributeError):
             continue  # The chain's own check reports it.
         yield Deletion(row.offset, str(row.at), *erased, source, actor, said.get("reason"))
+
+
+def _fields(database: Database, row: Row) -> dict[str, Any]:
+    """In an encrypted log, who deleted a thread and why can be read only with the key."""
+    if not (database.keys and database.keys.services):
+        return peek(row)
+    previous = sql.hash_at(database.query, DELETIONS, row.offset - 1) or GENESIS
+    return dict(orjson.loads(plain_payload(row, previous, row.offset, database.keys)))
 
 
 def fork_points(database: Database) -> dict[str, str]:

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
-from eventpregel.log.chain import GENESIS, EventRef, new_row, now
+from eventpregel.log.chain import GENESIS, EventRef, now
 from eventpregel.log.database import DELETIONS, QUEUES, Database, ExecuteSql, Row
-from eventpregel.log.records import serialise
+from eventpregel.log.records import row_of
 
 
 def delete_thread(
@@ -42,7 +42,7 @@ def delete_thread(
                 if last := sql.head(execute, name):
                     source = sources[name].hash if name in sources else None
                     event = ThreadDeleted(name, last.offset, last.hash, source, reason, metadata)
-                    database.append(execute, [_record(execute, event)])
+                    database.append(execute, [_record(database, execute, event)])
                 database.remove(execute, name)
     if family:
         _scrub(database, thread)
@@ -74,10 +74,11 @@ def _family(sources: Mapping[str, EventRef], thread: str) -> list[str]:
     return family
 
 
-def _record(execute: ExecuteSql, event: ThreadDeleted) -> Row:
+def _record(database: Database, execute: ExecuteSql, event: ThreadDeleted) -> Row:
     before = sql.head(execute, DELETIONS)
     previous, offset = (before.hash, before.offset + 1) if before else (GENESIS, 0)
-    return new_row(previous, DELETIONS, offset, event.kind, now(), serialise(event))
+    cipher = database.keys.own() if database.keys else None
+    return row_of(previous, DELETIONS, offset, now(), event, cipher)
 
 
 def _scrub(database: Database, thread: str) -> None:

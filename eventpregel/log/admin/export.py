@@ -1,50 +1,67 @@
 """A thread as a JSON Lines file that stands alone, and the way back into a log."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import cache, partial
 from typing import Any
 
 import orjson
 
-from eventpregel.core.errors import LogError
+from eventpregel.core.errors import CorruptLogError, EncryptionKeyError, LogError
 from eventpregel.log import files, sql
 from eventpregel.log.admin import jsonlines
+from eventpregel.log.admin.copying import Copier, chunks, copy_threads
 from eventpregel.log.admin.deletions import Deletion, Deletions
 from eventpregel.log.admin.jsonlines import File, JsonLinesReader
 from eventpregel.log.chain import GENESIS, EventRef, check, damaged, new_row
+from eventpregel.log.connect import attach_keys, connect
 from eventpregel.log.database import Database, ExecuteSql, Progress, Row
-from eventpregel.log.records import source_of
+from eventpregel.log.encryption import keyring
+from eventpregel.log.encryption.keyring import Keyring
+from eventpregel.log.encryption.keys import services
+from eventpregel.log.records import is_encrypted, plain_payload, source_of
+from eventpregel.log.store_table import StoreTable
 
 _FIELDS = {"thread": str, "offset": int, "kind": str, "at": str, "payload": dict, "hash": str}
 _AFTER_PAYLOAD = len(',"hash":""}') + 64
-_CHUNK = 128
 
 
 def export(
-    database: Database, thread: str, target: File, *, progress: Progress | None = None
+    database: Database,
+    thread: str,
+    target: File,
+    *,
+    plain: bool = False,
+    progress: Progress | None = None,
 ) -> int:
-    """Write a thread, after as much of its ancestors as it rests on. Returns the event count."""
+    """Write a thread, after as much of its ancestors as it rests on. Returns the event count.
+
+    That of an encrypted log has the rows as they are stored, and their wrapped data keys. A `plain`
+    one has them decrypted, and so chained anew.
+    """
     files.require(target, "write")
     head = database.head(thread)
     if head is None:
         raise sql.unknown_thread(database, thread)
-    count = 0
+    count, last, ends, keys = 0, head, ancestry(database, head), database.keys
+    rows = Copier(database, ends).rows if keys and plain else partial(_checked, database)
+    about = {"keys": {e.thread: keys.wrapped(e.thread) for e in ends}} if keys and not plain else {}
     with jsonlines.writing(database, target) as write:
-        write(jsonlines.header("export", thread=thread))
-        for end in ancestry(database, head):
-            for chunk in _chunks(_checked(database, end)):
+        write(jsonlines.header("export", thread=thread, **about))
+        for end in ends:
+            for chunk in chunks(rows(end)):
                 write("".join(map(_render, chunk)))
-                count += len(chunk)
+                count, last = count + len(chunk), chunk[-1]
                 if progress:
                     progress(len(chunk))
-        write(jsonlines.footer("export", events=count, hash=head.hash))
+        write(jsonlines.footer("export", events=count, hash=last.hash))
     return count
 
 
 def ancestry(database: Database, head: Row) -> list[EventRef]:
     """The last event needed of each thread that `head` rests on, oldest ancestor first."""
-    ends = {head.thread: EventRef(head.thread, head.offset, head.hash)}
+    ends = {head.thread: EventRef.of(head)}
     threads = [head.thread]
     for thread in threads:
         # A branch points only to its own thread or up the line, so this thread's end is final.
@@ -78,43 +95,88 @@ def _render(row: Row) -> str:
     return jsonlines.line(**row._asdict() | {"payload": orjson.Fragment(row.payload)})
 
 
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Runs of one thread's rows, of bounded size."""
-    chunk: list[Row] = []
-    size = 0
-    for row in rows:
-        if chunk and (
-            len(chunk) == _CHUNK or size > sql.PAGE_BYTES or row.thread != chunk[0].thread
-        ):
-            yield chunk
-            chunk, size = [], 0
-        chunk.append(row)
-        size += len(row.payload)
-    if chunk:
-        yield chunk
-
-
 def load(
-    database: Database, source: File, *, force: bool = False, progress: Progress | None = None
+    database: Database,
+    source: File,
+    *,
+    force: bool = False,
+    scratch: bool = False,
+    progress: Progress | None = None,
 ) -> list[str]:
-    """Verify an export and take all of it or nothing. Returns its threads, ancestors first."""
+    """Verify an export and take all of it or nothing. Returns its threads, ancestors first.
+
+    An empty log that is in memory, or is `scratch`, becomes encrypted if the export is.
+    """
     files.require(source, "read")
     with closing(JsonLinesReader(database, source, "export")) as reader, ExitStack() as leases:
         parser, deletions = _Parser(reader), Deletions(database)
-        held: set[str] = set()
-        with database.transaction() as execute:
-            for chunk in _chunks(parser.rows()):
-                if new := _not_yet_stored(execute, chunk, reader.name):
-                    if (thread := new[0].thread) not in held:
-                        if not force and (erased := deletions.of(thread)):
-                            raise _was_erased(erased[-1], reader.name)
-                        leases.callback(database.lock(thread).release)
-                        held.add(thread)
-                    database.append(execute, new)
-                if progress:
-                    progress(len(chunk))
-            parser.check_branches(execute)
+
+        @cache
+        def claim(thread: str) -> None:
+            if not force and (erased := deletions.of(thread)):
+                raise _was_erased(erased[-1], reader.name)
+            leases.callback(database.lock(thread).release)
+
+        if parser.keys and not database.keys:
+            _make_encrypted(database, reader.name, scratch)
+        if database.keys and not parser.keys:
+            with closing(connect(None)) as plain:
+                _store(plain, parser, lambda thread: None, progress)
+                ends = [EventRef.of(head) for head in map(plain.head, parser.lengths) if head]
+                with database.transaction() as execute:
+                    copy_threads(plain, ends, database, execute, claim=claim)
+        else:
+            _store(database, parser, claim, progress)
     return list(parser.lengths)
+
+
+def _make_encrypted(database: Database, file: str, scratch: bool) -> None:
+    is_kept = (database.files or database.is_remote) and not scratch
+    if (
+        is_kept
+        or database.query("SELECT 1 FROM events LIMIT 1")
+        or StoreTable(database).namespaces()
+    ):
+        raise EncryptionKeyError(
+            f"Cannot load {file}: it is encrypted, and {database.name} is not. Load it into an"
+            " encrypted log, or export the thread again with plain=True."
+        )
+    given = services(None)
+    with database.transaction() as execute:
+        keyring.create(execute, given)
+    attach_keys(database, given).name = file
+
+
+def _store(
+    database: Database, parser: "_Parser", claim: Callable[[str], None], progress: Progress | None
+) -> None:
+    with database.transaction() as execute:
+        for chunk in chunks(parser.rows()):
+            if new := _not_yet_stored(execute, chunk, parser.name):
+                claim(new[0].thread)
+                if database.keys:
+                    _authenticate(database.keys, execute, new, parser)
+                database.append(execute, new)
+            if progress:
+                progress(len(chunk))
+        parser.check_branches(execute)
+
+
+def _authenticate(keys: Keyring, execute: ExecuteSql, rows: list[Row], parser: "_Parser") -> None:
+    """Take a new thread's key from the file, and check that it encrypted these rows."""
+    thread, start = rows[0][:2]
+    previous = sql.hash_at(execute, thread, start - 1) or GENESIS
+    try:
+        if start == 0:
+            keys.adopt(execute, thread, keys.checked(thread, parser.keys.get(thread)))
+        for row in rows if keys.services else ():
+            plain_payload(row, previous, row.offset, keys)
+            previous = row.hash
+    except CorruptLogError:
+        raise CorruptLogError(
+            f"Cannot load {parser.name}: the events of thread {thread!r} do not match the data key"
+            " in its header. The export was edited: restore it, or make it again."
+        ) from None
 
 
 def _was_erased(deletion: Deletion, file: str) -> LogError:
@@ -147,6 +209,10 @@ class _Parser:
         self._header = reader.header()
         self._branches: list[tuple[int, EventRef]] = []
         self.lengths: dict[str, int] = {}
+        self.name = reader.name
+        if "keys" in self._header:
+            reader.require(self._header, keys=dict)
+        self.keys: dict[str, object] = self._header.get("keys", {})
 
     def rows(self) -> Iterator[Row]:
         reader, lengths = self._reader, self.lengths
@@ -160,6 +226,8 @@ class _Parser:
             if fields["offset"] != expected:
                 raise reader.fault(f"offset {expected} of thread {thread!r} should come here")
             row = _as_written(text, fields, previous) or self._respelled(text, fields, previous)
+            if is_encrypted(row) != bool(self.keys):
+                raise reader.fault("the event and the header disagree on whether it is encrypted")
             if row.kind == "branched":
                 self._note_branch(row)
             previous, lengths[thread] = row.hash, expected + 1

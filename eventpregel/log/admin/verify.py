@@ -13,8 +13,9 @@ from eventpregel.log.admin.jsonlines import File
 from eventpregel.log.admin.seal import sealed_heads
 from eventpregel.log.chain import GENESIS, EventRef, link
 from eventpregel.log.database import DELETIONS, Database, Progress, Row
+from eventpregel.log.encryption.keyring import OWN, Keyring
 from eventpregel.log.plain import counted, printable
-from eventpregel.log.records import source_of
+from eventpregel.log.records import NOT_AUTHENTIC, is_encrypted, plain_payload, source_of
 
 SnapshotCheck: TypeAlias = Callable[[str], Iterable[tuple[int, str]]]
 
@@ -88,6 +89,14 @@ def verify(
     if thread is None:
         for name in sql.all_threads(database):
             audit.check(name)
+        if database.keys and not database.keys.is_whole(OWN):
+            audit.problems.append(
+                Problem(
+                    DELETIONS,
+                    0,
+                    "and the store cannot be read: the log's own key is missing or damaged",
+                )
+            )
     else:
         audit.check_with_ancestors(thread)
     sealed = None if seal is None else audit.compare(seal, thread)
@@ -155,6 +164,9 @@ class _Audit:
             for row in database.read(thread, 0, stop):
                 if row.offset != offset or not _fits(row, previous, offset):
                     problem = _diagnose(database, row, previous, offset)
+                    break
+                if database.keys and (fault := _key_fault(database.keys, row, previous)):
+                    problem = Problem(thread, offset, fault)
                     break
                 if row.kind == "branched" and not _is_linked(database, row, rests_on):
                     problem = Problem(thread, offset, _LOST_SOURCE)
@@ -231,6 +243,18 @@ def _fits(row: Row, previous: str, offset: int) -> bool:
     """Whether the row was written at this offset, after the event hashed `previous`."""
     payload = row.payload.encode() if type(row.payload) is str else b""
     return link(previous, row.thread, offset, row.kind, row.at, payload) == row.hash
+
+
+def _key_fault(keys: Keyring, row: Row, previous: str) -> str | None:
+    """Its thread's data key must be whole and, if it can be unwrapped, have encrypted the row."""
+    if row.offset == 0 and not keys.is_whole(row.thread):
+        return "starts a thread whose data key is missing or damaged"
+    try:
+        if keys.services:
+            plain_payload(row, previous, row.offset, keys)
+    except CorruptLogError:
+        return NOT_AUTHENTIC
+    return None if is_encrypted(row) else "is not encrypted"
 
 
 def _is_linked(database: Database, row: Row, rests_on: dict[str, int] | None) -> bool:

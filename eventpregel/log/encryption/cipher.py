@@ -42,7 +42,9 @@ class Cipher:
     def decrypt(self, text: bytes | str, context: bytes) -> bytes | None:
         """None if the text was changed, or made with another key or context."""
         try:
-            data = a2b_base64(text, strict_mode=True)
+            data = a2b_base64(text)
+            if b2a_base64(data, newline=False) != (text.encode() if type(text) is str else text):
+                return None  # Base64 has spare bits, which the tag does not cover.
             return self._gcm.decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], context)
         except (InvalidTag, ValueError):
             return None

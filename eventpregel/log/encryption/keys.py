@@ -66,11 +66,18 @@ def services(given: Keys, origin: str = "`key`") -> list[KeyService]:
     if isinstance(given, list | tuple) and given and all(given):
         return [service for each in given for service in services(each, origin)]
     if hasattr(given, "wrap") and hasattr(given, "unwrap"):
-        return [given]  # type: ignore[list-item]
+        return [given]
     raise EncryptionKeyError(
         f"{origin} takes the text that `eventpregel keygen` prints, an object with `wrap` and"
         f" `unwrap`, or a list of one or more of these. This {type(given).__name__} is none."
     )
+
+
+def one_service(given: Key) -> KeyService:
+    found = services(given) if given is not None else []
+    if len(found) != 1:
+        raise EncryptionKeyError("Give one new key. `eventpregel keygen` prints one.")
+    return found[0]
 
 
 def _from_text(text: str, origin: str) -> KeyService:

@@ -11,7 +11,7 @@ from psycopg_pool import PoolClosed, PoolTimeout
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease
+from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, OnCreation
 from eventpregel.log.postgres import client, schema
 from eventpregel.log.postgres.client import FAILURES, Connection, Server, execute
 from eventpregel.log.postgres.locks import IS_LOCKED, AdvisoryLease, AdvisoryLocks, lock_key
@@ -30,7 +30,15 @@ class PostgresDatabase(sql.SqlDatabase):
     files: Sequence[str] = ()
     is_remote = True
 
-    def __init__(self, url: str, *, fsync: bool, timeout: float, readonly: bool) -> None:
+    def __init__(
+        self,
+        url: str,
+        *,
+        fsync: bool,
+        timeout: float,
+        readonly: bool,
+        on_creation: OnCreation = None,
+    ) -> None:
         self._server = server = Server(url, fsync=fsync, timeout=timeout, readonly=readonly)
         self.name, self._readonly = server.name, readonly
         try:
@@ -41,7 +49,7 @@ class PostgresDatabase(sql.SqlDatabase):
             raise server.unreachable(error) from None
         with connection:
             run = partial(self._execute, connection)
-            self._id = schema.prepare(run, self.name, readonly=readonly)
+            self._id = schema.prepare(run, self.name, readonly=readonly, on_creation=on_creation)
             self.version = schema.version(run)
         self._locks = AdvisoryLocks(server, self._id)
         self._finalizer = weakref.finalize(self, _let_go, server, self._locks)
@@ -98,7 +106,8 @@ class PostgresDatabase(sql.SqlDatabase):
             client.execute_prepared(connection, statement, [*single[1], *sessions])
             return
         run("BEGIN")
-        if any(batch.rows and sql.starts_fork(batch.rows[0]) for batch in batches):
+        # No deletion may overlap the start of a fork, and no rotation the storing of a key.
+        if any(each.key or (each.rows and sql.starts_fork(each.rows[0])) for each in batches):
             run(f"SELECT pg_advisory_xact_lock_shared({LOCK_CLASS}, ?)", (self._id,))
         self._store(run, batches)
         for session in sessions:
@@ -139,6 +148,8 @@ class PostgresDatabase(sql.SqlDatabase):
         execute("DELETE FROM events WHERE thread = ?", (thread,))
         execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
         execute("SET LOCAL eventpregel.erasing = 'off'")
+        if self.keys:
+            self.keys.forget(execute, thread)
 
     def scrub(self) -> str | None:
         return "PostgreSQL keeps them until VACUUM FULL, and in its WAL until that is recycled"

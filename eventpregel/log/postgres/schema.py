@@ -3,7 +3,7 @@
 from typing import Final
 
 from eventpregel.core.errors import LogError
-from eventpregel.log.database import FORMAT_VERSION, ExecuteSql
+from eventpregel.log.database import FORMAT_VERSION, ExecuteSql, OnCreation
 from eventpregel.log.sql import check_version
 
 NOT_AT_HEAD: Final = "EP001"
@@ -77,7 +77,9 @@ _TABLES = """SELECT relname, oid::integer FROM pg_class
 WHERE relname IN ('eventpregel', 'events', 'snapshots') AND pg_table_is_visible(oid)"""
 
 
-def prepare(execute: ExecuteSql, name: str, *, readonly: bool) -> int:
+def prepare(
+    execute: ExecuteSql, name: str, *, readonly: bool, on_creation: OnCreation = None
+) -> int:
     """Find the log, creating what it lacks, and return an id that no other schema's log has."""
     tables = _inspect(execute, name)
     if readonly and not tables:
@@ -88,6 +90,8 @@ def prepare(execute: ExecuteSql, name: str, *, readonly: bool) -> int:
         tables = _inspect(execute, name)
         for statement in () if tables else _EVENTS:
             execute(statement)
+        if on_creation and not tables:
+            on_creation(execute)
         if "snapshots" not in tables:
             execute(_SNAPSHOTS)
         execute("COMMIT")

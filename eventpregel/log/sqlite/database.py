@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import sql
-from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, Row
+from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, OnCreation, Row
 from eventpregel.log.files import identity
 from eventpregel.log.sqlite import byte_locks, errors, locks, schema
 from eventpregel.log.sqlite.errors import FAILURES
@@ -100,6 +100,8 @@ class SqliteDatabase(sql.SqlDatabase):
         execute("DELETE FROM events WHERE thread = ?", (thread,))
         execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
         execute(schema.NO_DELETE)
+        if self.keys:
+            self.keys.forget(execute, thread)
 
     def scrub(self) -> str | None:
         if self._writer.path is None:
@@ -129,11 +131,13 @@ class SqliteDatabase(sql.SqlDatabase):
 
         self._read(copy)
 
-    def prepare(self) -> None:
+    def prepare(self, on_creation: OnCreation) -> None:
         """Make whatever tables are missing, unless another opener gets there first."""
         for execute in self._turn():
             if missing := schema.missing_tables(execute, self.name):
                 schema.create(self._writer.connection(), missing)
+            if on_creation and "events" in missing:
+                on_creation(execute)
 
     def close(self) -> None:
         self._finalizer()

@@ -4,6 +4,7 @@ import os
 from contextlib import closing
 
 from eventpregel.core.errors import LogError
+from eventpregel.log.database import OnCreation
 from eventpregel.log.files import identity
 from eventpregel.log.sql import OPENED_READONLY
 from eventpregel.log.sqlite import errors, locks, schema
@@ -13,21 +14,25 @@ from eventpregel.log.sqlite.handles import Handle, ReadOnlyHandle
 _SMALLEST_PAGE = 512
 
 
-def open_memory(*, timeout: float, readonly: bool) -> SqliteDatabase:
+def open_memory(*, timeout: float, readonly: bool, on_creation: OnCreation) -> SqliteDatabase:
     handle = Handle(None, 0, ["temp_store = MEMORY"])
     database = SqliteDatabase(":memory:", handle, handle, locks.Locks(), timeout)
-    database.prepare()
+    database.prepare(on_creation)
     database.refusal = OPENED_READONLY if readonly else None
     return database
 
 
-def open_file(name: str, *, fsync: bool, timeout: float, readonly: bool) -> SqliteDatabase:
+def open_file(
+    name: str, *, fsync: bool, timeout: float, readonly: bool, on_creation: OnCreation
+) -> SqliteDatabase:
     try:
         path = _resolve(name)
         refusal = OPENED_READONLY if readonly else _why_unwritable(path)
         missing, version = _inspect(name, path, timeout) if os.path.exists(path) else (None, 0)
         if not refusal:
-            return _open_writable(name, path, fsync, timeout, version, ready=missing == set())
+            return _open_writable(
+                name, path, fsync, timeout, version, on_creation, ready=missing == set()
+            )
     except (*errors.FAILURES, ValueError) as error:
         raise errors.explain(error, name, timeout) from error
     if missing is not None and "events" not in missing:
@@ -85,7 +90,14 @@ def _inspect(name: str, path: str, timeout: float) -> tuple[set[str], int]:
 
 
 def _open_writable(
-    name: str, path: str, fsync: bool, timeout: float, version: int, *, ready: bool
+    name: str,
+    path: str,
+    fsync: bool,
+    timeout: float,
+    version: int,
+    on_creation: OnCreation,
+    *,
+    ready: bool,
 ) -> SqliteDatabase:
     pragmas = [
         f"synchronous = {'FULL' if fsync else 'NORMAL'}",
@@ -102,7 +114,7 @@ def _open_writable(
     database.version = version
     try:
         if not ready:
-            database.prepare()
+            database.prepare(on_creation)
         database.identity = identity(os.stat(path))
     except BaseException:
         database.close()

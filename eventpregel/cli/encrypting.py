@@ -1,0 +1,61 @@
+"""Commands for encrypted logs. Keys come from the environment, as others can see arguments."""
+
+from contextlib import ExitStack
+
+import click
+
+from eventpregel.cli import logs, parameters
+from eventpregel.cli.failures import Failure
+from eventpregel.cli.parameters import command
+from eventpregel.cli.terminal import progress, say_json, tell
+from eventpregel.log.database import DELETIONS
+from eventpregel.log.encryption.keys import VARIABLE, services
+from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.plain import counted
+
+
+@command("encrypt", "agent.db encrypted.db")
+@click.argument("old", metavar="OLD.db")
+@click.argument("new", metavar="NEW.db")
+def encrypt(old: str, new: str, as_json: bool) -> None:
+    """Copy a log into a new, encrypted one.
+
+    The key is in EVENTPREGEL_KEY. NEW.db gets all of OLD.db or nothing, and records the heads
+    that it came from. OLD.db stays as it is.
+    """
+    from eventpregel.log.admin.encrypting import copy_log
+
+    if not services(None):
+        raise Failure(f"Set {VARIABLE} to the new log's key, which `eventpregel keygen` prints.")
+    with ExitStack() as stack:
+        source = stack.enter_context(EventLog(old, readonly=True, key=False))
+        if repository_of(source).database.keys:
+            source = stack.enter_context(EventLog(old, readonly=True))
+        target = stack.enter_context(logs.writing(new, create=True))
+        with progress("Encrypting", lambda: logs.count_events(source)) as step:
+            heads = copy_log(repository_of(source).database, repository_of(target).database, step)
+        old, new = logs.name_of(source), logs.name_of(target)
+    if as_json:
+        say_json({"origins": [head._asdict() for head in heads]})
+    else:
+        threads = counted(sum(head.thread != DELETIONS for head in heads), "thread")
+        tell(f"Copied {threads} into {new}. Seal it anew, and remove {old}, which is unchanged.")
+
+
+@command("rotate-key", "agent.db")
+@parameters.database
+def rotate_key(db: str, as_json: bool) -> None:
+    """Change an encrypted log's key, and rewrite no event.
+
+    Set EVENTPREGEL_KEY to NEW,OLD first. It is one commit, and can be run again.
+    """
+    keys = services(None)
+    if len(keys) < 2:
+        raise Failure(f"Set {VARIABLE} to the new key, a comma and the old key.")
+    with logs.writing(db) as log, progress("Rotating"):
+        count, name = log.rotate_key(keys[0]), logs.name_of(log)
+    if as_json:
+        say_json({"threads": count})
+    else:
+        tell(f"Only the new key now opens {name} and its {counted(count, 'thread')}.")
+        tell("Earlier backups, exports and archives still need the old one.")

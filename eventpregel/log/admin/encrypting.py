@@ -1,0 +1,88 @@
+"""What is done to an encrypted log as a whole: filling it from another, and rotating its key."""
+
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+
+from eventpregel.core.errors import EncryptionKeyError, LogError
+from eventpregel.log import sql
+from eventpregel.log.admin.copying import copy_threads
+from eventpregel.log.chain import EventRef, damaged
+from eventpregel.log.database import Database, Progress, Row
+from eventpregel.log.encryption.keyring import Keyring
+from eventpregel.log.encryption.keys import VARIABLE, KeyService
+from eventpregel.log.records import origin_of
+from eventpregel.log.store_table import StoreTable
+
+
+def keys_of(database: Database) -> Keyring:
+    if database.keys is None:
+        raise EncryptionKeyError(
+            f"{database.name} is not encrypted. A log is encrypted when it is created with `key`,"
+            f" or with {VARIABLE} set."
+        )
+    return database.keys
+
+
+def copy_log(
+    source: Database, target: Database, progress: Progress | None = None
+) -> list[EventRef]:
+    """Copy all of a log into an empty encrypted one, or nothing. Returns the heads copied."""
+    keys_of(target)
+    heads, items = _heads(source), StoreTable(source)
+    with target.transaction() as execute:
+        if execute("SELECT 1 FROM events LIMIT 1") or any(StoreTable(target).namespaces()):
+            raise LogError(f"Cannot copy into {target.name}: it is not empty. Name a new log.")
+        copy_threads(source, heads, target, execute, progress=progress)
+        copy = StoreTable(target)
+        for item in items.scan(()):
+            copy.put(execute, item)
+        if _heads(source) != heads:
+            raise LogError(
+                f"Nothing was copied, since {source.name} changed meanwhile. Stop whatever writes"
+                " to it, and try again."
+            )
+    return heads
+
+
+def _heads(database: Database) -> list[EventRef]:
+    """Each fork comes after its source, and the record of deletions last."""
+    found = {name: database.head(name) for name in sql.all_threads(database)}
+    sources = {fork: source.thread for fork, source in sql.forks(database.query)}
+    forks = defaultdict(list)
+    for fork in sorted(sources):
+        forks[sources[fork]].append(fork)
+    *names, deletions = (name for name in found if name not in sources)
+    for name in names:
+        names += forks.pop(name, ())
+    if forks:
+        raise damaged(min(min(forks.values())), 0, "branches from an event that is missing")
+    heads = filter(None, map(found.get, [*names, deletions]))
+    return [EventRef.of(head) for head in heads]
+
+
+def origins(database: Database) -> list[EventRef]:
+    """The heads that threads had in the logs from which they were copied."""
+    if (keys := database.keys) is None:
+        return []
+    marked = database.query(
+        f'SELECT {sql.COLUMNS} FROM events WHERE payload LIKE ? ORDER BY thread, "offset"',
+        ('%"origin":"%',),
+    )
+    return [origin_of(Row(*row), keys) for row in marked]
+
+
+def rotate(database: Database, new: KeyService) -> int:
+    """Wrap every data key with `new`, in one commit. Returns the number of threads."""
+    store = keys_of(database).rotation(new)
+    with database.transaction() as execute:
+        count = store(execute)
+    obstacle: str | None = "the file could not be rewritten"
+    with suppress(LogError):
+        obstacle = database.scrub()
+    if obstacle:
+        warnings.warn(
+            f"The key is rotated, but what the old one wrapped may remain on disk: {obstacle}.",
+            stacklevel=3,
+        )
+    return count
