@@ -28,6 +28,7 @@ from tests.encryption.support import (
     run,
 )
 from tests.storage.support import child, needs_fork
+from tests.test_docs import ROOT, scripts
 
 
 def test_a_paused_thread_resumes_rewinds_forks_and_replays_after_reopening(location):
@@ -262,3 +263,15 @@ def test_the_store_keeps_its_order_and_prefixes(location):
             assert ours == theirs
         assert stores[0].list_namespaces() == sorted(spaces)
         assert stores[0].get(("a", "z"), "").value == {"at": ["a", "z", ""]}
+
+
+def test_the_format_page_is_enough_to_decrypt_a_log():
+    page = {}
+    exec(*scripts((ROOT / "docs" / "storage-format.md").read_text(encoding="utf-8")), page)
+    with EventLog() as plain, opened() as log:
+        run(plain)
+        plain.fork("t", into="fork")
+        log.copy_from(plain)
+        assert list(page["decrypted_events"]("log.db", KEY, "t")) == list(map(peek, rows_of(plain)))
+        assert next(page["decrypted_events"]("log.db", KEY, "fork"))["mode"] == "cut"
+    assert page["first_bad_event"]("log.db") is None
