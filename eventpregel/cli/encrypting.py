@@ -8,7 +8,7 @@ from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import progress, say_json, tell
-from eventpregel.log.database import DELETIONS
+from eventpregel.log.database import RESERVED
 from eventpregel.log.encryption.keys import VARIABLE, services
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import counted
@@ -38,7 +38,7 @@ def encrypt(old: str, new: str, as_json: bool) -> None:
     if as_json:
         say_json({"origins": [head._asdict() for head in heads]})
     else:
-        threads = counted(sum(head.thread != DELETIONS for head in heads), "thread")
+        threads = counted(sum(not head.thread.startswith(RESERVED) for head in heads), "thread")
         tell(f"Copied {threads} into {new}. Seal it anew, and remove {old}, which is unchanged.")
 
 

@@ -143,7 +143,7 @@ class Keyring:
         def store(execute: Sql) -> int:
             rows = execute(_SELECT, ())
             _put(execute, [(row[0], ready.get(tuple(row)) or rewrap(*row)) for row in rows])
-            return len(rows) - 1
+            return sum(not thread.startswith("$") for thread, _ in rows)
 
         return store
 
@@ -215,8 +215,8 @@ def _put(execute: Sql, keys: Sequence[tuple[str, str]]) -> None:
 
 
 def _owner(thread: str) -> str:
-    """The log's own threads share its key."""
-    return OWN if thread.startswith("$") else thread
+    """The record of deletions is never erased, so it needs no key of its own."""
+    return OWN if thread == "$deleted" else thread
 
 
 def _with_checksum(thread: str, wrapped: str) -> str:
