@@ -10,6 +10,7 @@ from eventpregel import EncryptionKeyError, EventLog
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.admin.encrypting import copy_log
 from eventpregel.log.records import peek
+from eventpregel.log.sql import all_threads
 from tests.cli.support import data, error, out
 from tests.encryption.support import (
     KEY,
@@ -38,7 +39,7 @@ def test_a_copy_has_every_event_and_records_the_heads_that_it_came_from(location
         new.copy_from(old)
         assert new.verify().ok
         assert new.threads() == old.threads()
-        heads = [rows_of(old, name)[-1] for name in ["$deleted", *old.threads()]]
+        heads = [rows_of(old, name)[-1] for name in sorted(all_threads(database_of(old)))]
         assert new.origins() == [(head.thread, head.offset, head.hash) for head in heads]
         assert [each.reason for each in new.deletions()] == [e.reason for e in old.deletions()]
         for thread in old.threads():

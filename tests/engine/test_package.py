@@ -19,7 +19,7 @@ ThreadBusyError ThreadStatus TimeoutPolicy Topic UnknownInterruptError UnknownKe
 UnknownOffsetError UnknownThreadError UnstorableValueError UntrackedValue Verification WhatIf
 add_messages diff effect entrypoint get_config get_runtime get_store get_stream_writer
 idempotency_key import_langgraph interrupt now random record_client register_type status task uuid4
-why
+why EncryptionKeyError KeyService generate_key
 All CheckpointPayload CheckpointStreamPart CheckpointTask Checkpointer ContextT CustomStreamPart
 DebugPayload DebugStreamPart EventsStreamPart ExecutionInfo InputT MessagesStreamPart OutputT StateT
 StreamPart TAG_NOSTREAM TaskPayload TaskResultPayload TasksStreamPart ToolsStreamPart
