@@ -7,6 +7,7 @@ as it finds one.
 
 import os
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
@@ -28,3 +29,9 @@ settings.load_profile("quick")
 # Hypothesis also draws constants from whichever modules are loaded, which under `-n` depends
 # on the tests that ran before. Without them, a seed gives the same examples every time.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """The query tables of a log on PostgreSQL go here, not in the cache of the real user."""
+    os.environ["EVENTPREGEL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

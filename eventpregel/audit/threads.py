@@ -67,7 +67,9 @@ def status(log: EventLog, thread: object) -> ThreadStatus:
     repository, name = repository_of(log), thread_name(thread)
     while True:
         now = project(repository, name)
-        standing = _standing(repository, now)
+        standing = logged_standing(now)
+        if standing == "running" and not repository.database.is_locked(name):
+            standing = "crashed"
         # A run that ended between the two looks has let go of its lock, and has not crashed.
         if standing != "crashed" or repository.locate(name).hash == now.hash:
             break
@@ -75,29 +77,28 @@ def status(log: EventLog, thread: object) -> ThreadStatus:
         OpenQuestion(asked.id, frame.ns, task.node, plain(asked.value), brief(asked.value, 400))
         for frame, task, asked in now.waiting(now.root)
     ]
-    error = _last_error(repository, now) if standing == "failed" else None
+    error = last_error(repository, now) if standing == "failed" else None
     first = repository.locate(name, 0)
     source = source_of(first)[:2] if first.kind == Branched.kind else None
-    about = _next(now.root), waiting, error, source, now.is_experiment
+    about = next_nodes(now.root), waiting, error, source, now.is_experiment
     return ThreadStatus(name, standing, now.offset, now.at, *about)
 
 
-def _standing(repository: ThreadRepository, now: Projection) -> Standing:
+def logged_standing(now: Projection) -> Standing:
+    """As far as the events tell, and they do not show that a run has crashed."""
     root = now.root
-    if root.status == "running":
-        return "running" if repository.database.is_locked(now.thread) else "crashed"
     if root.status == "idle" or root.status == "done":  # A fork or an edit may leave work to do.
         return "paused" if root.tasks or root.agenda or root.intent else "done"
     return root.status
 
 
-def _next(frame: Frame) -> list[str]:
+def next_nodes(frame: Frame) -> list[str]:
     nodes = [task.node for task in frame.unfinished()]
     routed = [route[1] for task in frame.finished() for route in task.routes]
     return list(dict.fromkeys(nodes or [due.node for due in frame.agenda] + routed))
 
 
-def _last_error(repository: ThreadRepository, now: Projection) -> str | None:
+def last_error(repository: ThreadRepository, now: Projection) -> str | None:
     for segment in repository.lineage(now.thread, now.offset):
         for row in repository.database.read(*segment, kind=RunEnded.kind, reverse=True):
             body = repository.body(row)

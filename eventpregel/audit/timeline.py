@@ -13,7 +13,7 @@ from eventpregel.core import events as ev
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.log.database import Progress, Row
 from eventpregel.log.event import Event, resolve
-from eventpregel.log.plain import plain
+from eventpregel.log.plain import brief, plain
 from eventpregel.log.repository import CachedProjection, ThreadRepository
 
 _ENVELOPE: Final = ("thread", "offset", "kind", "at", "hash", "actor")
@@ -32,16 +32,20 @@ class Entry(NamedTuple):
         return path(self.fields.get("ns"), self.fields.get("node"))
 
     def summary(self, width: int) -> str:
-        return summary(self.body, self.fields, width)
+        said = summary(self.body, self.fields, width)
+        if "question" in self.fields:
+            return f"{said} to {brief(self.fields['question'], width)}"
+        return said
 
     def to_json(self, *, full: bool) -> dict[str, Any]:
         """Unless `full`, a barrier comes without its new values: each may be a whole chat."""
         fields = self.fields
         if not full and type(self.body) is ev.VersionsBumped:
             fields = {name: v for name, v in fields.items() if name not in ("values", "saved")}
+        asked = {"question": plain(fields["question"])} if "question" in fields else {}
         row = self.row
         event = Event(row.thread, row.offset, row.kind, row.at, row.hash, fields, _PLAIN)
-        return {name: getattr(event, name) for name in _ENVELOPE} | event.fields
+        return {name: getattr(event, name) for name in _ENVELOPE} | event.fields | asked
 
 
 @attrs.frozen
@@ -51,6 +55,7 @@ class Filter:
     kinds: Collection[str] = ()
     nodes: Collection[str] = ()
     actors: Collection[str] = ()
+    effects: Collection[str] = ()
     since: datetime | None = None
     until: datetime | None = None
 
@@ -59,9 +64,14 @@ class Filter:
             (not self.kinds or body.kind in self.kinds)
             and (not self.nodes or any(name in self.nodes for name in _nodes(body)))
             and (not self.actors or actor_of(body) in self.actors)
+            and (not self.effects or _effect(body) in self.effects)
             and (self.since is None or datetime.fromisoformat(row.at) >= self.since)
             and (self.until is None or datetime.fromisoformat(row.at) <= self.until)
         )
+
+
+def _effect(body: ev.Body) -> str | None:
+    return body.name if isinstance(body, ev.EffectStarted | ev.EffectFinished) else None
 
 
 def _nodes(body: ev.Body) -> list[str | None]:
@@ -92,7 +102,12 @@ class Timeline:
         for row, body, after in self.repository.scan(self.thread, self.next, last):
             self.next = row.offset + 1
             if self.filter.accepts(row, body):
-                yield Entry(row, body, resolve(body, after))
+                fields = resolve(body, after)
+                if self.filter.actors and type(body) is ev.InterruptAnswered:
+                    # The question is no event of the actor's, so it would not be shown.
+                    task = after.frames[body.ns].tasks[body.task]
+                    fields["question"] = task.questions[body.id].value
+                yield Entry(row, body, fields)
             if progress:
                 progress(1)
             if row.offset == last:  # Cache it, so that the next read folds only what is new.

@@ -35,7 +35,7 @@ STANDINGS: Final[Mapping[Standing, Role]] = {
 _PIPED_VALUE: Final = 200
 _KIND: Final = max(map(len, ev.KINDS))
 
-_MEASURED_ROWS: Final = 1000
+MEASURED_ROWS: Final = 1000
 """A table's columns are as wide as its first rows need, so that the rest can stream."""
 _WIDEST_COLUMN: Final = 60
 _NARROWEST_COLUMN: Final = 12
@@ -144,7 +144,7 @@ def print_table(
         say_json_array(dict(zip(header, row, strict=True)) for row in rows)
     elif as_csv:
         _print_csv(chain([header], rows))
-    elif first := list(islice(rows := iter(rows), _MEASURED_ROWS)):
+    elif first := list(islice(rows := iter(rows), MEASURED_ROWS)):
         _print_columns(header, first, rows)
     else:
         note(empty)

@@ -14,6 +14,7 @@ from eventpregel.cli import (
     encrypting,
     forking,
     keygen,
+    querying,
     reading,
     replaying,
     running,
@@ -35,6 +36,7 @@ SECTIONS: Final = {
         visualize.view,
         visualize.draw_,
     ],
+    "Ask about all threads": [querying.sql, querying.search, querying.usage, querying.tables],
     "Check and move it": [
         admin.verify,
         admin.seal,

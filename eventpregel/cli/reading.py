@@ -3,6 +3,8 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
 from typing import Any, Final, NamedTuple, get_args
 
 import attrs
@@ -10,25 +12,47 @@ import click
 
 from eventpregel import audit
 from eventpregel.audit.causes import DEPTH, WIDTH, explain, explanation_lines
+from eventpregel.audit.summaries import actor_of
 from eventpregel.audit.text import moment
 from eventpregel.audit.threads import Standing
-from eventpregel.audit.timeline import Filter, Timeline
+from eventpregel.audit.timeline import Entry, Filter, Timeline
 from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure
-from eventpregel.cli.formatting import STANDINGS, UNCUT, EventPrinter, print_state, remarks
+from eventpregel.cli.formatting import (
+    MEASURED_ROWS,
+    STANDINGS,
+    UNCUT,
+    EventPrinter,
+    print_state,
+    print_table,
+    remarks,
+)
 from eventpregel.cli.parameters import command, time_of
+from eventpregel.cli.querying import tables_of
 from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.admin.deletions import fork_points
-from eventpregel.log.eventlog import project, repository_of, shown
+from eventpregel.log.derived import has_tables
+from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import plain, printable
-from eventpregel.log.sql import all_threads
+from eventpregel.log.sql import all_threads, heads
 from eventpregel.log.widths import pad, width_of
 
 POLL_SECONDS: Final = 0.2
 _WIDEST_NAME: Final = 40
+_THREAD_COLUMNS: Final = (
+    "thread",
+    "status",
+    "offset",
+    "at",
+    "parent",
+    "experiment",
+    "waiting",
+    "error",
+)
+_EVENT_COLUMNS: Final = ("thread", "offset", "at", "kind", "node", "actor", "summary")
 
 full = click.option("--full", is_flag=True, help="Show long values whole.")
 
@@ -41,6 +65,12 @@ class _Listed(NamedTuple):
         more = {"continued_in": self.continued_in} if self.continued_in else {}
         return attrs.asdict(self.found) | more
 
+    def cells(self) -> tuple[Any, ...]:
+        found = self.found
+        parent, waiting = found.forked_from and found.forked_from[0], map(str, found.waiting)
+        about = parent, found.experiment, "\n".join(waiting), found.error
+        return found.thread, found.status, found.offset, found.at, *about
+
     def remarks(self) -> Iterable[str]:
         if self.continued_in is None:
             return remarks(self.found)
@@ -51,50 +81,93 @@ class _Listed(NamedTuple):
         return [*caution, *remarks(self.found)]
 
 
-@command("threads", "agent.db", "agent.db --status paused")
+@command(
+    "threads",
+    "agent.db",
+    "agent.db --status paused",
+    "agent.db --waiting 1d --metadata customer=42",
+)
 @parameters.database
 @click.option(
     "--status",
-    "wanted",
+    "statuses",
     type=click.Choice(get_args(Standing)),
     metavar="STATUS",
     multiple=True,
     help=f"Only these: {', '.join(get_args(Standing))}. Repeatable.",
 )
-@click.option("--experiments", is_flag=True, help="With --status: list experimental forks too.")
-def threads(db: str, wanted: Sequence[str], experiments: bool, as_json: bool) -> None:
+@click.option("--older-than", type=time_of, metavar="TIME", help="Only with no event since then.")
+@click.option("--newer-than", type=time_of, metavar="TIME", help="Only with an event since then.")
+@click.option(
+    "--waiting", "waiting_before", type=time_of, metavar="TIME", help="Only if waiting since then."
+)
+@click.option(
+    "--metadata",
+    type=parameters.assignment_of,
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Only with this in the metadata of its runs. Repeatable.",
+)
+@click.option("--experiments", is_flag=True, help="With --status or --waiting: experiments too.")
+@parameters.csv
+def threads(db: str, as_json: bool, as_csv: bool, **tests: Any) -> None:
     """List threads, their status and what they wait for.
 
     A crashed thread is one whose run never ended, and that no process holds. Nobody waits for
-    an experiment, so --status leaves those out.
+    an experiment, so --status and --waiting leave those out. TIME is ISO 8601, in UTC unless it has
+    an offset, or an age such as 15m, 2h or 7d.
     """
-    damaged: list[str] = []
-    with logs.reading(db) as log:
+    with logs.reading(db) as log, ExitStack() as stack:
         database = repository_of(log).database
-        names, forked = database.threads, fork_points(database)
-        with progress("Reading", lambda: sum(1 for _ in names())) as advance:
+        own = (
+            "statuses",
+            "experiments",
+        )  # These need no tables, which a mere listing never builds.
+        if has_tables(database) or any(tests[name] for name in tests if name not in own):
+            from eventpregel.query.listing import ThreadFilter, statuses
 
-            def statuses() -> Iterator[_Listed]:
-                for name in names():
-                    advance(1)
-                    try:
-                        found = audit.status(log, name)
-                    except UnknownThreadError:  # It was erased just now.
-                        continue
-                    except CorruptLogError as error:
-                        damaged.append(str(error))
-                        continue
-                    is_counted = experiments or not found.experiment
-                    if not wanted or (found.status in wanted and is_counted):
-                        head = database.head(name) if forked else None
-                        is_idle = found.status not in ("done", "running")
-                        yield _Listed(found, forked.get(head.hash) if head and is_idle else None)
+            reader = stack.enter_context(tables_of(log))
+            found = statuses(reader, ThreadFilter(**tests))
+        else:
+            found = stack.enter_context(_folded(log, *(tests[name] for name in own)))
+        forked = fork_points(database)
+        listed = (
+            _Listed(each, None if each.status in ("done", "running") else forked.get(last_hash))
+            for each, last_hash in found
+        )
+        if as_csv:
+            print_table(_THREAD_COLUMNS, map(_Listed.cells, listed), as_json=as_json, as_csv=True)
+        elif as_json:
+            terminal.say_json_array(map(_Listed.to_json, listed))
+        else:
+            first = list(islice(listed, MEASURED_ROWS))
+            widest = max((width_of(printable(each.found.thread)) for each in first), default=0)
+            _print_threads(chain(first, listed), min(widest, _WIDEST_NAME))
 
-            if as_json:
-                terminal.say_json_array(map(_Listed.to_json, statuses()))
-            else:
-                widest = max((width_of(printable(name)) for name in names()), default=0)
-                _print_threads(statuses(), min(widest, _WIDEST_NAME))
+
+@contextmanager
+def _folded(
+    log: EventLog, wanted: Sequence[str], experiments: bool
+) -> Iterator[Iterator[tuple[audit.ThreadStatus, str]]]:
+    """Each thread's status, from its events. A damaged one fails the command after the others."""
+    database = repository_of(log).database
+    damaged: list[str] = []
+
+    def statuses() -> Iterator[tuple[audit.ThreadStatus, str]]:
+        for head in heads(database):
+            advance(1)
+            try:
+                found = audit.status(log, head.thread)
+            except UnknownThreadError:  # It was erased just now.
+                continue
+            except CorruptLogError as error:
+                damaged.append(str(error))
+                continue
+            if not wanted or (found.status in wanted and (experiments or not found.experiment)):
+                yield found, head.hash if head.offset == found.offset else ""
+
+    with progress("Reading", lambda: sum(1 for _ in database.threads())) as advance:
+        yield statuses()
     if damaged:
         raise Failure("\n".join(damaged), Exit.FAILED)
 
@@ -137,12 +210,16 @@ def _print_threads(statuses: Iterable[_Listed], width: int) -> None:
 )
 @click.option("--node", "nodes", metavar="NAME", multiple=True, help="Only events of this node.")
 @click.option("--actor", "actors", metavar="NAME", multiple=True, help="Only what this actor did.")
+@click.option(
+    "--effect", "effects", metavar="NAME", multiple=True, help="Only calls of this effect."
+)
 @click.option("--since", type=time_of, metavar="TIME", help="Only from this time on.")
 @click.option("--until", type=time_of, metavar="TIME", help="Only up to this time.")
 @click.option("--from", "start", type=click.IntRange(0), metavar="N", help="The first offset.")
 @click.option("--to", "stop", type=click.IntRange(0), metavar="N", help="The last offset.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing events as they are committed.")
 @full
+@parameters.csv
 def log(
     db: str,
     thread: str | None,
@@ -151,12 +228,13 @@ def log(
     follow: bool,
     full: bool,
     as_json: bool,
+    as_csv: bool,
     **filters: Any,
 ) -> None:
     """Show a thread's timeline, or every thread's.
 
-    --kind, --node and --actor can be repeated. TIME is ISO 8601, in UTC unless it has an offset, or
-    an age such as 15m, 2h or 7d. --json prints one object a line.
+    --kind, --node, --actor and --effect can be repeated. TIME is ISO 8601, in UTC unless it has an
+    offset, or an age such as 15m, 2h or 7d. --json prints one object a line.
     """
     if follow and (thread is None or is_export(db)):
         raise click.UsageError("--follow needs a live log and a THREAD.")
@@ -170,17 +248,32 @@ def log(
         printer = EventPrinter(logs.count_events(opened, thread) - 1 if thread else 0, full=full)
         printed = 0
         with progress("Reading", lambda: logs.count_events(opened, thread), hidden=follow) as step:
-            for name in [thread] if thread else all_threads(repository.database):
-                timeline = Timeline(repository, name, start or 0, stop, wanted)
-                for _ in _polls(timeline) if follow else [None]:
-                    for entry in timeline.read(step):
-                        printed += 1
-                        if as_json:
-                            say(terminal.as_json(entry.to_json(full=full)))
-                        else:
-                            printer.print(entry)
+            timelines = (
+                Timeline(repository, name, start or 0, stop, wanted)
+                for name in ([thread] if thread else all_threads(repository.database))
+            )
+            entries = (
+                entry
+                for timeline in timelines
+                for _ in (_polls(timeline) if follow else [None])
+                for entry in timeline.read(step)
+            )
+            if as_csv:
+                print_table(_EVENT_COLUMNS, map(_cells, entries), as_json=as_json, as_csv=True)
+                return
+            for entry in entries:
+                printed += 1
+                if as_json:
+                    say(terminal.as_json(entry.to_json(full=full)))
+                else:
+                    printer.print(entry)
     if not printed and not as_json:
         note("No events match.")
+
+
+def _cells(entry: Entry) -> tuple[Any, ...]:
+    row, about = entry.row, (entry.where, actor_of(entry.body), entry.summary(UNCUT))
+    return row.thread, row.offset, row.at, row.kind, *about
 
 
 def _polls(timeline: Timeline) -> Iterator[None]:

@@ -16,6 +16,7 @@ from eventpregel.core.values.trees import Tree
 from eventpregel.log.chain import GENESIS, EventRef, now
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, WRITE, Batch
+from eventpregel.log.derived import Parameters, query_tables
 from eventpregel.log.encryption.keys import Key, Keys, one_service
 from eventpregel.log.event import Event, view
 from eventpregel.log.files import Path
@@ -37,7 +38,7 @@ class EventLog:
         path: The file, created if need be, or a `postgresql://` URL.
         fsync: Whether a commit survives a power cut. Without it, it still survives the process.
         timeout: How many seconds to wait for another process's write lock.
-        readonly: Never create or change anything.
+        readonly: Never create or change the log. A query still keeps its tables beside it.
         key: What `eventpregel keygen` printed, or a `KeyService`: a new log is then encrypted. In a
             list, the first encrypts a new log, and any opens one. The default is EVENTPREGEL_KEY,
             except in memory, and False is no key at all.
@@ -100,6 +101,25 @@ class EventLog:
         """
         projection = project(self._repository, thread_name(thread), at)
         return {key: self._codec.decode(tree) for key, tree in shown(projection, ns).items()}
+
+    def query(
+        self, sql: str, parameters: Parameters = (), *, experiments: bool = False
+    ) -> list[dict[str, Any]]:
+        """The rows of a SQLite `SELECT` over the whole log, each as a dict.
+
+        The tables are `threads`, `runs`, `calls`, `questions`, `waiting` and `writes`, and are
+        first brought up to date. `parameters` fill each `?` or `:name`. Only `threads` has the
+        rows of experiments, unless `experiments` is true.
+        """
+        database = self._repository.database
+        return query_tables().query(database, sql, parameters, experiments=experiments)
+
+    def search(self, text: str) -> list[dict[str, Any]]:
+        """The events of any thread that hold this text, as whole words and in any case.
+
+        Each is a dict of `thread`, `offset`, `kind`, `node` and `text`, an excerpt.
+        """
+        return query_tables().search(self._repository.database, text)
 
     def fork(
         self,

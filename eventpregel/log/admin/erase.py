@@ -10,6 +10,7 @@ from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import sql
 from eventpregel.log.chain import GENESIS, EventRef, now
 from eventpregel.log.database import DELETIONS, QUEUES, Database, ExecuteSql, Row
+from eventpregel.log.derived import erase_from_tables
 from eventpregel.log.records import row_of
 
 
@@ -83,7 +84,7 @@ def _record(database: Database, execute: ExecuteSql, event: ThreadDeleted) -> Ro
 
 def _scrub(database: Database, thread: str) -> None:
     try:
-        obstacle = database.scrub()
+        obstacle = "; ".join(filter(None, [erase_from_tables(database), database.scrub()]))
     except LogError as error:
         obstacle = str(error).removesuffix(".")
     if obstacle:

@@ -1,0 +1,62 @@
+"""The log's link to its query tables, which a higher layer builds and which load on first use."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from importlib import import_module
+from typing import Any, Final, Protocol, TypeAlias, cast
+
+from eventpregel.core.errors import LogError
+from eventpregel.log.database import Database
+
+Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any]
+
+_PACKAGE: Final = "eventpregel.query"
+
+# The same by whichever URL the log is reached, so that a deletion finds the file.
+_IDENTITY: Final = """SELECT system_identifier, current_database(), 'events'::regclass::oid
+FROM pg_control_system()"""
+
+
+class QueryTables(Protocol):
+    def query(
+        self, database: Database, sql: str, parameters: Parameters, *, experiments: bool
+    ) -> list[dict[str, Any]]: ...
+
+    def search(self, database: Database, text: str) -> list[dict[str, Any]]: ...
+
+    def erase(self, database: Database) -> str | None: ...
+
+
+def query_tables() -> QueryTables:
+    return cast(QueryTables, import_module(_PACKAGE))
+
+
+def tables_file(database: Database) -> str | None:
+    """Where this log's tables belong: beside its file, or in the user's cache for a server."""
+    if not database.is_remote:
+        return f"{database.files[0]}-tables" if database.files else None
+    name = sha256(repr(database.query(_IDENTITY)).encode()).hexdigest()[:24]
+    return os.path.join(_cache_folder(), f"{name}-tables")
+
+
+def has_tables(database: Database) -> bool:
+    """Whether anyone has built them on disk."""
+    if database.is_remote and not os.path.isdir(_cache_folder()):
+        return False
+    return (path := tables_file(database)) is not None and os.path.exists(path)
+
+
+def erase_from_tables(database: Database) -> str | None:
+    """Wipe the threads that have left the log from its tables, or return why some may remain."""
+    try:
+        is_due = _PACKAGE in sys.modules or has_tables(database)
+        return query_tables().erase(database) if is_due else None
+    except LogError as error:
+        return str(error).removesuffix(".")
+
+
+def _cache_folder() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.abspath(os.environ.get("EVENTPREGEL_CACHE_DIR") or f"{cache}/eventpregel")

@@ -1,0 +1,64 @@
+"""Writing the tables to a file that stands alone, for Datasette or a notebook."""
+
+import os
+import sqlite3
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Final
+
+from eventpregel.core.errors import LogError
+from eventpregel.log import files
+from eventpregel.query import schema
+from eventpregel.query.reading import Reader
+
+APPLICATION_ID: Final = int.from_bytes(b"EvPt")
+
+
+def require_free(target: str) -> None:
+    """Only an earlier copy of the tables is written over."""
+    if os.path.lexists(target) and not _is_copy(target):
+        raise LogError(
+            f"{target} already exists, and is not a copy of the tables. Choose another name."
+        )
+    for leftover in (f"{target}-wal", f"{target}-journal"):  # SQLite would apply it to the new one.
+        if os.path.lexists(leftover):
+            raise LogError(f"{leftover} exists, so {target} may be in use. Choose another name.")
+
+
+def _is_copy(path: str) -> bool:
+    if not os.path.isfile(path) or files.may_be_open(path):
+        return False
+    uri = f"{Path(path).resolve().as_uri()}?immutable=1"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as connection:
+        return bool(connection.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID)
+    return False
+
+
+def write_copy(reader: Reader, target: str) -> dict[str, int]:
+    """The file appears once it is whole. Returns the number of rows in each table."""
+    draft = ""
+    try:
+        folder = os.path.dirname(os.path.abspath(target))
+        descriptor, draft = tempfile.mkstemp(".tmp", ".eventpregel-", folder)
+        os.close(descriptor)
+        with closing(sqlite3.connect(draft, isolation_level=None)) as copy:
+            copy.execute("PRAGMA journal_mode = OFF")
+            copy.execute("BEGIN")
+            copy.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            schema.create_tables(copy)
+            counts = {
+                table: copy.executemany(
+                    insert, reader.select(f"SELECT * FROM {table} ORDER BY 1, 2").rows
+                ).rowcount
+                for table, insert in schema.INSERTS.items()
+            }
+            copy.execute("COMMIT")
+        os.replace(draft, target)
+    except (OSError, sqlite3.OperationalError) as error:
+        reason = getattr(error, "strerror", error)
+        raise LogError(f"Cannot write {files.shown(target)}: {reason}. Check the path.") from error
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+    return counts
