@@ -16,6 +16,7 @@ from typing import TypedDict
 import orjson
 
 import eventpregel as ep
+from benchmarks.encryption import encryption
 from benchmarks.engines import EventPregel
 from benchmarks.workloads import config, counter, sample, timed
 
@@ -165,4 +166,5 @@ GROWTH = {
     "idle": idle_parts,
     "chat-bytes": chat_bytes,
     "ray": ray,
+    "encryption": encryption,
 }
