@@ -14,7 +14,7 @@ import orjson
 
 from eventpregel.core.errors import CorruptLogError, LogError, UnstorableValueError
 from eventpregel.core.events import KINDS, Body, Branched, RunEnded, ThreadDeleted, payload_of
-from eventpregel.log.chain import EventRef, check, damaged, new_row
+from eventpregel.log.chain import EventRef, check, damaged, link, new_row
 from eventpregel.log.database import Row, name_fault
 from eventpregel.log.encryption.keyring import Keyring
 
@@ -29,6 +29,7 @@ _ENCRYPTED: Final = b'"encrypted":"'
 _ENCRYPTED_FORM: Final = re.compile(r'\{(?:"\w+":(?:\d+|"(?:[^"\\]|\\.)*+"),){0,5}"encrypted":"')
 _OF_ROOT: Final = b'{"ns":"",'
 _VISIBLE: Final = {
+    RunEnded.kind: ("ns",),
     Branched.kind: ("source", "source_offset", "source_hash"),
     ThreadDeleted.kind: ("name", "last_offset", "last_hash", "source_hash"),
 }
@@ -58,19 +59,21 @@ def encrypted_row(
     origin: str | None = None,
 ) -> Row:
     """`new_row` for an encrypted log. `origin` is the hash that a copied event used to have."""
-    visible = b"{"
-    if kind in _VISIBLE:
-        fields = orjson.loads(data)
-        visible = orjson.dumps({key: fields[key] for key in _VISIBLE[kind] if key in fields})
-        visible = visible[:-1] + b","
-    elif kind == "run_ended" and data.startswith(_OF_ROOT):
-        visible = _OF_ROOT
+    visible = _visible(kind, data) if kind in _VISIBLE else b"{"
     if origin is not None:
         visible += b'"origin":"%b",' % cipher.encrypt(origin.encode(), b"origin\n%d" % offset)
-    text = cipher.encrypt(
-        data, f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n".encode() + visible
-    )
-    return new_row(previous, thread, offset, kind, at, b'%b"encrypted":"%b"}' % (visible, text))
+    context = f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n".encode() + visible
+    payload = b"".join((visible, _ENCRYPTED, cipher.encrypt(data, context), b'"}'))
+    hashed = link(previous, thread, offset, kind, at, payload)
+    return tuple.__new__(Row, (thread, offset, kind, at, payload.decode(), hashed))  # quicker
+
+
+def _visible(kind: str, data: bytes) -> bytes:
+    """The start of an encrypted payload."""
+    if kind == RunEnded.kind:  # A subgraph's `ns` would name its node.
+        return _OF_ROOT if data.startswith(_OF_ROOT) else b"{"
+    fields = orjson.loads(data)
+    return orjson.dumps({key: fields[key] for key in _VISIBLE[kind] if key in fields})[:-1] + b","
 
 
 def row_of(

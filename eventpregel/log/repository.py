@@ -24,6 +24,7 @@ from eventpregel.log import snapshots
 from eventpregel.log.chain import GENESIS, damaged
 from eventpregel.log.committer import Committer
 from eventpregel.log.database import Database, Row
+from eventpregel.log.encryption.keyring import DataKey
 from eventpregel.log.records import parse
 from eventpregel.log.sql import unknown_thread
 
@@ -41,6 +42,8 @@ class CachedProjection:
     snapshot_size: int = 0
     bytes_since: int = 0
     copy_plans: CopyPlans = attrs.Factory(CopyPlans)
+    key: DataKey | None = None
+    """The data key of the last writer of these events, which saves the next one a query."""
 
     def weight(self) -> int:
         size = self.snapshot_size + self.bytes_since

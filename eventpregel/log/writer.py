@@ -96,8 +96,9 @@ class LogWriter(Writer):
         self._refusal: str | None = None
         self._branched_from: tuple[str, int] | None = None
         keys, name = self.repository.database.keys, cached.projection.thread
-        is_new = cached.projection.offset < 0
-        self._key = None if keys is None else keys.new(name) if is_new else keys.stored(name)
+        if keys and not (cached.key and cached.key.thread == name):  # A fork has its parent's.
+            cached.key = keys.new(name) if cached.projection.offset < 0 else keys.stored(name)
+        self._cipher = cached.key.cipher.for_one_writer() if cached.key else None
 
     def _record(self, body: Body) -> None:
         if self._refusal is not None:
@@ -105,12 +106,10 @@ class LogWriter(Writer):
         data = serialise(body)
         projection = self.projection
         name, offset, at = projection.thread, projection.offset + 1, self.clock()
-        if self._key is None:
+        if self._cipher is None:
             row = new_row(projection.hash, name, offset, body.kind, at, data)
         else:
-            row = encrypted_row(
-                projection.hash, name, offset, body.kind, at, data, self._key.cipher
-            )
+            row = encrypted_row(projection.hash, name, offset, body.kind, at, data, self._cipher)
         self._refusal = "an append was cut short"  # It stays set if Ctrl-C interrupts what follows.
         if type(body) is Branched:
             projection = self.projection = self._cached.projection = self._source
@@ -156,7 +155,7 @@ class LogWriter(Writer):
             self._check_tickets()
             if self._rows:
                 rows, self._rows = self._rows, []
-                key = None if rows[0].offset else self._key
+                key = None if rows[0].offset else self._cached.key
                 batch = Batch(self._lease, rows, self._snapshot(), key)
                 self._tickets.append(self.repository.committer.enqueue(batch))
             return self._tickets[-1] if self._tickets else None
@@ -180,7 +179,7 @@ class LogWriter(Writer):
         if not snapshots.is_due(*since, cached.snapshot_size):
             return None
         cached.bytes_since = 0
-        return snapshots.encrypt(snapshot, self._key.cipher) if self._key else snapshot
+        return snapshots.encrypt(snapshot, self._cipher) if self._cipher else snapshot
 
     def commit(self) -> None:
         """Flush, and block until it is committed."""

@@ -51,6 +51,14 @@ def test_a_paused_thread_resumes_rewinds_forks_and_replays_after_reopening(locat
         assert log.verify().ok
 
 
+def test_a_fork_of_a_thread_that_has_just_run_writes_with_its_own_key():
+    with opened() as log:
+        run(log)
+        log.fork("t", into="fork")
+        run(log, "fork")
+        assert log.verify().ok
+
+
 def test_a_cold_read_starts_from_an_encrypted_snapshot():
     with opened() as log:
         counter().compile(log).invoke({"a": 0, "b": 60}, config(recursion_limit=99))

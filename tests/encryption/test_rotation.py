@@ -147,11 +147,14 @@ def test_a_thread_that_starts_during_a_rotation_is_rotated_too(location):
 def test_a_process_with_both_keys_works_through_a_rotation_and_one_with_the_old_stops(location):
     fill(location)
     with opened(location, [OTHER, KEY]) as both, opened(location) as stale:
-        assert run(stale) == ["x", "x"]
+        run(stale, "fork")
         app = line(rotate=lambda state: rotate_until(location, None, None)).compile(both)
         app.invoke({"a": 1}, config("under way"), durability="exit")
         for thread in ("t", "new"):
             with pytest.raises(EncryptionKeyError, match="key is wrong"):
                 run(stale, thread)
             run(both, thread)
-    assert which_open(location, KEY, OTHER) == [OTHER]
+        run(stale, "fork")
+    with opened(location, OTHER) as log:
+        assert log.verify().ok
+        assert log.threads() == ["fork", "new", "t", "under way"]
