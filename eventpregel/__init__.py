@@ -131,6 +131,7 @@ if TYPE_CHECKING:
         Item,
         LogStore,
     )
+    from eventpregel.migration import MigrationReport, check, migrate
     from eventpregel.recordings.differences import RecordingDiff, diff_recordings
     from eventpregel.recordings.suite import ReplaySummary, replay_all
     from eventpregel.recordings.transcripts import transcript
@@ -165,6 +166,7 @@ _LAZY = {
         ),
         "graph.typing_names",
     ),
+    **dict.fromkeys(("check", "migrate", "MigrationReport"), "migration"),
     "BaseStore": "log.stores",
     "InMemoryStore": "log.stores",
     "InvalidNamespaceError": "log.stores",
@@ -246,6 +248,7 @@ __all__ = [
     "LogStore",
     "MessagesState",
     "MessagesStreamPart",
+    "MigrationReport",
     "NamedBarrierValue",
     "NodeBuilder",
     "NodeError",
@@ -300,6 +303,7 @@ __all__ = [
     "Verification",
     "WhatIf",
     "add_messages",
+    "check",
     "diff",
     "diff_recordings",
     "effect",
@@ -312,6 +316,7 @@ __all__ = [
     "idempotency_key",
     "import_langgraph",
     "interrupt",
+    "migrate",
     "now",
     "random",
     "record_client",

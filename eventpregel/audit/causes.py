@@ -13,6 +13,7 @@ from eventpregel.core.commands import START
 from eventpregel.core.errors import EventPregelError, did_you_mean
 from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import Projection, Trigger
+from eventpregel.log.checkpoints import migrations_behind
 from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.plain import brief, plain
@@ -108,15 +109,15 @@ def explain(
         raise _no_value(now, ns, key)
     version, links = now.frames[ns].versions.get(key), []
     if version is not None:
-        tracer = Tracer(key, depth)
+        tracer = Tracer(ns, key, depth, migrations_behind(repository, now))
         for _, body, after in repository.retrace(now.thread, now.offset):
             tracer.feed(body, after)
             if progress:
                 progress(1)
-            is_barrier = type(body) is ev.VersionsBumped and body.ns == ns
-            if is_barrier and after.frames[ns].versions.get(key) == version:
+            may_write = type(body) in (ev.VersionsBumped, ev.GraphMigrated)
+            if may_write and tracer.has_found(version, after):
                 break
-        links = _ancestors(tracer.writers(ns))
+        links = _ancestors(tracer.writers())
     causes = [_cause(link, key, width) for link in links]
     return Explanation(thread, now.offset, key, plain(state[key]), brief(state[key], width), causes)
 

@@ -13,6 +13,7 @@ import attrs
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.projection import Frame, Projection, Trigger
+from eventpregel.core.renaming import Renames
 from eventpregel.core.values.trees import TAG
 from eventpregel.log.event import resolve
 
@@ -78,14 +79,31 @@ class _FrameLinks:
 
 
 class Tracer:
-    """Give it a thread's lineage, oldest event first; then ask for the `writers` of `key`."""
+    """Give it a thread's lineage, oldest event first, until it `has_found` the `writers` of `key`.
 
-    def __init__(self, key: str, depth: int | None) -> None:
-        self._key, self._depth, self._count = key, depth, 0
+    `ns` and `key` are the names after `migrations`, which are all those in the lineage.
+    """
+
+    def __init__(
+        self, ns: str, key: str, depth: int | None, migrations: Sequence[ev.GraphMigrated] = ()
+    ) -> None:
+        self._depth, self._count = depth, 0
         self._trails = {"": _FrameLinks()}
+        self._later: list[tuple[str, str, bool]] = []  # after each migration, and if it had a part
+        for migration in reversed(migrations):
+            entry = next((e for e in migration.frames if e.get("to", e["ns"]) == ns), {})
+            old = next((old for old, new in entry.get("keys", {}).items() if new == key), key)
+            self._later.append((ns, key, old != key or key in entry.get("values", ())))
+            ns, key = entry.get("ns", ns), old
+        self._ns, self._key = ns, key
 
-    def writers(self, ns: str) -> Sequence[Link]:
-        return self._trails[ns].writers.get(self._key, ())
+    def writers(self) -> Sequence[Link]:
+        return self._trails[self._ns].writers.get(self._key, ())
+
+    def has_found(self, version: int, after: Projection) -> bool:
+        frame = after.frames.get(self._ns)
+        is_there = frame is not None and frame.versions.get(self._key) == version
+        return is_there and not any(has_part for _, _, has_part in self._later)
 
     def feed(self, body: ev.Body, after: Projection) -> None:
         match body:
@@ -99,6 +117,8 @@ class Tracer:
                 self._started(body, after)
             case ev.StateEdited():
                 self._intend(self._trails[body.ns], Link(self._see(body, after)), after, body.ns)
+            case ev.GraphMigrated():
+                self._migrated(body, after)
             case ev.Branched():
                 link = Link(self._see(body, after))
                 for trail in self._trails.values():
@@ -118,6 +138,22 @@ class Tracer:
 
     def _use(self, task: str, slot: object, body: Any, after: Projection) -> None:
         self._trails[body.ns].tasks[task].used[slot] = self._see(body, after)
+
+    def _migrated(self, body: ev.GraphMigrated, after: Projection) -> None:
+        self._ns, self._key, _ = self._later.pop()
+        seen = self._see(body, after)
+        for entry in (entry for entry in seen.fields["frames"] if entry["ns"] in self._trails):
+            trail = self._trails[entry["to"]] = self._trails.pop(entry["ns"])
+            new = Renames(entry)
+            trail.writers = new.keyed(trail.writers)
+            for task in filter(None, (*trail.tasks.values(), trail.intent)):
+                task.writes = new.writes(task.writes)
+            if self._key in (*entry["keys"].values(), *entry["values"]):
+                link = Link(seen, trail.writers.get(self._key, ()))
+                link.contributes = self._key in entry["values"]
+                trail.writers[self._key] = [link]
+            for key in entry["dropped"]:
+                trail.writers.pop(key, None)
 
     def _started(self, body: ev.RunStarted, after: Projection) -> None:
         if body.ns and after.frames[body.ns].checkpoint is None:

@@ -63,8 +63,8 @@ def _describe(body: ev.Body, fields: Fields, width: int) -> str:
             return _start(body, fields, width)
         case ev.RunEnded():
             return body.status + (f": {error(body.error, width)}" if body.error else "")
-        case ev.StateEdited():
-            return "; ".join(_update(update, width) for update in fields["updates"])
+        case ev.StateEdited() | ev.GraphMigrated():
+            return _change(body, fields, width)
         case ev.GraphDeclared() | ev.Branched() | ev.ThreadDeleted():
             return _thread_level(body)
         case ev.ThreadDescribed() | ev.RunAccepted() | ev.CancelRequested() | ev.RunSettled():
@@ -101,9 +101,27 @@ def _start(body: ev.RunStarted, fields: Fields, width: int) -> str:
     return f"command {commanded}" if commanded else "resumed"
 
 
+def _change(body: ev.StateEdited | ev.GraphMigrated, fields: Fields, width: int) -> str:
+    if isinstance(body, ev.StateEdited):
+        return "; ".join(_update(update, width) for update in fields["updates"])
+    return "migrated: " + (", ".join(migration_parts(fields, width)) or "no change")
+
+
 def _update(update: Fields, width: int) -> str:
     author = f" as {update['node']}" if update["node"] else ""
     return f"edited{author}: {output(update['writes'], update['routes'], width) or 'no values'}"
+
+
+def migration_parts(fields: Fields, width: int) -> list[str]:
+    """What a migration did, with each change named once however many subgraphs it reached."""
+    parts = []
+    for entry in fields["frames"]:
+        parts += [f"node {old} → {new}" for old, new in entry["nodes"].items()]
+        parts += [f"key {old} → {new}" for old, new in entry["keys"].items() if not is_join(old)]
+        parts += [f"{key} = {brief(tree, width)}" for key, tree in entry["values"].items()]
+        parts += [f"dropped {key}" for key in entry["dropped"]]
+    parts += [f"effect {old} → {new}" for old, new in fields["effects"].items()]
+    return list(dict.fromkeys(parts))
 
 
 def _barrier(body: ev.VersionsBumped) -> str:

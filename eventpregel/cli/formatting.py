@@ -55,6 +55,8 @@ def _role(body: ev.Body) -> Role:
             return "outside"
         case ev.InterruptRaised() | ev.InterruptAnswered() | ev.StateEdited() | ev.Branched():
             return "notice"
+        case ev.GraphMigrated():
+            return "notice"
         case ev.RunEnded():
             return STANDINGS[body.status]
     return "faint" if is_bookkeeping(body) else "plain"

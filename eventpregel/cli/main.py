@@ -18,6 +18,7 @@ from eventpregel.cli import (
     reading,
     replaying,
     running,
+    upgrading,
     visualize,
 )
 from eventpregel.cli.failures import Exit, Failure, failure_of, fit_to_show
@@ -55,6 +56,8 @@ SECTIONS: Final = {
         forking.fork,
         replaying.replay,
         running.recover,
+        upgrading.check,
+        upgrading.migrate,
     ],
 }
 

@@ -213,6 +213,16 @@ class StateEdited:
 
 
 @_event
+class GraphMigrated:
+    kind: ClassVar[str] = "graph_migrated"
+    name: str
+    frames: Sequence[Mapping[str, Any]] = ()
+    nodes: Mapping[str, str] = EMPTY
+    effects: Mapping[str, str] = EMPTY
+    metadata: Mapping[str, Tree] = EMPTY
+
+
+@_event
 class Branched:
     kind: ClassVar[str] = "branched"
     source: str
@@ -300,6 +310,7 @@ Body: TypeAlias = (
     | VersionsBumped
     | WritesRejected
     | StateEdited
+    | GraphMigrated
     | Branched
     | RunEnded
     | ThreadDeleted

@@ -28,6 +28,7 @@ from eventpregel.core.projection import (
     Task,
     Trigger,
 )
+from eventpregel.core.renaming import rename, rewrite_pending
 from eventpregel.core.values.deltas import apply
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -89,6 +90,7 @@ def _run_started(projection: Projection, event: ev.RunStarted) -> None:
     frame = projection.frames.get(event.ns)
     if frame is None:
         frame = projection.frames[event.ns] = Frame(event.ns, persistent=event.persistent)
+        frame.former = projection.root.former
     _adopt(projection, frame, event.graph)
     frame.status = "running"
     frame.metadata = dict(event.metadata)
@@ -146,6 +148,29 @@ def _state_edited(projection: Projection, event: ev.StateEdited) -> None:
         for u in event.updates
     ]
     frame.intent = PendingUpdate("update", event.mode, authors)
+
+
+def _graph_migrated(projection: Projection, event: ev.GraphMigrated) -> None:
+    """It is no edit: questions stay current, and a call whose arguments drift is still doubted."""
+    rename(projection, event)
+    for entry in event.frames:
+        # An entry without a frame is about a subgraph call that has finished.
+        if (frame := projection.frames.get(entry.get("to", entry["ns"]))) is not None:
+            _migrate_values(frame, entry)
+            frame.graph = ""  # A key that was cleared starts anew, even under the same graph.
+            _adopt(projection, frame, entry["graph"])
+    projection.migrations = [*projection.migrations, event.name]
+
+
+def _migrate_values(frame: Frame, entry: Mapping[str, Any]) -> None:
+    for key, change in entry.get("values", ev.EMPTY).items():
+        _change(frame.values, key, change, ())
+        frame.saved.pop(key, None)
+        version = frame.versions.pop(key, 0)
+        if change != "clear":
+            frame.versions[key] = version + 1
+    if deltas := entry.get("pending"):
+        rewrite_pending(frame, lambda at, tree: apply(tree, deltas[at]) if at in deltas else tree)
 
 
 def _step_planned(projection: Projection, event: ev.StepPlanned) -> None:
@@ -476,6 +501,7 @@ RULES: Final[Mapping[type[ev.Body], Callable[[Projection, Any], None]]] = {
     ev.VersionsBumped: _versions_bumped,
     ev.WritesRejected: _writes_rejected,
     ev.StateEdited: _state_edited,
+    ev.GraphMigrated: _graph_migrated,
     ev.Branched: _branched,
     ev.RunEnded: _run_ended,
     ev.RunAccepted: _run_accepted,

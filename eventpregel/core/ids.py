@@ -20,6 +20,11 @@ def short_id(text: str) -> str:
     return digest.hexdigest()
 
 
+def mark(value: object) -> str:
+    """The digest under which a trait or a hint of a call is logged."""
+    return short_id(repr(value))[:12]
+
+
 def long_id(text: str) -> str:
     return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
 

@@ -20,7 +20,8 @@ def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | No
     stem = f"{seed}/{frame.ns}/{frame.plans}/"
     node, via, source, _, sent, _, _ = frame.agenda[0]
     if len(frame.agenda) == 1 and not (frame.tasks or sent):  # the usual step: nothing to sort
-        task = {"id": short_id(stem + node), "node": node, "triggers": [(via, source, 0)]}
+        name = frame.former.get(node, node) if frame.former else node
+        task = {"id": short_id(stem + name), "node": node, "triggers": [(via, source, 0)]}
         return StepPlanned(frame.ns, frame.step + 1, [task])
     pulls: dict[str, list[Any]] = {}
     pushes: list[tuple[Trigger, list[Any]]] = []
@@ -34,7 +35,7 @@ def plan(frame: Frame, deferred: Collection[str], seed: str) -> StepPlanned | No
         pulls = {node: triggers for node, triggers in pulls.items() if node not in deferred}
 
     tasks = [
-        {"id": short_id(stem + node), "node": node, "triggers": pulls[node]}
+        {"id": short_id(stem + frame.former.get(node, node)), "node": node, "triggers": pulls[node]}
         for node in sorted(pulls)
     ]
     for number, (due, triggers) in enumerate(pushes):

@@ -9,7 +9,7 @@ from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
 
 import attrs
 
-from eventpregel.core.events import EditMode, Ending, Outcome, Route, Source, Write
+from eventpregel.core.events import EMPTY, EditMode, Ending, Outcome, Route, Source, Write
 from eventpregel.core.values.lanes import Held
 from eventpregel.core.values.trees import Tree
 
@@ -123,6 +123,9 @@ class Task:
     questions: dict[str, Question] = attrs.Factory(dict)
     children: dict[str, SubgraphRecord] = attrs.Factory(dict)
     clock: int = 0  # orders its calls; offsets would not, as a fork's start anew
+    # After a migration, the old names from which a subgraph that keeps no log derives its ids:
+    first_ns: str = ""
+    former: Mapping[str, str] = EMPTY  # by the node's name today
 
     @property
     def sent(self) -> bool:
@@ -188,6 +191,7 @@ class Frame:
     caller: Sequence[str] = ()  # the namespace, task and call that run this subgraph
     persistent: bool = False
     edited: Mapping[str, int] = attrs.Factory(dict)  # by key: the thread's edits after its last one
+    former: Mapping[str, str] = EMPTY  # in a subgraph that keeps no log: its caller's `former`
     memo: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
     """No part of the state: what reducers have worked out, by key. Copies share it."""
 
@@ -212,7 +216,8 @@ class Frame:
 
     def child_ns(self, task: Task) -> str:
         """The namespace of the first subgraph that `task` calls."""
-        return f"{self.ns}|{task.node}:{task.id}" if self.ns else f"{task.node}:{task.id}"
+        own = f"{self.former.get(task.node, task.node)}:{task.id}"
+        return f"{self.ns}|{own}" if self.ns else own
 
     def copy(self) -> Self:
         return attrs.evolve(
@@ -259,6 +264,7 @@ class Projection:
     """The at-most-once calls of the unfinished runs that the last input replaced."""
     id_seed: str = attrs.Factory(lambda self: self.seed, takes_self=True)
     """The seed of task and message ids. Idempotency keys come from `seed`, the branch's own."""
+    migrations: Sequence[str] = ()  # the names of those that it has had
 
     @property
     def root(self) -> Frame:

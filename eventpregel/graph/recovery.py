@@ -8,16 +8,18 @@ from typing import Any, Literal
 import attrs
 
 from eventpregel.core.errors import EventPregelError, GraphChangedError, ThreadBusyError
-from eventpregel.core.events import RunStarted
+from eventpregel.core.events import GraphDeclared, GraphMigrated, RunStarted
 from eventpregel.core.projection import Projection
+from eventpregel.core.renaming import Renames
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.records import ends_root_run
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.sql import heads
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS
+from eventpregel.runtime.execution.changes import has_grown_from
 from eventpregel.runtime.execution.ending import Result
 from eventpregel.runtime.execution.lifecycle import launch
-from eventpregel.runtime.program import UNNAMED, Program
+from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import Options, merge_configs
 
 
@@ -45,7 +47,8 @@ def recover(
         if projection.root.status != "running" or (projection.is_experiment and not experiments):
             return None
         start = last_start(repository, projection)
-        if reason := reason_to_skip(program, projection, start, forked):
+        fork = _fork_from_end(repository, projection, forked)
+        if reason := reason_to_skip(program, projection, start, fork):
             return Recovery(name, "skipped", reason)
         result = drive(
             partial(launch, program, as_it_ran(program, options, projection, start), None, None)
@@ -75,37 +78,50 @@ def unended(repository: ThreadRepository) -> Iterator[str]:
 
 
 def last_start(repository: ThreadRepository, projection: Projection) -> RunStarted:
-    rows = repository.database.read(
-        projection.thread, 0, projection.offset, kind=RunStarted.kind, reverse=True
+    """With its graph and its breakpoints as any migration since has left them."""
+    read, thread = repository.database.read, projection.thread
+    offset, start = next(
+        (row.offset, body)
+        for row in read(thread, 0, projection.offset, kind=RunStarted.kind, reverse=True)
+        if isinstance(body := repository.body(row), RunStarted) and not body.ns
     )
-    return next(b for b in map(repository.body, rows) if isinstance(b, RunStarted) and not b.ns)
+    for row in read(thread, offset, projection.offset, kind=GraphMigrated.kind):
+        migration = repository.body(row)
+        assert isinstance(migration, GraphMigrated)
+        for entry in (entry for entry in migration.frames if not entry["ns"]):
+            before, after = ([*map(Renames(entry).node, n)] for n in (start.before, start.after))
+            start = attrs.evolve(start, graph=entry["graph"], before=before, after=after)
+    return start
+
+
+def _fork_from_end(
+    repository: ThreadRepository, projection: Projection, forked: Mapping[str, str]
+) -> str | None:
+    """A fork that went on from the thread's last event, migrations aside."""
+    for row in repository.database.read(projection.thread, 0, projection.offset, reverse=True):
+        if row.hash in forked or row.kind not in (GraphMigrated.kind, GraphDeclared.kind):
+            return forked.get(row.hash)
+    return None
 
 
 def reason_to_skip(
-    program: Program, projection: Projection, start: RunStarted, forked: Mapping[str, str]
+    program: Program, projection: Projection, start: RunStarted, fork: str | None
 ) -> Exception | None:
     left = f"Thread {projection.thread!r} was left."
-    if projection.hash in forked:  # as is the ancestry that comes with an imported fork
+    if fork is not None:  # as is the ancestry that comes with an imported fork
         return EventPregelError(
-            f"{left} Fork {forked[projection.hash]!r} went on from its last event, and may have"
+            f"{left} Fork {fork!r} went on from its last event, and may have"
             " acted. To finish it all the same, invoke it with None."
         )
     if start.what_if:
         return EventPregelError(f"{left} It was a what-if. Resume it yourself, with a WhatIf.")
     theirs = projection.graphs[start.graph].outline
-    if start.graph == program.declaration.graph or _has_grown_from(program.outline, theirs):
+    if start.graph == program.declaration.graph or has_grown_from(program.outline, theirs):
         return None
     return GraphChangedError(
         f"{left} It was run by another graph, named {theirs['name']!r}. Recover it with that graph,"
         " or invoke it with None. A graph that is compiled with a name also takes up the runs of"
         " its versions with fewer nodes or keys."
-    )
-
-
-def _has_grown_from(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
-    """A log may hold threads of several graphs, so only a name can vouch for a changed one."""
-    return UNNAMED != theirs["name"] == ours["name"] and all(
-        set(theirs[part]) <= set(ours[part]) for part in ("keys", "nodes")
     )
 
 

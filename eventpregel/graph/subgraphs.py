@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -94,14 +94,29 @@ def locate(program: Program, projection: Projection, ns: str) -> Program | None:
         if part.isdigit() and part not in program.nodes:
             continue  # the number of a task's later call
         node = program.nodes.get(part.partition(":")[0])
-        candidates = [p for graph in (graphs_in(node) if node else ()) if (p := program_of(graph))]
+        candidates = programs_in(node) if node else []
         if not candidates:
             return None
         is_numbered = depth < len(parts) and parts[depth].isdigit()
         frame = projection.frames.get("|".join(parts[: depth + is_numbered]))
         outline = projection.graphs[frame.graph].outline if frame else None
-        program = next((p for p in candidates if p.outline == outline), candidates[0])
+        program = closest(candidates, outline)
     return program
+
+
+def programs_in(node: Node) -> list[Program]:
+    return [program for graph in graphs_in(node) if (program := program_of(graph))]
+
+
+def closest(candidates: Sequence[Program], outline: Mapping[str, Any] | None) -> Program:
+    """The one with this outline, or else the likeliest to be a later version of it."""
+    if outline is None:
+        return candidates[0]
+    name, nodes = outline["name"], outline["nodes"]
+    return max(
+        candidates,
+        key=lambda p: (p.outline == outline, p.name == name, len(p.nodes.keys() & nodes)),
+    )
 
 
 def family(program: Program) -> list[Program]:
@@ -109,6 +124,5 @@ def family(program: Program) -> list[Program]:
     found = [program]
     for member in found:
         for node in member.nodes.values():
-            inner = (program_of(graph) for graph in graphs_in(node))
-            found += [each for each in inner if each is not None and each not in found]
+            found += [each for each in programs_in(node) if each not in found]
     return found

@@ -5,7 +5,14 @@ from itertools import chain, groupby, islice, pairwise
 from typing import NamedTuple
 
 from eventpregel.core.errors import UnknownOffsetError
-from eventpregel.core.events import Body, Branched, RunEnded, StepPlanned, VersionsBumped
+from eventpregel.core.events import (
+    Body,
+    Branched,
+    GraphMigrated,
+    RunEnded,
+    StepPlanned,
+    VersionsBumped,
+)
 from eventpregel.core.projection import Declaration, Frame, Projection, Question, Task
 from eventpregel.log.chain import GENESIS
 from eventpregel.log.database import Row
@@ -36,6 +43,30 @@ class HistoricCheckpoint(NamedTuple):
 def checkpoint_id(reader: str, thread: str, offset: int) -> str:
     """The id of a barrier. One that `reader` inherited through a fork also names its thread."""
     return f"{offset:012d}" if thread == reader else f"{offset:012d}@{thread}"
+
+
+def is_newest(projection: Projection, ns: str, wanted: object) -> bool:
+    """Whether this is the id of a namespace's newest checkpoint, even from before it moved."""
+    frame = projection.frames.get(ns)
+    last = frame.checkpoint if frame else None
+    return last is not None and wanted == checkpoint_id(projection.thread, *last[:2])
+
+
+def migrations(repository: ThreadRepository, thread: str) -> list[GraphMigrated]:
+    """Those of a thread and of its ancestors, on any branch and even after the fork, in order."""
+    names = [segment.thread for segment in ancestry(repository, thread)]
+    rows = (
+        r for n in reversed(names) for r in repository.database.read(n, kind=GraphMigrated.kind)
+    )
+    return [body for body in map(repository.body, rows) if isinstance(body, GraphMigrated)]
+
+
+def migrations_behind(repository: ThreadRepository, now: Projection) -> list[GraphMigrated]:
+    """Those that this state is made from, in order."""
+    segments = list(repository.lineage(now.thread, now.offset)) if now.migrations else []
+    read = repository.database.read
+    rows = (row for each in reversed(segments) for row in read(*each, kind=GraphMigrated.kind))
+    return [body for body in map(repository.body, rows) if isinstance(body, GraphMigrated)]
 
 
 def _is_checkpoint(repository: ThreadRepository, row: Row, before: Row | None, ns: str) -> bool:
@@ -157,5 +188,5 @@ def pauses(repository: ThreadRepository, ns: str, place: CheckpointRef) -> Itera
             return
         # An edit makes a checkpoint at which a question is open already.
         is_at_rest = row.offset == place.offset or (type(body) is RunEnded and not body.ns)
-        if is_at_rest and any(projection.waiting(projection.root)):
+        if (is_at_rest or type(body) is GraphMigrated) and any(projection.waiting(projection.root)):
             yield projection.copy()

@@ -88,6 +88,13 @@ def _updates(updates: Any, decode: Decode) -> list[dict[str, Any]]:
     ]
 
 
+def _frames(entries: Any, decode: Decode) -> list[dict[str, Any]]:
+    return [
+        _plain(e | {"values": {}}, decode) | {"values": _keyed(e["values"], decode)}
+        for e in entries
+    ]
+
+
 _DECODERS: Final[Mapping[str, Callable[[Any, Decode], Any]]] = {
     **dict.fromkeys(("input", "args", "result", "value", "answer", "response_schema"), _value),
     **dict.fromkeys(("initial", "saved", "metadata", "values", "description"), _keyed),
@@ -95,11 +102,27 @@ _DECODERS: Final[Mapping[str, Callable[[Any, Decode], Any]]] = {
     "writes": _writes,
     "routes": _routes,
     "updates": _updates,
+    "frames": _frames,
 }
 
 
 def _output(task: Task) -> dict[str, Any]:
     return {"writes": task.writes, "routes": task.routes}
+
+
+def _migrated(entry: Mapping[str, Any], after: Projection) -> dict[str, Any]:
+    """With the new values in place of the changes, and only the places of what was pending."""
+    ns, changes = entry.get("to", entry["ns"]), entry.get("values", {})
+    return {
+        "ns": entry["ns"],
+        "to": ns,
+        "graph": entry["graph"],
+        "nodes": entry.get("nodes", {}),
+        "keys": entry.get("keys", {}),
+        "values": {k: after.frames[ns].values[k] for k in changes if changes[k] != "clear"},
+        "dropped": [key for key in changes if changes[key] == "clear"],
+        "pending": list(entry.get("pending", ())),
+    }
 
 
 def resolve(body: ev.Body, after: Projection) -> dict[str, Any]:
@@ -127,6 +150,8 @@ def resolve(body: ev.Body, after: Projection) -> dict[str, Any]:
         case ev.StateEdited() if intent := after.frames[body.ns].intent:
             pairs = zip(body.updates, intent.authors, strict=True)
             fields["updates"] = [{**update, **_output(author)} for update, author in pairs]
+        case ev.GraphMigrated():
+            fields["frames"] = [_migrated(entry, after) for entry in body.frames]
         case ev.EffectStarted():
             fields["args"] = last("args", body.node, body.name)
         case ev.EffectFinished(outcome="returned"):

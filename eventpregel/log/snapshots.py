@@ -7,6 +7,7 @@ from zlib import crc32
 import attrs
 import orjson
 
+from eventpregel.core.events import EMPTY
 from eventpregel.core.projection import (
     Checkpoint,
     Declaration,
@@ -71,6 +72,8 @@ def _parts(task: Task) -> int:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(value)
+    if value is EMPTY:
+        return {}
     return attrs.astuple(value, recurse=False, filter=lambda field, _: field.eq is not False)
 
 

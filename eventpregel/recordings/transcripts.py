@@ -13,7 +13,7 @@ from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from eventpregel.audit.summaries import actor_of
+from eventpregel.audit.summaries import actor_of, migration_parts
 from eventpregel.audit.text import path
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
@@ -191,6 +191,8 @@ class _Transcriber:
                 yield self._entry(
                     f"{graph} refuses the writes to {', '.join(body.keys)}", body.error
                 )
+            case ev.GraphMigrated():
+                yield self._entry(f"the thread is migrated{_by(body)}", migration_parts(fields, 80))
             case ev.Branched():
                 yield self._entry(f"the thread branches after step {projection.root.step}")
             case ev.RunEnded(ns="", status="failed"):
@@ -264,7 +266,7 @@ def transcript_lines(
 
     for segment in reversed(list(ancestry(repository, thread))):
         for _, body, projection in repository.scan(*segment, before=transcriber.before):
-            if isinstance(body, ev.Branched | ev.StateEdited):
+            if isinstance(body, ev.Branched | ev.StateEdited | ev.GraphMigrated):
                 yield from lines()
             transcriber.add(body, projection)
             if isinstance(body, ev.VersionsBumped | ev.RunStarted | ev.RunEnded) and not body.ns:

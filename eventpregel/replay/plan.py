@@ -16,7 +16,7 @@ from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
 from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
-from eventpregel.log.repository import ThreadRepository
+from eventpregel.log.repository import Segment, ThreadRepository
 
 Caller: TypeAlias = tuple[str, ...]
 """The namespace, task and call that run a subgraph; empty for the root."""
@@ -86,7 +86,7 @@ class ReplayPlan:
         self._counters = repository.latest(thread).projection.counters
 
     def __iter__(self) -> Iterator[list[Check]]:
-        for segment in reversed(list(ancestry(self._repository, self._name))):
+        for segment in reversed(list(self._segments())):
             projection = None
             for _, body, projection in self._repository.scan(*segment, before=self._before):
                 if self._made is not None:
@@ -97,6 +97,17 @@ class ReplayPlan:
             if projection is not None:
                 self._cut_short(projection, projection.root)
         yield self._ready
+
+    def _segments(self) -> Iterator[Segment]:
+        """Newest first, back to the last migration: other code ran what came before that."""
+        for segment in ancestry(self._repository, self._name):
+            rows = self._repository.database.read(
+                *segment, kind=ev.GraphMigrated.kind, reverse=True
+            )
+            if (migration := next(rows, None)) is not None:
+                yield segment._replace(start=migration.offset)
+                return
+            yield segment
 
     def _before(self, row: Row, body: ev.Body, projection: Projection) -> None:
         self._moment = EventPosition(self._moment.order + 1, row.thread, row.offset)

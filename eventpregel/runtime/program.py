@@ -213,10 +213,7 @@ class Program:
         }
         initial = {key: s.shown for key, s in states.items() if s.shown is not MISSING}
         saved = {key: s.saved for key, s in states.items() if s.saved is not MISSING}
-        # Initial values may be random, so only their types count.
-        types = {key: _type_of(tree) for key, tree in initial.items()}
-        fingerprint = sha256(orjson.dumps([self.outline, types])).hexdigest()[:16]
-        return GraphDeclared(fingerprint, self.outline, initial, saved)
+        return declared(self.outline, initial, saved)
 
     @cached_property
     def declaration(self) -> GraphDeclared:
@@ -225,6 +222,15 @@ class Program:
     @cached_property
     def volatile_declaration(self) -> GraphDeclared:
         return self._declare(self.volatile_barrier.codec)
+
+
+def declared(
+    outline: Mapping[str, Any], initial: Mapping[str, Tree], saved: Mapping[str, Tree]
+) -> GraphDeclared:
+    # Initial values may be random, so only their types count.
+    types = {key: _type_of(tree) for key, tree in initial.items()}
+    fingerprint = sha256(orjson.dumps([outline, types])).hexdigest()[:16]
+    return GraphDeclared(fingerprint, outline, initial, saved)
 
 
 def _type_of(tree: Tree) -> list[Any]:

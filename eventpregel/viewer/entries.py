@@ -8,8 +8,10 @@ from typing import Any, Final, Self, TypeAlias
 
 import attrs
 
+from eventpregel.audit.summaries import migration_parts
 from eventpregel.core import events as ev
 from eventpregel.core.projection import Frame, Projection
+from eventpregel.core.renaming import Renames
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.event import resolve
 from eventpregel.log.eventlog import shown
@@ -40,7 +42,8 @@ class _Mirror:
 
     graph: str = ""
     channels: dict[str, TableValue] = attrs.Factory(dict)
-    changed: dict[str, int] = attrs.Factory(dict)  # the number of each key's last barrier
+    changed: dict[str, list[int | str]] = attrs.Factory(dict)
+    """The number of each key's last barrier; or that of a migration, and the namespace after it."""
     written: dict[str, TableValue] = attrs.Factory(dict)
     state: TableValue | None = None
     due: int = 0  # the length of its agenda
@@ -67,6 +70,9 @@ class Cursor:
         stored, ns = ev.payload_of(type(body))(body), getattr(body, "ns", "")
         entry = {name: field for name, field in stored.items() if name in _COPIED and field != ""}
         frame = after.frames.get(ns)
+        if type(body) is ev.GraphMigrated:
+            entry["summary"] = ", ".join(migration_parts(resolve(body, after), 80))
+            self._migrate(number, body, after)
         if frame is not None:
             mirror = self._follow(frame, number, body, after)
             if type(body) not in (ev.StepPlanned, ev.VersionsBumped):  # These hold no values.
@@ -81,6 +87,21 @@ class Cursor:
             entry["state"] = state.number
         return entry
 
+    def _migrate(self, number: int, body: ev.GraphMigrated, after: Projection) -> None:
+        for entry in resolve(body, after)["frames"]:
+            if (mirror := self._mirrors.pop(entry["ns"], None)) is not None:
+                self._mirrors[entry["to"]] = mirror
+                mirror.graph = ""  # so that its state is listed anew
+                mirror.channels = Renames(entry).keyed(mirror.channels)
+                for key in *entry["keys"].values(), *entry["values"]:
+                    mirror.changed[key] = [number, entry["to"]]
+                for key in *entry["values"], *entry["dropped"]:
+                    mirror.channels.pop(key, None)
+                    if key in entry["dropped"]:
+                        mirror.changed.pop(key, None)
+                if entry["to"] in after.frames:
+                    self._follow(after.frames[entry["to"]], number, body, after)
+
     def _follow(self, frame: Frame, number: int, body: ev.Body, after: Projection) -> _Mirror:
         """Bring the frame's mirror up to date."""
         mirror = self._mirrors.get(frame.ns)
@@ -88,7 +109,7 @@ class Cursor:
             mirror = self._mirrors[frame.ns] = _Mirror()
         changes = body.channels if type(body) is ev.VersionsBumped else {}
         for key, (_, change) in changes.items():
-            mirror.changed[key] = number
+            mirror.changed[key] = [number]
             self._change(mirror, key, frame, change)
         adopted, mirror.graph = mirror.graph != frame.graph, frame.graph
         if adopted:
@@ -99,7 +120,7 @@ class Cursor:
             for key, tree in shown(after, frame.ns).items():
                 if key not in mirror.channels:
                     mirror.channels[key] = self.values.add(tree)
-                state[f".{key}"] = [mirror.channels[key].number, mirror.changed.get(key, -1)]
+                state[f".{key}"] = [mirror.channels[key].number, *mirror.changed.get(key, [-1])]
             mirror.state = self.values.add(state, mirror.state)
         return mirror
 

@@ -28,6 +28,8 @@ def links(body: ev.Body, frame: Frame, was_due: int) -> dict[str, Any]:
                 "authors": [update["node"] for update in body.updates if update["node"]],
                 "routes": _targets([route for u in body.updates for route in u["routes"]]),
             }
+        case ev.GraphMigrated():
+            return {"frames": [_migrated(entry) for entry in body.frames]}
         case ev.GraphDeclared():
             outline = body.outline
             return {"name": outline["name"], "channels": list(outline["channels"].items())}
@@ -46,6 +48,18 @@ def _started(body: ev.RunStarted, frame: Frame) -> dict[str, Any]:
     if body.mode == "input" and frame.intent:  # With no start node, it goes straight to channels.
         found["fills"] = [key for key, _ in frame.intent.authors[0].writes or ()]
     return found
+
+
+def _migrated(entry: Any) -> dict[str, Any]:
+    changes = entry.get("values", {})
+    return {
+        "ns": entry["ns"],
+        "to": entry.get("to", entry["ns"]),
+        "graph": entry["graph"],
+        "keys": list(entry.get("keys", {}).items()),
+        "set": [key for key in changes if changes[key] != "clear"],
+        "dropped": [key for key in changes if changes[key] == "clear"],
+    }
 
 
 def _planned(planned: Any, frame: Frame) -> dict[str, Any]:

@@ -60,6 +60,21 @@ def change(values, key, how, authors):
         values[key] = patch(values.get(key), [[*op[:-1], resolve(op[-1])] for op in how])
 
 
+def rekey(tree, entry):
+    if not isinstance(tree, dict) or "$" in tree:
+        return tree
+    keys = {old: new for old, new in entry.get("keys", {}).items() if old in tree}
+    return {keys.get(key, key): value for key, value in tree.items() if key not in keys.values()}
+
+
+def arrived(key, tree, entry):
+    if not key.startswith("join:"):
+        return tree
+    if isinstance(tree, list):
+        return [arrived(key, node, entry) for node in tree]
+    return entry.get("nodes", {}).get(tree, tree)
+
+
 class Task:
     """Also an author of an input, a command or an edit. A route is `[node]` or `[node, arg]`."""
 
@@ -74,6 +89,35 @@ class Frame:
         self.values, self.saved, self.versions, self.tasks = {}, {}, {}, {}
         self.agenda, self.intent, self.clears = [], [], False
         self.call, self.is_displaced = None, False
+
+    def migrate(self, entry, outer, effects):
+        def pending(place, tree):
+            return patch(tree, entry.get("pending", {}).get(place, []))
+
+        def route(given, place, names):
+            node, *arg = given
+            node = names.get("nodes", {}).get(node, node)
+            return [node, *(pending(place, rekey(each, names)) for each in arg)]
+
+        self.values, self.versions = rekey(self.values, entry), rekey(self.versions, entry)
+        self.saved = rekey({k: arrived(k, tree, entry) for k, tree in self.saved.items()}, entry)
+        self.agenda = [route(due, f"agenda/{n}", entry) for n, due in enumerate(self.agenda)]
+        for key, task in [*self.tasks.items(), *enumerate(self.intent)]:
+            names = outer if task.to_parent else entry
+            task.arg = pending(f"arg/{key}/0", rekey(task.arg, entry))
+            task.routes = [route(r, f"route/{key}/{n}", names) for n, r in enumerate(task.routes)]
+            if task.writes:
+                keys = names.get("keys", {})
+                writes = [[keys.get(k, k), arrived(k, tree, names)] for k, tree in task.writes]
+                task.writes = pending(f"writes/{key}", writes)
+            for _, value in task.questions.values():
+                if isinstance(value, dict) and "answer_with" in value:
+                    value["effect"] = effects.get(value["effect"], value["effect"])
+        for key, how in entry.get("values", {}).items():
+            change(self.values, key, how, [])
+            self.saved.pop(key, None)
+            version = self.versions.pop(key, 0)
+            self.versions |= {} if how == "clear" else {key: version + 1}
 
 
 class Thread:
@@ -167,6 +211,19 @@ class Thread:
         frame.intent = [self.output(frame, update, Task()) for update in event["updates"]]
         frame.clears = event["mode"] == "clear"
 
+    def graph_migrated(self, root, event):
+        entries = {entry["ns"]: entry for entry in event.get("frames", [])}
+        moved = {ns: entry.get("to", ns) for ns, entry in entries.items()}
+        for ns, frame in self.frames.items():
+            outer = entries.get(frame.caller[0], {}) if frame.caller else {}
+            frame.migrate(entries.get(ns, {}), outer, event.get("effects", {}))
+            if ns in entries:
+                frame.graph = None
+                self.adopt(frame, entries[ns]["graph"])
+            if frame.caller:
+                frame.caller[0] = moved.get(frame.caller[0], frame.caller[0])
+        self.frames = {moved.get(ns, ns): frame for ns, frame in self.frames.items()}
+
     def step_planned(self, frame, event):
         before, frame.tasks, taken = frame.tasks, {}, []
         for planned in event["tasks"]:
@@ -202,7 +259,7 @@ class Thread:
             for void in event.get("replaces", []):
                 questions[void][0] = "replaced"
             value = self.unpack(event.get("value"), event.get("lane"), "question", event["node"])
-            questions[event["id"]] = ["open", value]
+            questions[event["id"]] = ["open", copy(value)]
 
     def interrupt_answered(self, frame, event):
         frame.tasks[event["task"]].questions[event["id"]][0] = "answered"

@@ -27,11 +27,11 @@ from eventpregel.log.eventlog import repository_of, shown
 from tests.engine import reader
 from tests.engine.support import AT_ONCE, THREAD, checkpoint_before, failing, graph, on
 from tests.engine.test_channels import Mean
-from tests.golden.make import write_served
+from tests.golden.make import write_migrated, write_served
 
 PAGE = (Path(__file__).parents[2] / "docs" / "log-format.md").read_text(encoding="utf-8")
 LONG = "".join(f"sentence {number} 🙂 " for number in range(30))
-THREADS = ["t", "fork", "fork of fork", "clash", "function", "$deleted", "$runs/served"]
+THREADS = ["t", "fork", "fork of fork", "clash", "function", "$deleted", "$runs/served", "moved"]
 
 
 def test_the_fold_has_a_rule_for_each_kind():
@@ -143,6 +143,7 @@ def path(tmp_path_factory):
     with EventLog(path, fsync=False) as log:
         live_a_rich_life(log)
         clash_and_recover(log)
+        write_migrated(log, "moved")
         main = entrypoint(log)(lambda text: task(model)(text).result())
         for name in ("function", "function", "gone"):
             main.invoke(LONG, on(name))

@@ -20,6 +20,7 @@ UnknownOffsetError UnknownThreadError UnstorableValueError UntrackedValue Verifi
 add_messages diff effect entrypoint get_config get_runtime get_store get_stream_writer
 idempotency_key import_langgraph interrupt now random record_client register_type status task uuid4
 why EncryptionKeyError KeyService generate_key
+MigrationReport check migrate
 All CheckpointPayload CheckpointStreamPart CheckpointTask Checkpointer ContextT CustomStreamPart
 DebugPayload DebugStreamPart EventsStreamPart ExecutionInfo InputT MessagesStreamPart OutputT StateT
 StreamPart TAG_NOSTREAM TaskPayload TaskResultPayload TasksStreamPart ToolsStreamPart

@@ -317,3 +317,17 @@ def second_thoughts():
         return {"items": [stamp(attempt), interrupt("done?")]}
 
     return StateGraph(State).add_node(node).add_edge(START, "node")
+
+
+def renamed(prefix):
+    """A subgraph waits beside a task that has finished, and a join waits for both."""
+    value, quick, inner, ask = (f"{prefix}_{name}" for name in ("value", "quick", "inner", "ask"))
+    state = TypedDict("Renamed", {value: int, "out": Any}, total=False)
+    pay = effect(lambda: "paid", name=f"{prefix}_pay")
+    asking = StateGraph(state).add_node(ask, lambda _: {"out": [pay(), interrupt("ship?")]})
+    subgraph = asking.add_edge(START, ask).compile()
+    builder = (
+        StateGraph(state).add_node(quick, lambda _: {value: 2}).add_node("end", lambda _: None)
+    )
+    builder.add_node(inner, lambda given: {"out": subgraph.invoke(given)["out"]})
+    return builder.add_edge(START, quick).add_edge(START, inner).add_edge([quick, inner], "end")

@@ -19,14 +19,15 @@ from eventpregel import (
     Runs,
     UnstorableValueError,
     WhatIf,
+    migrate,
 )
 from tests.golden import graphs
 from tests.golden.graphs import LONG, Died
 from tests.golden.readings import readings
 
 
-def on(thread):
-    return {"configurable": {"thread_id": thread}}
+def on(thread, **config):
+    return {"configurable": {"thread_id": thread}, **config}
 
 
 def by(actor, thread):
@@ -133,6 +134,25 @@ def write_served(log):
     asyncio.run(serve())
 
 
+def write_migrated(log, thread="migrated"):
+    graphs.renamed("old").compile(log).invoke({"old_value": 1}, on(thread, max_concurrency=1))
+    app = graphs.renamed("new").compile(log)
+    names = {f"old_{name}": f"new_{name}" for name in ("quick", "inner", "ask")}
+    report = migrate(
+        app,
+        log,
+        [thread],
+        rename_nodes=names,
+        rename_keys={"old_value": "new_value"},
+        rename_effects={"old_pay": "new_pay"},
+        transform=lambda state: {"new_value": state["new_value"] * 100},
+        name="cents",
+        actor="ops",
+    )
+    assert report.ok, str(report)
+    app.invoke(Command(resume="yes"), on(thread))
+
+
 def write(log):
     with suppress(ExceptionGroup):
         graphs.values().compile(log).invoke({}, on("values"))
@@ -151,6 +171,7 @@ def write(log):
         write_payments,
         write_outside,
         write_served,
+        write_migrated,
     ):
         part(log)
     log.fork("deleted", into="deleted too")

@@ -22,6 +22,7 @@ from eventpregel import (
     interrupt,
     task,
 )
+from tests.golden.make import write_migrated
 
 
 def config(thread, actor=None):
@@ -237,4 +238,5 @@ def series(log, values, thread="series"):
 def everything(log):
     for scene in chat, fan_out, nested, failures, approval, steering, functional, channels:
         scene(log)
+    write_migrated(log)
     return log

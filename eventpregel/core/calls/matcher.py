@@ -108,6 +108,10 @@ class CallMatcher:
         # What an attempt that ran just before has learnt about records (see `follow`):
         self._spoken_for: set[str] = set()  # their own calls will come, so they are no rivals
         self._reserved: dict[str, int] = {}  # a call whose hints are this close will come
+        self._renamed: dict[str, str] = {}  # by `keyed_id` today, the id from before a migration
+        for call, record in task.effects.items() if projection.migrations else ():
+            if record.key is not None:
+                self._renamed.setdefault(keyed_id(record.scope, record.name, record.key), call)
         self._set_free([*task.effects, *task.children])
 
     # Claims
@@ -206,9 +210,17 @@ class CallMatcher:
                 if is_theirs and distance >= _OTHER_CREDENTIALS:
                     self._misclaimed[other] = _OTHER_CREDENTIALS - 1
 
+    def first_keyed(self, call: Call) -> str:
+        """The id of the first try of a call that has a key."""
+        found, effects = keyed_id(call.scope, call.name, call.key), self.task.effects
+        found = self._renamed.get(found, found)
+        while found in effects and effects[found].name != call.name:
+            found = short_id(f"{found}/")  # A migration has left this id with another effect.
+        return found
+
     def _keyed(self, call: Call) -> str:
         """A key stands for one call, until that call fails and the node itself tries again."""
-        found, effects = keyed_id(call.scope, call.name, call.key), self.task.effects
+        found, effects = self.first_keyed(call), self.task.effects
         while found in effects:
             following = effects.get(short_id(found))
             has_failed = effects[found].status == "raised" and found not in self.spoiled

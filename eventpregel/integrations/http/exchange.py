@@ -8,13 +8,13 @@ from typing import Any, Final, NamedTuple
 
 from eventpregel.core.calls.decision import HEADERS
 from eventpregel.core.errors import GraphWarning, LogError
+from eventpregel.core.ids import mark
 from eventpregel.core.values.secrets import HIDDEN
 from eventpregel.integrations.http import bodies, requests
 from eventpregel.integrations.http.secrets import RequestSecrets
 from eventpregel.integrations.http.wire import Body, Wire
 from eventpregel.runtime.calls.descriptions import Effect
 from eventpregel.runtime.calls.effects import log_result, recording_scope, unrecorded, unwrap
-from eventpregel.runtime.calls.traits import mark
 from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.recording.protocol import CallOutcome, StartedCall
 from eventpregel.runtime.state.scope import Scope

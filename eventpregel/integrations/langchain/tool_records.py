@@ -14,10 +14,11 @@ from langchain_core.tools import BaseTool
 from eventpregel.core.calls.decision import TOOL_CALL, Call, Kind
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import UnstorableValueError, did_you_mean
+from eventpregel.core.ids import mark
 from eventpregel.core.values.digest import digest
 from eventpregel.integrations.langchain.injection import Injections
 from eventpregel.runtime.calls.descriptions import Effect, Watch, describe, is_closure
-from eventpregel.runtime.calls.traits import Traits, mark
+from eventpregel.runtime.calls.traits import Traits
 from eventpregel.runtime.state.scope import Scope
 
 

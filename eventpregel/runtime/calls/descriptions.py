@@ -14,10 +14,11 @@ from eventpregel.core.calls.matcher import keyed_id
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.events import EMPTY
 from eventpregel.core.hints import signature_of
+from eventpregel.core.ids import mark
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.secrets import fingerprint, hide_credentials
 from eventpregel.core.values.trees import Codec, Tree
-from eventpregel.runtime.calls.traits import Traits, credentials_of, mark, traits_of
+from eventpregel.runtime.calls.traits import Traits, credentials_of, traits_of
 from eventpregel.runtime.origins import place_of
 from eventpregel.runtime.recording.recorder import NAMES
 from eventpregel.runtime.state.injection import Injected, Runtime

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
-from eventpregel.core.ids import short_id
+from eventpregel.core.ids import mark
 from eventpregel.core.values.secrets import (
     HIDDEN,
     SHORTEST_IN_DATA,
@@ -24,10 +24,6 @@ _SCALARS: Final = (str, int, float, bytes, type(None), enum.Enum, datetime.date)
 _SCALAR_MODULES: Final = ("decimal", "uuid", "pathlib")  # by name, as they are slow to import
 _KEY: Final = re.compile(r"(token|key|auth)$", re.IGNORECASE)
 _LARGEST: Final = 32
-
-
-def mark(value: object) -> str:
-    return short_id(repr(value))[:12]
 
 
 class Reading(NamedTuple):

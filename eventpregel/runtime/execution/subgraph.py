@@ -1,7 +1,7 @@
 """A graph that is called inside a task. It runs in its caller's thread, under a namespace of its
 own, and goes on from wherever an earlier attempt's call had got."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
@@ -56,7 +56,9 @@ def call_unlogged_subgraph(run: Run, caller: Caller, given: Any) -> Flow[Result]
         return (yield from run_to_end(run))
 
 
-def call_subgraph(run: Run, caller: Caller, given: Any) -> Flow[Result]:
+def call_subgraph(
+    run: Run, caller: Caller, given: Any, go_on: Callable[[Run], Flow[Result]] = run_to_end
+) -> Flow[Result]:
     recorder = caller.own_recorder
     assert isinstance(recorder, CallRecorder)
     recorder.check_open(recorder.activity.is_over)
@@ -88,7 +90,7 @@ def call_subgraph(run: Run, caller: Caller, given: Any) -> Flow[Result]:
                 raise caught
             recorder.check_may_call_subgraph(caller.path, call)
             _open_child(run, caller, call, tree, output, displaced)
-            return (yield from run_to_end(run))
+            return (yield from go_on(run))
         except GraphBubbleUp:
             raise
         except Exception as error:
@@ -116,18 +118,20 @@ def child_input(run: Run, given: Any) -> tuple[Tree, Output]:
 
 
 def _open_unlogged(run: Run, caller: Caller, given: Any) -> None:
-    what = "subgraph"
+    what, task = "subgraph", caller.task
+    former = task.former or caller.run.frame.former
     if not caller.position.in_order:  # Calls side by side are told apart by graph and input.
         with suppress(UnstorableValueError):
             # Unlike a fingerprint, these outlast most changes to the graph.
-            graph = run.program.name, *islice(run.program.nodes, 2)
+            graph = run.program.name, *(former.get(n, n) for n in islice(run.program.nodes, 2))
             what = digest(run.codec.encode([graph, given]))
     path = f"{caller.path}/{what}/{caller.recorder.count(caller.path, what)}"
-    writer = Writer(Projection("", seed=long_id(f"{caller.task.id}/{path}")))
+    writer = Writer(Projection("", seed=long_id(f"{task.id}/{path}")))
+    writer.projection.root.former = former
     host = Host(caller.recorder, path)
     outer = caller.run.session
     session = Session(writer, fork=outer.fork, host=host, is_experiment=outer.is_experiment)
-    run.attach(session, caller.run.frame.child_ns(caller.task))
+    run.attach(session, task.first_ns or caller.run.frame.child_ns(task))
     chunks.watch(run)
     start(run, *child_input(run, given))
 

@@ -1,11 +1,11 @@
 """Going back to an older checkpoint, to run its step again or to give it another answer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import UnknownInterruptError
-from eventpregel.core.events import InterruptAnswered
+from eventpregel.core.events import GraphMigrated, InterruptAnswered
 from eventpregel.core.projection import Projection
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.trees import Tree
@@ -21,7 +21,7 @@ from eventpregel.runtime.state.writes import encode
 def older_checkpoint(run: Run) -> checkpoints.CheckpointRef | None:
     """The checkpoint that the config names, unless it is the newest of its namespace."""
     writer, ns, wanted = run.writer, run.options.ns, run.options.checkpoint_id
-    if not isinstance(writer, LogWriter):
+    if not isinstance(writer, LogWriter) or checkpoints.is_newest(writer.projection, ns, wanted):
         return None
     name, frame = writer.projection.thread, writer.projection.frames.get(ns)
     if wanted is None:
@@ -62,9 +62,25 @@ def go_back(
             _refuse_repeat(
                 run, writer, moment if place.thread == writer.projection.thread else 0, answers
             )
-            writer.branch(place.thread, moment, "cut", metadata)
+            rewind(writer, place.thread, moment, "cut", metadata)
             return
-    writer.branch(place.thread, place.offset, "redo", metadata)
+    rewind(writer, place.thread, place.offset, "redo", metadata)
+
+
+def rewind(
+    writer: LogWriter,
+    thread: str,
+    at: int,
+    mode: Literal["cut", "redo"],
+    metadata: Mapping[str, Tree],
+) -> None:
+    """Effects keep their new names, since one under its old name would be made again unnoticed."""
+    had = writer.projection.migrations
+    writer.branch(thread, at, mode, metadata)
+    if had:
+        for each in checkpoints.migrations(writer.repository, writer.projection.thread):
+            if each.effects and each.name not in writer.projection.migrations:
+                writer.append(GraphMigrated("", effects=each.effects))
 
 
 def _replaced(projection: Projection) -> set[str]:

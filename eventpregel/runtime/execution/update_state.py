@@ -31,7 +31,7 @@ from eventpregel.runtime.execution.start import (
     start,
 )
 from eventpregel.runtime.execution.task import run_task
-from eventpregel.runtime.execution.time_travel import older_checkpoint
+from eventpregel.runtime.execution.time_travel import older_checkpoint, rewind
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.options import Options
@@ -115,9 +115,9 @@ def _open(run: Run, locate: Callable[[Projection, str], Program]) -> bool:
         tasks = paused.frames[ns].tasks.values() if paused and ns in paused.frames else ()
         # Keep the step's question answerable, unless that would keep work which ignores the edit.
         if paused and tasks and all(t.writes is None and not t.children for t in tasks):
-            writer.branch(place.thread, paused.offset, "cut", caller_metadata(run))
+            rewind(writer, place.thread, paused.offset, "cut", caller_metadata(run))
         else:
-            writer.branch(place.thread, place.offset, "redo", caller_metadata(run))
+            rewind(writer, place.thread, place.offset, "redo", caller_metadata(run))
     meet_ancestors(run, head)  # A router of an experiment must not reach the real store.
     run.program = locate(writer.projection, ns)
     run.attach(run.session, ns)

@@ -15,8 +15,9 @@ from eventpregel.core.calls.matcher import CallMatcher, is_inside
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, EffectStarted, RunStarted
 from eventpregel.core.projection import EffectRecord, Projection, Task
+from eventpregel.core.renaming import renamed_record
 from eventpregel.core.values.trees import Codec
-from eventpregel.log.checkpoints import ancestry
+from eventpregel.log.checkpoints import ancestry, migrations
 from eventpregel.log.plain import brief
 from eventpregel.log.repository import Segment, ThreadRepository
 from eventpregel.runtime.drivers.flows import Flow, Offload
@@ -159,7 +160,10 @@ class Fork:
                     asked.add(body.replaces)
                 elif body.at_most_once:
                     left[body.idempotency_key] = _task(after, body).effects[body.call]
-        return [record for key, record in left.items() if key not in asked]
+        records = [record for key, record in left.items() if key not in asked]
+        for migration in migrations(self._repository, newest.thread) if records else ():
+            records = [renamed_record(record, migration) for record in records]
+        return records
 
     def _head(self, thread: str) -> int:
         return self._repository.locate(thread).offset

@@ -11,7 +11,7 @@ import attrs
 from eventpregel.core.calls.decision import Ask, Call, Enter, Evidence, Serve, decide
 from eventpregel.core.calls.identity import logged_args
 from eventpregel.core.calls.invalidation import to_forget
-from eventpregel.core.calls.matcher import CallMatcher, is_inside, keyed_id
+from eventpregel.core.calls.matcher import CallMatcher, is_inside
 from eventpregel.core.errors import LiveCallError, StoredTypeError, UnstorableValueError
 from eventpregel.core.events import EffectFinished, EffectStarted, Origin
 from eventpregel.core.ids import uuid_text
@@ -219,7 +219,7 @@ class CallRecorder:
             or is_dropped
             or (earlier.failed and self.calls.has_passed_on_key(earlier))
         ):
-            stem = call.id if call.key is None else keyed_id(call.scope, call.name, call.key)
+            stem = call.id if call.key is None else self.calls.first_keyed(call)
             starts = record.starts if record else 0
             key = uuid_text(f"{self.writer.projection.seed}/{self.task.id}/{stem}/{starts}")
         else:

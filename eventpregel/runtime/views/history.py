@@ -45,6 +45,8 @@ class History:
     def state(self, ns: str, wanted: object, *, subgraphs: bool) -> StateSnapshot:
         projection = self.repository.latest(self.name).projection
         viewer, frame = self._viewer(projection, ns, subgraphs=subgraphs), projection.frames.get(ns)
+        if frame is not None and checkpoints.is_newest(projection, ns, wanted):
+            return viewer.latest(projection, frame, preview=False)
         if wanted is not None:
             place = checkpoints.find(self.repository, self.name, ns, wanted)
         elif frame is not None and frame.graph:

@@ -19,7 +19,16 @@ class Tracer {
   #trails = new Map([["", newTrail()]]);
   #kinds = new Map(); // by graph: the class of each channel
 
-  constructor(log, key) {
+  #later = []; // the key's name after each migration to come, the last one first
+
+  /** `ns` and `key` are the names after `migrations`, which are listed newest first. */
+  constructor(log, ns, key, migrations) {
+    for (const { frames } of migrations) {
+      const frame = frames.find(({ to }) => to === ns);
+      this.#later.push(key);
+      key = frame?.keys.find(([, name]) => name === key)?.[0] ?? key;
+      ns = frame?.ns ?? ns;
+    }
     Object.assign(this, { log, key });
   }
 
@@ -46,6 +55,8 @@ class Tracer {
         return event.tasks.forEach((id) => (trail.tasks.get(id).finished = false));
       case "state_edited":
         return this.#intend(trail, newLink(event));
+      case "graph_migrated":
+        return this.#migrated(event);
       case "branched":
         return this.#branched(newLink(event));
       case "run_ended":
@@ -75,6 +86,28 @@ class Tracer {
     trail.kinds = this.#kinds.get(link.event.graph);
     const direct = link.event.fills?.map((key) => ["write", key]);
     trail.intent = { result: [link], writes: direct ?? writesOf(link.event) };
+  }
+
+  #migrated(event) {
+    this.key = this.#later.pop();
+    for (const { ns, to, graph, keys, set, dropped } of event.frames) {
+      const trail = this.#trails.get(ns);
+      if (!trail) continue;
+      const names = new Map(keys);
+      const renamed = (key) => names.get(key) ?? key;
+      this.#trails.delete(ns);
+      this.#trails.set(to, trail);
+      trail.kinds = this.#kinds.get(graph);
+      trail.writers = new Map([...trail.writers].map(([key, links]) => [renamed(key), links]));
+      for (const task of [...trail.tasks.values(), trail.intent].filter(Boolean))
+        task.writes = task.writes.map(([role, key, number]) => [role, renamed(key), number]);
+      if ([...names.values(), ...set].includes(this.key)) {
+        const link = newLink(event, this.writers(to));
+        link.wrote = set.includes(this.key);
+        trail.writers.set(this.key, [link]);
+      }
+      dropped.forEach((key) => trail.writers.delete(key));
+    }
   }
 
   #branched(link) {
@@ -172,11 +205,13 @@ class Tracer {
 
 const isJoin = (trail, key) => trail.kinds.get(key) === "NamedBarrierValue";
 
-/** The links behind the value that a barrier gave to `key`, newest first. */
-function causes(log, barrier, key) {
-  const tracer = new Tracer(log, key);
-  for (const event of [...lineage(barrier)].reverse()) tracer.feed(event);
-  const found = new Set(tracer.writers(barrier.ns));
+/** The links behind the value that a barrier or a migration gave to `key`, newest first. */
+function causes(log, barrier, key, ns = barrier.ns) {
+  const events = [...lineage(barrier)];
+  const migrations = events.filter((event) => event.kind === "graph_migrated");
+  const tracer = new Tracer(log, ns, key, migrations);
+  for (const event of events.reverse()) tracer.feed(event);
+  const found = new Set(tracer.writers(ns));
   for (const link of found) link.causes.forEach((cause) => found.add(cause));
   return [...found].sort((a, b) => inOrder(b.event, a.event));
 }

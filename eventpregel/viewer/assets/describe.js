@@ -179,6 +179,7 @@ const DESCRIPTIONS = {
     `State edited${e.authors.length ? ` as ${tally(e.authors)}` : ""}`,
     outputOf(e),
   ],
+  graph_migrated: (e) => ["edit", "⇄", "Migrated", e.summary],
   branched: (e) => [
     "edit",
     "↱",

@@ -52,7 +52,7 @@ class Log {
   /** For each key, its value's number and the barrier that last changed it. */
   state(number) {
     const entries = number === undefined ? [] : [...this.values.get(number)];
-    const slot = ([value, barrier]) => ({ value, barrier: this.data.events[barrier] });
+    const slot = ([value, barrier, ns]) => ({ value, barrier: this.data.events[barrier], ns });
     return new Map(entries.map(([key, numbers]) => [key.slice(1), slot(numbers)]));
   }
 

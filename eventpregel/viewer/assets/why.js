@@ -21,14 +21,14 @@ class WhyPanel {
     Object.assign(this, { log, go });
   }
 
-  open(key, { value, barrier }) {
+  open(key, { value, barrier, ns }) {
     const close = h("button.quiet", { onclick: () => this.close() }, "Close");
     fill(
       this.#element,
       h(".bar", h("h2", "Why"), h("code", key), h("span.spacer"), close),
       h(".entry", h("span.leaf", preview(this.log.values.get(value)))),
       barrier
-        ? h("ol.chain", this.#links(causes(this.log, barrier, key), key))
+        ? h("ol.chain", this.#links(causes(this.log, barrier, key, ns), key))
         : h("p.dim", "Nothing has written it. This is its initial value."),
     );
     this.#element.hidden = false;
