@@ -134,7 +134,7 @@ class _Recorder(CallRecorder):
         super().__init__(site)
         self.new_calls: list[Call] = []
         self.new_subgraphs: list[str] = []
-        self.earlier_subgraphs = set(self.task.children)
+        self.earlier_subgraphs = dict(self.task.children)  # before a new call displaces one
         self._confirmed: set[str] = set()
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
@@ -205,7 +205,7 @@ class _Recorder(CallRecorder):
             if record.scope.partition("/")[0] == own and not is_claimed:
                 yield record
         for call in self.calls.unclaimed_subgraphs():
-            child = self.task.children[call]
+            child = self.earlier_subgraphs[call]
             if child.scope == own and not (child.is_displaced or child.error):
                 yield child
 

@@ -61,7 +61,7 @@ class MigrationReport:
     action: str
     """`check`, `migrate` or `dry run`."""
     threads: int = 0
-    """How many threads of this graph were looked at."""
+    """How many threads of this graph were looked at. A check passes over finished ones."""
     unfinished: int = 0
     skipped: int = 0
     """How many others there are: experiments, and the threads of other graphs."""

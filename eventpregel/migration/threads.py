@@ -188,13 +188,13 @@ class _Walk:
 
     def _visit(self, before: Projection) -> None:
         report, thread = self._report, before.thread
+        if report.action == "check" and not is_unfinished(before.root):
+            return
         if self._named is None and (before.is_experiment or not self._is_ours(before)):
             report.skipped += 1
             return
         report.threads += 1
         report.unfinished += is_unfinished(before.root)
-        if report.action == "check" and not is_unfinished(before.root):
-            return
         planned = plan(self._migration, before, is_new=self._is_new(before))
         problems = planned.problems or self._rehearse(planned.after)
         # A plan that was refused, as when the transform raises, has nothing to force.

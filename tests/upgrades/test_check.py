@@ -1,0 +1,175 @@
+"""`check` names each thread that could not go on, raises no false alarm, and changes nothing."""
+
+import asyncio
+import dataclasses
+import socket
+from typing import Any, NotRequired, TypedDict
+
+import pydantic
+import pytest
+
+from eventpregel import EventLog, check, effect, interrupt, migrate, task
+from tests.faults.support import T, on
+from tests.upgrades.support import YES, alone, claims, found, migrated, schema
+
+
+def test_threads_are_grouped_by_cause_and_nothing_changes(location, bank):
+    with EventLog(location, fsync=False) as log:
+        old = claims(bank).compile(log)
+        for name in "abc":
+            old.invoke({"amount": 5}, on(name))
+        old.invoke(YES, on("c"))
+        log.fork("a", into="experiment")
+        heads = [len(list(log.events(name))) for name in log.threads()]
+        assert check(old).ok
+
+        report = check(claims(bank, "approve", "cents").compile(), location, "a")
+        assert [(each.kind, list(each.threads)) for each in report.causes] == [
+            ("node", ["a"]),
+            ("key", ["a"]),
+        ]
+        report = check(claims(bank, "approve").compile(log))
+        assert (report.ok, report.unfinished, report.blocked, report.skipped) == (False, 2, 2, 1)
+        assert [list(cause.threads) for cause in report.causes] == [["a", "b"]]
+        assert [len(list(log.events(name))) for name in log.threads()] == heads
+    assert bank.calls == [5, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"call": "pay"}, "call: would have node 'review' call pay() where it called charge()"),
+        ({"question": "Ship?"}, "question: has a question that node 'review' would now ask"),
+    ],
+)
+def test_a_changed_call_or_question_is_found_in_a_subgraph_too(log, bank, way, change, expected):
+    way.run(way.compile(claims(bank), log, schema("amount")), {"amount": 5})
+    [cause] = found(way.compile(claims(bank, **change), log, schema("amount")))
+    assert cause.startswith(expected)
+    assert bank.calls == [5]
+
+
+def test_what_else_a_node_may_do_otherwise(log, bank):
+    claims(bank).compile(log).invoke({"amount": 5}, T)
+    pay, audit = effect(bank.pay, name="charge"), effect(bank.pay, name="audit")
+    for node, expected in [
+        (lambda _: [pay(6), interrupt("Close?")], "call charge() otherwise than it did"),
+        (lambda _: [pay(5), audit(1), interrupt("Close?")], "call audit() before it gets back"),
+        (lambda _: {"out": pay(5)}, "would no longer ask"),
+        (lambda state: pay(state["currency"]), "raise KeyError"),
+    ]:
+        [cause] = found(alone(node).compile(log))
+        assert expected in cause
+    assert found(alone(lambda _: [pay(5), interrupt("Close?"), audit(1)]).compile(log)) == []
+    assert bank.calls == [5]
+
+
+def test_a_renamed_call_is_found_after_an_edit_and_among_concurrent_ones(log, bank):
+    def version(name):
+        async def pay(amount):
+            return bank.pay(amount)
+
+        async def ask():
+            return interrupt("Close?")
+
+        async def node(state):
+            await asyncio.gather(effect(pay, name=name)(1), effect(pay, name="fee")(2), ask())
+
+        return alone(node).compile(log)
+
+    asyncio.run(version("charge").ainvoke({}, T))
+    version("charge").update_state(T, {"amount": 1})
+    assert found(version("charge")) == []
+    assert found(version("pay")) == [
+        "call: would have node 'review' call pay() where it called charge()"
+    ]
+
+
+def test_no_code_runs_beyond_the_place_where_the_thread_was(log, bank):
+    pay, ran = effect(bank.pay), []
+
+    def node(state):
+        pay(1)
+        ran.append("after the call")
+        raise ConnectionError
+
+    app = alone(node).compile(log)
+    with pytest.raises(ConnectionError):
+        app.invoke({}, T)
+    assert (found(app), ran) == ([], ["after the call"])
+
+
+def test_what_cannot_be_checked_is_said_and_fails_nothing(log, bank):
+    pay = effect(bank.pay)
+    checkout = task(name="checkout")(lambda: [pay(1), interrupt("Close?")])
+    app = alone(lambda _: checkout().result()).compile(log)
+    app.invoke({}, T)
+    assert (check(app).ok, found(app)[0][:45]) == (
+        True,
+        "unchecked: was not checked inside checkout(),",
+    )
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        app = alone(lambda _: socket.create_connection(server.getsockname())).compile(log)
+        assert (check(app).ok, "reaches out by itself" in found(app)[0]) == (True, True)
+
+
+class Required(TypedDict):
+    amount: int
+    currency: str
+    note: NotRequired[str]
+    out: Any
+
+
+class Model(pydantic.BaseModel):
+    amount: int
+    currency: str
+    out: Any = None
+
+
+@dataclasses.dataclass
+class Record:
+    amount: int
+    currency: str
+    out: Any = None
+
+
+def ask(state):
+    return {"out": interrupt("Close?")}
+
+
+@pytest.mark.parametrize("state", [Required, Model, Record])
+def test_a_required_key_is_missed_until_it_is_set(log, state):
+    alone(ask).compile(log).invoke({"amount": 5}, T)
+    new = alone(ask, state=state).compile(log)
+    assert found(new) == ["required: has no value for the required key 'currency'"]
+    assert migrated(new, values={"currency": "EUR"}) == ["t"]
+    assert new.invoke(YES, T) == {"amount": 5, "currency": "EUR", "out": True}
+
+
+def test_a_state_that_the_schema_now_refuses(log):
+    alone(ask).compile(log).invoke({"amount": "five"}, T)
+    report = migrate(alone(ask, state=Model).compile(log), values={"currency": "EUR"})
+    assert [cause.summary for cause in report.causes] == ["has a state that its schema now refuses"]
+
+
+def test_a_class_that_no_longer_fits_is_found_and_can_be_converted(log):
+    def version(*fields):
+        order = dataclasses.make_dataclass("Order", fields)
+        state = TypedDict("Shop", {"order": order, "out": Any})  # noqa: UP013
+        return order, alone(ask, state=state).compile(log)
+
+    order, old = version("euros")
+    old.invoke({"order": order(5)}, T)
+    order, new = version("cents")
+    assert found(new) == ["class: holds a value for 'order' whose class no longer fits"]
+    migrated(
+        new, transform=lambda state: {"order": order(state["order"].euros * 100)}, name="cents"
+    )
+    assert new.invoke(YES, T)["order"] == order(500)
+
+
+def test_the_threads_of_another_graph_are_skipped(log, bank):
+    claims(bank).compile(log, name="claims").invoke({"amount": 5}, T)
+    for name, skipped in ("orders", 1), ("claims", 0), (None, 0):
+        assert check(claims(bank, "approve").compile(log, name=name)).skipped == skipped
