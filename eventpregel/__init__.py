@@ -123,6 +123,9 @@ if TYPE_CHECKING:
     from eventpregel.integrations.langgraph.adoption import adopt as adopt
     from eventpregel.integrations.langgraph_import import ImportReport, import_langgraph
     from eventpregel.integrations.ray import RayExecutor as RayExecutor
+    from eventpregel.log.admin.archiving import ArchiveReport
+    from eventpregel.log.admin.proof import verify_proof
+    from eventpregel.log.admin.signing import generate_signing_key as generate_signing_key
     from eventpregel.log.admin.verify import Verification
     from eventpregel.log.stores import (
         BaseStore,
@@ -140,6 +143,9 @@ if TYPE_CHECKING:
 # Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
     "Verification": "log.admin.verify",
+    "ArchiveReport": "log.admin.archiving",
+    "verify_proof": "log.admin.proof",
+    "generate_signing_key": "log.admin.signing",
     **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),
     "UnknownKeyError": "audit.causes",
     **dict.fromkeys(("replay_all", "ReplaySummary"), "recordings.suite"),
@@ -196,6 +202,7 @@ __all__ = [
     "TAG_NOSTREAM",
     "All",
     "AnyValue",
+    "ArchiveReport",
     "BaseChannel",
     "BaseStore",
     "BinaryOperatorAggregate",
@@ -326,6 +333,7 @@ __all__ = [
     "task",
     "transcript",
     "uuid4",
+    "verify_proof",
     "why",
 ]
 

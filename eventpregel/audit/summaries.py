@@ -91,7 +91,8 @@ def _thread_level(body: ev.GraphDeclared | ev.Branched | ev.ThreadDeleted) -> st
         again = ", to redo that step" if body.mode == "redo" else ""
         return f"branched from {body.source} at offset {body.source_offset}{again}"
     reason = f": {body.reason!r}" if body.reason else ""
-    return f"erased thread {body.name}, which ended at offset {body.last_offset}{reason}"
+    verb = "archived" if body.archived else "erased"
+    return f"{verb} thread {body.name}, which ended at offset {body.last_offset}{reason}"
 
 
 def _start(body: ev.RunStarted, fields: Fields, width: int) -> str:

@@ -1,8 +1,7 @@
 """The commands that check, move and erase threads."""
 
 import os
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Final
@@ -19,7 +18,7 @@ from eventpregel.cli.terminal import command_line, note, paint, progress, say, s
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.eventlog import repository_of
-from eventpregel.log.files import is_export, shown
+from eventpregel.log.files import is_archive, is_export, shown
 from eventpregel.log.plain import counted
 from eventpregel.log.repository import snapshot_faults
 
@@ -34,27 +33,55 @@ force_option = click.option(
 )
 
 
-@command("verify", "agent.db", "agent.db --seal monday.seal")
+@command(
+    "verify",
+    "agent.db",
+    "agent.db --seal monday.seal --signer acme.pub --archive old",
+    "refund-1.jsonl --signer acme.pub",
+)
 @parameters.database
 @parameters.any_thread
 @click.option("--seal", metavar="FILE", help="Also hold the log to a seal written earlier.")
-def verify(db: str, thread: str | None, seal: str | None, as_json: bool) -> None:
+@click.option("--signer", metavar="NAME.pub", help="Who must have signed the seal, or the proof.")
+@click.option(
+    "--archive", metavar="DIR", multiple=True, help="Also check the archived threads. Repeatable."
+)
+def verify(
+    db: str,
+    thread: str | None,
+    seal: str | None,
+    signer: str | None,
+    archive: Sequence[str],
+    as_json: bool,
+) -> None:
     """Check that no event was changed. Exits with 1 if one was.
 
     Names each thread's first changed, missing, inserted or reordered event, and any snapshot that
     disagrees with the events. Only with --seal does it also catch a cut tail, a vanished thread,
-    a chain rewritten from its start, and a thread that was deleted and run again.
+    a chain rewritten from its start, and a thread that was deleted and run again. With --signer
+    and no seal, DB is a file from `export --proof`.
     """
+    from eventpregel.log.admin.proof import verify_proof
     from eventpregel.log.admin.verify import verify
 
     try:
-        with logs.reading(db) as log:
-            repository, total = repository_of(log), partial(logs.count_events, log, thread)
-            with progress("Verifying", total) as step:
-                faults = partial(snapshot_faults, repository)
-                found = verify(
-                    repository.database, thread, seal=seal, check_snapshots=faults, progress=step
-                )
+        if signer is not None and seal is None:
+            if thread is not None or archive or (os.path.exists(db) and not is_export(db)):
+                raise click.UsageError("With --signer, give a --seal, or else a proof alone.")
+            found = verify_proof(db, signer=signer)
+        else:
+            with logs.reading(db, thread) as log:
+                repository, total = repository_of(log), partial(logs.count_events, log, thread)
+                with progress("Verifying", total) as step:
+                    found = verify(
+                        repository.database,
+                        thread,
+                        seal=seal,
+                        signer=signer,
+                        archive=archive,
+                        check_snapshots=partial(snapshot_faults, repository),
+                        progress=step,
+                    )
     except CorruptLogError as error:
         if as_json:
             say_json({"ok": False, "problems": [{"thread": None, "offset": None, "what": error}]})
@@ -64,8 +91,11 @@ def verify(db: str, thread: str | None, seal: str | None, as_json: bool) -> None
     else:
         verdict, *details = str(found).split("\n")
         say(paint(verdict, "good" if found.ok else "bad"), *details)
-        if found.ok and seal is None:
-            say(*(paint(line, "faint") for line in _WITHOUT_A_SEAL))
+        if found.ok and signer is None:
+            cautions = (
+                _WITHOUT_A_SEAL if seal is None else ["No signature was checked: see --signer."]
+            )
+            say(*(paint(line, "faint") for line in cautions))
     if not found.ok:
         raise click.exceptions.Exit(Exit.FAILED)
 
@@ -83,11 +113,12 @@ def _write(
     return target, write(target)
 
 
-@command("seal", "agent.db monday.seal")
+@command("seal", "agent.db monday.seal", "agent.db monday.seal --sign acme")
 @parameters.database
 @file_argument
 @parameters.output
-def seal(db: str, file: str | None, output: str | None, as_json: bool) -> None:
+@click.option("--sign", metavar="NAME", help="Sign it with a key from `keygen --signing`.")
+def seal(db: str, file: str | None, output: str | None, sign: str | None, as_json: bool) -> None:
     """Write every thread's head to a small file.
 
     Keep it where those who can write the log cannot, and give it to `verify --seal` later. With no
@@ -96,12 +127,14 @@ def seal(db: str, file: str | None, output: str | None, as_json: bool) -> None:
     from eventpregel.log.admin.seal import seal
 
     with logs.reading(db) as log, progress("Sealing"):
-        target, count = _write(db, file, output, partial(seal, repository_of(log).database))
+        write = partial(seal, repository_of(log).database, sign=sign)
+        target, count = _write(db, file, output, write)
     if target and as_json:
         say_json({"file": target, "threads": count})
     elif target:
         tell(f"Sealed {counted(count, 'thread')} in {target}. Keep it elsewhere, then check with:")
-        tell(f"  {command_line('verify', db, '--seal', target)}")
+        signer = ["--signer", f"{sign}.pub"] if sign else []
+        tell(f"  {command_line('verify', db, '--seal', target, *signer)}")
 
 
 @command("backup", "agent.db monday.db")
@@ -124,46 +157,73 @@ def backup(db: str, file: str, as_json: bool) -> None:
         tell(f"Backed up and verified {events} of {threads} in {file}.")
 
 
-@command("export", "agent.db refund-1 refund-1.jsonl")
+@command(
+    "export",
+    "agent.db refund-1 refund-1.jsonl",
+    "agent.db refund-1 refund-1.jsonl --proof monday.seal",
+)
 @parameters.database
 @parameters.thread
 @file_argument
 @parameters.output
 @parameters.plain
+@click.option("--proof", metavar="SEAL", help="Stop at a signed seal, and prove the thread by it.")
+@click.option("--ancestors", is_flag=True, help="Let a fork's proof hold the events it rests on.")
 def export(
-    db: str, thread: str, file: str | None, output: str | None, plain: bool, as_json: bool
+    db: str,
+    thread: str,
+    file: str | None,
+    output: str | None,
+    plain: bool,
+    proof: str | None,
+    ancestors: bool,
+    as_json: bool,
 ) -> None:
     """Write a thread as self-contained JSON Lines.
 
     A fork comes with its ancestry. With no FILE, it goes to standard output.
     """
     from eventpregel.log.admin.export import export
+    from eventpregel.log.admin.proof import export_proof
 
     with (
-        logs.reading(db) as log,
+        logs.reading(db, thread) as log,
         progress("Exporting", lambda: logs.count_events(log, thread)) as step,
     ):
-        write = partial(export, repository_of(log).database, thread, plain=plain, progress=step)
+        how = export if proof is None else partial(export_proof, seal=proof, ancestors=ancestors)
+        write = partial(how, repository_of(log).database, thread, plain=plain, progress=step)
         target, count = _write(db, file, output, write)
+        if proof is not None and repository_of(log).database.keys and not plain:
+            note("The proof is encrypted. To let an outsider read it as well, add --plain.")
     if target and as_json:
         say_json({"file": target, "thread": thread, "events": count})
     elif target:
         tell(f"Exported {counted(count, 'event')} of {thread} to {target}.")
 
 
-@command("import", "agent.db refund-1.jsonl")
+@command("import", "agent.db refund-1.jsonl", "agent.db old refund-1")
 @parameters.database
 @click.argument("file")
+@parameters.threads
 @force_option
-def import_(db: str, file: str, force: bool, as_json: bool) -> None:
+def import_(db: str, file: str, threads: Sequence[str], force: bool, as_json: bool) -> None:
     """Verify an export, and add all of it or nothing.
 
-    DB is created if need be. The two arguments may come in either order.
+    DB is created if need be. It and FILE may come in either order. FILE may also be an archive,
+    from which the THREADS come back, or else all of them.
     """
-    if is_export(db) and not is_export(file):
+    if (is_export(db) or is_archive(db)) and not is_export(file):
         db, file = file, db
     if not os.path.exists(file):
         raise Failure(f"There is no file {file}. Check the path.")
+    if is_archive(file):
+        with logs.writing(db, create=True) as log, progress("Importing"):
+            names = log.load(file, threads=threads or None, force=force)
+            said = f"Imported {counted(len(names), 'thread')} into {logs.name_of(log)}."
+        say_json({"threads": names}) if as_json else tell(said)
+        return
+    if threads:
+        raise click.UsageError(f"{file} is not an archive, so no threads can be chosen from it.")
     if not os.path.exists(db) and "://" not in db and os.path.isfile(file):
         with logs.unpacked(file) as (read, _):  # A refused file must not leave an empty log behind.
             if keys := repository_of(read).database.keys:
@@ -189,36 +249,6 @@ def import_(db: str, file: str, force: bool, as_json: bool) -> None:
             f"Warning: the export holds {threads[-1]!r} only up to the middle of a run. Here it"
             " counts as crashed, and `eventpregel recover` would run the rest of it."
         )
-
-
-@command("delete", "agent.db refund-1 --actor ann --reason 'erasure request 17'")
-@parameters.database
-@parameters.thread
-@click.option("--forks", is_flag=True, help="Also erase the threads that were forked from it.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first, even on a terminal.")
-@parameters.actor
-@click.option("--reason", metavar="TEXT", help="Why, for the record.")
-def delete(
-    db: str,
-    thread: str,
-    forks: bool,
-    yes: bool,
-    actor: str | None,
-    reason: str | None,
-    as_json: bool,
-) -> None:
-    """Erase a thread for good.
-
-    The log keeps a record of when it was erased, by whom and why, with none of its content.
-    """
-    with logs.writing(db) as log:
-        events = counted(repository_of(log).locate(thread).offset + 1, "event")
-        if not yes and sys.stdin.isatty():
-            also = " and all its forks" if forks else ""
-            click.confirm(f"Erase thread {thread!r} ({events}){also}?", abort=True, err=True)
-        with progress("Erasing"):
-            erased = log.delete_thread(thread, forks=forks, actor=actor, reason=reason)
-    say_json({"deleted": erased}) if as_json else tell(f"Erased {', '.join(erased)}.")
 
 
 @command("import-langgraph", "checkpoints.db agent.db")

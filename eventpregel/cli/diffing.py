@@ -65,7 +65,7 @@ def diff(
             found = diff_recordings(db, thread, **overlooked)
         lines = recording_diff_lines(found, paint)
     else:
-        with logs.reading(db) as log, progress("Reading"):
+        with logs.reading(db, thread, *others) as log, progress("Reading"):
             found = audit.diff(log, thread, *_sides(log, others, start, stop), ns=ns, **overlooked)
         lines = diff_lines(found, paint)
     say_json(found) if as_json else say(*lines)

@@ -31,6 +31,8 @@ _IN_A_SHELL: Final = {
     "plain=True": "--plain",
     ", or pass `key` to EventLog. With readonly=True, it can": ". It can",
     "force=True": "--force",
+    "ancestors=True": "--ancestors",
+    "archive=DIR": "--archive DIR",
     "in the config: {'recursion_limit': 100}": "with --recursion-limit",
     "invoke it with None": "use `eventpregel resume`",
     "pass None as the input": "leave out --answer",

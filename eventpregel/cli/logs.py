@@ -1,4 +1,4 @@
-"""Opening what a command is given as DB: a SQLite file, a PostgreSQL URL or an export."""
+"""Opening a command's DB: a SQLite file, a PostgreSQL URL, an export or an archive."""
 
 import os
 from collections.abc import Iterator
@@ -8,15 +8,24 @@ from typing import Final
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.terminal import progress
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.files import is_export
+from eventpregel.log.files import is_archive, is_export
 
 LARGEST_IN_MEMORY: Final = 8 << 20
 """A larger export is read through a temporary file."""
 
 
 @contextmanager
-def reading(location: str) -> Iterator[EventLog]:
-    if is_export(location):
+def reading(location: str, thread: str | None = None, *others: str) -> Iterator[EventLog]:
+    """If a command names a thread, no more of an archive is read than that and `others`."""
+    if is_archive(location):
+        from eventpregel.log.admin.archive import Archive
+
+        wanted = [thread, *filter(Archive(location).has, others)] if thread else None
+        with _scratch(location, is_large=not wanted) as log:
+            with progress(f"Reading {location}"):
+                Archive(location).restore(repository_of(log).database, wanted, scratch=True)
+            yield log
+    elif is_export(location):
         with unpacked(location) as (log, _):
             yield log
     else:
@@ -27,16 +36,21 @@ def reading(location: str) -> Iterator[EventLog]:
 @contextmanager
 def unpacked(export: str) -> Iterator[tuple[EventLog, str]]:
     """A scratch log that holds a verified export, and the thread that the export is of."""
+    with _scratch(export, is_large=os.path.getsize(export) > LARGEST_IN_MEMORY) as log:
+        yield log, load(log, export, scratch=True)[-1]
+
+
+@contextmanager
+def _scratch(name: str, *, is_large: bool) -> Iterator[EventLog]:
     with ExitStack() as stack:
         scratch = None
-        if os.path.getsize(export) > LARGEST_IN_MEMORY:
+        if is_large:
             import tempfile
 
             scratch = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log.db")
         log = stack.enter_context(EventLog(scratch, fsync=False, key=False))
-        threads = load(log, export, scratch=True)
-        repository_of(log).database.name = export
-        yield log, threads[-1]
+        repository_of(log).database.name = name
+        yield log
 
 
 @contextmanager
@@ -46,7 +60,7 @@ def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[s
         with unpacked(location) as (log, exported):
             yield log, [exported]
     else:
-        with reading(location) as log:
+        with reading(location, thread) as log:
             yield (
                 log,
                 log.threads() if thread is None else [repository_of(log).locate(thread).thread],
@@ -69,9 +83,10 @@ def _count_lines(path: str) -> int:
 
 
 def writing(location: str, *, create: bool = False) -> EventLog:
-    if is_export(location):
+    if is_export(location) or is_archive(location):
+        kind = "export" if is_export(location) else "archive"
         raise Failure(
-            f"{location} is an export, which cannot be changed. Put it in a log first:"
+            f"{location} is an {kind}, which cannot be changed. Put it in a log first:"
             f" eventpregel import agent.db {location}"
         )
     if not create:

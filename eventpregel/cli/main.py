@@ -17,6 +17,7 @@ from eventpregel.cli import (
     querying,
     reading,
     replaying,
+    retention,
     running,
     upgrading,
     visualize,
@@ -45,7 +46,8 @@ SECTIONS: Final = {
         admin.export,
         admin.import_,
         admin.import_langgraph,
-        admin.delete,
+        retention.archive,
+        retention.delete,
         keygen.keygen,
         encrypting.encrypt,
         encrypting.rotate_key,
@@ -119,5 +121,6 @@ def main(show_traceback: bool) -> None:
     """Audit, replay and branch the runs of agent graphs.
 
     DB is a log: a SQLite file or a postgresql:// URL. A command that only reads also takes an
-    export. Exit codes: 1 if a check or a run failed, 2 for a mistake, 3 if the thread is busy.
+    export or an archive. Exit codes: 1 if a check or a run failed, 2 for a mistake, 3 if the
+    thread is busy.
     """

@@ -102,6 +102,7 @@ def given_value(*names: str, **settings: Any) -> Callable[[F], F]:
 database = click.argument("db")
 thread = click.argument("thread", type=thread_of)
 any_thread = click.argument("thread", type=thread_of, required=False)
+threads = click.argument("threads", type=thread_of, nargs=-1)
 graph = click.argument("graph", metavar="MODULE:GRAPH")
 at = click.option("--at", type=int, metavar="N", help="The offset. Default: the last event.")
 namespace = click.option(

@@ -241,7 +241,7 @@ def log(
     if start is not None and stop is not None and stop < start:
         raise click.UsageError(f"--to {stop} is before --from {start}.")
     wanted = Filter(**filters)
-    with logs.reading(db) as opened:
+    with logs.reading(db, thread) as opened:
         repository = repository_of(opened)
         if thread is not None and not follow:
             repository.locate(thread, start)
@@ -301,7 +301,7 @@ def state(db: str, thread: str, at: int | None, ns: str, as_json: bool) -> None:
 
     This is the state as of the last barrier, at or before that offset.
     """
-    with logs.reading(db) as log, progress("Reading"):
+    with logs.reading(db, thread) as log, progress("Reading"):
         trees = shown(project(repository_of(log), thread, at), ns)
     if as_json:
         say_json({key: plain(tree) for key, tree in trees.items()})
@@ -335,7 +335,7 @@ def why(
     """
     width, room = (UNCUT, None) if full else (WIDTH, terminal.columns())
     with (
-        logs.reading(db) as log,
+        logs.reading(db, thread) as log,
         progress("Tracing", lambda: at or logs.count_events(log, thread)) as step,
     ):
         found = explain(

@@ -79,7 +79,7 @@ def view(db: str, thread: str | None, output: str | None, as_json: bool) -> None
 
     Writes one HTML file that needs no server, network or code, and opens it unless -o is given.
     """
-    with logs.reading(db) as log:
+    with logs.reading(db, thread) as log:
         if thread is not None:
             repository_of(log).locate(thread)
         target = output or _private_file()

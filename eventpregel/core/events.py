@@ -251,6 +251,7 @@ class ThreadDeleted:
     source_hash: str | None = None
     reason: str | None = None
     metadata: Mapping[str, Tree] = EMPTY
+    archived: bool = False
 
 
 @_event

@@ -1,8 +1,10 @@
 """`EventLog`: the checkpointer, and everything that can be done with a log and no graph."""
 
+import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,19 +15,21 @@ from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import Projection
 from eventpregel.core.values.trees import Tree
+from eventpregel.log import archived
 from eventpregel.log.chain import GENESIS, EventRef, now
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, WRITE, Batch
 from eventpregel.log.derived import Parameters, query_tables
 from eventpregel.log.encryption.keys import Key, Keys, one_service
 from eventpregel.log.event import Event, view
-from eventpregel.log.files import Path
+from eventpregel.log.files import Path, is_archive
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.records import row_of, thread_name
 from eventpregel.log.repository import ThreadRepository, snapshot_faults
 from eventpregel.log.writer import LogWriter
 
 if TYPE_CHECKING:
+    from eventpregel.log.admin.archiving import ArchiveReport
     from eventpregel.log.admin.verify import Verification
 
 
@@ -84,10 +88,16 @@ class EventLog:
 
     def deletions(self) -> Iterator[Event]:
         """The `thread_deleted` events: which threads were erased, when, by whom and why."""
-        return self._events(DELETIONS, 0, None)
+        return (event for event in self._events(DELETIONS, 0, None) if not event.archived)
+
+    def archived(self) -> dict[str, str]:
+        """The threads that have been moved to an archive, each with its folder."""
+        return archived.folders(self._repository.database)
 
     def _events(self, thread: str, start: int, stop: int | None) -> Iterator[Event]:
         head = self._repository.head(thread)
+        if head is None and (elsewhere := archived.error(self._repository.database, thread)):
+            raise elsewhere
         if head is not None and start <= head.offset:
             self._repository.locate(thread, start)
             last = head.offset if stop is None else stop
@@ -153,6 +163,8 @@ class EventLog:
         try:
             if repository.database.head(name) is not None:
                 raise LogError(f"Thread {name!r} already exists. Fork into a new name.")
+            if elsewhere := archived.error(repository.database, name):
+                raise elsewhere
             repository.committer.wait(repository.committer.enqueue(Batch(lease, [row], key=key)))
         finally:
             lease.release()
@@ -185,19 +197,37 @@ class EventLog:
             )
             writer.commit()
 
-    def verify(self, thread: object = None, *, seal: Path | None = None) -> "Verification":
-        """Check the hash chain and snapshots of every thread, or of one; and a seal, if given."""
+    def verify(
+        self,
+        thread: object = None,
+        *,
+        seal: Path | None = None,
+        signer: Path | None = None,
+        archive: Path | Sequence[Path] = (),
+    ) -> "Verification":
+        """Check the hash chain and snapshots of every thread, or of one.
+
+        Args:
+            seal: Also hold the log to this seal.
+            signer: The file of the public key that must have signed the seal.
+            archive: Also check the archived threads, in this folder or these.
+        """
         from eventpregel.log.admin.verify import verify
 
-        name = None if thread is None else thread_name(thread)
+        database, name = self._repository.database, None if thread is None else thread_name(thread)
         faults = partial(snapshot_faults, self._repository)
-        return verify(self._repository.database, name, seal=seal, check_snapshots=faults)
+        return verify(
+            database, name, seal=seal, signer=signer, archive=archive, check_snapshots=faults
+        )
 
-    def seal(self, path: Path) -> None:
-        """Write every thread's head to a small file, to keep elsewhere for `verify(seal=...)`."""
+    def seal(self, path: Path, *, sign: Path | None = None) -> None:
+        """Write every thread's head to a small file, to keep elsewhere for `verify(seal=...)`.
+
+        `sign` is the file of a private key from `generate_signing_key`.
+        """
         from eventpregel.log.admin.seal import seal
 
-        seal(self._repository.database, path)
+        seal(self._repository.database, path, sign=sign)
 
     def export(self, thread: object, path: Path, *, plain: bool = False) -> int:
         """Write the thread, with its ancestry if it is a fork, as JSON Lines. Returns the count.
@@ -213,15 +243,100 @@ class EventLog:
             plain=plain,
         )
 
-    def load(self, path: Path, *, force: bool = False) -> list[str]:
+    def export_proof(
+        self,
+        thread: object,
+        path: Path,
+        *,
+        seal: Path,
+        ancestors: bool = False,
+        plain: bool = False,
+    ) -> int:
+        """Export the thread as a signed seal has it, with a proof for `verify_proof`.
+
+        The file names no other thread. So a fork is refused, unless `ancestors` lets the file hold
+        the events that it rests on. That of an encrypted log can be read without the log's key only
+        if it is `plain`: it then holds the thread's data key. Returns the event count.
+        """
+        from eventpregel.log.admin.proof import export_proof
+
+        database = self._repository.database
+        return export_proof(
+            database, thread_name(thread), path, seal, ancestors=ancestors, plain=plain
+        )
+
+    def load(
+        self, path: Path, *, threads: Iterable[object] | None = None, force: bool = False
+    ) -> list[str]:
         """Verify an export and take all of it or nothing. Returns its threads, ancestors first.
 
+        From an archive's folder it takes `threads`, or else every thread, one file at a time.
         It adds no events under the name of a thread that was erased here, unless given `force`.
         """
         sys.audit(WRITE, "imports into a log")
+        from eventpregel.log.admin.archive import Archive
         from eventpregel.log.admin.export import load
 
-        return load(self._repository.database, path, force=force)
+        database, names = self._repository.database, None if threads is None else _names(threads)
+        if names is not None or (isinstance(path, str | os.PathLike) and is_archive(path)):
+            return Archive(path).restore(database, names, force=force)
+        return load(database, path, force=force)
+
+    def archive(
+        self,
+        to: Path,
+        *,
+        before: datetime | timedelta,
+        dry_run: bool = False,
+        actor: str | None = None,
+    ) -> "ArchiveReport":
+        """Move the finished threads whose last event is older than `before` into the folder `to`.
+
+        A thread leaves the log only once its file is verified and synced. Those that wait or run
+        stay, and so do those with a fork that stays. If this is cut short, call it again.
+        """
+        from eventpregel.log.admin.archiving import archive
+
+        sys.audit(WRITE, "archives threads")
+        try:
+            return archive(self._repository, to, before, dry_run=dry_run, actor=actor)
+        finally:
+            self._repository.drop_cache()
+
+    def delete_threads(
+        self,
+        threads: Iterable[object],
+        *,
+        forks: bool = False,
+        archive: Path | Sequence[Path] = (),
+        dry_run: bool = False,
+        actor: str | None = None,
+        reason: str | None = None,
+    ) -> list[str]:
+        """Erase threads from the log and its archives, much faster than one by one.
+
+        Returns the names erased, which leave out those that no thread has.
+
+        Args:
+            forks: Also erase the threads that were forked from them.
+            archive: Where the archive is now, if it or the log has been moved.
+            dry_run: Only return the names, or raise what the deletion would.
+        """
+        from eventpregel.log.admin.erase import delete_threads
+
+        sys.audit(WRITE, "deletes a thread")
+        try:
+            return delete_threads(
+                self._repository.database,
+                _names(threads),
+                forks=forks,
+                archive=archive,
+                dry_run=dry_run,
+                actor=actor,
+                reason=reason,
+            )
+        finally:
+            self._repository.drop_cache()
 
     def rotate_key(self, key: Key) -> int:
         """Make `key` the only one that opens this log, in one commit that rewrites no event.
@@ -258,14 +373,7 @@ class EventLog:
 
         The record of the deletion keeps the name, `actor` and `reason` for good.
         """
-        from eventpregel.log.admin.erase import delete_thread
-
-        sys.audit(WRITE, "deletes a thread")
-        database, name = self._repository.database, thread_name(thread)
-        try:
-            return delete_thread(database, name, forks=forks, actor=actor, reason=reason)
-        finally:
-            self._repository.drop_cache()
+        return self.delete_threads([thread], forks=forks, actor=actor, reason=reason)
 
     async def adelete_thread(
         self,
@@ -281,6 +389,12 @@ class EventLog:
         return await asyncio.to_thread(
             self.delete_thread, thread, forks=forks, actor=actor, reason=reason
         )
+
+
+def _names(threads: Iterable[object]) -> list[str]:
+    if isinstance(threads, str | bytes | Mapping):
+        raise TypeError(f"Expected a list of threads, not one {type(threads).__name__}.")
+    return list(map(thread_name, threads))
 
 
 def repository_of(log: EventLog) -> ThreadRepository:

@@ -11,6 +11,11 @@ from typing import Final, Literal, TypeAlias
 
 Path: TypeAlias = str | os.PathLike[str]
 
+GZIP: Final = b"\x1f\x8b"
+
+ARCHIVE_MARK: Final = "eventpregel-archive"
+"""An empty file that tells an archive from another folder, such as a mount point with no disk."""
+
 guarded: Final[set[tuple[int, int]]] = set()
 """The `identity` of each log file that this process has open. `sqlite.guards` keeps it."""
 
@@ -46,6 +51,25 @@ def copy_access(model: Path, fd: int) -> None:
             os.fchown(fd, stat.st_uid if os.geteuid() == 0 else -1, stat.st_gid)
 
 
+def sync(fd: int) -> None:
+    """Put a file on the disk itself. On macOS, `fsync` stops at the drive's cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with suppress(OSError):  # A network's file systems have no such cache.
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    os.fsync(fd)
+
+
+def sync_folder(folder: str) -> None:
+    if sys.platform != "win32":  # There, a folder cannot be opened.
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            sync(fd)
+        finally:
+            os.close(fd)
+
+
 def identity(stat: os.stat_result) -> tuple[int, int]:
     return stat.st_dev, stat.st_ino
 
@@ -68,13 +92,18 @@ def is_database(path: Path) -> bool:
     return os.path.isfile(path) and (may_be_open(path) or _start(path)[:16] == b"SQLite format 3\0")
 
 
+def is_archive(path: Path) -> bool:
+    return os.path.isfile(os.path.join(path, ARCHIVE_MARK))
+
+
 def is_export(path: Path) -> bool:
     """Whether this names an exported thread, rather than a database or nothing."""
     if not os.path.isfile(path):
         return os.path.exists(path) and not os.path.isdir(path)  # a pipe
     if is_database(path):
         return False
-    start = _start(path)
+    if (start := _start(path)).startswith(GZIP):
+        return True
     text = start.decode(json.detect_encoding(start), "replace").lstrip()
     return text.startswith("{") or os.fspath(path).lower().endswith((".jsonl", ".ndjson", ".json"))
 

@@ -26,12 +26,14 @@ MAX_EVENT_BYTES = 128 * 2**20
 NOT_AUTHENTIC: Final = "was not written there with its thread's key"
 
 _ENCRYPTED: Final = b'"encrypted":"'
-_ENCRYPTED_FORM: Final = re.compile(r'\{(?:"\w+":(?:\d+|"(?:[^"\\]|\\.)*+"),){0,5}"encrypted":"')
+_ENCRYPTED_FORM: Final = re.compile(
+    r'\{(?:"\w+":(?:\d+|true|"(?:[^"\\]|\\.)*+"),){0,6}"encrypted":"'
+)
 _OF_ROOT: Final = b'{"ns":"",'
 _VISIBLE: Final = {
     RunEnded.kind: ("ns",),
     Branched.kind: ("source", "source_offset", "source_hash"),
-    ThreadDeleted.kind: ("name", "last_offset", "last_hash", "source_hash"),
+    ThreadDeleted.kind: ("name", "last_offset", "last_hash", "source_hash", "archived"),
 }
 
 

@@ -20,7 +20,7 @@ from eventpregel.core.errors import LogError, UnknownOffsetError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
 from eventpregel.core.projection import Projection
-from eventpregel.log import snapshots
+from eventpregel.log import archived, snapshots
 from eventpregel.log.chain import GENESIS, damaged
 from eventpregel.log.committer import Committer
 from eventpregel.log.database import Database, Row
@@ -130,6 +130,8 @@ class ThreadRepository:
         """The thread as of its head, not to be changed. Empty if there is no such thread."""
         head = self.head(thread)
         if head is None:
+            if elsewhere := archived.error(self.database, thread):
+                raise elsewhere
             return CachedProjection(Projection(thread))
         with self._warm_lock:
             warm = self._warm.get(thread)

@@ -16,7 +16,7 @@ from eventpregel.core.errors import (
     UnknownThreadError,
     did_you_mean,
 )
-from eventpregel.log import patience
+from eventpregel.log import archived, patience
 from eventpregel.log.chain import EventRef
 from eventpregel.log.database import (
     DELETIONS,
@@ -40,6 +40,9 @@ OPENED_READONLY: Final = "it was opened read-only. Open it without `readonly`"
 
 PAGE_BYTES: Final = 1 << 21
 """A page of rows ends with the row that takes its payloads past this size."""
+
+GIVE_WAY: Final = 0.01
+"""Seconds between the transactions of a long job: more than a waiting writer `pauses`."""
 
 _FIRST_PAGE, _LARGEST_PAGE = 16, 1024
 _SMALL_INSERT, _LARGEST_INSERT = 16, 128
@@ -286,6 +289,8 @@ def check_version(name: str, version: int) -> None:
 
 
 def unknown_thread(database: Database, thread: str) -> UnknownThreadError:
+    if elsewhere := archived.error(database, thread):
+        return elsewhere
     hint = did_you_mean(thread, database.threads())
     return UnknownThreadError(f"{database.name} has no thread {thread!r}. {hint}")
 

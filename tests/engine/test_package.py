@@ -26,6 +26,7 @@ DebugPayload DebugStreamPart EventsStreamPart ExecutionInfo InputT MessagesStrea
 StreamPart TAG_NOSTREAM TaskPayload TaskResultPayload TasksStreamPart ToolsStreamPart
 UpdatesStreamPart ValuesStreamPart
 Runs RunHandle RunResult DrainingError QueueFullError RunRefusedError UnknownRunError
+ArchiveReport verify_proof
 """
 
 PLAIN_RUN = """

@@ -8,7 +8,9 @@ import asyncio
 import json
 import sys
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from eventpregel import (
     END,
@@ -153,11 +155,20 @@ def write_migrated(log, thread="migrated"):
     app.invoke(Command(resume="yes"), on(thread))
 
 
+def write_deleted(log):
+    """Deleted after it was archived, so the log keeps no path of the machine that wrote it."""
+    graphs.channels(log).invoke({"a": 2}, on("deleted"))
+    log.fork("deleted", into="deleted too")
+    with TemporaryDirectory() as folder:
+        log.archive(folder, before=timedelta(0))
+        log.delete_thread("deleted", forks=True, actor="ops", reason="the customer asked")
+
+
 def write(log):
+    write_deleted(log)
     with suppress(ExceptionGroup):
         graphs.values().compile(log).invoke({}, on("values"))
-    for thread in ("channels", "deleted"):
-        graphs.channels(log).invoke({"a": 2}, on(thread))
+    graphs.channels(log).invoke({"a": 2}, on("channels"))
     for _ in range(2):
         graphs.family().compile(log).invoke({}, on("family"))
     for part in (
@@ -174,8 +185,6 @@ def write(log):
         write_migrated,
     ):
         part(log)
-    log.fork("deleted", into="deleted too")
-    log.delete_thread("deleted", forks=True, actor="ops", reason="the customer asked")
 
 
 def main(folder):

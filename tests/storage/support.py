@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import orjson
 import pytest
 
-from eventpregel.log.admin.erase import delete_thread
+from eventpregel.log.admin.erase import delete_threads
 from eventpregel.log.chain import GENESIS, link
 from eventpregel.log.database import Batch, Row
 
@@ -61,7 +61,7 @@ def erase(db, thread, **options):
     """`delete_thread`, without the warning that PostgreSQL always gives."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*PostgreSQL keeps")
-        return delete_thread(db, thread, **options)
+        return delete_threads(db, [thread], **options)
 
 
 def tamper(db, *statements):

@@ -11,13 +11,14 @@ import pytest
 
 from eventpregel import EventLog
 from eventpregel.core.errors import LogError, ThreadBusyError
-from eventpregel.log.admin.erase import delete_thread
+from eventpregel.log.admin import erase as erasing
+from eventpregel.log.admin.erase import delete_threads
 from eventpregel.log.admin.export import export, load
 from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Snapshot
 from eventpregel.log.sqlite import database as sqlite
-from tests.storage.support import branch, chained, erase, grow, write
+from tests.storage.support import branch, chained, child, erase, grow, needs_fork, write
 from tests.support import database_of
 
 
@@ -119,8 +120,11 @@ def test_a_fork_that_races_a_deletion_is_never_orphaned(location, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_bytes_are_gone_from_every_file(path):
+@pytest.mark.parametrize("rewrite_up_to", [2**30, 0], ids=["rewritten", "wiped in place"])
+def test_the_bytes_are_gone_from_every_file(path, monkeypatch, rewrite_up_to):
     """Interleaved threads make SQLite move rows between pages, which leaves copies behind."""
+    monkeypatch.setattr(sqlite, "LARGEST_REWRITE", rewrite_up_to)
+    monkeypatch.setattr(sqlite, "_PAGES_AT_A_TIME", 50)
     draw = random.Random(0)
     threads = [
         chained(str(n), [{"s": f"SECRET{n}" * draw.randrange(1, 90)} for _ in range(300)])
@@ -134,24 +138,107 @@ def test_the_bytes_are_gone_from_every_file(path):
         write(db, [], Snapshot("0", 0, "h", "SECRET0" * 5000, "sum"))
         for n in range(2, 10):
             for name in {"0", str(n)}:
-                delete_thread(db, name)
+                delete_threads(db, [name])
                 data = b"".join(file.read_bytes() for file in path.parent.iterdir())
                 assert f"SECRET{name}".encode() not in data
         assert b"SECRET11" in data
+        assert db.query("PRAGMA integrity_check") == [("ok",)]
+        assert verify(db).events == 3 * 300 + 9
 
 
-def test_a_reader_that_pins_the_wal_gets_a_warning(path):
+@pytest.mark.parametrize("rewrite_up_to", [2**30, 0])
+def test_a_reader_that_pins_the_wal_gets_a_warning(path, monkeypatch, rewrite_up_to):
+    monkeypatch.setattr(sqlite, "LARGEST_REWRITE", rewrite_up_to)
     with closing(connect(path, timeout=0.05)) as db, closing(sqlite3.connect(path)) as reader:
         grow(db, "t", 3)
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM events").fetchall()
         with pytest.warns(UserWarning, match="a reader still pins the WAL"):
-            assert delete_thread(db, "t") == ["t"]
+            assert delete_threads(db, ["t"]) == ["t"]
 
 
-def test_a_log_too_large_to_rewrite_gets_a_warning(path, monkeypatch):
+@pytest.mark.parametrize("writer", [0, 1], ids=["the wiper", "another connection"])
+def test_no_cached_page_brings_wiped_bytes_back(path, monkeypatch, writer):
     monkeypatch.setattr(sqlite, "LARGEST_REWRITE", 0)
     with closing(connect(path)) as db:
-        grow(db, "t", 3)
-        with pytest.warns(UserWarning, match="Run VACUUM"):
-            delete_thread(db, "t")
+        grow(db, "t", 1)
+        [(page,)] = db.query("SELECT rootpage FROM sqlite_master WHERE name = 'events'")
+    with open(path, "r+b") as file:  # As SQLite leaves a row that it has moved to another page.
+        file.seek((page - 1) * 4096 + 1000)
+        file.write(b"SECRET")
+    with closing(connect(path)) as db, closing(connect(path)) as other:
+        grow([db, other][writer], "t", 1)
+        assert db.scrub() is None
+        grow([db, other][writer], "t", 1)
+        assert b"SECRET" not in b"".join(file.read_bytes() for file in path.parent.iterdir())
+
+
+def test_a_file_with_auto_vacuum_is_rewritten_since_its_maps_look_like_other_pages(
+    path, monkeypatch
+):
+    monkeypatch.setattr(sqlite, "LARGEST_REWRITE", 0)
+    connect(path).close()
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+    with closing(connect(path)) as db:
+        grow(db, "t", [{"s": "SECRET" * 5000}])
+        grow(db, "kept", 1)
+        delete_threads(db, ["t"])
+        assert db.query("SELECT * FROM pragma_freelist_count") == [(0,)]
+
+
+@needs_fork
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_threads_keep_running_while_many_go_and_the_file_is_wiped(path, monkeypatch):
+    monkeypatch.setattr(sqlite, "LARGEST_REWRITE", 0)
+    monkeypatch.setattr(sqlite, "_PAGES_AT_A_TIME", 4)
+    monkeypatch.setattr(erasing, "BATCH", 10)
+    threads = [chained(str(n), [{"s": f"<{n % 2}>" * (n + 9)}] * 9) for n in range(120)]
+
+    def keep_writing(pipe):
+        with closing(connect(path, fsync=False)) as own:
+            pipe.send("ready")
+            while not pipe.poll(0.001):
+                last = grow(own, "live", [{"s": "x" * 500}])[0]
+            pipe.send(last.offset)
+
+    with closing(connect(path, fsync=False)) as db:
+        with db.transaction() as execute:
+            db.append(execute, [row for rows in zip(*threads, strict=True) for row in rows])
+        with child(keep_writing) as (pipe, _):
+            pipe.recv()
+            for start in 1, 3:
+                delete_threads(db, map(str, range(start, 120, 4)))
+            pipe.send("stop")
+            last = pipe.recv()
+        assert b"<1>" not in b"".join(file.read_bytes() for file in path.parent.iterdir())
+        assert db.query("PRAGMA integrity_check") == [("ok",)]
+        assert (verify(db).ok, verify(db).events) == (True, 60 * 9 + 60 + last + 1)
+
+
+def test_many_threads_go_with_one_wipe_or_none_goes(db, monkeypatch):
+    monkeypatch.setattr(erasing, "BATCH", 2)
+    monkeypatch.setattr(db, "scrub", lambda: wipes.append(1))
+    wipes, names = [], ["a", "b", "c", "d", "kept"]
+    for name in names:
+        grow(db, name, 1)
+    branch(db, "fork", db.head("d"))
+    with pytest.raises(LogError, match="'d' while forks depend on it: 'fork'"):
+        delete_threads(db, "abcd")
+    wanted = ["a", "nobody", "b", "a", "d", "c", "fork"]
+    lease = db.lock("c")
+    with pytest.raises(ThreadBusyError, match="'c'"):
+        delete_threads(db, wanted)
+    lease.release()
+    planned = delete_threads(db, wanted, dry_run=True)
+    assert (len(list(db.threads())), db.head(DELETIONS), wipes) == (6, None, [])
+    assert delete_threads(db, wanted) == planned == ["a", "b", "d", "fork", "c"]
+    assert (list(db.threads()), wipes, verify(db).events) == (["kept"], [1], 6)
+
+
+def test_one_name_is_not_taken_for_a_list_of_its_letters():
+    with EventLog() as log:
+        grow(database_of(log), "a", 1)
+        with pytest.raises(TypeError, match="a list of threads"):
+            log.delete_threads("ab")
+        assert log.threads() == ["a"]

@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from eventpregel.core.errors import LogError
-from eventpregel.log.admin.erase import delete_thread
+from eventpregel.log.admin.erase import delete_threads
 from eventpregel.log.admin.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Batch
@@ -258,4 +258,4 @@ def test_a_deletion_says_that_the_server_keeps_the_bytes(postgres_url):
     with closing(connect(postgres_url)) as db:
         grow(db, "t", 1)
         with pytest.warns(UserWarning, match="VACUUM FULL"):
-            delete_thread(db, "t")
+            delete_threads(db, ["t"])

@@ -1,1 +1,1 @@
-"""Verifies, seals, exports and erases threads. It works on stored rows, and decodes no value."""
+"""Verifies, seals, proves, exports, archives and erases threads, without decoding any value."""

@@ -43,7 +43,8 @@ def backup(database: Database, target: str, progress: Progress | None = None) ->
             os.fsync(file.fileno())  # VACUUM INTO does not always sync what it writes.
         _require_free(database, target)
         os.replace(draft, target)
-        _sync_folder(folder)
+        with suppress(OSError):  # Not every file system syncs a folder.
+            files.sync_folder(folder)
     except OSError as error:
         raise LogError(
             f"Cannot write {files.shown(target)}: {error.strerror}. Check the path, its folder and"
@@ -63,12 +64,3 @@ def _require_free(database: Database, target: str) -> None:
     for path in (target, f"{target}-wal", f"{target}-journal"):
         if os.path.lexists(path):
             raise LogError(f"{path} already exists. Back up to a new name, or remove it first.")
-
-
-def _sync_folder(folder: str) -> None:
-    with suppress(OSError):  # Not every system lets a folder be opened.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

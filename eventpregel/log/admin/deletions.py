@@ -24,6 +24,8 @@ class Deletion(NamedTuple):
     source_hash: str | None
     actor: str | None
     reason: str | None
+    archived: bool
+    """Whether the thread went into an archive, and was not erased."""
 
     def __str__(self) -> str:
         """When, by whom and why, to follow the word "deleted"."""
@@ -40,7 +42,8 @@ def _recorded(database: Database, start: int = 0) -> Iterator[Deletion]:
             actor = said.get("metadata", {}).get("actor")
         except (CorruptLogError, ValueError, KeyError, TypeError, AttributeError):
             continue  # The chain's own check reports it.
-        yield Deletion(row.offset, str(row.at), *erased, source, actor, said.get("reason"))
+        why = said.get("reason"), said.get("archived") is True
+        yield Deletion(row.offset, str(row.at), *erased, source, actor, *why)
 
 
 def _fields(database: Database, row: Row) -> dict[str, Any]:
@@ -69,7 +72,19 @@ class Deletions:
 
     def of(self, thread: str) -> list[Deletion]:
         """Each time that a thread of this name was erased, up to now and oldest first."""
+        return [each for each in self._up_to_now().get(thread, ()) if not each.archived]
+
+    def archiving(self, thread: str) -> Deletion | None:
+        """The thread's last record, if that moved it to an archive."""
+        records = self._up_to_now().get(thread)
+        return records[-1] if records and records[-1].archived else None
+
+    def archived(self) -> list[str]:
+        """The threads whose last record moved them to an archive. Some may have come back."""
+        return sorted(name for name, records in self._up_to_now().items() if records[-1].archived)
+
+    def _up_to_now(self) -> dict[str, list[Deletion]]:
         for record in _recorded(self._database, self._next):
             self._next = record.offset + 1
             self._by_name[record.name].append(record)
-        return self._by_name.get(thread, [])
+        return self._by_name

@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from eventpregel.core.errors import EncryptionKeyError, LogError
-from eventpregel.log import sql
+from eventpregel.log import archived, sql
 from eventpregel.log.admin.copying import copy_threads
 from eventpregel.log.chain import EventRef, damaged
 from eventpregel.log.database import Database, Progress, Row
@@ -29,6 +29,11 @@ def copy_log(
 ) -> list[EventRef]:
     """Copy all of a log into an empty encrypted one, or nothing. Returns the heads copied."""
     keys_of(target)
+    if elsewhere := archived.folders(source):
+        raise LogError(
+            f"Cannot copy {source.name}: its threads in the archive {min(elsewhere.values())} would"
+            " be left behind. Import them first, and archive them again from the new log."
+        )
     heads, items = _heads(source), StoreTable(source)
     with target.transaction() as execute:
         if execute("SELECT 1 FROM events LIMIT 1") or any(StoreTable(target).namespaces()):

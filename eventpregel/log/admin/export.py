@@ -1,15 +1,16 @@
 """A thread as a JSON Lines file that stands alone, and the way back into a log."""
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from eventpregel.core.errors import CorruptLogError, EncryptionKeyError, LogError
-from eventpregel.log import files, sql
+from eventpregel.log import archived, files, sql
 from eventpregel.log.admin import jsonlines
 from eventpregel.log.admin.copying import Copier, chunks, copy_threads
 from eventpregel.log.admin.deletions import Deletion, Deletions
@@ -19,7 +20,7 @@ from eventpregel.log.connect import attach_keys, connect
 from eventpregel.log.database import Database, ExecuteSql, Progress, Row
 from eventpregel.log.encryption import keyring
 from eventpregel.log.encryption.keyring import Keyring
-from eventpregel.log.encryption.keys import services
+from eventpregel.log.encryption.keys import KEY_BYTES, generate_key, services
 from eventpregel.log.records import is_encrypted, plain_payload, source_of
 from eventpregel.log.store_table import StoreTable
 
@@ -33,35 +34,45 @@ def export(
     target: File,
     *,
     plain: bool = False,
+    up_to: EventRef | None = None,
+    proof: dict[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> int:
     """Write a thread, after as much of its ancestors as it rests on. Returns the event count.
 
     That of an encrypted log has the rows as they are stored, and their wrapped data keys. A `plain`
-    one has them decrypted, and so chained anew.
+    one has them decrypted, and so chained anew. A `proof` holds only for the stored rows, so a
+    `plain` export with one has those, and their data keys unwrapped.
     """
     files.require(target, "write")
-    head = database.head(thread)
+    head = up_to or database.head(thread)
     if head is None:
         raise sql.unknown_thread(database, thread)
-    count, last, ends, keys = 0, head, ancestry(database, head), database.keys
-    rows = Copier(database, ends).rows if keys and plain else partial(_checked, database)
-    about = {"keys": {e.thread: keys.wrapped(e.thread) for e in ends}} if keys and not plain else {}
+    count, last, ends, keys = 0, head.hash, ancestry(database, head), database.keys
+    rows: Callable[[EventRef], Iterator[Row]] = partial(_checked, database)
+    about: dict[str, Any] = {"proof": proof} if proof else {}
+    if keys and not plain:
+        about["keys"] = {end.thread: keys.wrapped(end.thread) for end in ends}
+    elif keys and proof:
+        secrets = {end.thread: keys.stored(end.thread).cipher.secret for end in ends}
+        about["data_keys"] = {name: b64encode(key).decode() for name, key in secrets.items()}
+    elif keys:
+        rows = Copier(database, ends).rows
     with jsonlines.writing(database, target) as write:
         write(jsonlines.header("export", thread=thread, **about))
         for end in ends:
             for chunk in chunks(rows(end)):
                 write("".join(map(_render, chunk)))
-                count, last = count + len(chunk), chunk[-1]
+                count, last = count + len(chunk), chunk[-1].hash
                 if progress:
                     progress(len(chunk))
-        write(jsonlines.footer("export", events=count, hash=last.hash))
+        write(jsonlines.footer("export", events=count, hash=last))
     return count
 
 
-def ancestry(database: Database, head: Row) -> list[EventRef]:
+def ancestry(database: Database, head: Row | EventRef) -> list[EventRef]:
     """The last event needed of each thread that `head` rests on, oldest ancestor first."""
-    ends = {head.thread: EventRef.of(head)}
+    ends = {head.thread: EventRef(head.thread, head.offset, head.hash)}
     threads = [head.thread]
     for thread in threads:
         # A branch points only to its own thread or up the line, so this thread's end is final.
@@ -95,21 +106,48 @@ def _render(row: Row) -> str:
     return jsonlines.line(**row._asdict() | {"payload": orjson.Fragment(row.payload)})
 
 
+class Contents(NamedTuple):
+    """What a verified export holds, less its payloads."""
+
+    name: str
+    header: dict[str, Any]
+    head: EventRef
+    events: set[EventRef]
+    branches: list[tuple[EventRef, EventRef]]
+    """Each `branched` event with its source, in the file's order."""
+
+
+def inspect(database: Database, source: File) -> Contents:
+    """Verify an export's hashes without loading it."""
+    files.require(source, "read")
+    events, branches = set(), []
+    with closing(JsonLinesReader(database, source, "export")) as reader:
+        parser = _Parser(reader)
+        for row in parser.rows():
+            events.add(last := EventRef.of(row))
+            if row.kind == "branched":
+                branches.append((last, source_of(row)))
+        parser.check_branches(events.__contains__)
+    return Contents(reader.name, parser.header, last, events, branches)
+
+
 def load(
     database: Database,
     source: File,
     *,
     force: bool = False,
     scratch: bool = False,
+    known: Deletions | None = None,
     progress: Progress | None = None,
 ) -> list[str]:
     """Verify an export and take all of it or nothing. Returns its threads, ancestors first.
 
-    An empty log that is in memory, or is `scratch`, becomes encrypted if the export is.
+    An empty log that is in memory, or is `scratch`, becomes encrypted if the export is. Many loads
+    can share `known`, so that the record of deletions is read once.
     """
     files.require(source, "read")
     with closing(JsonLinesReader(database, source, "export")) as reader, ExitStack() as leases:
-        parser, deletions = _Parser(reader), Deletions(database)
+        parser, deletions = _Parser(reader), known or Deletions(database)
 
         @cache
         def claim(thread: str) -> None:
@@ -118,19 +156,21 @@ def load(
             leases.callback(database.lock(thread).release)
 
         if parser.keys and not database.keys:
-            _make_encrypted(database, reader.name, scratch)
+            _make_encrypted(database, parser, scratch)
         if database.keys and not parser.keys:
             with closing(connect(None)) as plain:
                 _store(plain, parser, lambda thread: None, progress)
                 ends = [EventRef.of(head) for head in map(plain.head, parser.lengths) if head]
                 with database.transaction() as execute:
                     copy_threads(plain, ends, database, execute, claim=claim)
+                    _require_whole(database, execute, parser)
         else:
             _store(database, parser, claim, progress)
     return list(parser.lengths)
 
 
-def _make_encrypted(database: Database, file: str, scratch: bool) -> None:
+def _make_encrypted(database: Database, parser: "_Parser", scratch: bool) -> None:
+    file = parser.name
     is_kept = (database.files or database.is_remote) and not scratch
     if (
         is_kept
@@ -141,7 +181,7 @@ def _make_encrypted(database: Database, file: str, scratch: bool) -> None:
             f"Cannot load {file}: it is encrypted, and {database.name} is not. Load it into an"
             " encrypted log, or export the thread again with plain=True."
         )
-    given = services(None)
+    given = services(None) or services(parser.has_data_keys and generate_key())
     with database.transaction() as execute:
         keyring.create(execute, given)
     attach_keys(database, given).name = file
@@ -159,7 +199,19 @@ def _store(
                 database.append(execute, new)
             if progress:
                 progress(len(chunk))
-        parser.check_branches(execute)
+        parser.check_branches(partial(sql.has_event, execute))
+        _require_whole(database, execute, parser)
+
+
+def _require_whole(database: Database, execute: ExecuteSql, parser: "_Parser") -> None:
+    """An archived thread comes back with every event that it had, or not at all."""
+    for thread in parser.lengths:
+        for copy in archived.copies(database, thread)[-1:]:
+            if sql.hash_at(execute, thread, copy.last_offset) != copy.last_hash:
+                raise LogError(
+                    f"Cannot load {parser.name}: it lacks events of thread {thread!r}, which is"
+                    f" archived in {copy.folder}. Import the thread from that folder first."
+                )
 
 
 def _authenticate(keys: Keyring, execute: ExecuteSql, rows: list[Row], parser: "_Parser") -> None:
@@ -167,7 +219,9 @@ def _authenticate(keys: Keyring, execute: ExecuteSql, rows: list[Row], parser: "
     thread, start = rows[0][:2]
     previous = sql.hash_at(execute, thread, start - 1) or GENESIS
     try:
-        if start == 0:
+        if start == 0 and parser.has_data_keys:
+            keys.adopt_unwrapped(execute, thread, parser.data_key(thread))
+        elif start == 0 and not keys.is_whole(thread):  # An archived thread's stays in the log.
             keys.adopt(execute, thread, keys.checked(thread, parser.keys.get(thread)))
         for row in rows if keys.services else ():
             plain_payload(row, previous, row.offset, keys)
@@ -206,13 +260,21 @@ class _Parser:
 
     def __init__(self, reader: JsonLinesReader) -> None:
         self._reader = reader
-        self._header = reader.header()
+        self.header = reader.header()
         self._branches: list[tuple[int, EventRef]] = []
         self.lengths: dict[str, int] = {}
         self.name = reader.name
-        if "keys" in self._header:
-            reader.require(self._header, keys=dict)
-        self.keys: dict[str, object] = self._header.get("keys", {})
+        self.has_data_keys = "data_keys" in self.header
+        field = "data_keys" if self.has_data_keys else "keys"
+        if field in self.header:
+            reader.require(self.header, **{field: dict})
+        self.keys: dict[str, object] = self.header.get(field, {})
+
+    def data_key(self, thread: str) -> bytes:
+        with suppress(ValueError):
+            if len(key := b64decode(str(self.keys.get(thread)), validate=True)) == KEY_BYTES:
+                return key
+        raise self._reader.fault("a data key is malformed")
 
     def rows(self) -> Iterator[Row]:
         reader, lengths = self._reader, self.lengths
@@ -222,6 +284,8 @@ class _Parser:
             reader.require(fields, **_FIELDS)
             if fields["thread"] != thread:
                 thread, previous = fields["thread"], GENESIS
+                if thread in lengths:
+                    raise reader.fault(f"thread {thread!r} has already ended")
             expected = lengths.get(thread, 0)
             if fields["offset"] != expected:
                 raise reader.fault(f"offset {expected} of thread {thread!r} should come here")
@@ -235,13 +299,13 @@ class _Parser:
         reader.require(reader.footer, events=int, hash=str)
         if (reader.footer["events"], reader.footer["hash"]) != (sum(lengths.values()), previous):
             raise reader.fault("the footer does not match the events before it")
-        if thread is None or self._header.get("thread") != thread:
+        if thread is None or self.header.get("thread") != thread:
             reader.number = 1
             raise reader.fault("the header does not name the thread that the file ends with")
 
-    def check_branches(self, execute: ExecuteSql) -> None:
+    def check_branches(self, has_event: Callable[[EventRef], bool]) -> None:
         for number, source in self._branches:
-            if not sql.has_event(execute, source):
+            if not has_event(source):
                 self._reader.number = number
                 raise self._reader.fault("the event that this one branches from has changed")
 

@@ -1,8 +1,10 @@
 """The JSON Lines files that leave the log, exports and seals: a header, records and a footer."""
 
+import gzip
 import io
 import json
 import os
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Final, TypeAlias
@@ -29,6 +31,13 @@ def header(kind: str, **fields: object) -> str:
 
 def footer(kind: str, **fields: object) -> str:
     return line(end=f"eventpregel-{kind}", **fields)
+
+
+def refuse_target(target: File, *sources: File) -> None:
+    """Never write over a file that is needed, such as the key that signs what is written."""
+    paths = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
+    if isinstance(target, str | os.PathLike) and files.is_among(target, paths):
+        raise LogError(f"Will not write over {target}, which is being read. Choose another.")
 
 
 @contextmanager
@@ -130,10 +139,14 @@ class JsonLinesReader:
                 if isinstance(source, str | os.PathLike):
                     if _is_log(database, source):
                         raise LogError(f"{source} is a log, not an eventpregel {self._kind}.")
-                    raw = opened.enter_context(open(source, "rb"))
+                    raw: Any = opened.enter_context(open(source, "rb"))
+                    if raw.peek(2).startswith(files.GZIP):
+                        raw = opened.enter_context(gzip.open(raw))
                     encoding = json.detect_encoding(raw.peek(4)[:4])
                     source = opened.enter_context(io.TextIOWrapper(raw, encoding, "replace"))
                 yield from self._split(source)
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise self.fault("the compressed data is damaged") from error
         except (OSError, UnicodeError) as error:
             raise LogError(f"Cannot read {self.name}: {_reason(error)}.") from error
 

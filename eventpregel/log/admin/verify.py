@@ -1,4 +1,4 @@
-"""Checking a log against its hash chains, its snapshots and perhaps a seal."""
+"""Checking a log against its hash chains, its snapshots, and perhaps a seal and its archives."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 import attrs
 
-from eventpregel.core.errors import CorruptLogError, UnknownThreadError
-from eventpregel.log import sql
+from eventpregel.core.errors import CorruptLogError, LogError, UnknownThreadError
+from eventpregel.log import files, sql
+from eventpregel.log.admin.archive import Archive, Folders, named_archives
 from eventpregel.log.admin.deletions import Deletion, Deletions
 from eventpregel.log.admin.jsonlines import File
-from eventpregel.log.admin.seal import sealed_heads
+from eventpregel.log.admin.seal import Seal, read_seal, signature_fault
 from eventpregel.log.chain import GENESIS, EventRef, link
 from eventpregel.log.database import DELETIONS, Database, Progress, Row
 from eventpregel.log.encryption.keyring import OWN, Keyring
@@ -27,13 +28,15 @@ _LOST_SOURCE = "branches from an event that is missing or has changed"
 
 @attrs.frozen
 class Problem:
-    """What is wrong with the event at `offset` of `thread`."""
+    """What is wrong with the event at `offset` of `thread`; or, with neither, with a signature."""
 
-    thread: str
-    offset: int
+    thread: str | None
+    offset: int | None
     what: str
 
     def __str__(self) -> str:
+        if self.thread is None:
+            return f"{self.what}."
         return f"The event at offset {self.offset} of thread {self.thread!r} {self.what}."
 
 
@@ -53,6 +56,14 @@ class Verification:
     """Those of `deleted` that were imported again, with every event that they had."""
     past_seal: int | None = None
     """How many events the seal does not cover, if one was given."""
+    archived: list[str] = attrs.Factory(list)
+    """The archived threads that were checked in an archive."""
+    unchecked: list[str] = attrs.Factory(list)
+    """The archived threads that were not, since no archive was given."""
+    signer: str | None = None
+    """The name of the key whose signature was found good, if a key was given."""
+    signed_at: str | None = None
+    """When the signer says that it signed."""
 
     @property
     def ok(self) -> bool:
@@ -66,10 +77,17 @@ class Verification:
         verdict = "OK" if self.ok else f"FAILED with {counted(len(self.problems), 'problem')}"
         summary = f"{verdict}: {counted(self.events, 'sound event')}"
         summary += f" in {counted(self.threads, 'thread')}"
+        if self.archived:
+            summary += f" ({len(self.archived):,} archived)"
         if self.sealed is not None:
             summary += f", {self.sealed:,} compared with the seal"
             summary += f"; {counted(self.past_seal or 0, 'event')} past the seal"
         lines = [summary + ".", *map(str, self.problems)]
+        if self.signer:
+            lines.append(f"Signed by {self.signer}, as of {self.signed_at}.")
+        if self.unchecked:
+            threads = counted(len(self.unchecked), "archived thread")
+            lines.append(f"Not checked, since no archive was given: {threads}.")
         for name in self.deleted:
             back = ", and imported again" if name in self.restored else ""
             lines.append(f"Thread {name!r} was deleted on record since the seal{back}.")
@@ -81,10 +99,23 @@ def verify(
     thread: str | None = None,
     *,
     seal: File | None = None,
+    signer: files.Path | None = None,
+    archive: Folders = (),
     check_snapshots: SnapshotCheck | None = None,
     progress: Progress | None = None,
 ) -> Verification:
     """Check every thread, or one and as much of its ancestors as it rests on."""
+    if signer is not None and seal is None:
+        raise LogError("A signer's key checks a seal, and none was given.")
+    archives = named_archives(archive)
+    sealed = None if seal is None else read_seal(database, seal)
+    checkpoint = sealed.checkpoint if sealed and signer is not None else None
+    if (
+        sealed
+        and signer is not None
+        and (fault := signature_fault(sealed.name, checkpoint, signer))
+    ):
+        return Verification([Problem(None, None, fault)], 0, 0)
     audit = _Audit(database, check_snapshots, progress)
     if thread is None:
         for name in sql.all_threads(database):
@@ -99,14 +130,24 @@ def verify(
             )
     else:
         audit.check_with_ancestors(thread)
-    sealed = None if seal is None else audit.compare(seal, thread)
-    if thread is not None and not sealed and database.head(thread) is None:
+    audit.check_archived(archives, thread, sealed)
+    compared = audit.compare(sealed, thread) if sealed else None
+    if thread is not None and (audit.deleted or audit.archived or audit.unchecked):
+        audit.check(DELETIONS)
+    elif thread is not None and not (compared or audit.threads or database.head(thread)):
         raise sql.unknown_thread(database, thread)
-    problems = audit.problems + audit.consequences
     threads = sql.all_threads(database) if thread is None else [thread]
-    past_seal = None if seal is None else audit.past_seal(threads)
     return Verification(
-        problems, audit.threads, audit.events, sealed, audit.deleted, audit.restored, past_seal
+        audit.problems + audit.consequences,
+        audit.threads,
+        audit.events,
+        compared,
+        audit.deleted,
+        audit.restored,
+        audit.past_seal(threads) if sealed else None,
+        audit.archived,
+        audit.unchecked,
+        *((checkpoint.signer, checkpoint.at) if checkpoint else ()),
     )
 
 
@@ -119,9 +160,12 @@ class _Audit:
         self.consequences: list[Problem] = []  # Listed last, as they follow from damage elsewhere.
         self.deleted: list[str] = []
         self.restored: list[str] = []
+        self.archived: list[str] = []
+        self.unchecked: list[str] = []
         self.threads = self.events = 0
         self._broken: set[str] = set()
         self._covered: dict[str, int] = {}  # By thread: how many of its events match the seal.
+        self._archived_past_seal = 0
 
     def check(
         self, thread: str, stop: int | None = None, rests_on: dict[str, int] | None = None
@@ -182,11 +226,58 @@ class _Audit:
             )
         return offset, problem
 
-    def compare(self, seal: File, only: str | None) -> int:
+    def check_archived(self, archives: list[Archive], only: str | None, seal: Seal | None) -> None:
+        """Hold each archived thread to its record, and to the seal, wherever it is now."""
+        database, record = self._database, Deletions(self._database)
+        if only is not None and database.head(only):
+            return
+        sealed = {head.thread: head for head in seal.heads} if seal else {}
+        try:
+            names = record.archived()
+        except CorruptLogError:  # The record's own check reports it.
+            return
+        for name in names:
+            if only not in (None, name) or not (moved := record.archiving(name)):
+                continue
+            last = EventRef(name, moved.last_offset, moved.last_hash)
+            if database.head(name):
+                # Encrypting a log changes its hashes, but there nobody can forge a thread anyway.
+                is_same = database.keys or sql.has_event(database.query, last)
+                if not is_same and name not in self._broken:
+                    self.problems.append(Problem(name, last.offset, "is not the one archived"))
+            elif not archives:
+                self.unchecked.append(name)
+            elif problem := self._check_file(archives, last, sealed.get(name)):
+                self.problems.append(problem)
+
+    def _check_file(
+        self, archives: list[Archive], last: EventRef, sealed: EventRef | None
+    ) -> Problem | None:
+        name = last.thread
+        problem = Problem(name, 0, "is missing with its whole thread, which no archive has")
+        self.threads += 1
+        for archive in (each for each in archives if each.has(name)):
+            try:
+                contents = archive.inspect(self._database, name)
+            except LogError as error:
+                problem = Problem(name, 0, f"starts a thread whose file is damaged ({error})")
+                continue
+            if contents.head != last:
+                problem = Problem(name, last.offset, f"is not the last in {contents.name}")
+            elif sealed and sealed not in contents.events:
+                return Problem(name, sealed.offset, f"differs from the seal in {contents.name}")
+            else:
+                self.archived.append(name)
+                self.events += last.offset + 1
+                self._archived_past_seal += last.offset - sealed.offset if sealed else 0
+                return None
+        return problem
+
+    def compare(self, seal: Seal, only: str | None) -> int:
         """Hold the log to a seal, and return how many of its threads that concerned."""
         database, count = self._database, 0
         deletions = Deletions(database)
-        for head in sealed_heads(database, seal):
+        for head in seal.heads:
             if head.thread == DELETIONS:
                 deletions = Deletions(database, head.offset + 1)
             if only in (None, head.thread):
@@ -194,10 +285,8 @@ class _Audit:
                 problem = self._compare_head(head, deletions)
                 if problem and head.thread not in self._broken:
                     self.problems.append(problem)
-        if only is not None and not count:
+        if only is not None and not count and only not in (*self.archived, *self.unchecked):
             self.problems.append(Problem(only, 0, "starts a thread that is not in the seal"))
-        if only is not None and self.deleted:
-            self.check(DELETIONS)
         return count
 
     def _compare_head(self, sealed: EventRef, deletions: Deletions) -> Problem | None:
@@ -217,12 +306,15 @@ class _Audit:
         if any(_accounts_for(each, sealed) for each in erased):
             self.deleted.append(thread)
             return None
-        return None if is_whole else _against_seal(database, sealed)
+        moved = None if is_whole or database.head(thread) else deletions.archiving(thread)
+        if is_whole or (moved and _accounts_for(moved, sealed)):
+            return None
+        return _against_seal(database, sealed)
 
     def past_seal(self, threads: Iterable[str]) -> int:
         """How many events of these threads the seal that was compared does not cover."""
         heads = filter(None, map(self._database.head, threads))
-        return sum(
+        return self._archived_past_seal + sum(
             max(head.offset + 1 - self._covered.get(head.thread, 0), 0)
             for head in heads
             if type(head.offset) is int

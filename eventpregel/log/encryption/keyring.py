@@ -1,8 +1,9 @@
 """The data keys of an encrypted log, which its table `eventpregel_keys` holds wrapped.
 
-Each thread has one, stored in the commit of its first event and removed with its events. One more,
-the log's own, serves whatever belongs to no thread. Whichever of the user's keys unwraps that one
-is *current*, and wraps the keys of new threads.
+Each thread has one, stored in the commit of its first event and destroyed when it is deleted. That
+of an archived thread stays, so that a rotation reaches it. One more, the log's own, serves
+whatever belongs to no thread. Whichever of the user's keys unwraps that one is *current*, and wraps
+the keys of new threads.
 """
 
 import os
@@ -109,8 +110,11 @@ class Keyring:
         else:
             _put(execute, [(thread, wrapped)])
 
+    def adopt_unwrapped(self, execute: Sql, thread: str, data_key: bytes) -> None:
+        self.save(execute, self.new(thread, _cipher(data_key), execute))
+
     def forget(self, execute: Sql, thread: str) -> None:
-        """Destroy a thread's key, in the transaction that removes its events."""
+        """Destroy a thread's key, in the transaction that erases it."""
         execute(f"DELETE FROM {TABLE} WHERE thread = ?", (thread,))
         self._cache.pop(thread, None)
 

@@ -148,8 +148,6 @@ class PostgresDatabase(sql.SqlDatabase):
         execute("DELETE FROM events WHERE thread = ?", (thread,))
         execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
         execute("SET LOCAL eventpregel.erasing = 'off'")
-        if self.keys:
-            self.keys.forget(execute, thread)
 
     def scrub(self) -> str | None:
         return "PostgreSQL keeps them until VACUUM FULL, and in its WAL until that is recycled"

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -13,7 +14,7 @@ from eventpregel.core.errors import LogError
 from eventpregel.log import sql
 from eventpregel.log.database import FORMAT_VERSION, Batch, ExecuteSql, Lease, OnCreation, Row
 from eventpregel.log.files import identity
-from eventpregel.log.sqlite import byte_locks, errors, locks, schema
+from eventpregel.log.sqlite import byte_locks, errors, locks, schema, wiping
 from eventpregel.log.sqlite.errors import FAILURES
 from eventpregel.log.sqlite.handles import Handle
 
@@ -21,8 +22,10 @@ T = TypeVar("T")
 
 _PAYLOAD = Row._fields.index("payload")
 
-LARGEST_REWRITE = 256 << 20
-"""Up to this size, `scrub` rewrites the file. Beyond it, other writers would wait too long."""
+LARGEST_REWRITE = 16 << 20
+"""With up to this much left in it, `scrub` rewrites the file, which also gives its space back."""
+
+_PAGES_AT_A_TIME = 1024
 
 
 class SqliteDatabase(sql.SqlDatabase):
@@ -100,27 +103,59 @@ class SqliteDatabase(sql.SqlDatabase):
         execute("DELETE FROM events WHERE thread = ?", (thread,))
         execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
         execute(schema.NO_DELETE)
-        if self.keys:
-            self.keys.forget(execute, thread)
 
     def scrub(self) -> str | None:
         if self._writer.path is None:
             return None
-        # secure_delete zeroes the rows, but not the copies left behind when pages were rebalanced.
-        [(size,)] = self.query(
-            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        [(page_size, free, pages)] = self.query(
+            "SELECT * FROM pragma_page_size, pragma_freelist_count, pragma_page_count"
         )
-        if size <= LARGEST_REWRITE:
+        if (pages - free) * page_size <= LARGEST_REWRITE or not wiping.is_possible(self.query):
             self._run("VACUUM")
-        for _ in sql.pauses(min(self._timeout, 1.0)):
-            [(pinned, _, _)] = self._run("PRAGMA wal_checkpoint(TRUNCATE)")
-            if not pinned:
-                break
+            is_done = self._wipe(page_size, [])
         else:
-            return "a reader still pins the WAL. They go when the last connection closes"
-        if size > LARGEST_REWRITE:
-            return "a log this large is not rewritten after each deletion. Run VACUUM on it"
-        return None
+            is_done = all(self._wipe(page_size, some) for some in self._unclean(page_size))
+        return None if is_done else "a reader still pins the WAL. A later deletion wipes them"
+
+    def _unclean(self, page_size: int) -> Iterator[list[int]]:
+        """The pages to wipe, a few at a time, from one pass that holds up no writer."""
+        found: list[int] = []
+        yield []  # Until the WAL has been emptied, the file is not up to date.
+        for start in range(0, self.query("PRAGMA page_count")[0][0], _PAGES_AT_A_TIME):
+            pages = range(start, start + _PAGES_AT_A_TIME)
+            found += self._read(
+                lambda _, pages=pages: wiping.unclean(self._reader.guard.fd(), page_size, pages)  # type: ignore[misc]
+            )
+            if len(found) >= _PAGES_AT_A_TIME:
+                yield found
+                found = []
+                time.sleep(sql.GIVE_WAY)
+        yield found
+
+    def _wipe(self, page_size: int, pages: list[int]) -> bool:
+        """Empty the WAL, and then wipe these pages. Returns False if a reader prevents that."""
+        for _ in sql.pauses(min(self._timeout, 5.0)):
+            is_done = False
+            for [(pinned, _, _)] in self._turn_after("PRAGMA wal_checkpoint(TRUNCATE)"):
+                try:
+                    is_done = not pinned and (not pages or self._wipe_in_turn(page_size, pages))
+                except FAILURES as error:
+                    raise self._explain(error) from error
+            if is_done:
+                return True
+        return False
+
+    def _wipe_in_turn(self, page_size: int, pages: list[int]) -> bool:
+        # With the write lock held and the WAL empty, no connection has anything to put in the file.
+        self._writer.connection().execute("BEGIN IMMEDIATE")
+        if os.path.getsize(f"{self._writer.path}-wal") or not wiping.is_possible(self._execute):
+            return False
+        wiping.wipe(self._writer.guard.fd(), page_size, pages)
+        # A cached page would bring its old bytes back. A commit empties others' caches, not ours.
+        self._execute("PRAGMA shrink_memory")
+        self._execute(f"PRAGMA user_version = {schema.version(self._execute)}")
+        self._execute("COMMIT")
+        return True
 
     def copy_into(self, path: str) -> None:
         """Fill an existing file with the log as of one moment."""

@@ -54,6 +54,10 @@ class Guard:
     def check(self) -> None:
         """Raise `LocksLostError` if the connections can no longer be trusted."""
 
+    def fd(self) -> int:
+        """The file's descriptor, to use while a connection is open. Closing another drops locks."""
+        raise PermissionError("the file is read-only")
+
     def begin_read(self, user: object, timeout: float) -> None: ...
 
     def end_read(self, user: object) -> None: ...
@@ -78,7 +82,7 @@ class _FileGuard(Guard, ABC):
     def __init__(self, path: str) -> None:
         self.path = path
         self.users: set[object] = set()
-        self.fds = {"": os.open(path, os.O_RDONLY)}  # by the suffix of their file
+        self.fds = {"": os.open(path, os.O_RDWR)}  # by the suffix of their file
         self._mutex = threading.RLock()
         self._holders: set[object] = set()  # The users whose connection has the WAL open.
 
@@ -94,6 +98,9 @@ class _FileGuard(Guard, ABC):
             else:
                 return
             self._holders.add(user)
+
+    def fd(self) -> int:
+        return self.fds[""]
 
     def _is_in_wal_mode(self, connection: sqlite3.Connection) -> bool:
         def header_says_so() -> bool:

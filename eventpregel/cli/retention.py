@@ -1,0 +1,152 @@
+"""The commands that take threads out of a log: archive and delete."""
+
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+
+import attrs
+import click
+
+from eventpregel.cli import logs, parameters
+from eventpregel.cli.failures import Exit, Failure
+from eventpregel.cli.parameters import command, time_of
+from eventpregel.cli.terminal import note, progress, say, say_json, tell
+from eventpregel.core.errors import first_few
+from eventpregel.log import archived, sql
+from eventpregel.log.admin.deletions import Deletions
+from eventpregel.log.database import Database
+from eventpregel.log.eventlog import repository_of
+from eventpregel.log.plain import counted
+
+_MOST_NAMED = 10
+
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="List the threads, and change nothing."
+)
+
+
+@command(
+    "archive", "agent.db --before 90d --to old", "agent.db --before 2026-01-01 --to old --dry-run"
+)
+@parameters.database
+@click.option(
+    "--before",
+    type=time_of,
+    metavar="TIME",
+    required=True,
+    help="Take threads whose last event is older: an age such as 90d, or a date.",
+)
+@click.option("--to", metavar="DIR", required=True, help="The archive. It is created if need be.")
+@dry_run_option
+@parameters.actor
+def archive(
+    db: str, before: datetime, to: str, dry_run: bool, actor: str | None, as_json: bool
+) -> None:
+    """Move finished threads into compressed exports.
+
+    A thread leaves the log only once its file is verified and synced. Those that wait or run stay,
+    and so do those with a fork that stays. If this is cut short, run it again. Exits with 1 if a
+    thread stays because it is damaged.
+    """
+    from eventpregel.log.admin.archiving import archive
+
+    with logs.writing(db) as log, progress("Archiving") as step:
+        report = archive(
+            repository_of(log), to, before, dry_run=dry_run, actor=actor, progress=step
+        )
+    if as_json:
+        say_json({**attrs.asdict(report), "dry_run": dry_run})
+    else:
+        for name in report.archived if dry_run else ():
+            say(name)
+        verb = "Would archive" if dry_run else "Archived"
+        (note if dry_run else tell)(f"{verb} {counted(len(report.archived), 'thread')} in {to}.")
+        for name, reason in list(report.kept.items())[:_MOST_NAMED]:
+            note(f"Kept {name!r}: {reason}.")
+        if len(report.kept) > _MOST_NAMED:
+            note(f"Kept {len(report.kept) - _MOST_NAMED:,} more, which --json lists.")
+    if report.failed:
+        lines = (f"Could not archive {name!r}. {error}" for name, error in report.failed.items())
+        raise Failure("\n".join(lines), Exit.FAILED)
+
+
+@command(
+    "delete",
+    "agent.db refund-1 --actor ann --reason 'erasure request 17'",
+    "agent.db refund-1 refund-2 --dry-run",
+)
+@parameters.database
+@parameters.threads
+@click.option("--forks", is_flag=True, help="Also erase the threads that were forked from them.")
+@click.option(
+    "--archive",
+    "archives",
+    metavar="DIR",
+    multiple=True,
+    help="Where the archive is now, if it or the log has been moved. Repeatable.",
+)
+@dry_run_option
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first, even on a terminal.")
+@parameters.actor
+@click.option("--reason", metavar="TEXT", help="Why, for the record.")
+def delete(
+    db: str,
+    threads: Sequence[str],
+    forks: bool,
+    archives: Sequence[str],
+    dry_run: bool,
+    yes: bool,
+    actor: str | None,
+    reason: str | None,
+    as_json: bool,
+) -> None:
+    """Erase threads for good, from the log and its archives.
+
+    The log keeps a record of when each was erased, by whom and why, with none of its content.
+    """
+    if not threads:
+        raise click.UsageError("Name the threads to erase.")
+    with logs.writing(db) as log:
+        database = repository_of(log).database
+        _require_known(database, threads)
+        erase = partial(
+            log.delete_threads, forks=forks, archive=archives, actor=actor, reason=reason
+        )
+        if not (dry_run or yes) and sys.stdin.isatty():
+            question = f"Erase {_described(database, erase(threads, dry_run=True))}?"
+            click.confirm(question, abort=True, err=True)
+        with progress("Erasing"):
+            erased = erase(threads, dry_run=dry_run)
+    if as_json:
+        say_json({"would_delete" if dry_run else "deleted": erased})
+    elif dry_run:
+        for name in erased:
+            say(name)
+        note(f"Would erase {counted(len(erased), 'thread')}.")
+    else:
+        few = 0 < len(erased) <= _MOST_NAMED
+        tell(f"Erased {', '.join(erased) if few else counted(len(erased), 'thread')}.")
+
+
+def _require_known(database: Database, threads: Sequence[str]) -> None:
+    """A mistyped name stops everything. One that an interrupted run has erased does not."""
+    from eventpregel.log.admin.erase import exists
+
+    absent = [name for name in threads if not exists(database, name)]
+    record = Deletions(database)
+    for name in absent:
+        if len(absent) == len(threads) or not record.of(name):
+            raise sql.unknown_thread(database, name)
+
+
+def _length(database: Database, thread: str) -> int:
+    if head := database.head(thread):
+        return head.offset + 1
+    return max((copy.last_offset + 1 for copy in archived.copies(database, thread)), default=0)
+
+
+def _described(database: Database, threads: Sequence[str]) -> str:
+    events = counted(sum(_length(database, name) for name in threads), "event")
+    what = "thread" if len(threads) == 1 else f"{len(threads):,} threads:"
+    return f"{what} {first_few(threads)} ({events})"
