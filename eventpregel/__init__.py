@@ -38,6 +38,7 @@ from eventpregel.core.errors import (
     RunRefusedError,
     StoredTypeError,
     ThreadBusyError,
+    TraceExportError,
     UnknownInterruptError,
     UnknownOffsetError,
     UnknownRunError,
@@ -139,6 +140,7 @@ if TYPE_CHECKING:
     from eventpregel.recordings.suite import ReplaySummary, replay_all
     from eventpregel.recordings.transcripts import transcript
     from eventpregel.runs import RunHandle, RunResult, Runs
+    from eventpregel.tracing.sending import send_traces
 
 # Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
@@ -151,6 +153,7 @@ _LAZY = {
     **dict.fromkeys(("replay_all", "ReplaySummary"), "recordings.suite"),
     **dict.fromkeys(("diff_recordings", "RecordingDiff"), "recordings.differences"),
     "transcript": "recordings.transcripts",
+    "send_traces": "tracing.sending",
     **dict.fromkeys(
         (
             "All",
@@ -298,6 +301,7 @@ __all__ = [
     "TimeoutPolicy",
     "ToolsStreamPart",
     "Topic",
+    "TraceExportError",
     "UnknownInterruptError",
     "UnknownKeyError",
     "UnknownOffsetError",
@@ -329,6 +333,7 @@ __all__ = [
     "record_client",
     "register_type",
     "replay_all",
+    "send_traces",
     "status",
     "task",
     "transcript",

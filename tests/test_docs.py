@@ -31,6 +31,7 @@ OPTIONAL = {
     "langchain_core",
     "langgraph",
     "openai",
+    "opentelemetry",
     "psycopg",
     "ray",
 }

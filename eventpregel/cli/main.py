@@ -19,6 +19,7 @@ from eventpregel.cli import (
     replaying,
     retention,
     running,
+    tracing,
     upgrading,
     visualize,
 )
@@ -37,6 +38,7 @@ SECTIONS: Final = {
         reading.why,
         visualize.view,
         visualize.draw_,
+        tracing.trace,
     ],
     "Ask about all threads": [querying.sql, querying.search, querying.usage, querying.tables],
     "Check and move it": [

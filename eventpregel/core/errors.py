@@ -66,6 +66,10 @@ class NodeTimeoutError(EventPregelError):
         self.node, self.elapsed, self.kind = node, elapsed, kind
 
 
+class TraceExportError(EventPregelError):
+    """An OpenTelemetry receiver did not take the spans that it was sent."""
+
+
 class LiveCallError(EventPregelError):
     """A call was refused: the run is an experiment, or was told not to call out."""
 

@@ -77,7 +77,9 @@ class Renderer:
             self._last.pop(place, None)
             yield f"{label} {line if is_short else brief(tree, maxsize)}"
         else:
-            yield f"{label} {kind}".rstrip()
+            if label == "-" and not kind:  # As in YAML, an item starts on the line of its dash.
+                kind = next(parts)
+            yield f"{label} {kind}" if kind else label
             yield from (f"  {part}" for part in parts)
 
     def _parts(self, tree: Tree, place: Hashable) -> tuple[str, Iterator[str] | None]:
@@ -113,7 +115,7 @@ class Renderer:
 
         for is_same, group in groupby(range(len(items)), is_as_before):
             run = list(group)
-            if not is_same or len(run) < _SHORTEST_RUN:
+            if not is_same or len(run) < min(_SHORTEST_RUN, len(last)):
                 yield from (line for index in run for line in show(items[index]))
             elif run[-1] == len(last) - 1:  # With no count, which an inserted item would change.
                 yield "(the rest of the last one)" if run[0] else "(all of the last one)"

@@ -20,6 +20,7 @@ from eventpregel.core.commands import START
 from eventpregel.core.fold import writes_by_key
 from eventpregel.core.joins import is_join
 from eventpregel.core.projection import Projection, Task
+from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import canonical
 from eventpregel.core.values.trees import Tree
 from eventpregel.graph.calls import Recording
@@ -31,10 +32,9 @@ from eventpregel.log.eventlog import repository_of
 from eventpregel.log.plain import printable
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.recordings.rendering import Renderer, essence
-from eventpregel.replay.diffing import alike
 from eventpregel.replay.tolerance import Masks, Names, Tolerance
+from eventpregel.runtime.calls.builtins import CHANCE
 
-_CHANCE: Final = ("now", "random", "uuid4")
 _OF_A_REPLY: Final = ("id", "created", "created_at", "system_fingerprint", "usage")
 _THEN: Final = {
     "retry": "fails, to be retried",
@@ -148,7 +148,7 @@ class _Transcriber:
             case ev.EffectStarted():
                 args = _arguments(fields["args"])
                 yield self._entry(f"{node} calls {body.name}", *([args] if args else []))
-            case ev.EffectFinished(outcome="returned") if body.name not in _CHANCE:
+            case ev.EffectFinished(outcome="returned") if body.name not in CHANCE:
                 yield self._entry(f"{node} gets from {body.name}", _result(fields["result"]))
             case ev.EffectFinished(outcome="raised" | "unstorable"):
                 yield self._entry(f"{node} gets an error from {body.name}", body.error)
@@ -220,10 +220,8 @@ class _Transcriber:
         if key not in self._merged:
             return True
         old, writes = self._merged[key]
-        if value is writes[-1] or alike(value, writes[-1]):
-            return True
         added = [item for write in writes for item in (write if type(write) is list else [write])]
-        return type(old) is list and alike(value, old + added)
+        return same(value, writes[-1]) or (type(old) is list and same(value, old + added))
 
 
 def _by(body: ev.Body) -> str:

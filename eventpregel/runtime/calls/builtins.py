@@ -6,6 +6,9 @@ from datetime import UTC, datetime
 
 from eventpregel.runtime.calls.effects import effect
 
+CHANCE = ("now", "random", "uuid4")
+"""Their names in the log."""
+
 
 @effect(name="now", read_only=True)
 def now() -> datetime:

@@ -1,0 +1,59 @@
+"""The `trace` command."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from eventpregel.cli import logs, parameters
+from eventpregel.cli.failures import Exit, Failure, failure_of
+from eventpregel.cli.parameters import command, thread_of, time_of
+from eventpregel.cli.terminal import note, progress, say_json, tell
+from eventpregel.core.errors import TraceExportError
+from eventpregel.log.eventlog import repository_of
+from eventpregel.log.files import is_export
+from eventpregel.log.plain import counted
+
+
+@command(
+    "trace",
+    "agent.db --since 30d --endpoint http://localhost:4318",
+    "agent.db --since 0s --follow",
+)
+@parameters.database
+@click.argument("threads", metavar="[THREAD]...", nargs=-1, type=thread_of)
+@click.option(
+    "--endpoint",
+    metavar="URL",
+    help="A receiver of OTLP over HTTP. Default: OTEL_EXPORTER_OTLP_ENDPOINT, or localhost:4318.",
+)
+@click.option("--since", type=time_of, metavar="TIME", help="Only runs started from this time on.")
+@click.option("--until", type=time_of, metavar="TIME", help="Only runs started up to this time.")
+@click.option("--content", is_flag=True, help="Send prompts, replies, arguments and results too.")
+@click.option("--experiments", is_flag=True, help="Send the runs of experimental forks too.")
+@click.option("-f", "--follow", is_flag=True, help="Go on to send new spans as they end.")
+def trace(db: str, threads: Sequence[str], follow: bool, as_json: bool, **options: Any) -> None:
+    """Send runs as OpenTelemetry traces.
+
+    Each run is a trace, with spans for its nodes, models and tools. What people and models wrote is
+    left out unless --content is given. TIME is ISO 8601, or an age such as 15m, 2h or 7d.
+    """
+    from eventpregel.tracing.sending import send_traces
+
+    if follow and is_export(db):
+        raise click.UsageError("--follow needs a live log, and an export never grows.")
+    with logs.reading(db) as log:
+
+        def total() -> int:
+            return len(threads) or sum(1 for _ in repository_of(log).database.threads())
+
+        if follow:
+            note("Sending spans as they end. Press Ctrl-C to stop.")
+        try:
+            with progress("Sending", total, hidden=follow) as advance:
+                sent = send_traces(log, threads, follow=follow, progress=advance, **options)
+        except TraceExportError as error:
+            raise failure_of(error, Exit.FAILED) from error
+        except (ImportError, ValueError) as error:
+            raise Failure(str(error)) from error
+    say_json({"spans": sent}) if as_json else tell(f"Sent {counted(sent, 'span')}.")
