@@ -140,6 +140,8 @@ if TYPE_CHECKING:
     from eventpregel.recordings.suite import ReplaySummary, replay_all
     from eventpregel.recordings.transcripts import transcript
     from eventpregel.runs import RunHandle, RunResult, Runs
+    from eventpregel.server import Caller as Caller
+    from eventpregel.server import create_app as create_app
     from eventpregel.tracing.sending import send_traces
 
 # Loaded on first use: they are slow to import, or need an optional extra.
@@ -195,6 +197,7 @@ _LAZY = {
     "ImportReport": "integrations.langgraph_import",
     "RayExecutor": "integrations.ray",
     **dict.fromkeys(("Runs", "RunHandle", "RunResult"), "runs"),
+    **dict.fromkeys(("create_app", "Caller"), "server"),
 }
 
 __all__ = [

@@ -46,6 +46,21 @@ def load_graph(reference: str) -> CompiledGraph:
     return found
 
 
+def load_function(reference: str) -> Any:
+    where, _, name = reference.rpartition(":")
+    if not where:
+        raise Failure(f"Name a function as MODULE:FUNCTION, not {reference!r}.")
+    try:
+        found = _attribute(_module(where), where, name)
+    except Failure:
+        raise
+    except Exception as error:
+        raise Failure(f"Cannot load {reference}: {describe(error)}") from error
+    if not callable(found):
+        raise Failure(f"{reference} is a {type(found).__name__}. Name a function.")
+    return found
+
+
 def on_log(graph: CompiledGraph, log: EventLog) -> CompiledGraph:
     """A copy of the graph that uses this log, in place of any that it was compiled with."""
     bound = graph.with_config()

@@ -19,6 +19,7 @@ from eventpregel.cli import (
     replaying,
     retention,
     running,
+    serving,
     tracing,
     upgrading,
     visualize,
@@ -62,6 +63,7 @@ SECTIONS: Final = {
         running.recover,
         upgrading.check,
         upgrading.migrate,
+        serving.serve,
     ],
 }
 

@@ -17,6 +17,13 @@ from eventpregel.core.values.trees import Tree
 RUN_ID: Final = "run_id"
 
 
+def description_in(event: ev.Body) -> Mapping[str, Tree]:
+    """What an event adds to a thread's metadata. Clients look there for its last run's graph."""
+    if isinstance(event, ev.RunAccepted):
+        return dict.fromkeys(("graph_id", "assistant_id"), event.assistant)
+    return event.description if isinstance(event, ev.ThreadDescribed) else ev.EMPTY
+
+
 class QueuedRun(NamedTuple):
     accepted: ev.RunAccepted
     """With its input unpacked, and dropped once the run is settled."""
@@ -47,9 +54,8 @@ class Queue:
 
     def fold(self, event: ev.Body, at: str) -> None:
         self.created_at, self.updated_at = self.created_at or at, at
+        self.description = {**self.description, **description_in(event)}
         match event:
-            case ev.ThreadDescribed():
-                self.description = {**self.description, **event.description}
             case ev.RunAccepted():
                 self.runs[event.id] = QueuedRun(event, at, at, event.after)
                 self.open.append(event.id)

@@ -15,8 +15,9 @@ from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
 from eventpregel.core.errors import CorruptLogError
-from eventpregel.log.database import DELETIONS, QUEUES, RESERVED, Database
+from eventpregel.log.database import DELETIONS, Database
 from eventpregel.log.records import peek
+from eventpregel.log.sql import is_listed
 
 
 class Changes(NamedTuple):
@@ -42,8 +43,7 @@ def changes(database: Database, cursor: str | None = None, *, queues: bool = Fal
         names.update(peek(row)["name"] for row in database.read(DELETIONS, deletions))
     except (CorruptLogError, KeyError):  # `verify` reports it.
         return Changes(None, ahead)
-    wanted = (n for n in names if n[:1] != RESERVED or (queues and n.startswith(QUEUES)))
-    return Changes(sorted(wanted), ahead)
+    return Changes(sorted(name for name in names if is_listed(name, queues)), ahead)
 
 
 class _RowNumbers(NamedTuple):

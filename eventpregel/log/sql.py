@@ -197,12 +197,17 @@ def head(execute: ExecuteSql, thread: str) -> Row | None:
     return Row(*rows[0]) if rows else None
 
 
-def heads(database: Database) -> Iterator[Row]:
+def heads(database: Database, *, queues: bool = False) -> Iterator[Row]:
     """Each thread's last row, by name and many to a query. Only a `run_ended` has its payload."""
     page = database.query(_HEADS, ("", _LARGEST_PAGE))
     while page:
-        yield from (Row(*row) for row in page if row[0][:1] != RESERVED)
+        yield from (Row(*row) for row in page if is_listed(row[0], queues))
         page = database.query(_HEADS, (page[-1][0], _LARGEST_PAGE))
+
+
+def is_listed(name: str, queues: bool) -> bool:
+    """Whether it is a user's thread or, if those are wanted, a queue."""
+    return name[:1] != RESERVED or (queues and name.startswith(QUEUES))
 
 
 def hash_at(execute: ExecuteSql, thread: str, offset: int) -> str | None:

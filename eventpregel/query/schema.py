@@ -5,7 +5,7 @@ from typing import Any, Final
 
 APPLICATION_ID: Final = int.from_bytes(b"EvPq")
 
-VERSION: Final = 1
+VERSION: Final = 2
 """Raise this when the same events come to give other rows. Tables of any other are built anew."""
 
 VALUE: Final = bytes
@@ -129,6 +129,8 @@ def create(connection: sqlite3.Connection) -> None:
     database = create_tables(connection)
     texts = {"id": int, **_EVENT, "kind": str, "node": str, "text": str}
     database.create_table("texts", texts, pk="id")
+    queues = {**_EVENT, "hash": str, "first_at": str, "last_at": str, "unfinished": int}
+    database.create_table("queues", queues | {"metadata": str}, pk="thread")
     database.create_table("progress", {"cursor": str, "must_wipe": int})
     for statement in _BEHIND_THE_SCENES:
         connection.execute(statement)

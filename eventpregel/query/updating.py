@@ -19,10 +19,11 @@ from eventpregel.core.errors import CorruptLogError, first_few
 from eventpregel.log import sql
 from eventpregel.log.chain import EventRef
 from eventpregel.log.changes import changes
-from eventpregel.log.database import Database, Progress, Row
+from eventpregel.log.database import QUEUES, Database, Progress, Row
 from eventpregel.log.derived import has_tables, tables_file
 from eventpregel.log.repository import CachedProjection, ThreadRepository
 from eventpregel.query import storage, words
+from eventpregel.query.queues import read_queue, unless_erased
 from eventpregel.query.rows import ThreadRows
 from eventpregel.query.schema import TABLES
 from eventpregel.query.storage import Tables
@@ -34,6 +35,8 @@ EVENTS_AT_ONCE: Final = 5000
 _BYTES_AT_ONCE: Final = 8 << 20
 _GIVE_WAY: Final = 0.01
 
+_HEADS: Final = """SELECT thread, hash FROM threads
+UNION ALL SELECT ? || thread, hash FROM queues ORDER BY 1"""
 _DAMAGED: Final = "SELECT thread FROM threads WHERE status = 'damaged'"
 
 
@@ -67,14 +70,14 @@ def catch_up(tables: Tables, database: Database, progress: Progress | None = Non
 def _changed(connection: Connection, database: Database) -> tuple[list[str], str, bool]:
     """The threads to look at, the next cursor, and whether the last one was of no use."""
     [(cursor,)] = connection.execute("SELECT cursor FROM progress")
-    names, cursor = changes(database, cursor)
+    names, cursor = changes(database, cursor, queues=True)
     return list(_differing(connection, database)) if names is None else names, cursor, names is None
 
 
 def _differing(connection: Connection, database: Database) -> Iterator[str]:
     """The threads whose last event is not the same in the tables as in the log."""
-    known = connection.execute("SELECT thread, hash FROM threads ORDER BY thread")
-    heads = ((head.thread, head.hash) for head in sql.heads(database))
+    known = connection.execute(_HEADS, (QUEUES,))
+    heads = ((head.thread, head.hash) for head in sql.heads(database, queues=True))
     for name, found in groupby(heapq.merge(known, heads, key=itemgetter(0)), itemgetter(0)):
         ours, *theirs = found
         if theirs != [ours]:
@@ -83,6 +86,9 @@ def _differing(connection: Connection, database: Database) -> Iterator[str]:
 
 def _read_on(connection: Connection, repository: ThreadRepository, name: str) -> bool:
     """Add some of a thread's new events, and say whether those were all."""
+    if name.startswith(QUEUES):
+        read_queue(connection, repository, name)
+        return True
     rows, database = ThreadRows(connection, repository, name), repository.database
     known, head = EventRef(name, rows.thread["offset"], rows.thread["hash"]), database.head(name)
     if head is None or (known.hash and not sql.has_event(database.query, known)):
@@ -156,7 +162,9 @@ def erase(database: Database) -> str | None:
         with storage.opened(database) as tables:
             with tables.transaction():
                 for name in _changed(tables.connection, database)[0]:
-                    if _is_gone(tables.connection, database, name):
+                    if name.startswith(QUEUES):
+                        unless_erased(tables.connection, database, name)
+                    elif _is_gone(tables.connection, database, name):
                         _drop(tables.connection, name)
             obstacle = _wipe(tables)
     if on_disk and database in storage.passing:

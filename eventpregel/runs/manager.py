@@ -88,13 +88,13 @@ class Runs:
         self.graphs = {
             name: graph.copy({"checkpointer": chosen}) for name, graph in compiled.items()
         }
-        self._queues, self._board = Queues(repository_of(chosen)), Board()
-        self._worker = Worker(self._queues, self._board, self.graphs, concurrency)
-        self._grace = grace
+        self.queues, self._board = Queues(repository_of(chosen)), Board()
+        self._worker = Worker(self.queues, self._board, self.graphs, concurrency)
+        self.grace = grace
         self._watcher: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
-        self._open()
+        self.open()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -102,12 +102,13 @@ class Runs:
 
     async def drain(self) -> None:
         """Accept no more, and stop each run at its next barrier, for another process to go on."""
-        await self._worker.drain(self._grace)
+        await self._worker.drain(self.grace)
         self._board.close()
         if self._watcher is not None:
             await self._watcher
 
-    def _open(self) -> None:
+    def open(self) -> None:
+        """Begin to watch the log for work, unless that has begun. `async with` does this."""
         if self._watcher is None:
             self._watcher = asyncio.create_task(self._watch(), context=Context())
 
@@ -134,9 +135,9 @@ class Runs:
 
     def _news(self, cursor: str | None) -> tuple[list[str], bool, str]:
         """What has changed, or else the queues that have work; which of the two; and a cursor."""
-        names, cursor = changes(self._queues.repository.database, cursor, queues=True)
+        names, cursor = changes(self.queues.repository.database, cursor, queues=True)
         if names is None:
-            return [QUEUES + thread for thread in self._queues.unsettled()], False, cursor
+            return [QUEUES + thread for thread in self.queues.unsettled()], False, cursor
         return names, True, cursor
 
     async def start(
@@ -160,7 +161,7 @@ class Runs:
         and actor gives the first one's run. An answer to a question that is not open, or that has
         an accepted answer, raises `UnknownInterruptError`.
         """
-        self._open()
+        self.open()
         if self._worker.is_draining:
             raise DrainingError("This process is shutting down. Send the run again.")
         if self._worker.backlog >= LONGEST_BACKLOG:
@@ -185,8 +186,8 @@ class Runs:
         request = Request(thread, name, native(input), options, metadata, *how)
 
         def log() -> QueuedRun:
-            run_id = accept(self._queues, chosen._program, request, self._worker.keep)
-            return find(self._queues, thread, run_id)
+            run_id = accept(self.queues, chosen._program, request, self._worker.keep)
+            return find(self.queues, thread, run_id)
 
         handle = RunHandle(self, thread, await Offload(log).wait())
         self._board.notify(thread)
@@ -196,14 +197,12 @@ class Runs:
     async def get(self, thread: object, run_id: str) -> "RunHandle":
         """The handle of a run that any process accepted. Raises `UnknownRunError`."""
         name = thread_name(thread)
-        return RunHandle(
-            self, name, await Offload(partial(find, self._queues, name, run_id)).wait()
-        )
+        return RunHandle(self, name, await Offload(partial(find, self.queues, name, run_id)).wait())
 
     async def of(self, thread: object) -> list["RunHandle"]:
         """The handles of all the runs that were accepted for a thread, oldest first."""
         name = thread_name(thread)
-        queue = await Offload(partial(self._queues.read, name)).wait()
+        queue = await Offload(partial(self.queues.read, name)).wait()
         return [RunHandle(self, name, run) for run in queue.runs.values()]
 
     async def describe(
@@ -212,7 +211,7 @@ class Runs:
         """Add to the metadata of a thread itself, by which a server finds and guards it."""
 
         def log() -> None:
-            with self._queues.changing(thread_name(thread)) as (_, writer):
+            with self.queues.changing(thread_name(thread)) as (_, writer):
                 writer.append(described(metadata, actor))
 
         await Offload(log).wait()
@@ -223,7 +222,7 @@ class RunHandle:
 
     def __init__(self, runs: Runs, thread: str, run: QueuedRun) -> None:
         self.thread, self.id, self.graph = thread, run.accepted.id, run.accepted.assistant
-        self._runs, self._run, self._queues = runs, run, runs._queues
+        self._runs, self.record, self.queues = runs, run, runs.queues
         self._live = runs._board.run(self.id)  # It keeps the run's tokens for `follow`.
 
     def __repr__(self) -> str:
@@ -236,14 +235,16 @@ class RunHandle:
 
     async def status(self) -> RunStatus:
         """Where the run stands now: pending, running, or how it ended."""
+        if self.record.settled is not None:
+            return self.record.settled.status
         status: RunStatus = await Offload(self._status).wait()
         return status
 
     def _status(self) -> RunStatus:
-        run = self._run = find(self._queues, self.thread, self.id)
+        run = self.record = find(self.queues, self.thread, self.id)
         if run.settled is not None:
             return run.settled.status
-        progress, _ = progress_of(self._queues.repository, self.thread, run)
+        progress, _ = progress_of(self.queues.repository, self.thread, run)
         return "pending" if progress.last is None else "running"
 
     def follow(
@@ -257,21 +258,21 @@ class RunHandle:
         `after` is an offset of the thread, or the id of the last part that was seen. Closing the
         stream leaves the run alone. It raises no error of the run's: `join` gives that.
         """
-        self._runs._open()
-        modes = self._run.accepted.modes if stream_mode is None else _modes(stream_mode)
-        where = self._queues, self._runs._board, self.thread, self._run
+        self._runs.open()
+        modes = self.record.accepted.modes if stream_mode is None else _modes(stream_mode)
+        where = self.queues, self._runs._board, self.thread, self.record
         return Follower(*where, self._program, modes, after).parts()
 
     async def join(self) -> RunResult:
         """Wait until the run has ended, however it does. Cancelling the wait leaves it alone."""
-        self._runs._open()
+        self._runs.open()
         board = self._runs._board
         signal = board.signal(self.thread)
-        while self._run.settled is None:
+        while self.record.settled is None:
             news, is_closed = signal.event, board.is_closed
             if self._live.offset is None:  # Otherwise it is under way here.
-                self._run = await Offload(partial(find, self._queues, self.thread, self.id)).wait()
-            if self._run.settled is None:
+                self.record = await Offload(partial(find, self.queues, self.thread, self.id)).wait()
+            if self.record.settled is None:
                 if is_closed:
                     require_open(board, self.id)
                 await news.wait()
@@ -279,13 +280,13 @@ class RunHandle:
         return result
 
     def _result(self) -> RunResult:
-        settled, program, repository = self._run.settled, self._program, self._queues.repository
+        settled, program, repository = self.record.settled, self._program, self.queues.repository
         assert settled is not None
         codec = program.reading_codec if program else _CODEC
         error = None if settled.error is None else codec.decode_error(settled.error)
         if settled.last is None and settled.status != "done":
             return RunResult(settled.status, error=error)
-        at = self._run.after if settled.last is None else settled.last
+        at = self.record.after if settled.last is None else settled.last
         projection = repository.project(self.thread, at)
         state = SnapshotBuilder(self.thread, program, codec).latest(
             projection, projection.root, preview=True
@@ -301,7 +302,7 @@ class RunHandle:
         """Have the run stopped, keeping its finished work. `join` tells when it has."""
 
         def log() -> None:
-            with self._queues.changing(self.thread) as (queue, writer):
+            with self.queues.changing(self.thread) as (queue, writer):
                 request_cancel(queue, writer, [self.id], _by(actor))
             self._runs._worker.settle_if_idle(self.thread)
 

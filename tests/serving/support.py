@@ -2,10 +2,11 @@
 
 import asyncio
 import functools
+import os
 from operator import add
 from typing import Annotated, TypedDict
 
-from eventpregel import START, StateGraph, get_stream_writer, interrupt
+from eventpregel import START, StateGraph, effect, get_stream_writer, interrupt
 
 
 class State(TypedDict, total=False):
@@ -35,6 +36,34 @@ def chain(*nodes):
 
 def ask(state):
     return {"trail": [interrupt("pay?")]}
+
+
+def begin(state):
+    return {"trail": ["begin"]}
+
+
+async def wait(state):
+    """Until the file that `note` names exists."""
+    get_stream_writer()("waiting")
+    for _ in range(3000):
+        if os.path.exists(state["note"]):
+            break
+        await asyncio.sleep(0.01)
+    return {"trail": ["waited"]}
+
+
+@effect
+def pay(ledger):
+    with open(ledger, "a") as file:
+        file.write("paid\n")
+
+
+def payment(state):
+    pay(state["note"] + ".ledger")
+    return {"trail": ["paid"]}
+
+
+slow = chain(payment, wait, begin)
 
 
 class Gated:

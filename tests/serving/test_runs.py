@@ -312,6 +312,10 @@ async def test_a_queue_is_sealed_verified_and_erased_with_its_thread(log, tmp_pa
         await runs.describe("only described", {"about": "private"})
         run = await runs.start({"note": "private"}, on("t"))
         await run.join()
+        assert log.query("SELECT thread, unfinished, metadata ->> 'about' AS a FROM queues") == [
+            {"thread": "only described", "unfinished": 0, "a": "private"},
+            {"thread": "t", "unfinished": 0, "a": None},
+        ]
         log.seal(tmp_path / "seal")
         assert "$runs/t" in (tmp_path / "seal").read_text()
         assert log.verify().events == len(database_of(log).query("SELECT * FROM events"))
@@ -320,9 +324,9 @@ async def test_a_queue_is_sealed_verified_and_erased_with_its_thread(log, tmp_pa
             ["only described"],
         ]
         assert log.verify(seal=tmp_path / "seal").ok
-        assert b"private" not in (tmp_path / "log.db").read_bytes()
+        assert not [f for f in tmp_path.glob("log.db*") if b"private" in f.read_bytes()]
         with pytest.raises(UnknownRunError):
-            await run.status()
+            await runs.get("t", run.id)
 
 
 @in_a_loop

@@ -1,0 +1,210 @@
+"""Threads, with their state and history."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any, Final
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from eventpregel.audit.threads import status
+from eventpregel.core.queues import Queue
+from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.log import sql
+from eventpregel.log.records import thread_name
+from eventpregel.runs import Runs
+from eventpregel.runs.manager import described
+from eventpregel.runtime.execution.update_state import StateUpdate
+from eventpregel.server import bodies, searching, shapes
+from eventpregel.server.endpoints import Call, blocking, route
+
+LONGEST_NAME: Final = 256
+
+
+def graph_of(runs: Runs, name: str, queue: Queue) -> CompiledGraph:
+    """The graph that ran the thread last, or that it was made for; or else the first."""
+    projection, graphs = runs.queues.repository.latest(name).projection, runs.graphs
+    hinted = [graph for key, graph in graphs.items() if key == queue.description.get("graph_id")]
+    candidates = [*hinted, *graphs.values()]
+    ran = (g for g in candidates if g._program.declaration.graph == projection.root.graph)
+    return next(ran, candidates[0])
+
+
+def _config(call: Call, name: str, place: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    configurable = {**(place or {}), "thread_id": name}
+    return {"configurable": configurable, "metadata": {"actor": call.caller.name}}
+
+
+def _thread(call: Call, name: str) -> dict[str, Any]:
+    """It blocks."""
+    runs, repository = call.runs, call.runs.queues.repository
+    queue, first = runs.queues.read(name), repository.row(name, 0)
+    standing = None if first is None else status(runs.log, name)
+    snapshot = graph_of(runs, name, queue).get_state(_config(call, name))
+    times = [queue.created_at, queue.updated_at, first and first.at, standing and standing.at]
+    return {
+        "thread_id": name,
+        "created_at": min(filter(None, times), default=None),
+        "updated_at": max(filter(None, times), default=None),
+        "metadata": {key: shapes.CODEC.decode(tree) for key, tree in queue.description.items()},
+        "status": "busy" if queue.open else searching.STATUSES[standing and standing.status],
+        "values": snapshot.values if first else None,
+        "interrupts": {task.id: task.interrupts for task in snapshot.tasks if task.interrupts},
+        "config": {},
+        "context": {},
+    }
+
+
+def describe(call: Call, name: str, metadata: Mapping[str, Any], *, only_if_new: bool) -> bool:
+    """Add metadata, and the caller's scope on top. False if nothing was added. It blocks."""
+    if len(name) > LONGEST_NAME or "/" in name:
+        raise ValueError(f"A thread's id has no slash, and at most {LONGEST_NAME} characters.")
+    queues = call.runs.queues
+    with queues.changing(thread_name(name)) as (queue, writer):
+        if only_if_new and (queue.offset >= 0 or queues.repository.head(name) is not None):
+            return False
+        writer.append(described({**metadata, **call.caller.scope}, call.caller.name))
+    return True
+
+
+async def create(call: Call) -> Any:
+    asked = await call.body(bodies.NewThread)
+    name = asked.thread_id or str(uuid.uuid4())
+    if asked.supersteps:
+        call.require("edit")
+    if not await blocking(describe, call, name, asked.metadata, only_if_new=True):
+        queue = await blocking(call.runs.queues.read, name)
+        if asked.if_exists == "raise" or not call.caller.sees(queue.description):
+            raise HTTPException(409, f"Thread {name!r} exists already. Choose another id.")
+        call.require("read")
+    elif asked.supersteps:
+        graph = await blocking(graph_of, call.runs, *await call.thread(name))
+        steps = [
+            [
+                StateUpdate(u.command.native() if u.command else u.values, u.as_node)
+                for u in s.updates
+            ]
+            for s in asked.supersteps
+        ]
+        await graph.abulk_update_state(_config(call, name), steps)
+    return await blocking(_thread, call, name)
+
+
+async def get(call: Call) -> Any:
+    call.query(bodies.Body)
+    name, _ = await call.thread()
+    return await blocking(_thread, call, name)
+
+
+async def update(call: Call) -> Any:
+    asked, (name, _) = await call.body(bodies.Describing), await call.thread()
+    await blocking(describe, call, name, asked.metadata, only_if_new=False)
+    if call.request.headers.get("prefer") == "return=minimal" or "read" not in call.caller.may:
+        return Response(status_code=204)
+    return await blocking(_thread, call, name)
+
+
+async def search(call: Call) -> Any:
+    asked = await call.body(bodies.ThreadSearch)
+
+    def page() -> list[Any]:
+        names = searching.find(call.runs.log, asked, call.caller.scope)
+        return [shapes.selected(_thread(call, name), asked.select) for name in names]
+
+    return await blocking(page)
+
+
+async def count(call: Call) -> Any:
+    asked = await call.body(bodies.ThreadFilter)
+    return await blocking(searching.count, call.runs.log, asked, call.caller.scope)
+
+
+async def copy(call: Call) -> Any:
+    call.require("read")
+    (source, queue), name = await call.thread(), str(uuid.uuid4())
+
+    def fork() -> Any:
+        if call.runs.queues.repository.head(source) is not None:
+            call.runs.log.fork(source, into=name, live=True, metadata={"actor": call.caller.name})
+        metadata = {key: shapes.CODEC.decode(tree) for key, tree in queue.description.items()}
+        describe(call, name, metadata, only_if_new=False)
+        return _thread(call, name)
+
+    return await blocking(fork)
+
+
+def _require_idle(name: str, queue: Queue) -> None:
+    if queue.open:
+        raise HTTPException(409, f"Thread {name!r} has an unfinished run. Join or cancel it first.")
+
+
+async def delete(call: Call) -> Any:
+    name, queue = await call.thread()
+    _require_idle(name, queue)
+
+    def erase() -> None:
+        forks = sql.forks(call.runs.queues.repository.database.query)
+        if any(source.thread == name for _, source in forks):
+            raise HTTPException(409, f"Copies share the past of {name!r}. Delete them first.")
+        call.runs.log.delete_thread(name, actor=call.caller.name)
+
+    await blocking(erase)
+    return Response(status_code=204)
+
+
+async def get_state(call: Call) -> Any:
+    is_posted = call.request.method == "POST"
+    asked = await call.body(bodies.StateQuery) if is_posted else call.query(bodies.StateQuery)
+    asked.checkpoint_id = call.request.path_params.get("checkpoint", asked.checkpoint_id)
+    name, queue = await call.thread()
+
+    def read() -> Any:
+        graph, config = graph_of(call.runs, name, queue), _config(call, name, asked.place())
+        return shapes.state(graph.get_state(config, subgraphs=asked.subgraphs))
+
+    return shapes.selected(await blocking(read), asked.select)
+
+
+async def update_state(call: Call) -> Any:
+    asked, (name, queue) = await call.body(bodies.StateEdit), await call.thread()
+    _require_idle(name, queue)
+    graph = await blocking(graph_of, call.runs, name, queue)
+    made = await graph.aupdate_state(
+        _config(call, name, asked.place()), asked.values, asked.as_node
+    )
+    return {"checkpoint": shapes.checkpoint(made), **made}
+
+
+async def history(call: Call) -> Any:
+    is_posted = call.request.method == "POST"
+    asked = await call.body(bodies.HistoryQuery) if is_posted else call.query(bodies.HistoryQuery)
+    name, queue = await call.thread()
+    before = {"checkpoint_id": asked.before} if isinstance(asked.before, str) else asked.before
+
+    def read() -> Any:
+        snapshots = graph_of(call.runs, name, queue).get_state_history(
+            _config(call, name, asked.place()),
+            filter=asked.metadata,
+            before=before,
+            limit=asked.limit,
+        )
+        return [shapes.selected(shapes.state(each), asked.select) for each in snapshots]
+
+    return await blocking(read)
+
+
+ROUTES: Final = [
+    route("POST", "/threads", "run", create),
+    route("POST", "/threads/search", "read", search),
+    route("POST", "/threads/count", "read", count),
+    route("GET", "/threads/{thread}", "read", get),
+    route("PATCH", "/threads/{thread}", "edit", update),
+    route("DELETE", "/threads/{thread}", "delete", delete),
+    route("POST", "/threads/{thread}/copy", "run", copy),
+    route("GET", "/threads/{thread}/state", "read", get_state),
+    route("POST", "/threads/{thread}/state", "edit", update_state),
+    route("POST", "/threads/{thread}/state/checkpoint", "read", get_state),
+    route("GET", "/threads/{thread}/state/{checkpoint}", "read", get_state),
+    route("GET", "/threads/{thread}/history", "read", history),
+    route("POST", "/threads/{thread}/history", "read", history),
+]
