@@ -4,7 +4,7 @@ It reads a projection and changes only a copy. It folds its own events to see wh
 dry run judges exactly the thread that a migration would write.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from eventpregel.core.commands import START
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 def plan(migration: Migration, before: Projection, *, is_new: bool = False) -> Plan:
     """A thread that `is_new` was begun by today's code, so its values need no change."""
     found, is_first = places(migration, before), migration.name not in before.migrations
-    graphs = {place.ns: _next_graph(place, before, migration.drop) for place in found}
+    graphs = {place.ns: _next_graph(migration, place, before) for place in found}
     entries = {place.ns: _entry(place, graphs[place.ns]) for place in found}
     declarations = {each.graph: each for each in graphs.values() if each.graph not in before.graphs}
 
@@ -50,6 +50,11 @@ def plan(migration: Migration, before: Projection, *, is_new: bool = False) -> P
         return [*declarations.values(), GraphMigrated(migration.name, [*entries.values()], *names)]
 
     problems = [problem for place in found for problem in _conflicts(place, before)]
+    holds_old_names = any(_holds_old_names(place, before) for place in found)
+    if holds_old_names and migration.changes_values and _was_undone(migration.name, before):
+        summary = f"has had the migration {migration.name!r}, and has its old names again"
+        cure = "To change its values once more, give the migration another name."
+        return Plan([], before, [Problem("key", summary, cure)])
     after, converts = _folded(before, events()), is_first and not is_new
     if migration.changes_values or migration.drop:
         values = NewValues(migration, after, {p.to: p.program for p in found}, converts=converts)
@@ -62,7 +67,7 @@ def plan(migration: Migration, before: Projection, *, is_new: bool = False) -> P
 
     is_needed = (
         any(entry.keys() & {"values", "pending"} for entry in entries.values())
-        or any(_holds_old_names(place, before) for place in found)
+        or holds_old_names
         or any(record.name in migration.effects for record in _records(before))
         # These leave no trace by which a second run could tell that they were applied.
         or (converts and migration.changes_values)
@@ -71,6 +76,10 @@ def plan(migration: Migration, before: Projection, *, is_new: bool = False) -> P
     for place in found if is_unfinished(after.root) else ():
         problems += _problems(place, after)
     return Plan(events() if is_needed else [], after, problems)
+
+
+def _was_undone(name: str, thread: Projection) -> bool:
+    return name in thread.migrations and name != thread.migrations[-1]
 
 
 def _folded(before: Projection, events: list[GraphDeclared | GraphMigrated]) -> Projection:
@@ -128,11 +137,11 @@ def _called(
         return candidates[0] if candidates else None
     nodes = {*old.outline["nodes"], *(migration.nodes.get(n, n) for n in old.outline["nodes"])}
     program = closest(candidates, {**old.outline, "nodes": list(nodes)})
-    is_named_alike = program.name == old.outline["name"] or IMPORTED in old.outline
+    is_named_alike = program.name == migration.name_of(old.outline) or IMPORTED in old.outline
     return program if is_named_alike and (nodes - {START}) & program.nodes.keys() else None
 
 
-def _next_graph(place: Place, before: Projection, drop: Collection[str]) -> GraphDeclared:
+def _next_graph(migration: Migration, place: Place, before: Projection) -> GraphDeclared:
     """Today's graph, or else the old one under its new names.
 
     A call that has finished keeps its own shape, by which a resume tells if it is the same call.
@@ -143,7 +152,9 @@ def _next_graph(place: Place, before: Projection, drop: Collection[str]) -> Grap
         kept = {IMPORTED: old.outline[IMPORTED]} if IMPORTED in old.outline else {}
         # A finished thread is not refused for a key that is gone, so it goes on showing that.
         held = (new.key(key) for key in old.outline["keys"] if key in frame.versions)
-        if lost := [key for key in held if key not in {*today.outline["channels"], *drop}]:
+        if lost := [
+            key for key in held if key not in {*today.outline["channels"], *migration.drop}
+        ]:
             channels = new.keyed(old.outline["channels"])
             kept["keys"] = [*today.outline["keys"], *lost]
             kept["channels"] = today.outline["channels"] | {key: channels[key] for key in lost}
@@ -152,6 +163,7 @@ def _next_graph(place: Place, before: Projection, drop: Collection[str]) -> Grap
         return old
     outline = {
         **old.outline,
+        "name": migration.name_of(old.outline),
         "nodes": [new.node(node) for node in old.outline["nodes"]],
         "edges": [[new.node(a), new.node(b), *rest] for a, b, *rest in old.outline["edges"]],
         "triggers": {new.node(n): [*map(new.key, k)] for n, k in old.outline["triggers"].items()},

@@ -63,8 +63,8 @@ class MigrationReport:
     threads: int = 0
     """How many threads of this graph were looked at. A check passes over finished ones."""
     unfinished: int = 0
-    skipped: int = 0
-    """How many others there are: experiments, and the threads of other graphs."""
+    skipped: Counter[str] = attrs.Factory(Counter)
+    """How many others there are: `experiments`, and for each other graph `of the graph 'name'`."""
     blocked: int = 0
     """How many could not go on, or could not be migrated. Nothing was written to them."""
     migrated: Threads = attrs.Factory(Threads)
@@ -103,9 +103,8 @@ class MigrationReport:
 
     @property
     def verdict(self) -> str:
-        others = (
-            f" Skipped {self.skipped:,} of other graphs or experiments." if self.skipped else ""
-        )
+        skipped = ", ".join(f"{count:,} {which}" for which, count in self.skipped.items())
+        others = skipped and f" Skipped {skipped}."
         if self.action == "check":
             outcome = f"{self.blocked:,} could not go on" if self.blocked else "none is held up"
             return f"Checked {counted(self.unfinished, 'unfinished thread')}: {outcome}.{others}"

@@ -59,6 +59,11 @@ class Migration:
     def keys_in(self, program: Program | None) -> dict[str, str]:
         return _fitting(self.keys, program.writable if program else None)
 
+    def name_of(self, outline: Mapping[str, Any]) -> str:
+        """What a graph is called today. An entrypoint has the name of its one node."""
+        name: str = outline["name"]
+        return self.nodes.get(name, name) if outline["nodes"] == [name] else name
+
     def renames(self, outline: Mapping[str, Any], program: Program | None) -> Renames:
         """Those that take a graph with this outline towards `program`, if that is known."""
         nodes = {o: n for o, n in self.nodes_in(program).items() if o in outline["nodes"]}

@@ -191,7 +191,8 @@ class _Walk:
         if report.action == "check" and not is_unfinished(before.root):
             return
         if self._named is None and (before.is_experiment or not self._is_ours(before)):
-            report.skipped += 1
+            name = before.graphs[before.root.graph].outline["name"]
+            report.skipped["experiments" if before.is_experiment else f"of the graph {name!r}"] += 1
             return
         report.threads += 1
         report.unfinished += is_unfinished(before.root)
@@ -221,22 +222,25 @@ class _Walk:
         """By the graph's name or, where either has none of its own, by what the two share."""
         migration, theirs = self._migration, thread.graphs[thread.root.graph].outline
         program = migration.program
-        names = program.name, theirs["name"]
+        names = program.name, migration.name_of(theirs)
         if IMPORTED not in theirs and not any(name in _DEFAULT_NAMES for name in names):
             return len(set(names)) == 1
         new = migration.renames(theirs, program)
         shares_node = any(
             new.node(node) in program.nodes for node in theirs["nodes"] if node != START
         )
-        shares_key = any(new.key(key) in program.writable for key in theirs["keys"])
+        # An import knows only the keys that held a value.
+        shares_key = IMPORTED in theirs or any(
+            new.key(k) in program.writable for k in theirs["keys"]
+        )
         # Better a false alarm than a thread that is passed over and then cannot go on.
         return shares_node or (shares_key and is_unfinished(thread.root))
 
     def _is_new(self, thread: Projection) -> bool:
-        """Whether new code began it: it has always had today's shape, and that is the new one."""
+        """Whether new code began it: it began with today's shape, and that shape is new."""
         migration = self._migration
-        program = migration.program
-        if not migration.changes_values or next(iter(thread.graphs)) != program.declaration.graph:
+        program, shapes = migration.program, {next(iter(thread.graphs)), thread.root.graph}
+        if not migration.changes_values or shapes != {program.declaration.graph}:
             return False
         if migration.nodes_in(program) or migration.keys_in(program):
             return True

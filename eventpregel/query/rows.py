@@ -91,7 +91,10 @@ class ThreadRows:
 
     def add(self, row: Row, body: ev.Body, after: Projection) -> None:
         thread = self.thread
-        thread["offset"], thread["hash"], thread["last_at"] = row.offset, row.hash, sql_time(row.at)
+        thread["offset"], thread["hash"] = row.offset, row.hash
+        # A migration is no sign of life, or each deploy would put off the deletion of old threads.
+        if not (row.offset and isinstance(body, ev.GraphDeclared | ev.GraphMigrated)):
+            thread["last_at"] = sql_time(row.at)
         if not row.offset:
             thread["first_at"] = thread["last_at"]
             self._add_text(body, [self._name])
@@ -130,6 +133,8 @@ class ThreadRows:
         for position, write in enumerate(values):
             if write.key is not None:
                 about = {"node": write.node, "key": write.key, "rejected": False}
+                if type(body) is ev.GraphMigrated:
+                    about |= {"ns": "", "at": sql_time(after.at)}
                 self._new("writes", body, position, value=write.cell(offset, position), **about)
 
     def _run_started(self, body: ev.RunStarted, values: list[Value], after: Projection) -> None:

@@ -16,7 +16,7 @@ def test_an_agent_that_has_not_changed_passes_a_check(name, log, tmp_path):
     invoke(app, inputs[0])
     made = list(world.calls)
     report = eventpregel.check(graph, log, context=CONTEXT)
-    assert (report.ok, report.skipped, world.calls) == (True, 0, made), str(report)
+    assert (report.ok, report.skipped, world.calls) == (True, {}, made), str(report)
 
 
 def test_a_subagent_goes_on_after_its_node_and_a_call_in_its_tool_are_renamed(log, tmp_path):

@@ -125,3 +125,14 @@ def test_an_approval_is_not_taken_for_another_sum(shape, tmp_path):
     with pytest.raises(QuestionChangedError, match=r"pay 10\?.*pay 9000\?"):
         app.invoke(Command(resume="yes"), thread())
     assert [asked.value for asked in app.get_state(thread()).interrupts] == [shape("pay 9000?")]
+
+
+def test_an_imported_question_outlives_a_migration(tmp_path):
+    log = imported(tmp_path, lambda lib: tool(lib, lambda: lib.interrupt("pay?"))).checkpointer
+    builder = eventpregel.StateGraph(State).add_edge(eventpregel.START, "new")
+    asking = eventpregel.effect(lambda: eventpregel.interrupt("pay?"))
+    app = builder.add_node("new", lambda _: {"out": asking()}).compile(log)
+    [question] = eventpregel.status(log, "t").waiting
+    assert not eventpregel.check(app).ok
+    assert list(eventpregel.migrate(app, rename_nodes={"node": "new"}).migrated) == ["t"]
+    assert app.invoke(Command(resume={question.id: "yes"}), thread()) == {"out": "yes"}

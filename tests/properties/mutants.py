@@ -155,7 +155,7 @@ MUTANTS = [
     Mutant(
         "a rewind goes on from the head",
         "runtime/execution/time_travel.py",
-        'writer.branch(place.thread, place.offset, "redo", metadata)',
+        'rewind(writer, place.thread, place.offset, "redo", metadata)',
         "pass",
         "histories",
     ),
@@ -326,6 +326,34 @@ MUTANTS = [
         "not (question.edits == edits < writer.projection.edits)",
         "not (edits < writer.projection.edits)",
         "world",
+    ),
+    Mutant(
+        "a migration leaves a finished call under its old name",
+        "core/renaming.py",
+        "name = self._effects.get(record.name, record.name)",
+        "name = record.name",
+        "migration",
+    ),
+    Mutant(
+        "a migration leaves the old names among a join's arrivals",
+        "core/renaming.py",
+        "else [self.node(name) for name in tree]",
+        "else tree",
+        "migration",
+    ),
+    Mutant(
+        "after a migration, a subgraph that keeps no log comes to other ids",
+        "core/renaming.py",
+        "if nodes and has_unlogged_subgraph(task):",
+        "if False:",
+        "migration",
+    ),
+    Mutant(
+        "a migration leaves the old keys in the input of a subgraph",
+        "core/renaming.py",
+        "input=own.keyed(child.input),",
+        "input=child.input,",
+        "migration",
     ),
 ]
 

@@ -29,7 +29,8 @@ def test_threads_are_grouped_by_cause_and_nothing_changes(location, bank):
             ("key", ["a"]),
         ]
         report = check(claims(bank, "approve").compile(log))
-        assert (report.ok, report.unfinished, report.blocked, report.skipped) == (False, 2, 2, 1)
+        assert (report.ok, report.unfinished, report.blocked) == (False, 2, 2)
+        assert report.skipped == {"experiments": 1}
         assert [list(cause.threads) for cause in report.causes] == [["a", "b"]]
         assert [len(list(log.events(name))) for name in log.threads()] == heads
     assert bank.calls == [5, 5, 5]
@@ -171,5 +172,5 @@ def test_a_class_that_no_longer_fits_is_found_and_can_be_converted(log):
 
 def test_the_threads_of_another_graph_are_skipped(log, bank):
     claims(bank).compile(log, name="claims").invoke({"amount": 5}, T)
-    for name, skipped in ("orders", 1), ("claims", 0), (None, 0):
+    for name, skipped in ("orders", {"of the graph 'claims'": 1}), ("claims", {}), (None, {}):
         assert check(claims(bank, "approve").compile(log, name=name)).skipped == skipped

@@ -15,10 +15,12 @@ from eventpregel import (
     Send,
     StateGraph,
     effect,
+    entrypoint,
     generate_key,
     interrupt,
     migrate,
     status,
+    task,
     why,
 )
 from eventpregel.log.eventlog import repository_of
@@ -85,6 +87,44 @@ def test_a_thread_that_new_code_began_keeps_its_values(log):
     new = alone(ask, "approve").compile(log)
     new.invoke({"amount": 700}, on("new"))
     assert migrated(new, rename_nodes=ALL["rename_nodes"], values={"amount": 1}) == ["old"]
+
+
+def test_values_follow_a_rollback_and_a_second_deploy(log):
+    def deploy(old, new, factor, name):
+        graph = alone(ask, state=schema(new)).compile(log)
+        how = {"transform": lambda state: {new: state[new] * factor}, "name": name}
+        return migrate(graph, rename_keys={old: new}, **how).ok, log.state("t")
+
+    alone(ask).compile(log).invoke({"amount": 5}, T)
+    assert deploy("amount", "cents", 100, "up") == (True, {"cents": 500})
+    assert deploy("cents", "amount", 0.01, "down") == (True, {"amount": 5})
+    assert deploy("amount", "cents", 100, "up") == (False, {"amount": 5})
+    assert deploy("amount", "cents", 100, "up again") == (True, {"cents": 500})
+
+
+def test_an_entrypoint_and_its_task_are_renamed(log, bank):
+    def version(name, call):
+        def main(amount):
+            return [task(name=call)(bank.pay)(amount).result(), interrupt("Close?")]
+
+        main.__name__ = name
+        return entrypoint(log)(main)
+
+    version("review", "charge").invoke(5, T)
+    new = version("approve", "pay")
+    assert migrated(new, **ALL | {"rename_keys": {}}) == ["t"]
+    assert new.invoke(YES, T) == ["receipt 1", True]
+
+
+def test_the_tables_show_new_names_and_values_and_no_sign_of_life(log):
+    alone(ask).compile(log).invoke({"amount": 5}, T)
+    [age] = log.query("SELECT last_at FROM threads")
+    migrated(
+        alone(ask, "approve").compile(log), rename_nodes=ALL["rename_nodes"], values={"amount": 6}
+    )
+    assert list(log.query("SELECT last_at FROM threads")) == [age]
+    assert [row["node"] for row in log.query("SELECT node FROM waiting")] == ["approve"]
+    assert [row["value"] for row in log.query("SELECT value FROM writes ORDER BY at")] == [5, 6]
 
 
 def test_a_thread_that_could_still_not_go_on_is_left_as_it_was(log, bank):
