@@ -210,7 +210,7 @@ def everything(memory):
     return Program(Graph(nodes, ("a", "b"), ((("b", "c"), "d"),)), (), (turn,))
 
 
-@share(8)
+@share(4)
 @example(everything(None), False, 0)
 @example(everything(False), True, 1)
 @example(everything(True), False, 2)
