@@ -52,6 +52,7 @@ class ThreadRows:
         self._run: Record | None = None
         self._calls: dict[tuple[str, str], Record] = {}  # those with no outcome yet
         self._questions: dict[str, Record] = {}  # those with no answer yet
+        self._inherited: dict[str, str] = {}  # when questions with no such row were asked
         known = next(self._load("threads"), None)
         self.thread = known or _BLANK["threads"] | {"thread": name, "offset": -1, "experiment": 0}
         self._metadata = json.loads(self.thread["metadata"] or "{}")
@@ -119,6 +120,7 @@ class ThreadRows:
             case ev.EffectFinished():
                 self._call_finished(body, values, after)
             case ev.InterruptRaised(id=str(asked)) if asked not in self._questions:
+                self._inherited.pop(asked, None)
                 about = {"id": asked, "asked_at": self.thread["last_at"]}
                 value = values[0].cell(offset)
                 self._questions[asked] = self._new("questions", body, value=value, **about)
@@ -225,12 +227,10 @@ class ThreadRows:
     def _asked_at(self, question: str, now: Projection) -> Any:
         if question in self._questions:
             return self._questions[question]["asked_at"]
-        repository, kind = self._repository, ev.InterruptRaised.kind
-        for segment in repository.lineage(now.thread, now.offset):
-            for row in repository.database.read(*segment, kind=kind, reverse=True):
-                if getattr(repository.body(row), "id", None) == question:
-                    return sql_time(row.at)
-        return None
+        if question not in self._inherited:  # Look once for all that are open, however many.
+            wanted = {question, *(each.question.id for each in now.waiting(now.root))}
+            self._inherited |= _times_asked(self._repository, now, wanted - {*self._questions})
+        return self._inherited.get(question)
 
     def _rejected(self, body: ev.WritesRejected) -> None:
         self._flush()
@@ -250,6 +250,7 @@ class ThreadRows:
 
     def _branched(self, body: ev.Branched, after: Projection) -> None:
         self._run_ended("crashed")
+        self._inherited.clear()
         while self._calls:
             self._change("calls", self._calls.popitem()[1], outcome="unknown")
         if not after.offset:
@@ -313,6 +314,18 @@ class ThreadRows:
                 entry = cursor.lastrowid, words.indexed(text[-1])
                 cursor.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", entry)
             self._texts.clear()
+
+
+def _times_asked(repository: ThreadRepository, now: Projection, ids: set[str]) -> dict[str, str]:
+    """When each question was last shown, in the history that led to `now`."""
+    found: dict[str, str] = {}
+    for segment in repository.lineage(now.thread, now.offset):
+        for row in repository.database.read(*segment, kind=ev.InterruptRaised.kind, reverse=True):
+            if (asked := getattr(repository.body(row), "id", "")) in ids:
+                found.setdefault(asked, sql_time(row.at))
+            if len(found) == len(ids):
+                return found
+    return found
 
 
 def _error(tree: Tree) -> str | None:
