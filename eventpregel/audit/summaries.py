@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, TypeAlias, assert_never
 
+from eventpregel.audit.usage import tokens_in
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.joins import is_join
@@ -21,7 +22,6 @@ _ORIGINS: Final = {
     "answered": "given as an answer",
     "replaced": "replaced",
 }
-_TOKEN_COUNTS: Final = ("input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")
 _BARRIERS: Final = {"input": "the input", "update": "the edit", "command": "the command"}
 
 
@@ -153,20 +153,9 @@ def outcome(body: ev.EffectFinished, fields: Fields, width: int) -> str:
     origin = f"({_ORIGINS[body.origin]}) " if body.origin in _ORIGINS else ""
     if body.outcome == "raised":
         return f"{origin}raised {error(body.error, width)}"
-    tokens = _tokens(fields["result"])
+    tokens = tokens_in(fields["result"])
     cost = f"({tokens:,} tokens) " if tokens else ""
     return f"{origin}{cost}returned {brief(fields['result'], width)}"
-
-
-def _tokens(result: Tree, depth: int = 2) -> int:
-    """A model call's token use, which a message or an HTTP reply holds near its top."""
-    if type(result) is not dict:
-        return 0
-    usage = result.get("usage_metadata") or result.get("usage")
-    if type(usage) is dict:
-        return sum(usage[key] for key in _TOKEN_COUNTS if type(usage.get(key)) is int)
-    inner = (_tokens(part, depth - 1) for part in result.values() if depth)
-    return next(filter(None, inner), 0)
 
 
 def error(tree: Tree, width: int) -> str:

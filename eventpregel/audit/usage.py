@@ -46,6 +46,16 @@ def usage_of(args: Tree, result: Tree = None) -> Usage | None:
     return _from_provider(reply, None) if _fields(reply.get("usage")) else None
 
 
+def tokens_in(result: Tree, depth: int = 2) -> int:
+    """The tokens that a result reports near its top, whatever call it is of. Not for totals."""
+    fields = _fields(result)
+    if fields.get("usage_metadata"):
+        return _from_langchain(result, "").tokens
+    if fields.get("usage") and (found := _from_provider(fields, "unknown")):
+        return found.tokens
+    return next(filter(None, (tokens_in(part, depth - 1) for part in fields.values() if depth)), 0)
+
+
 def spent(finished: EffectFinished, after: Projection) -> Usage | None:
     """What this event adds to a total, given the projection that has just folded it.
 

@@ -17,6 +17,7 @@ from eventpregel.cli.formatting import print_table
 from eventpregel.cli.parameters import assignment_of, command, time_of, value_of
 from eventpregel.cli.terminal import note, progress, tell
 from eventpregel.core.errors import did_you_mean, first_few
+from eventpregel.log import archived
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import counted
 
@@ -39,6 +40,8 @@ def tables_of(log: EventLog, *, experiments: bool = False) -> Iterator["Reader"]
             reader = stack.enter_context(
                 reading(database, experiments=experiments, progress=advance)
             )
+        if archived.has_any(database):
+            note("Archived threads are left out. To query them, import them into another log.")
         yield reader
         is_damaged = any(reader.select("SELECT 1 FROM main.threads WHERE status = 'damaged'").rows)
     if is_damaged:

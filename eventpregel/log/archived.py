@@ -14,6 +14,7 @@ from eventpregel.core.errors import UnknownThreadError
 from eventpregel.log.database import RESERVED, Database, ExecuteSql
 
 _TABLE: Final = "archived_threads"
+_GONE: Final = f"NOT EXISTS (SELECT 1 FROM events WHERE events.thread = {_TABLE}.thread)"
 
 _CREATE: Final = f"""CREATE TABLE IF NOT EXISTS {_TABLE} (
     thread text NOT NULL,
@@ -67,10 +68,14 @@ def forks(database: Database) -> list[Copy]:
 
 def folders(database: Database) -> dict[str, str]:
     """Each archived thread, with the folder that holds all of it."""
-    gone = f"NOT EXISTS (SELECT 1 FROM events WHERE events.thread = {_TABLE}.thread)"
-    found = _select(database, f"{gone} ORDER BY last_offset")
+    found = _select(database, f"{_GONE} ORDER BY last_offset")
     found = [copy for copy in found if not copy.thread.startswith(RESERVED)]
     return dict(sorted({copy.thread: copy.folder for copy in found}.items()))
+
+
+def has_any(database: Database) -> bool:
+    """Whether some thread is now only in an archive."""
+    return bool(_select(database, f"{_GONE} LIMIT 1"))
 
 
 def error(database: Database, thread: str) -> UnknownThreadError | None:

@@ -8,7 +8,7 @@ was left off.
 import json
 import sqlite3
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from datetime import datetime
 from typing import Any, Final, TypeAlias
@@ -18,7 +18,7 @@ from eventpregel.audit.threads import last_error, logged_standing, next_nodes
 from eventpregel.audit.usage import spent
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
-from eventpregel.core.projection import Projection
+from eventpregel.core.projection import Frame, Projection
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
@@ -50,7 +50,7 @@ class ThreadRows:
         self._changed: dict[str, dict[Any, Record]] = {table: {} for table in TABLES}
         self._texts: list[tuple[Any, ...]] = []
         self._run: Record | None = None
-        self._calls: dict[tuple[str, str], Record] = {}  # those with no outcome yet
+        self._calls: dict[str, Record] = {}  # those with no outcome yet, by idempotency key
         self._questions: dict[str, Record] = {}  # those with no answer yet
         self._inherited: dict[str, str] = {}  # when questions with no such row were asked
         known = next(self._load("threads"), None)
@@ -59,7 +59,7 @@ class ThreadRows:
         if known:
             self._run = next(self._load("runs", "ORDER BY offset DESC LIMIT 1"), None)
             unended = self._load("calls", "AND (outcome IS NULL OR outcome = 'suspended')")
-            self._calls = {(call["task"], call["call"]): call for call in unended}
+            self._calls = {call["idempotency_key"]: call for call in unended}
             unanswered = self._load("questions", "AND status != 'answered'")
             self._questions = {question["id"]: question for question in unanswered}
 
@@ -100,7 +100,10 @@ class ThreadRows:
             thread["first_at"] = thread["last_at"]
             self._add_text(body, [self._name])
         if type(body) is ev.VersionsBumped:
-            self._add_text(body, _merged(body, after))
+            changes = {key: change for key, (_, change) in body.channels.items()}
+            self._add_text(body, _changed_state(changes, after.frames[body.ns]))
+        elif type(body) is ev.GraphMigrated:
+            self._add_text(body, [*_migrated_state(body, after), *_said(body, [])])
         elif type(body) is not ev.StepPlanned:
             thread["experiment"] = after.is_experiment
             values = values_of(body, resolve(body, after))
@@ -161,13 +164,10 @@ class ThreadRows:
 
     def _call_started(self, body: ev.EffectStarted, args: Value) -> None:
         """A call that is taken up again after a crash or a pause is the same call."""
-        earlier = self._calls.get((body.task, body.call))
-        if earlier and earlier["idempotency_key"] == body.idempotency_key:
+        if earlier := self._calls.get(body.idempotency_key):
             self._change("calls", earlier, outcome=None, starts=earlier["starts"] + 1)
             return
-        if earlier:
-            self._change("calls", earlier, outcome="unknown")
-        self._calls[body.task, body.call] = self._new(
+        self._calls[body.idempotency_key] = self._new(
             "calls",
             body,
             name=body.name,
@@ -183,9 +183,9 @@ class ThreadRows:
     def _call_finished(
         self, body: ev.EffectFinished, values: list[Value], after: Projection
     ) -> None:
-        call = self._calls.pop((body.task, body.call), None)
+        record = after.frames[body.ns].tasks[body.task].effects[body.call]
+        call = self._calls.pop(record.idempotency_key, None)
         if call is None:  # It started before a fork or a rewind, or its result is being replaced.
-            record = after.frames[body.ns].tasks[body.task].effects[body.call]
             about = {"idempotency_key": record.idempotency_key, "read_only": record.read_only}
             about |= {"name": body.name, "call": body.call, "starts": 0}
             call = self._new("calls", body, args=cell(plain(record.args)), **about)
@@ -203,7 +203,7 @@ class ThreadRows:
             supplied_by=(summaries.actor_of(body) or by) if is_supplied else None,
         )
         if body.outcome == "suspended":
-            self._calls[body.task, body.call] = call
+            self._calls[record.idempotency_key] = call
         elif usage := spent(body, after):
             call |= usage._asdict()
             call["tokens"] = None if usage.input_tokens is None else usage.tokens
@@ -342,14 +342,19 @@ def _said(body: ev.Body, values: list[Value]) -> list[str]:
     return [*lines, _error(getattr(body, "error", None)) or ""]
 
 
-def _merged(body: ev.VersionsBumped, after: Projection) -> list[str]:
-    """What reducers have put in the state that no write holds."""
+def _changed_state(changes: Mapping[str, Any], frame: Frame) -> list[str]:
+    """What a reducer or a migration has put in the state, and no write holds."""
     lines: list[str] = []
-    for key, (_, change) in body.channels.items():
+    for key, change in changes.items():
         if type(change) is list and not all(map(_is_from_a_write, change)):
-            tree = after.frames[body.ns].values[key]
-            words.add_lines(lines, shortened(tree, change), f"{key}: ")
+            words.add_lines(lines, shortened(frame.values.get(key), change), f"{key}: ")
     return lines
+
+
+def _migrated_state(body: ev.GraphMigrated, after: Projection) -> Iterator[str]:
+    for entry in body.frames:
+        if frame := after.frames.get(entry.get("to", entry["ns"])):
+            yield from _changed_state(entry.get("values", ev.EMPTY), frame)
 
 
 def _is_from_a_write(op: list[Any]) -> bool:

@@ -152,3 +152,11 @@ def test_tables_writes_a_file_that_stands_alone_and_spares_any_other(db, log):
     for taken in (db, "agent.db-tables", "notes.txt"):
         assert "already exists" in error("tables", db, taken)
     assert "Cannot write" in error("tables", db, "nowhere/out.db")
+
+
+def test_a_result_says_when_it_lacks_archived_threads(db):
+    assert cli("search", db, "kettle").stderr == ""
+    cli("archive", db, "--to", "cold", "--before", "0s")
+    result = cli("search", db, "kettle", "--threads", "--json")
+    assert [row["thread"] for row in json.loads(result.stdout)] == ["waiting"]
+    assert "Archived threads are left out" in result.stderr

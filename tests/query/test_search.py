@@ -2,7 +2,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 
-from eventpregel import StateGraph
+from eventpregel import StateGraph, migrate
 from tests.audit.support import config, line, offset_of
 from tests.query.support import answer, rows, say, shop, store
 
@@ -89,3 +89,10 @@ def test_what_only_a_reducer_wrote_is_found(memory):
     builder = StateGraph(State).add_node("node", lambda state: {"ticket": "9"})
     builder.set_entry_point("node").compile(memory).invoke({"ticket": "1"}, config())
     assert [found["kind"] for found in memory.search("t9x")] == ["versions_bumped"]
+
+
+def test_what_only_a_migration_wrote_is_found(memory):
+    app = shop(memory)
+    say(app, "t", amount=5)
+    migrate(app, values={"receipt": "pending-88"})
+    assert [found["kind"] for found in memory.search("pending-88")] == ["graph_migrated"]
