@@ -17,9 +17,9 @@ from eventpregel.core.commands import END, START
 from eventpregel.core.events import TaskWrote
 from eventpregel.core.projection import Frame, Projection, Task
 from eventpregel.graph.subgraphs import graphs_in, locate, program_of
-from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.plain import printable
 from eventpregel.log.repository import ThreadRepository
+from eventpregel.replay.plan import checked_segments
 from eventpregel.runtime.program import Program
 
 _CHOICES: Final = ("router", "command")
@@ -109,8 +109,8 @@ class CoverageCounter:
         self._located: dict[tuple[str, str], _Graph] = {}  # by path and recorded fingerprint
 
     def add(self, repository: ThreadRepository, thread: str) -> None:
-        """Count a thread, with as much of its ancestry as a replay checks."""
-        for segment in ancestry(repository, thread):
+        """Count as much of a thread and its ancestry as a replay checks."""
+        for segment in checked_segments(repository, thread):
             for _, body, projection in repository.scan(*segment):
                 if type(body) is TaskWrote:
                     frame = projection.frames[body.ns]

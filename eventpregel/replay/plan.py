@@ -73,6 +73,16 @@ def _cut_down(projection: Projection, frame: Frame, tasks: Sequence[Task]) -> Pr
     return attrs.evolve(projection, frames={frame.ns: frame}, recent={})
 
 
+def checked_segments(repository: ThreadRepository, thread: str) -> Iterator[Segment]:
+    """Newest first, back to the last migration: other code ran what came before that."""
+    for segment in ancestry(repository, thread):
+        rows = repository.database.read(*segment, kind=ev.GraphMigrated.kind, reverse=True)
+        if (migration := next(rows, None)) is not None:
+            yield segment._replace(start=migration.offset)
+            return
+        yield segment
+
+
 class ReplayPlan:
     """Reads a thread, with its ancestry, into batches of the root graph's checks."""
 
@@ -86,7 +96,7 @@ class ReplayPlan:
         self._counters = repository.latest(thread).projection.counters
 
     def __iter__(self) -> Iterator[list[Check]]:
-        for segment in reversed(list(self._segments())):
+        for segment in reversed(list(checked_segments(self._repository, self._name))):
             projection = None
             for _, body, projection in self._repository.scan(*segment, before=self._before):
                 if self._made is not None:
@@ -97,17 +107,6 @@ class ReplayPlan:
             if projection is not None:
                 self._cut_short(projection, projection.root)
         yield self._ready
-
-    def _segments(self) -> Iterator[Segment]:
-        """Newest first, back to the last migration: other code ran what came before that."""
-        for segment in ancestry(self._repository, self._name):
-            rows = self._repository.database.read(
-                *segment, kind=ev.GraphMigrated.kind, reverse=True
-            )
-            if (migration := next(rows, None)) is not None:
-                yield segment._replace(start=migration.offset)
-                return
-            yield segment
 
     def _before(self, row: Row, body: ev.Body, projection: Projection) -> None:
         self._moment = EventPosition(self._moment.order + 1, row.thread, row.offset)
