@@ -1,6 +1,6 @@
 """A value as the lines of a transcript: whole, one part to a line, and the same for equal values.
 
-`essence` takes out what differs from one recording of a run to the next. `Renderer` then lays the
+`Essences` takes out what differs from one recording of a run to the next. `Renderer` then lays the
 rest out so that a line-by-line diff points at the part that changed.
 """
 
@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import groupby
 from sys import maxsize
 from typing import Final
+
+from cachetools import FIFOCache
 
 from eventpregel.core.values.digest import canonical
 from eventpregel.core.values.trees import TAG, Tree
@@ -17,6 +19,7 @@ from eventpregel.replay.diffing import alike
 from eventpregel.replay.tolerance import PAIRS
 
 _WIDTH: Final = 80
+_RECENT_PARTS: Final = 4096
 _SHORTEST_RUN: Final = 3
 _OF_A_MESSAGE: Final = ("id", "tool_call_id", "response_metadata", "usage_metadata")
 _OF_A_TOOL_CALL: Final = ("id", "call_id", "tool_use_id")
@@ -30,32 +33,46 @@ _TOOL_CALLS: Final = (
 )
 
 
-def essence(tree: Tree) -> Tree:
-    """The tree in sorted order, without the ids and accounting of messages and tool calls."""
-    if type(tree) is list:
-        return [essence(item) for item in tree]
-    if type(tree) is not dict:
-        return tree
-    if TAG not in tree:
-        drop: Sequence[str] = _OF_A_TOOL_CALL if tree.get("type") in _TOOL_CALLS else ()
-        if tree.get("role") in ("system", "developer", "user", "assistant", "tool"):
-            drop = _OF_A_MESSAGE if "content" in tree else ()
-        return {key: essence(tree[key]) for key in sorted(tree) if key not in drop}
-    tag = tree[TAG]
-    if tag == "error":
-        return {**tree, "message": failure_of(tree)["message"]}
-    if tag == "object" and {"content", "type", "response_metadata"} <= tree["v"].keys():
-        # A LangChain message. As a dict it is shown whole, where `brief` would pick fields.
-        said = {
-            k: v for k, v in tree["v"].items() if k not in _OF_A_MESSAGE and v not in (None, [], {})
-        }
-        return essence(said)
-    if tag in PAIRS:
-        items = essence(tree["v"])
-        pairs = [items[at : at + 2] for at in range(0, len(items), 2)]
-        ordered = pairs if tag == "ordereddict" else sorted(pairs, key=canonical)
-        return {**tree, "v": [part for pair in ordered for part in pair]}
-    return {**tree, "v": essence(tree["v"])} if "v" in tree else tree
+class Essences:
+    """A prompt shares most of its parts with the last one, so recent parts are worked out once."""
+
+    def __init__(self) -> None:
+        # By id. Each tree is kept too, so that its id stays its own.
+        self._recent: FIFOCache[int, tuple[Tree, Tree]] = FIFOCache(_RECENT_PARTS)
+
+    def of(self, tree: Tree) -> Tree:
+        """The tree in sorted order, without the ids and accounting of messages and tool calls."""
+        if type(tree) is list:
+            return [self.of(item) for item in tree]
+        if type(tree) is not dict:
+            return tree
+        if (known := self._recent.get(id(tree))) is None:
+            known = self._recent[id(tree)] = tree, self._of_dict(tree)
+        return known[1]
+
+    def _of_dict(self, tree: dict[str, Tree]) -> Tree:
+        if TAG not in tree:
+            drop: Sequence[str] = _OF_A_TOOL_CALL if tree.get("type") in _TOOL_CALLS else ()
+            if tree.get("role") in ("system", "developer", "user", "assistant", "tool"):
+                drop = _OF_A_MESSAGE if "content" in tree else ()
+            return {key: self.of(tree[key]) for key in sorted(tree) if key not in drop}
+        tag = tree[TAG]
+        if tag == "error":
+            return {**tree, "message": failure_of(tree)["message"]}
+        if tag == "object" and {"content", "type", "response_metadata"} <= tree["v"].keys():
+            # A LangChain message. As a dict it is shown whole, where `brief` would pick fields.
+            said = {
+                k: v
+                for k, v in tree["v"].items()
+                if k not in _OF_A_MESSAGE and v not in (None, [], {})
+            }
+            return self.of(said)
+        if tag in PAIRS:
+            items = self.of(tree["v"])
+            pairs = [items[at : at + 2] for at in range(0, len(items), 2)]
+            ordered = pairs if tag == "ordereddict" else sorted(pairs, key=canonical)
+            return {**tree, "v": [part for pair in ordered for part in pair]}
+        return {**tree, "v": self.of(tree["v"])} if "v" in tree else tree
 
 
 class Renderer:

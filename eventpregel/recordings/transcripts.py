@@ -31,7 +31,7 @@ from eventpregel.log.event import resolve
 from eventpregel.log.eventlog import repository_of
 from eventpregel.log.plain import printable
 from eventpregel.log.repository import ThreadRepository
-from eventpregel.recordings.rendering import Renderer, essence
+from eventpregel.recordings.rendering import Essences, Renderer
 from eventpregel.replay.tolerance import Masks, Names, Tolerance
 from eventpregel.runtime.calls.builtins import CHANCE
 
@@ -85,6 +85,7 @@ def _in_order(parts: _Parts) -> Iterator[_Entry]:
 @attrs.define
 class _Transcriber:
     tolerance: Tolerance
+    _essences: Essences = attrs.Factory(Essences)
     _open: dict[str, _Parts] = attrs.Factory(dict)  # by namespace
     _ranks: dict[str, dict[str, int]] = attrs.Factory(dict)  # by namespace, of its step's tasks
     _merged: dict[str, tuple[Tree, list[Tree]]] = attrs.Factory(dict)  # see `before`
@@ -115,7 +116,8 @@ class _Transcriber:
 
     def _entry(self, heading: str, *values: Tree) -> _Entry:
         return _Entry(
-            printable(heading.removesuffix(",")), [self.tolerance.apply(essence(v)) for v in values]
+            printable(heading.removesuffix(",")),
+            [self.tolerance.apply(self._essences.of(v)) for v in values],
         )
 
     def before(self, row: Row, body: ev.Body, projection: Projection) -> None:

@@ -84,7 +84,7 @@ class SpanBuilder:
 
     def add(self, row: Row, body: ev.Body, after: Projection) -> Iterator[Span]:
         is_root_start = type(body) is ev.RunStarted and not body.ns
-        if is_root_start or isinstance(body, ev.Branched | ev.StateEdited):
+        if is_root_start or isinstance(body, ev.Branched | ev.StateEdited | ev.GraphMigrated):
             yield from self.crashed()
         at = datetime.fromisoformat(row.at)
         # Within a run, time never goes back, whatever the clock did.

@@ -2,7 +2,18 @@ from typing import Any, Literal, TypedDict
 
 import pytest
 
-from eventpregel import END, START, Command, EventLog, LogError, Send, StateGraph, replay_all
+from eventpregel import (
+    END,
+    START,
+    Command,
+    EventLog,
+    LogError,
+    Send,
+    StateGraph,
+    interrupt,
+    migrate,
+    replay_all,
+)
 from tests.replay.shop import line, shop
 
 
@@ -101,3 +112,11 @@ def test_coverage_of_subgraphs():
     assert found.missing_routes == [("sub", "after"), ("sub/__start__", "leave")]
     found = covered(graph, "stay", "leave")
     assert (found.missing_nodes, found.missing_routes) == (["after/q"], [("after/__start__", "q")])
+
+
+def test_coverage_starts_at_a_migration_as_a_replay_does():
+    log = log_of(line(State, first=dict, old=lambda s: {"a": interrupt("?")}), {})
+    graph = line(State, log, first=dict, new=lambda s: {"a": interrupt("?")})
+    migrate(graph, log, rename_nodes={"old": "new"})
+    graph.invoke(Command(resume=1), {"configurable": {"thread_id": "t00"}})
+    assert replay_all(graph, log, coverage=True).coverage.missing_nodes == ["first"]
