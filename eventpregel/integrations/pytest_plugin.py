@@ -20,7 +20,7 @@ from eventpregel.replay.report import ReplayReport
 _OPTION = "--eventpregel-record"
 _THREAD = "recording"
 _DIVERGED = "eventpregel_diverged"
-"""The attribute of a failure, and then of its report, that holds the cause and the recording."""
+"""The attribute of a failure, and then of its report, that holds the graph, cause and recording."""
 
 Scenario = Callable[[CompiledGraph, dict[str, Any]], object]
 
@@ -41,7 +41,8 @@ class _Causes:
     """Shows the diff of each cause once. The other tests that it breaks fail in a line each."""
 
     def __init__(self) -> None:
-        self._broken: dict[str, list[tuple[str, str]]] = {}  # by cause: tests and their recordings
+        # By graph and cause: the tests, each with its recording.
+        self._broken: dict[tuple[str, str], list[tuple[str, str]]] = {}
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
@@ -53,13 +54,13 @@ class _Causes:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and hasattr(report, _DIVERGED):
-            cause, recording = getattr(report, _DIVERGED)
-            if earlier := self._broken.setdefault(cause, []):
+            graph, cause, recording = getattr(report, _DIVERGED)
+            if earlier := self._broken.setdefault((graph, cause), []):
                 report.longrepr = f"{recording} diverges for the same cause as {earlier[0][0]}."
             earlier.append((report.nodeid, recording))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for cause, broken in self._broken.items():
+        for (_, cause), broken in self._broken.items():
             if len(broken) > 1:
                 terminalreporter.section(f"one cause breaks {counted(len(broken), 'recording')}")
                 terminalreporter.line(f"They diverge{cause}. For the diff, see {broken[0][0]}.")
@@ -96,7 +97,11 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., ReplayReport]:
             cure = f"If the change is meant, record {file.name} again with {_OPTION}."
             failure = pytest.fail.Exception(f"{report}\n\n{cure}", pytrace=False)
             shown = os.path.relpath(file, request.config.rootpath)
-            setattr(failure, _DIVERGED, [cause_of(report.divergence), shown])
+            setattr(
+                failure,
+                _DIVERGED,
+                [app._program.declaration.graph, cause_of(report.divergence), shown],
+            )
             raise failure
         return report
 
