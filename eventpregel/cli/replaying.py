@@ -1,6 +1,6 @@
 """The `replay` command."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from eventpregel.cli.failures import Exit, failure_of, in_a_shell
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.parameters import command, thread_of
 from eventpregel.cli.terminal import note, progress, say, tell, tell_lines
-from eventpregel.cli.visualize import write_page
+from eventpregel.cli.visualize import ReplayPage
 from eventpregel.core.errors import LogError
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_export
@@ -53,7 +53,7 @@ class _Thread(NamedTuple):
     metavar="PERCENT",
     help="Exit with 1 if the coverage is lower. Implies --coverage.",
 )
-@click.option("--html", metavar="FILE", help="Show the first divergence in this HTML file.")
+@click.option("--html", metavar="FILE", help="Show every divergence in this HTML file.")
 def replay(
     graph: str,
     recordings: Sequence[str],
@@ -74,18 +74,16 @@ def replay(
     if html is not None:
         logs.check_target(html, *recordings)
     suite = Suite(compiled, coverage=coverage or fail_under is not None, **options)
-    has_diverged = False
-    with closing(_threads(recordings, thread)) as threads:
+    page = ReplayPage(html)
+    with closing(_threads(recordings, thread, page.read)) as threads:
         for number, found in enumerate(threads):
             report = _replay(suite, found, as_json)
             if as_json:  # Each is printed as it ends, so that none is kept.
                 result = {"recording": logs.name_of(found.log), "ok": report.ok}
                 opening = "," if number else '{"replays": ['
                 say(opening + terminal.as_json(result | attrs.asdict(report)))
-            # Until one diverges, the page shows the first thread.
-            if html and not has_diverged and not (number and report.ok):
-                write_page(found.log, found.thread, html, report.divergence)
-            has_diverged = has_diverged or not report.ok
+            page.add(report)
+    page.write()
     summary = suite.summary()
     covered = summary.coverage
     falls_short = covered is not None and not covered.percent >= (fail_under or 0)
@@ -104,7 +102,9 @@ def replay(
         raise click.exceptions.Exit(Exit.FAILED)
 
 
-def _threads(recordings: Sequence[str], only: str | None) -> Generator[_Thread, None, None]:
+def _threads(
+    recordings: Sequence[str], only: str | None, at_end: Callable[[EventLog], None]
+) -> Generator[_Thread, None, None]:
     """Each thread to replay, while its recording is open."""
 
     def count(recording: str) -> int:
@@ -119,12 +119,14 @@ def _threads(recordings: Sequence[str], only: str | None) -> Generator[_Thread, 
             if only is None and is_export(recording):
                 with logs.unpacked(recording) as (log, exported):
                     yield _Thread(log, exported, recording)
+                    at_end(log)
                 advance(1)
                 continue
             with logs.reading(recording) as log:
                 for thread in threads_to_replay(log) if only is None else [only]:
                     yield _Thread(log, thread, name_in(log, thread))
                     advance(1)
+                at_end(log)
 
 
 def _replay(suite: Suite, found: _Thread, as_json: bool) -> ReplayReport:

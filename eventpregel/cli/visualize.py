@@ -2,21 +2,26 @@
 
 import os
 import re
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from eventpregel.audit.threads import Standing, status
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import document_stream, progress, say, say_json, tell
+from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import RunStarted
 from eventpregel.graph.drawing import Drawing, brief_json, draw
 from eventpregel.log.admin import jsonlines
 from eventpregel.log.eventlog import EventLog, project, repository_of
 from eventpregel.log.repository import ThreadRepository
+from eventpregel.replay.report import ReplayReport
 
 
 @command("draw", "agent:graph", "agent.db refund-1")
@@ -60,31 +65,102 @@ def _recorded(repository: ThreadRepository, threads: list[str], xray: bool) -> D
     return drawn(now.root.graph)
 
 
-def write_page(log: EventLog, thread: str | None, target: str, divergence: Any = None) -> None:
-    from eventpregel.viewer import render
+class ReplayPage:
+    """The page of `replay --html`: every thread that diverged, or else the first thread.
+
+    With no target it does nothing.
+    """
+
+    def __init__(self, target: str | None) -> None:
+        self._target = target
+        self._reports: list[ReplayReport] = []  # of the recording that is open
+        self._diverged: list[dict[str, Any]] = []
+        self._first: list[dict[str, Any]] = []
+        self._log: EventLog | None = None
+
+    def add(self, report: ReplayReport) -> None:
+        if self._target and not (report.ok and self._reports):
+            self._reports.append(report)
+
+    def read(self, log: EventLog) -> None:
+        """Take what the reports so far need from their recording, before it is closed."""
+        if divergences := [report.divergence for report in self._reports if report.divergence]:
+            only = {report.thread for report in self._reports if not report.ok}
+            self._diverged.append(read_document(log, None, only=only, divergences=divergences))
+        elif self._reports and self._log is None:
+            self._first.append(read_document(log, self._reports[0].thread))
+        self._reports, self._log = [], log
+
+    def write(self) -> None:
+        if self._target and self._log is not None:
+            write_page(self._log, self._diverged or self._first, self._target)
+
+
+def read_document(log: EventLog, thread: str | None, **choices: Any) -> dict[str, Any]:
+    from eventpregel.viewer import document
 
     with progress("Drawing"):
-        page = render(log, thread, divergence=divergence, source=logs.name_of(log))
+        return document(log, thread, source=logs.name_of(log), **choices)
+
+
+def write_page(log: EventLog, documents: Sequence[dict[str, Any]], target: str) -> None:
+    from eventpregel.viewer import page
+
+    html = page(documents)
     file = document_stream() if target == "-" else target
     with jsonlines.writing(repository_of(log).database, file) as write:
-        write(page)
+        write(html)
 
 
-@command("view", "agent.db", "agent.db refund-1 -o refund-1.html")
+@command(
+    "view", "agent.db", "agent.db refund-1 -o refund-1.html", "agent.db --status failed --since 7d"
+)
 @parameters.database
 @parameters.any_thread
+@click.option(
+    "--status",
+    "statuses",
+    type=click.Choice(get_args(Standing)),
+    metavar="STATUS",
+    multiple=True,
+    help=f"Only threads that are: {', '.join(get_args(Standing))}. Repeatable.",
+)
+@click.option(
+    "--since",
+    type=parameters.time_of,
+    metavar="TIME",
+    help="Only threads with an event since this time, or this long ago, as in 7d.",
+)
 @parameters.output
-def view(db: str, thread: str | None, output: str | None, as_json: bool) -> None:
+def view(
+    db: str,
+    thread: str | None,
+    statuses: Sequence[str],
+    since: datetime | None,
+    output: str | None,
+    as_json: bool,
+) -> None:
     """Look at a log in the browser.
 
     Writes one HTML file that needs no server, network or code, and opens it unless -o is given.
     """
+    from eventpregel.viewer import PageTooLargeError
+
     with logs.reading(db, thread) as log:
-        if thread is not None:
-            repository_of(log).locate(thread)
+        if output is not None:
+            logs.check_target(output, db)
+        only = _passing(log, statuses, since) if statuses or since else None
+        try:
+            found = read_document(log, thread, only=only)
+        except PageTooLargeError as error:
+            raise Failure(
+                f"{error} Show fewer threads: name one, or choose them with --status failed or"
+                " --since 1d. For a part of one long thread, use `eventpregel log --from N --to N`."
+            ) from error
+        if only is not None and not found["threads"]:
+            raise Failure("No thread passes these filters. `eventpregel threads` lists them all.")
         target = output or _private_file()
-        logs.check_target(target, db)
-        write_page(log, thread, target)
+        write_page(log, [found], target)
     if target == "-":
         return
     opened = output is None and _open(target)
@@ -92,6 +168,23 @@ def view(db: str, thread: str | None, output: str | None, as_json: bool) -> None
         say_json({"file": target, "opened": opened})
     else:
         tell(f"Wrote {target}" + (", and opened it." if opened else ". Open it in a browser."))
+
+
+def _passing(log: EventLog, statuses: Sequence[str], since: datetime | None) -> set[str]:
+    passing = set()
+    with progress("Reading"):
+        for name in log.threads():
+            try:
+                at = datetime.fromisoformat(repository_of(log).locate(name).at)
+                if since and at < since:
+                    continue
+                if not statuses or status(log, name).status in statuses:
+                    passing.add(name)
+            except UnknownThreadError:  # It was erased just now.
+                continue
+            except (CorruptLogError, ValueError):  # No filter hides damage, which the page reports.
+                passing.add(name)
+    return passing
 
 
 def _private_file() -> str:

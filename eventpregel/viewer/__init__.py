@@ -1,5 +1,11 @@
-"""Renders a log as one self-contained HTML page. It only reads the log, and needs no graph."""
+"""Renders a log as one self-contained HTML page. It only reads the log, and needs no graph.
 
-from eventpregel.viewer.page import render
+`document` reads threads into JSON data, and `page` puts documents into the file with the scripts in
+assets/. There, source.js is the only script that knows where the data comes from.
+"""
 
-__all__ = ["render"]
+from eventpregel.viewer.document import Document, document
+from eventpregel.viewer.limits import PageTooLargeError
+from eventpregel.viewer.page import page, render
+
+__all__ = ["Document", "PageTooLargeError", "document", "page", "render"]

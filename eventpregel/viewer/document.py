@@ -1,42 +1,80 @@
-"""Everything that the page knows, read from the log in one pass."""
+"""Everything that the page knows about one log, read in one pass."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from eventpregel.audit.threads import status
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.core.events import Branched, GraphDeclared
 from eventpregel.core.joins import is_join, parse_join
 from eventpregel.log.chain import damaged, now
 from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.records import thread_name
+from eventpregel.replay.report import Divergence
 from eventpregel.viewer.entries import Cursor, Entry
 from eventpregel.viewer.family import branch_points, family
+from eventpregel.viewer.limits import check_size
+from eventpregel.viewer.overview import standing
 from eventpregel.viewer.shapes import Shapes
 from eventpregel.viewer.values import Values
 
+Document: TypeAlias = dict[str, Any]
 
-def document(log: EventLog, thread: str | None) -> dict[str, Any]:
-    """The data of a page on `thread` and its family, or on every thread."""
-    repository = repository_of(log)
-    if thread is not None:
-        repository.locate(thread)
+
+def document(
+    log: EventLog,
+    thread: object = None,
+    *,
+    only: Collection[str] | None = None,
+    divergences: Sequence[Divergence] = (),
+    source: str | None = None,
+) -> Document:
+    """Read threads for a page. The log is only read, and its threads may be running.
+
+    Args:
+        log: The log.
+        thread: Take this thread with its family of forks, and open on it. By default, take all.
+        only: Of those, take just these threads and the ones that they were forked from.
+        divergences: Where replays parted from the recording.
+        source: What to call the log in the page's title and in its `fork` command.
+
+    Raises:
+        PageTooLargeError: The threads hold more than a page can.
+    """
+    database = repository_of(log).database
+    opened = None if thread is None else repository_of(log).locate(thread_name(thread)).thread
     # The heads are fixed first, since a thread may be running.
-    names = family(repository.database, thread)
-    heads = {name: head.offset for name in names if (head := repository.database.head(name))}
+    names = family(database, opened, only)
+    heads = {name: head.offset for name in names if (head := database.head(name))}
+    check_size(events=sum(head + 1 for head in heads.values() if type(head) is int))
     reader = _Reader(log, heads)
     threads = [reader.read(name, head) for name, head in heads.items()]
-    verified = [log.verify(name) for name in (heads if thread is not None else [None])]
+    is_whole = opened is None and only is None
+    verified = [log.verify(name) for name in ([None] if is_whole else heads)]
     problems = dict.fromkeys(problem for each in verified for problem in each.problems)
     return {
+        "source": source and _text(source),
         "written": now(),
+        "opened": opened if opened in heads else None,
         "threads": threads,
         "events": reader.entries,
         "texts": reader.values.texts,
         "bases": reader.values.bases,
+        "size": reader.values.size,
         "drawings": reader.shapes.drawings(),
         "joins": reader.joins,
         "problems": [str(problem) for problem in problems],
+        # Forks that diverge in the history that they share all name the same place.
+        "divergences": list({str(found): _divergence(found) for found in divergences}.values()),
     }
+
+
+def _divergence(found: Divergence) -> dict[str, Any]:
+    place = {"thread": found.thread, "offset": found.offset, "node": found.node}
+    return place | {"summary": _text(found.summary), "diff": _text(found.diff)}
+
+
+def _text(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 class _Reader:
@@ -56,17 +94,15 @@ class _Reader:
 
     def read(self, thread: str, head: int) -> dict[str, Any]:
         """Take in a thread, as far as it is sound."""
-        first, fault, experiment = len(self.entries), None, False
+        first = len(self.entries)
         try:
             self._scan(thread, head)
-            found = status(self._log, thread)
-            standing: str = found.status
-            experiment = found.experiment
+            about = standing(self._log, thread)
         except CorruptLogError as error:
-            standing, fault = "damaged", str(error)
-        count = len(self.entries) - first
-        about = {"status": standing, "fault": fault, "experiment": experiment}
-        return {"name": thread, "first": first, "count": count, **about}
+            about = {"status": "damaged", "error": str(error)}
+        own = self.entries[first:]
+        tokens = sum(entry.get("tokens", 0) for entry in own)
+        return {"name": thread, "first": first, "count": len(own), "tokens": tokens, **about}
 
     def _scan(self, thread: str, head: int) -> None:
         cursor = Cursor(self.values)

@@ -3,15 +3,18 @@
 The engine's own fold says what each value and each state is. The page only has to apply deltas.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Final, Self, TypeAlias
 
 import attrs
 
 from eventpregel.audit.summaries import migration_parts
+from eventpregel.audit.usage import spent
 from eventpregel.core import events as ev
+from eventpregel.core.commands import START
 from eventpregel.core.projection import Frame, Projection
 from eventpregel.core.renaming import Renames
+from eventpregel.core.values.deltas import same
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.event import resolve
 from eventpregel.log.eventlog import shown
@@ -35,6 +38,15 @@ _COPIED: Final = frozenset(
 )
 """The plain fields that the page reads."""
 
+_DESCRIBED: Final = (
+    *(ev.GraphDeclared, ev.RunStarted, ev.StepPlanned, ev.TaskWrote, ev.TaskFailed, ev.Branched),
+    *(ev.EffectStarted, ev.EffectFinished, ev.InterruptRaised, ev.InterruptAnswered, ev.RunEnded),
+    *(ev.VersionsBumped, ev.WritesRejected, ev.StateEdited, ev.GraphMigrated),
+)
+"""The kinds that describe.js has words for. Any other is shown as its fields."""
+
+_PLACE: Final = ("ns", "step", "task", "node")
+
 
 @attrs.define
 class _Mirror:
@@ -47,10 +59,18 @@ class _Mirror:
     written: dict[str, TableValue] = attrs.Factory(dict)
     state: TableValue | None = None
     due: int = 0  # the length of its agenda
+    plan: int = -1  # the number of the event that planned its open step
+    sent: Mapping[str, TableValue] = attrs.Factory(
+        dict
+    )  # by task of that step: its Send's argument
+    unsent: dict[int, TableValue] = attrs.Factory(
+        dict
+    )  # arguments since then, by their tree's `id`
 
     def copy(self) -> "_Mirror":
+        # The arguments that wait are left out: a branch is folded anew, into other objects.
         parts = dict(self.channels), dict(self.changed), dict(self.written)
-        return _Mirror(self.graph, *parts, self.state, self.due)
+        return _Mirror(self.graph, *parts, self.state, self.due, self.plan, self.sent)
 
 
 @attrs.define
@@ -68,16 +88,18 @@ class Cursor:
     def entry(self, number: int, body: ev.Body, after: Projection) -> Entry:
         """The entry of the event that `after` has just folded."""
         stored, ns = ev.payload_of(type(body))(body), getattr(body, "ns", "")
-        entry = {name: field for name, field in stored.items() if name in _COPIED and field != ""}
         frame = after.frames.get(ns)
+        if type(body) in _DESCRIBED:
+            entry = {name: item for name, item in stored.items() if name in _COPIED and item != ""}
+        else:
+            entry = self._undescribed(number, stored, after)
         if type(body) is ev.GraphMigrated:
             entry["summary"] = ", ".join(migration_parts(resolve(body, after), 80))
             self._migrate(number, body, after)
         if frame is not None:
             mirror = self._follow(frame, number, body, after)
-            if type(body) not in (ev.StepPlanned, ev.VersionsBumped):  # These hold no values.
-                entry["values"] = list(self._shown(stored, resolve(body, after), mirror))
-            entry |= links(body, frame, mirror.due)
+            if type(body) in _DESCRIBED:
+                entry |= self._content(number, body, stored, after, mirror)
             mirror.due = len(frame.agenda)
         elif type(body) is ev.RunEnded:
             mirror = self._mirrors.pop(ns)
@@ -102,6 +124,55 @@ class Cursor:
                 if entry["to"] in after.frames:
                     self._follow(after.frames[entry["to"]], number, body, after)
 
+    def _content(
+        self, number: int, body: ev.Body, stored: Entry, after: Projection, mirror: _Mirror
+    ) -> Entry:
+        frame = after.frames[stored.get("ns", "")]
+        content = links(body, frame, mirror.due)
+        if type(body) is ev.StepPlanned:
+            self._plan(number, frame, mirror)
+            for task in content["tasks"]:
+                if task["id"] in mirror.sent:
+                    task["sent"] = mirror.sent[task["id"]].number
+        elif type(body) is not ev.VersionsBumped:  # It holds no values.
+            whole = resolve(body, after)
+            content["values"] = list(self._shown(stored, whole, mirror))
+            if sent := mirror.sent.get(stored.get("task", "")):
+                content["values"].append(("sent", "", sent.number))
+                content["plan"] = mirror.plan
+            if type(body) is ev.EffectFinished and (used := spent(body, after)):
+                content["tokens"] = used.tokens
+        return content
+
+    def _plan(self, number: int, frame: Frame, mirror: _Mirror) -> None:
+        sent = {}
+        for task in frame.tasks.values():
+            if task.sent and task.node != START:  # Its argument is the input, shown already.
+                name = ("sent", frame.graph, task.node)
+                held = mirror.unsent.get(id(task.arg))
+                held = held or self.values.add(task.arg, self._recent.get(name))
+                sent[task.id] = self._recent[name] = held
+        mirror.plan, mirror.sent, mirror.unsent = number, sent, {}
+
+    def _undescribed(self, number: int, stored: Entry, after: Projection) -> Entry:
+        """The entry of an event that may have done anything, so every state is looked at again."""
+        for ns, frame in after.frames.items():
+            if mirror := self._mirrors.get(ns):
+                for key in dict.fromkeys([*mirror.channels, *frame.values]):
+                    old = mirror.channels.get(key)
+                    if not (old and key in frame.values and same(old.tree, frame.values[key])):
+                        self._change(mirror, key, frame, number)
+                self._publish(mirror, frame, after)
+        entry = {name: stored[name] for name in _PLACE if stored.get(name)}
+        fields = {name: item for name, item in stored.items() if name not in _PLACE}
+        parts = {"metadata": fields.pop("metadata", {}), "field": fields}
+        entry["values"] = [
+            (role, name, self.values.add(tree).number)
+            for role, part in parts.items()
+            for name, tree in part.items()
+        ]
+        return entry
+
     def _follow(self, frame: Frame, number: int, body: ev.Body, after: Projection) -> _Mirror:
         """Bring the frame's mirror up to date."""
         mirror = self._mirrors.get(frame.ns)
@@ -109,30 +180,39 @@ class Cursor:
             mirror = self._mirrors[frame.ns] = _Mirror()
         changes = body.channels if type(body) is ev.VersionsBumped else {}
         for key, (_, change) in changes.items():
-            mirror.changed[key] = [number]
-            self._change(mirror, key, frame, change)
-        adopted, mirror.graph = mirror.graph != frame.graph, frame.graph
+            self._change(mirror, key, frame, number, extends=change == "extend")
+        adopted = mirror.graph != frame.graph
         if adopted:
             for key in frame.values.keys() - frame.versions.keys():
                 mirror.channels.pop(key, None)
         if changes or adopted:
-            state = {}  # The dots keep a key named "$" from being read as a tag.
-            for key, tree in shown(after, frame.ns).items():
-                if key not in mirror.channels:
-                    mirror.channels[key] = self.values.add(tree)
-                state[f".{key}"] = [mirror.channels[key].number, *mirror.changed.get(key, [-1])]
-            mirror.state = self.values.add(state, mirror.state)
+            self._publish(mirror, frame, after)
         return mirror
 
-    def _change(self, mirror: _Mirror, key: str, frame: Frame, change: Any) -> None:
+    def _publish(self, mirror: _Mirror, frame: Frame, after: Projection) -> None:
+        state = {}  # The dots keep a key named "$" from being read as a tag.
+        for key, tree in shown(after, frame.ns).items():
+            if key not in mirror.channels:
+                mirror.channels[key] = self.values.add(tree)
+            state[f".{key}"] = [mirror.channels[key].number, *mirror.changed.get(key, [-1])]
+        mirror.graph, mirror.state = frame.graph, self.values.add(state, mirror.state)
+
+    def _change(
+        self, mirror: _Mirror, key: str, frame: Frame, number: int, *, extends: bool = False
+    ) -> None:
+        mirror.changed[key] = [number]
         old = mirror.channels.pop(key, None)
         if key not in frame.values:
             return
-        tree = frame.values[key]
-        if change == "extend" and old is not None and type(tree) is list:
-            mirror.channels[key] = self.values.extend(tree, old)
+        # Each call of a subgraph starts from nothing, but is likely to resemble the call before.
+        tree, name = frame.values[key], ("channel", frame.graph, key)
+        last = self._recent.get(name)
+        others = mirror.written.get(key), None if last is old else last
+        if extends and old is not None and type(tree) is list:
+            held = self.values.extend(tree, old, *others)
         else:
-            mirror.channels[key] = self.values.add(tree, old, mirror.written.get(key))
+            held = self.values.add(tree, old, *others)
+        mirror.channels[key] = self._recent[name] = held
 
     def _shown(self, stored: Entry, whole: Entry, mirror: _Mirror) -> Iterator[Shown]:
         who = stored.get("node") or stored.get("graph", "")
@@ -156,7 +236,8 @@ class Cursor:
         for packed, route in routes:
             if len(route) == 3:
                 name = ("send", route[1], *packed[3:])
-                yield "send", route[1], self._add(name, packed[2], route[2]).number
+                held = mirror.unsent[id(route[2])] = self._add(name, packed[2], route[2])
+                yield "send", route[1], held.number
 
     def _add(
         self, name: tuple[Any, ...], packed: Tree, tree: Tree, *bases: TableValue | None

@@ -1,6 +1,6 @@
 """Which threads a page shows, and the order in which to read them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from eventpregel.core.errors import CorruptLogError
@@ -17,8 +17,11 @@ def branch_points(database: Database, thread: str, stop: int) -> Iterator[EventR
             yield source_of(row)
 
 
-def family(database: Database, thread: str | None) -> list[str]:
-    """The threads with the same first ancestor as `thread`, or all; each before its forks."""
+def family(database: Database, thread: str | None, only: Collection[str] | None) -> list[str]:
+    """The threads with the same first ancestor as `thread`, or all; each before its forks.
+
+    `only` narrows them to those that it names, and their ancestors.
+    """
     names = list(database.threads())
     known = set(names)
     parents = {
@@ -45,4 +48,8 @@ def family(database: Database, thread: str | None) -> list[str]:
             if (member := pending.pop()) not in ordered:
                 ordered[member] = None
                 pending += reversed(forks.get(member, ()))
-    return list(ordered)
+    kept = set(ordered if only is None else only)
+    for name in reversed(ordered):
+        if name in kept and name in parents:
+            kept.add(parents[name])
+    return [name for name in ordered if name in kept]

@@ -2,51 +2,42 @@
 
 import gzip
 from base64 import b64encode
+from collections.abc import Sequence
 from hashlib import sha256
 from importlib.resources import files
 from string import Template
-from typing import Any, Final
+from typing import Final
 
 import orjson
 
 from eventpregel.log.eventlog import EventLog
-from eventpregel.log.records import thread_name
-from eventpregel.replay.report import Divergence
-from eventpregel.viewer.document import document
+from eventpregel.viewer.document import Document, document
+from eventpregel.viewer.limits import check_size
 
 # The scripts share one scope: first those that read the log, then those that show it.
 _SCRIPTS: Final = (
-    *("trees", "values", "log", "messages", "describe", "branches", "causes", "activity", "steps"),
-    *("search", "command"),
-    *("dom", "show-value", "show-messages", "list", "graph", "timeline", "scrubber"),
-    *("inspector", "why", "compare", "header", "main"),
+    *("log/trees", "log/values", "log/log", "log/branches", "log/failures", "log/messages"),
+    *("log/direction", "log/describe", "log/causes", "log/activity", "log/steps", "log/sends"),
+    *("log/changes", "log/search", "log/command", "source"),
+    *("views/dom", "views/show-value", "views/show-messages", "views/list", "views/graph"),
+    *("views/filters", "views/timeline", "views/scrubber", "views/inspector", "views/why"),
+    *("views/compare", "views/header", "views/overview", "address", "keys", "app", "main"),
 )
-_STYLES: Final = ("theme", "layout", "graph", "timeline", "values")
+_STYLES: Final = ("theme", "layout", "overview", "graph", "timeline", "values")
 
 
-def render(
-    log: EventLog,
-    thread: object = None,
-    *,
-    divergence: Divergence | None = None,
-    source: str | None = None,
-) -> str:
-    """The log as a self-contained HTML page.
+def render(log: EventLog, thread: object = None, *, source: str | None = None) -> str:
+    """The page of every thread, or of `thread` and its family. `document` has more choices."""
+    return page([document(log, thread, source=source)])
 
-    Args:
-        log: The log. It is only read, and its threads may be running.
-        thread: Show this thread with its family of forks. By default, show every thread.
-        divergence: Where a replay parted from the recording. The page opens there.
-        source: What to call the log in the page's title and in its `fork` command.
-    """
-    name = None if thread is None else thread_name(thread)
-    data = document(log, name)
-    data |= {
-        "thread": name,
-        "source": source and _text(source),
-        "divergence": divergence and _divergence(divergence),
-    }
-    style = "\n".join(_read(f"assets/{sheet}.css") for sheet in _STYLES)
+
+def page(documents: Sequence[Document]) -> str:
+    """A self-contained HTML page that shows the threads of these documents."""
+    check_size(
+        events=sum(len(each["events"]) for each in documents),
+        size=sum(each["size"] for each in documents),
+    )
+    style = "\n".join(_read(f"assets/styles/{sheet}.css") for sheet in _STYLES)
     script = "\n".join(_read(f"assets/{part}.js") for part in _SCRIPTS)
     library = _dagre()
     return Template(_read("assets/page.html")).substitute(
@@ -58,17 +49,8 @@ def render(
         library=library,
         script=script,
         # In base64, no text from the log can be taken for markup.
-        data=b64encode(gzip.compress(orjson.dumps(data), compresslevel=5, mtime=0)).decode(),
+        data=b64encode(gzip.compress(orjson.dumps(documents), 5, mtime=0)).decode(),
     )
-
-
-def _divergence(found: Divergence) -> dict[str, Any]:
-    place = {"thread": found.thread, "offset": found.offset, "node": found.node}
-    return place | {"summary": _text(found.summary), "diff": _text(found.diff)}
-
-
-def _text(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _dagre() -> str:

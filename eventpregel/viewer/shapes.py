@@ -19,7 +19,7 @@ class Shapes:
         self._calls: dict[str, dict[str, str]] = {}  # by graph and node, the graph called
         self._routes: dict[str, dict[tuple[str, str], str]] = {}  # by graph and ends, the kind
 
-    def note(self, event: Body, after: Projection) -> int:
+    def note(self, event: Body, after: Projection) -> int | None:
         """Learn from an event. Returns which of the drawings shows its thread's root graph."""
         if type(event) is RunStarted and event.caller:
             caller = after.frames[event.caller[0]]
@@ -35,6 +35,8 @@ class Shapes:
                 if due.via in ("router", "command")
             )
         root = after.root.graph
+        if not root:  # The thread has not declared a graph yet.
+            return None
         self._outlines[root] = after.graphs[root].outline
         return self._numbers.setdefault(root, len(self._numbers))
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+from importlib.util import find_spec
 from itertools import count
 
 import pytest
@@ -8,6 +9,7 @@ from eventpregel import EventLog
 from eventpregel.viewer import render
 from tests.viewer import scenes
 from tests.viewer.browser import FLAGS, Viewer
+from tests.viewer.firefox import firefox_page
 
 
 def missing(what):
@@ -32,18 +34,25 @@ def tab():
         browser.close()
 
 
-@pytest.fixture
-def viewer(tab, tmp_path):
-    """Opens pages, and fails the test if one logs an error or asks for anything but itself."""
-    numbers, faults = count(), []
+def opener(tab, folder):
+    numbers = count()
 
-    def show(html, fragment=""):
-        path = tmp_path / f"{next(numbers)}.html"
+    def show(html, fragment="", width=1280):
+        path = folder / f"{next(numbers)}.html"
         path.write_text(html, encoding="utf-8")
+        if tab.viewport_size != (size := {"width": width, "height": 720}):
+            tab.set_viewport_size(size)
         tab.goto(f"{path.as_uri()}#{fragment}")
         tab.wait_for_selector("#notice:not([aria-busy])", state="attached")
         return Viewer(tab)
 
+    return show
+
+
+@pytest.fixture
+def viewer(tab, tmp_path):
+    """Opens pages, and fails the test if one logs an error or asks for anything but itself."""
+    faults = []
     listeners = {
         "pageerror": lambda error: faults.append(error.stack),
         "console": lambda message: faults.append(message.text),
@@ -52,12 +61,20 @@ def viewer(tab, tmp_path):
     }
     for name, listener in listeners.items():
         tab.on(name, listener)
-    tab.set_viewport_size({"width": 1280, "height": 720})
     tab.emulate_media(color_scheme="light")
-    yield show
+    yield opener(tab, tmp_path)
     for name, listener in listeners.items():
         tab.remove_listener(name, listener)
     assert faults == []
+
+
+@pytest.fixture
+def firefox_viewer(tmp_path):
+    firefox = shutil.which("firefox-esr") or missing("firefox-esr")
+    find_spec("websockets") or missing("websockets")
+    with firefox_page(firefox, tmp_path / "profile") as page:
+        yield opener(page, tmp_path)
+    assert page.faults == []
 
 
 @pytest.fixture

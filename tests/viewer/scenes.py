@@ -235,6 +235,102 @@ def series(log, values, thread="series"):
         app.invoke({"verdict": value}, config(thread))
 
 
+HEBREW = "ההזמנה של iPhone הגיעה שבורה"
+APPROVER = "Regional head of customer refunds, on behalf of the finance department"
+
+
+def desk(log, orders=12):
+    """Many threads: most are done, order-3 waits, order-7 failed, and order-2 has forks."""
+
+    @effect(read_only=True)
+    def ask_model(prompt):
+        return {"model": "m", "usage": {"input_tokens": len(prompt), "output_tokens": 5}}
+
+    def decide(state):
+        ask_model(state["topic"])
+        if state["topic"].endswith("order 7"):
+            raise ValueError(HEBREW)
+        return {"verdict": interrupt(f"Refund {state['topic']}?")}
+
+    app = StateGraph(Notes).add_node(decide).add_edge(START, "decide").compile(checkpointer=log)
+    for number in range(orders):
+        thread = f"order-{number}"
+        with suppress(ValueError):
+            app.invoke({"topic": f"order {number}"}, config(thread))
+        if number == 2:
+            app.invoke(Command(resume=False), config(log.fork(thread, into="what-if"), "auditor"))
+            log.fork("what-if", into="again")
+        if number not in (3, 7):
+            app.invoke(Command(resume=True), config(thread, APPROVER))
+
+
+def batch(log, width=200):
+    """A fan-out in which document 3 needs a retry, and 137 fails in the first run only."""
+    troubles = {3: ConnectionError("the gateway timed out"), 137: ValueError("not a PDF")}
+
+    @effect(read_only=True)
+    def fetch(number):
+        if number in troubles:
+            raise troubles.pop(number)
+
+    def summarize(arg):
+        fetch(int(arg["document"].rpartition("/")[2]))
+
+    def scatter(state):
+        common = {"instructions": "Summarize this in one line."}
+        paths = (f"documents/archive/of/last/year/{number}" for number in range(width))
+        return [Send("summarize", {**common, "document": path}) for path in paths]
+
+    builder = StateGraph(Notes).add_conditional_edges(START, scatter, ["summarize"])
+    builder.add_node(summarize, retry_policy=RetryPolicy(initial_interval=0.001, jitter=False))
+    app = builder.compile(checkpointer=log)
+    with suppress(ValueError):
+        app.invoke({"topic": ""}, config("batch"))
+    app.invoke(None, config("batch"))
+
+
+def prompts(log):
+    """Three prompts, which the log stores as changes of one character, and a fork after them."""
+
+    @effect
+    def ask_model(prompt):
+        return "ok"
+
+    def work(state):
+        for order in 1041, 1042, 1043:
+            ask_model(f"{'Follow the refund policy. ' * 12}Look up order A-{order} now.")
+
+    app = StateGraph(Notes).add_node(work).add_edge(START, "work").compile(checkpointer=log)
+    app.invoke({"topic": ""}, config("prompts"))
+    log.fork("prompts", into="prompts-fork")
+
+
+def twins(log):
+    """Two threads whose states differ in ways that are easy to miss."""
+    deep = {"a": {"b": {"c": {"d": {"sha256": "9f" * 32, "and": "more"}}}}}
+    for thread, amount, keys, mark in ("left", 80, "ab", 1), ("right", "80", "ba", 2):
+        value = {
+            "amount": amount,
+            "items": [-mark if at in (3, 90) else at for at in range(100)],
+            "options": dict.fromkeys(keys, 0),
+            "text": f"Start {mark}. {'The same words. ' * 60}End {mark}.",
+            "deep": deep,
+        }
+        series(log, [value], thread)
+
+
+def right_to_left(log):
+    builder = StateGraph(Notes).add_node("ask", lambda state: {"verdict": interrupt(HEBREW)})
+    app = builder.add_edge(START, "ask").compile(checkpointer=log)
+    said = [{"role": "user", "content": HEBREW}, {"role": "assistant", "content": f"Hi\n{HEBREW}"}]
+    app.invoke({"topic": HEBREW, "notes": said}, config("hebrew", HEBREW))
+
+
+def tall(log):
+    builder = StateGraph(Notes).add_sequence([(f"n{at}", note(at)) for at in range(20)])
+    builder.add_edge(START, "n0").compile(checkpointer=log).invoke({"topic": ""}, config("tall"))
+
+
 def everything(log):
     for scene in chat, fan_out, nested, failures, approval, steering, functional, channels:
         scene(log)

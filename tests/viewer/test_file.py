@@ -5,12 +5,15 @@ import json
 import re
 from base64 import b64decode
 from importlib.resources import files
+from pathlib import Path
 from random import Random
 
 import pytest
+from click.testing import CliRunner
 
-from eventpregel import END, START, EventLog, Send, StateGraph, UnknownThreadError
-from eventpregel.viewer import render
+from eventpregel import END, START, EventLog, MessagesState, Send, StateGraph, UnknownThreadError
+from eventpregel.cli.visualize import view as view_command
+from eventpregel.viewer import document, limits, page, render
 from tests.viewer import scenes
 
 
@@ -19,7 +22,7 @@ def unpacked(html):
 
 
 def threads_in(html):
-    return [thread["name"] for thread in json.loads(unpacked(html))["threads"]]
+    return [thread["name"] for each in json.loads(unpacked(html)) for thread in each["threads"]]
 
 
 def test_a_thread_comes_with_its_family_and_nothing_else(full_log, full_page):
@@ -46,7 +49,7 @@ def test_a_running_thread_can_be_shown(log):
     builder = StateGraph(scenes.Notes).add_node("look", lambda state: pages.append(render(log)))
     app = builder.add_edge(START, "look").compile(checkpointer=log)
     app.invoke({"topic": ""}, scenes.config("t"))
-    assert json.loads(unpacked(pages[0]))["threads"][0]["status"] == "running"
+    assert json.loads(unpacked(pages[0]))[0]["threads"][0]["status"] == "running"
 
 
 def test_the_path_of_the_log_is_not_in_the_file(tmp_path):
@@ -57,15 +60,15 @@ def test_the_path_of_the_log_is_not_in_the_file(tmp_path):
 
 
 def test_undeclared_routes_are_drawn_where_they_went(full_log):
-    drawing = json.loads(unpacked(render(full_log, "steering")))["drawings"][0]
+    drawing = json.loads(unpacked(render(full_log, "steering")))[0]["drawings"][0]
     ends = {(edge["source"], edge["target"]) for edge in drawing["edges"]}
     assert ("pick", "keep:count") in ends
     assert {target for source, target in ends if source == "keep:count"} == {"escape:leave", END}
 
 
 def test_every_asset_is_in_the_page_and_the_policy_allows_nothing_else(full_page):
-    for asset in (files("eventpregel.viewer") / "assets").iterdir():
-        assert asset.name == "page.html" or asset.read_text("utf-8") in full_page, asset.name
+    for asset in Path(files("eventpregel.viewer") / "assets").rglob("*.*s"):
+        assert asset.read_text("utf-8") in full_page, asset.name
     policy = re.search(r'Content-Security-Policy" content="([^"]*)', full_page)[1]
     assert policy.startswith("default-src 'none';")
     assert all(source == "none" or "sha256-" in source for source in policy.split("'")[1::2])
@@ -113,9 +116,35 @@ def many_forks(log, size):
         app.compile(checkpointer=log).update_state(fork, {"verdict": value})
 
 
+def chat_with_a_subgraph(log, size, schema=scenes.Chat, is_forking=False):
+    def reply(state):
+        return {"messages": [{"role": "assistant", "content": text(-len(state["messages"]))}]}
+
+    inner = StateGraph(schema).add_node(reply).add_edge(START, "reply").compile()
+    builder = StateGraph(schema).add_edge(START, "agent")
+    builder.add_node("agent", lambda state: {"messages": inner.invoke(state)["messages"][-1:]})
+    app, thread = builder.compile(checkpointer=log), "t"
+    for turn in range(size):
+        app.invoke({"messages": [{"role": "user", "content": text(turn)}]}, scenes.config(thread))
+        if is_forking:
+            thread = log.fork(thread, into=turn, live=True)
+
+
+def chat_that_merges_messages(log, size):
+    pytest.importorskip("langchain_core")
+    chat_with_a_subgraph(log, size, MessagesState)
+
+
+def deep_forks(log, size):
+    chat_with_a_subgraph(log, size, is_forking=True)
+
+
 @pytest.mark.parametrize(
     "scene",
-    [growing_chat, growing_text, subgraph_on_the_whole_state, sends_of_the_whole_state, many_forks],
+    [
+        *(growing_chat, growing_text, subgraph_on_the_whole_state, sends_of_the_whole_state),
+        *(many_forks, chat_with_a_subgraph, chat_that_merges_messages, deep_forks),
+    ],
 )
 def test_the_file_grows_linearly(scene):
     def weight(size):
@@ -124,3 +153,28 @@ def test_the_file_grows_linearly(scene):
             return len(unpacked(render(log)))  # Compression would hide repetition.
 
     assert weight(60) < 3.3 * weight(20)
+
+
+def test_too_much_for_a_page_is_refused_with_a_filter_that_works(tmp_path, monkeypatch):
+    db, file = str(tmp_path / "log.db"), tmp_path / "page.html"
+    with EventLog(db, fsync=False) as log:
+        scenes.approval(log)
+        scenes.failures(log)
+        scenes.series(log, [text(n) * 99 for n in range(3)])
+
+    def view(*options):
+        return CliRunner().invoke(view_command, [db, "-o", str(file), *options])
+
+    monkeypatch.setattr(limits, "MOST_EVENTS", 50)
+    refused = view()
+    assert (refused.exit_code, file.exists()) == (2, False)
+    assert re.search("up to 50 events.*--status failed", refused.output)
+    assert view("--status", "failed", "--since", "1h").exit_code == 0
+    assert threads_in(file.read_text("utf-8")) == ["failures"]
+    assert "No thread passes" in view("--since", "2999-01-01").output
+    monkeypatch.setattr(limits, "MOST_BYTES", 10_000)
+    assert "0.01 MB of values" in view("series").output
+
+
+def test_a_filtered_fork_brings_its_ancestors_only(full_log):
+    assert threads_in(page([document(full_log, only=["declined"])])) == ["order", "declined"]

@@ -10,7 +10,8 @@ from urllib.parse import urlencode
 import pytest
 
 from eventpregel import END, START, Command, EventLog, StateGraph, interrupt
-from eventpregel.viewer import render
+from eventpregel.viewer import document, render
+from eventpregel.viewer import page as viewer_page
 from tests.viewer import scenes
 from tests.viewer.browser import find, offsets_of
 
@@ -37,11 +38,6 @@ def test_moving_by_key_click_slider_and_address(viewer, full_log, full_page):
     assert page.input_value("#thread") == "failures"
 
 
-def test_an_address_that_leads_nowhere_opens_the_head(viewer, full_log, full_page):
-    view = viewer(full_page, "thread=nobody&at=9999&with=x")
-    assert view.offset == offsets_of(full_log, view.page.input_value("#thread"))[-1]
-
-
 @pytest.mark.parametrize(
     ("tab_id", "threads"),
     [("#as-steps", "nested fan-out failures order declined"), ("#as-events", "chat")],
@@ -53,7 +49,7 @@ def test_every_event_has_one_place_in_the_timeline_and_is_scrolled_to(
       const [box, pane] = [line, line.closest("#timeline")].map((e) => e.getBoundingClientRect());
       return box.top >= pane.top && box.bottom <= pane.bottom && Number(line.dataset.offset);
     })"""
-    view = viewer(full_page)
+    view = viewer(full_page, "thread=chat")
     view.page.click(tab_id)
     for thread in threads.split():
         offsets = offsets_of(full_log, thread)
@@ -61,7 +57,7 @@ def test_every_event_has_one_place_in_the_timeline_and_is_scrolled_to(
 
 
 def test_the_graph_lights_the_active_nodes(viewer, full_log, full_page):
-    view = viewer(full_page)
+    view = viewer(full_page, "thread=chat")
 
     def active(thread, kind, **fields):
         view.sweep(thread, [find(full_log, thread, kind, **fields)], "() => 0")
@@ -84,7 +80,7 @@ def test_parallel_tasks_are_side_by_side_with_their_inputs_and_durations(viewer,
     view = viewer(full_page, "thread=fan-out&at=9")
     view.page.set_viewport_size({"width": 1280, "height": 1200})
     view.page.wait_for_selector(".head:has-text('page: 8')")
-    assert view.texts(".metered:has-text('read') .detail") == [f"page: {n}" for n in range(9)]
+    assert view.texts(".metered .sent") == [f"page: {n}" for n in range(9)]
     first, second = (view.page.locator(".metered").nth(n).bounding_box() for n in (0, 1))
     assert first["y"] == second["y"]
     assert first["x"] + first["width"] <= second["x"]
@@ -228,6 +224,9 @@ def test_text_from_the_log_stays_text(viewer, log):
     for selector in "#source", "#thread option", "#state .said", "#state .name", ".actor":
         assert view.text(selector) == markup
     assert view.page.title().startswith(markup)
+    view.page.click("#home")
+    assert (view.text(".thread b"), view.text(".thread .note")) == (markup, f"ValueError: {markup}")
+    assert view.page.evaluate(read) == 4  # with the row's own link
 
 
 def test_names_that_javascript_objects_already_have(viewer, log):
@@ -262,8 +261,8 @@ def test_a_damaged_log_shows_the_verdict_and_what_is_sound(viewer, tmp_path):
 def test_a_divergence_opens_at_its_offset_with_its_diff(viewer, log):
     scenes.chat(log)
     found = scenes.chat_graph("Be <b>thorough</b>.").compile().replay(log, "chat").divergence
-    view = viewer(render(log, "chat", divergence=found))
-    assert view.offsets("#timeline .line:has-text('diverged')") == [view.offset] == [found.offset]
+    view = viewer(viewer_page([document(log, divergences=[found])]))
+    assert view.offsets("#timeline .line:has(.pill.bad)") == [view.offset] == [found.offset]
     assert "Be brief." in view.text("#divergence .removed")
     assert "Be <b>thorough</b>." in view.text("#divergence .added")
 

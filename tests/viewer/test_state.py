@@ -30,7 +30,7 @@ def test_the_scenes_hold_every_kind_of_event_that_a_thread_can(full_log):
 
 
 def test_the_state_at_every_offset_equals_log_state(viewer, full_log, full_page):
-    page = viewer(full_page)
+    page = viewer(full_page, "thread=chat")
     for thread in full_log.threads():
         assert_states_match(page, full_log, thread)
 
@@ -38,7 +38,9 @@ def test_the_state_at_every_offset_equals_log_state(viewer, full_log, full_page)
 @pytest.mark.parametrize("thread", ["nested", "steering"])
 def test_the_state_of_a_subgraph_equals_log_state(viewer, full_log, full_page, thread):
     inside = [event for event in full_log.events(thread) if event.ns]
-    shown = viewer(full_page).states(thread, [event.offset for event in inside], "inner")
+    shown = viewer(full_page, "thread=chat").states(
+        thread, [event.offset for event in inside], "inner"
+    )
     assert len(inside) > 20
     for event, state in zip(inside, shown, strict=True):
         try:
@@ -122,7 +124,7 @@ READ_CHAINS = """() => [...document.querySelectorAll("#state .key")].map((key) =
 
 
 def test_the_why_chain_of_every_key_at_every_barrier_equals_audits(viewer, full_log, full_page):
-    page, compared = viewer(full_page), 0
+    page, compared = viewer(full_page, "thread=chat"), 0
     for thread in full_log.threads():
         barriers = [e for e in full_log.events(thread) if e.kind == "versions_bumped"]
         shown = page.sweep(thread, [event.offset for event in barriers], READ_CHAINS)
