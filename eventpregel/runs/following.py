@@ -60,7 +60,7 @@ class Follower:
         after: int | str | None,
     ) -> None:
         self._queues, self._board, self._thread, self._id = queues, board, thread, run.accepted.id
-        self._modes, self._live = modes, board.run(self._id)
+        self._run, self._modes, self._live = run, modes, board.run(self._id)
         self._deriver = Deriver(program, modes, run.accepted.subgraphs)
         self._progress = Progress(self._id)
         self._projection: Projection | None = None
@@ -82,7 +82,7 @@ class Follower:
         while not is_last:
             news, chunks, has_more = signal.event, list[Logged](), False
             is_closed = self._board.is_closed
-            if seen != signal.logged:
+            if seen != signal.logged and not self._is_level():
                 seen = signal.logged
                 chunks, has_more, is_last = await Offload(self._read).wait()
             for chunk in chunks:
@@ -100,11 +100,17 @@ class Follower:
                     require_open(self._board, self._id)
                 await news.wait()
 
+    def _is_level(self) -> bool:
+        """Whether the run is under way here, and has logged nothing that was not read."""
+        return self._projection is not None and self._projection.offset == self._live.offset
+
     def _read(self) -> tuple[list[Logged], bool, bool]:
         """The next page's chunks; whether more is there to read; and whether the run ends here."""
-        repository, run = self._queues.repository, find(self._queues, self._thread, self._id)
         # While the run is under way here, an event waits for the live chunks before it.
-        end = self._live.offset if run.settled is None else run.settled.last
+        repository, run, end = self._queues.repository, self._run, self._live.offset
+        if end is None:
+            run = find(self._queues, self._thread, self._id)
+            end = None if run.settled is None else run.settled.last
         if run.settled is not None and end is None:
             return [], False, True
         if self._projection is None:

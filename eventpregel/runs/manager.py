@@ -11,7 +11,7 @@ import attrs
 
 from eventpregel.codec import ValueCodec
 from eventpregel.core.commands import Interrupt
-from eventpregel.core.errors import DrainingError, LogError, QueueFullError, did_you_mean
+from eventpregel.core.errors import DrainingError, QueueFullError, did_you_mean
 from eventpregel.core.events import Ending, ThreadDescribed
 from eventpregel.core.queues import QueuedRun
 from eventpregel.graph.arguments import as_names
@@ -118,7 +118,7 @@ class Runs:
         while not self._board.is_closed:
             try:
                 names, is_complete, cursor = await Offload(partial(self._news, cursor)).wait()
-            except LogError as error:
+            except Exception as error:  # Nothing else would find work, so it must go on.
                 logger.warning("Cannot read the log for now: %s", error)
                 await asyncio.sleep(_RETRY)
                 continue

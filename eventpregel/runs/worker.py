@@ -17,6 +17,7 @@ import attrs
 
 from eventpregel.codec import ValueCodec
 from eventpregel.core import events as ev
+from eventpregel.core.commands import MISSING, Command
 from eventpregel.core.errors import (
     CorruptLogError,
     EventPregelError,
@@ -140,9 +141,9 @@ class Worker:
     def _next(self, thread: str, leases: list[Lease], error: Exception | None) -> _Job | None:
         """The run to execute, if any. `error` is what the last execution raised."""
         self._forget_settled(thread)
-        if not self._queues.read(thread).open:
-            return None
         if not leases:
+            if not self._queues.read(thread).open:
+                return None
             leases.append(self._database.lock(_WORKER + thread))
         job = self._settle_finished(thread, error)
         if job is None or self.is_draining:
@@ -155,9 +156,11 @@ class Worker:
         return job
 
     def _forget_settled(self, thread: str) -> None:
-        for run_id in self._queues.read(thread).runs.keys() & self._kept.keys():
-            if run_id not in self._queues.read(thread).open:
-                self._kept.pop(run_id)[1].release()
+        for run_id, (request, lease) in self._kept.copy().items():
+            run = self._queues.read(thread).runs.get(run_id) if request.thread == thread else None
+            if run is not None and run.settled is not None:
+                self._kept.pop(run_id, None)
+                lease.release()
 
     def settle_if_idle(self, thread: str) -> None:
         """Carry out a cancellation at once, if no process is working on the thread. It blocks."""
@@ -258,7 +261,8 @@ class Worker:
             options = attrs.evolve(
                 graph._options(arguments.pop("config"), arguments),  # type: ignore[arg-type]
                 only_at=job.head,
-                should_stop=lambda: self.is_draining,
+                # No other process could go on with a partial one, so it has all the grace to finish.
+                should_stop=lambda: self.is_draining and not accepted.partial,
             )
             modes = [mode for mode in accepted.modes if mode in _UNLOGGED + _OF_TASK_CALLS]
             listener = Listener(["events", *modes], True, accepted.subgraphs, "v2")
@@ -281,8 +285,11 @@ class Worker:
         else:
             given, arguments = decode(accepted.input), decode(accepted.options)
         own: dict[str, Any] = {"thread_id": thread, RUN_ID: accepted.id}
-        if job.progress.last is not None:
-            given, own = None, own | {"checkpoint_id": None, "checkpoint_ns": ""}
+        has_begun = job.progress.last is not None
+        # An answer's checkpoint was only a condition, and no place to go back to.
+        if has_begun or (isinstance(given, Command) and given.resume is not MISSING):
+            own |= {"checkpoint_id": None, "checkpoint_ns": ""}
+        given = None if has_begun else given
         metadata = {key: decode(tree) for key, tree in accepted.metadata.items()}
         config = {"configurable": own, "metadata": metadata}
         return given, arguments | {"config": merge_configs(arguments["config"], config)}

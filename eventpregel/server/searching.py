@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from eventpregel.log.eventlog import EventLog
+from eventpregel.query.values import as_json
 from eventpregel.server.bodies import ThreadFilter, ThreadSearch, ThreadStatus
 
 STATUSES: Final[Mapping[Any, ThreadStatus]] = {
@@ -38,6 +39,8 @@ def _matching(asked: ThreadFilter, scope: Mapping[str, str]) -> tuple[str, list[
         raise ValueError(f"A search can ask for at most {_MOST_KEYS} keys of metadata.")
     pairs = (*asked.metadata.items(), *scope.items())
     tests: list[tuple[str, Any]] = [(_HAS, {key: value}) for key, value in pairs]
+    # Looking for the text first spares parsing the metadata of most threads.
+    tests[:0] = [("instr(metadata, ?)", as_json(v)) for _, v in pairs if isinstance(v, str)]
     if asked.status is not None:
         tests.append(("status = ?", asked.status))
     if asked.ids is not None:

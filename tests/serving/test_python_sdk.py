@@ -154,6 +154,45 @@ def test_a_question_in_a_subgraph_is_streamed_shown_and_answered_once(client, th
         client.runs.create(thread, "nested", **answer)
 
 
+def test_the_tools_of_an_adopted_agent_wait_for_a_decision(log):
+    middleware = pytest.importorskip("langchain.agents.middleware")
+    from langchain.agents import create_agent
+    from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+    from langchain_core.messages import AIMessage
+
+    class Scripted(GenericFakeChatModel):
+        disable_streaming: bool = True
+
+        def bind_tools(self, tools, **options):
+            return self
+
+    replies = [
+        AIMessage("", tool_calls=[{"name": "refund", "args": {"amount": 40}, "id": "1"}]),
+        "done",
+    ]
+
+    def refund(amount: int) -> str:
+        """Pay a customer back."""
+        return f"paid {amount}"
+
+    agent = create_agent(
+        Scripted(messages=iter(replies)),
+        [refund],
+        middleware=[middleware.HumanInTheLoopMiddleware({"refund": True})],
+    )
+    with serving(create_app(agent, log)) as url, client_of(url) as client:
+        thread = client.threads.create()["thread_id"]
+        [question] = client.runs.wait(thread, "agent", input=HI)["__interrupt__"]
+        assert question["value"]["action_requests"][0]["args"] == {"amount": 40}
+        command = {"resume": {"decisions": [{"type": "approve"}]}}
+        how = {"command": command, "stream_mode": ["tools", "messages-tuple"]}
+        _, *parts = client.runs.stream(thread, "agent", **how)
+    tools = [part.data["event"] for part in parts if part.event == "tools"]
+    assert tools == ["tool-started", "tool-finished"]
+    said = "".join(part.data[0]["content"] for part in parts if part.event == "messages")
+    assert said == "paid 40done"
+
+
 def test_history_an_edit_and_regenerating_from_a_checkpoint(client, thread):
     first = client.runs.wait(thread, "chat", input=HI)
     history = client.threads.get_history(thread)

@@ -21,6 +21,7 @@ from eventpregel import (
     interrupt,
     status,
 )
+from eventpregel.log.encryption.keys import generate_key
 from eventpregel.runs import accepting
 from tests.serving.support import ALL, Gated, ask, chain, collect, in_a_loop, on
 from tests.support import database_of
@@ -243,6 +244,32 @@ async def test_a_stale_or_doubled_answer_is_refused(log):
         with pytest.raises(UnknownInterruptError, match="has left"):
             await runs.start(Command(resume="maybe"), at)
     assert log.state("t") == {"trail": ["yes", "no"]}
+
+
+@in_a_loop
+async def test_an_answer_that_goes_stale_in_the_queue_does_not_take_the_thread_back(log):
+    async with Runs(chain(ask), log) as runs:
+        await (await runs.start({}, on("t"))).join()
+        at = runs.graphs["agent"].get_state(on("t")).config
+    async with Runs(chain(ask), log, concurrency=0) as runs:
+        await runs.start({"note": "never mind"}, on("t"))
+        run = await runs.start(Command(resume="yes"), at)
+    async with Runs(chain(ask), log) as runs:
+        result = await (await runs.get("t", run.id)).join()
+    assert isinstance(result.error, UnknownInterruptError)
+    assert log.state("t") == {"trail": [], "note": "never mind"}
+
+
+@in_a_loop
+async def test_an_encrypted_log_shows_nothing_of_a_queue(tmp_path):
+    pytest.importorskip("cryptography")
+    with EventLog(tmp_path / "log.db", key=generate_key(), fsync=False) as log:
+        async with Runs(chain(ask), log) as runs:
+            await runs.describe("t", {"about": "private"})
+            run = await runs.start({"note": "private"}, on("t"), context={"user": "private"})
+            assert (await collect(run.follow()))[0].data["note"] == "private"
+        assert "private" in log.query("SELECT metadata FROM queues")[0]["metadata"]
+        assert not [file for file in tmp_path.iterdir() if b"private" in file.read_bytes()]
 
 
 @in_a_loop
