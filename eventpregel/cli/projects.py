@@ -68,5 +68,11 @@ def _set_environment(file: str, folder: Path, env: Any) -> None:
         raise Failure(f'In {file}, "env" is the name of a file, or an object.')
     values = dotenv_values(folder / env, encoding="utf-8-sig") if isinstance(env, str) else env
     for name, value in values.items():
-        if value is not None:
-            os.environ.setdefault(name, str(value))
+        try:
+            if value is not None:
+                os.environ.setdefault(name, str(value))
+        except ValueError:
+            raise Failure(
+                f"The variable {name!r} of {file} cannot be set. Take any NUL out of it, and use a"
+                " UTF-8 locale."
+            ) from None

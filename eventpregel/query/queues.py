@@ -38,7 +38,8 @@ def read_queue(connection: Connection, repository: ThreadRepository, name: str) 
     metadata, last = json.loads(text), None
     with suppress(CorruptLogError):  # `verify` reports it.
         for last, body, _ in repository.scan(name, offset + 1):
-            first_at = first_at or sql_time(last.at)
+            if first_at is None:  # The thread may have run before it was first served.
+                first_at = sql_time(min(last.at, (repository.row(thread, 0) or last).at))
             unfinished += isinstance(body, ev.RunAccepted) - isinstance(body, ev.RunSettled)
             metadata |= {key: plain(tree) for key, tree in description_in(body).items()}
     if last is not None and sql.has_event(query, last):

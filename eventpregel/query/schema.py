@@ -115,6 +115,7 @@ INSERTS: Final = {
 
 _BEHIND_THE_SCENES: Final = (
     "CREATE INDEX threads_damaged ON threads (thread) WHERE status = 'damaged'",
+    "CREATE INDEX queues_first ON queues (first_at)",
     "CREATE INDEX texts_thread ON texts (thread)",
     # It holds no text, only which rows of `texts` have a word. See `words`.
     "CREATE VIRTUAL TABLE words USING fts5(text, content = '', columnsize = 0, tokenize = ascii)",

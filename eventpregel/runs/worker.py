@@ -261,7 +261,7 @@ class Worker:
             options = attrs.evolve(
                 graph._options(arguments.pop("config"), arguments),  # type: ignore[arg-type]
                 only_at=job.head,
-                # No other process could go on with a partial one, so it has all the grace to finish.
+                # No other process could go on with a partial one, so it gets all the grace.
                 should_stop=lambda: self.is_draining and not accepted.partial,
             )
             modes = [mode for mode in accepted.modes if mode in _UNLOGGED + _OF_TASK_CALLS]

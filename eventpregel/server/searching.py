@@ -19,8 +19,7 @@ _CASES: Final = " ".join(f"WHEN '{ours}' THEN '{to}'" for ours, to in STATUSES.i
 
 # A thread may have only a queue so far, or have been run with no server.
 _THREADS: Final = f"""(
-SELECT q.thread AS thread_id, q.metadata,
-    min(q.first_at, coalesce(t.first_at, q.first_at)) AS created_at,
+SELECT q.thread AS thread_id, q.metadata, q.first_at AS created_at,
     max(q.last_at, coalesce(t.last_at, '')) AS updated_at,
     iif(q.unfinished, 'busy', CASE t.status {_CASES} ELSE 'idle' END) AS status
 FROM queues q LEFT JOIN threads t USING (thread)
@@ -52,7 +51,11 @@ def _matching(asked: ThreadFilter, scope: Mapping[str, str]) -> tuple[str, list[
 def find(log: EventLog, asked: ThreadSearch, scope: Mapping[str, str]) -> list[str]:
     matching, values = _matching(asked, scope)
     order = f"ORDER BY {asked.sort_by} {asked.sort_order}, thread_id LIMIT ? OFFSET ?"
-    rows = log.query(f"SELECT thread_id {matching} {order}", [*values, asked.limit, asked.offset])
+    # With the sort key among the columns, SQLite reads an index in order and stops early.
+    rows = log.query(
+        f"SELECT thread_id, {asked.sort_by} {matching} {order}",
+        [*values, asked.limit, asked.offset],
+    )
     return [row["thread_id"] for row in rows]
 
 
