@@ -17,15 +17,14 @@ STATUSES: Final[Mapping[Any, ThreadStatus]] = {
 
 _CASES: Final = " ".join(f"WHEN '{ours}' THEN '{to}'" for ours, to in STATUSES.items() if ours)
 
-# A thread may have only a queue so far, or have been run with no server.
-_THREADS: Final = f"""(
-SELECT q.thread AS thread_id, q.metadata, q.first_at AS created_at,
+_SERVED: Final = f"""SELECT q.thread AS thread_id, q.metadata, q.first_at AS created_at,
     max(q.last_at, coalesce(t.last_at, '')) AS updated_at,
     iif(q.unfinished, 'busy', CASE t.status {_CASES} ELSE 'idle' END) AS status
-FROM queues q LEFT JOIN threads t USING (thread)
-UNION ALL
-SELECT thread, '{{}}', first_at, last_at, CASE status {_CASES} END
-FROM threads WHERE thread NOT IN (SELECT thread FROM queues))"""
+FROM queues q LEFT JOIN threads t USING (thread)"""
+
+_NEVER_SERVED: Final = f"""SELECT thread AS thread_id, '{{}}' AS metadata, first_at AS created_at,
+    last_at AS updated_at, CASE status {_CASES} END AS status
+FROM threads WHERE thread NOT IN (SELECT thread FROM queues)"""
 
 _HAS: Final = """EXISTS (SELECT 1 FROM json_each(metadata) mine, json_each(?) theirs
 WHERE mine.key = theirs.key AND mine.type = theirs.type AND mine.value IS theirs.value)"""
@@ -33,7 +32,7 @@ WHERE mine.key = theirs.key AND mine.type = theirs.type AND mine.value IS theirs
 _MOST_KEYS: Final = 100
 
 
-def _matching(asked: ThreadFilter, scope: Mapping[str, str]) -> tuple[str, list[Any]]:
+def _matching(asked: ThreadFilter, scope: Mapping[str, str]) -> tuple[list[str], list[Any]]:
     if len(asked.metadata) > _MOST_KEYS:
         raise ValueError(f"A search can ask for at most {_MOST_KEYS} keys of metadata.")
     pairs = (*asked.metadata.items(), *scope.items())
@@ -45,20 +44,22 @@ def _matching(asked: ThreadFilter, scope: Mapping[str, str]) -> tuple[str, list[
     if asked.ids is not None:
         tests.append(("thread_id IN (SELECT value FROM json_each(?))", json.dumps(asked.ids)))
     where = " AND ".join(test for test, _ in tests) or "1"
-    return f"FROM {_THREADS} WHERE {where}", [value for _, value in tests]
+    sources = [_SERVED] if pairs else [_SERVED, _NEVER_SERVED]
+    values = [value for _, value in tests] * len(sources)
+    return [f"SELECT * FROM ({source}) WHERE {where}" for source in sources], values
 
 
 def find(log: EventLog, asked: ThreadSearch, scope: Mapping[str, str]) -> list[str]:
-    matching, values = _matching(asked, scope)
-    order = f"ORDER BY {asked.sort_by} {asked.sort_order}, thread_id LIMIT ? OFFSET ?"
-    # With the sort key among the columns, SQLite reads an index in order and stops early.
-    rows = log.query(
-        f"SELECT thread_id, {asked.sort_by} {matching} {order}",
-        [*values, asked.limit, asked.offset],
-    )
-    return [row["thread_id"] for row in rows]
+    queries, values = _matching(asked, scope)
+    # Each has a limit of its own, so that SQLite reads an index in order and stops early.
+    end = asked.offset + asked.limit
+    order = f"ORDER BY {asked.sort_by} {asked.sort_order}, thread_id"
+    both = " UNION ALL ".join(f"SELECT * FROM ({query} {order} LIMIT {end})" for query in queries)
+    page = f"{both} {order} LIMIT {asked.limit} OFFSET {asked.offset}"
+    return [row["thread_id"] for row in log.query(page, values)]
 
 
 def count(log: EventLog, asked: ThreadFilter, scope: Mapping[str, str]) -> int:
-    matching, values = _matching(asked, scope)
-    return int(log.query(f"SELECT count(*) AS found {matching}", values)[0]["found"])
+    queries, values = _matching(asked, scope)
+    both = " UNION ALL ".join(queries)
+    return int(log.query(f"SELECT count(*) AS found FROM ({both})", values)[0]["found"])
