@@ -26,6 +26,9 @@ class EventPregel:
     def postgres(self, url):
         return self.saver(url)
 
+    def run_on(self, saver, agent):
+        return self.api.adopt(agent, saver)
+
 
 class LangGraph:
     """With the same `PRAGMA synchronous` as eventpregel uses, and WAL as both do."""
@@ -64,6 +67,9 @@ class LangGraph:
         with PostgresSaver.from_conn_string(url) as saver:
             saver.setup()
             yield saver
+
+    def run_on(self, saver, agent):
+        return agent.copy({"checkpointer": saver})
 
 
 class LangGraphDelta(LangGraph):

@@ -19,23 +19,19 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Annotated, TypedDict
 
+from benchmarks.agents import model_chat, tool_agent
+from benchmarks.common import config, fingerprint, text, timed
 from benchmarks.engines import ENGINES, EventPregel
-
-TEXT_BYTES = 500
 
 
 class Count(TypedDict):
     n: int
 
 
-def config(thread="t"):
-    return {"configurable": {"thread_id": thread}, "recursion_limit": 10**7}
 
 
-def timed(call, *args):
-    began = time.perf_counter()
-    result = call(*args)
-    return time.perf_counter() - began, result
+
+
 
 
 def counter(engine, saver, steps, node=lambda state: {"n": state["n"] + 1}):
@@ -70,7 +66,7 @@ def fan_out(engine, path, scale, tasks=2000):
         invoke = partial(builder.compile(checkpointer=saver).invoke, durability="sync")
         invoke({"n": 2}, config("warm-up"))
         seconds, result = timed(invoke, {"n": tasks}, config())
-    return {"seconds": seconds / tasks, "result": _fingerprint(result["done"])}
+    return {"seconds": seconds / tasks, "result": fingerprint(result["done"])}
 
 
 def many_threads(engine, path, scale):
@@ -88,7 +84,7 @@ def many_threads(engine, path, scale):
             return time.perf_counter() - began, done
 
     seconds, results = asyncio.run(run())
-    return {"seconds": seconds / (threads * steps), "result": _fingerprint(results)}
+    return {"seconds": seconds / (threads * steps), "result": fingerprint(results)}
 
 
 def chat(engine, path, scale, langchain=False, turns=1000, who="role"):
@@ -97,7 +93,7 @@ def chat(engine, path, scale, langchain=False, turns=1000, who="role"):
         from langchain_core.messages import AIMessage, HumanMessage
 
     def message(role, number):
-        content = hashlib.shake_128(f"{role}{number}".encode()).hexdigest(TEXT_BYTES // 2)
+        content = text(role, number)
         if langchain:
             return (HumanMessage if role == "user" else AIMessage)(content)
         return {who: role, "content": content}
@@ -121,7 +117,7 @@ def chat(engine, path, scale, langchain=False, turns=1000, who="role"):
     texts = [each["content"] if type(each) is dict else each.content for each in messages]
     return {
         "seconds": seconds / turns,
-        "result": _fingerprint(texts),
+        "result": fingerprint(texts),
         "bytes": os.path.getsize(path),
     }
 
@@ -194,11 +190,15 @@ def bare_commit(engine, path, scale):
     return {"seconds": timed(commit_all)[0] / commits, "result": None}
 
 
-def _fingerprint(result):
-    return hashlib.sha256(json.dumps(result).encode()).hexdigest()
+
 
 
 WORKLOADS = {
+    "model": model_chat,
+    "model-subgraph": partial(model_chat, shape="subgraph"),
+    "model-reducer": partial(model_chat, shape="reducer"),
+    "model-pydantic": partial(model_chat, shape="pydantic"),
+    "create-agent": tool_agent,
     "loop": loop,
     "loop-sqlite": partial(loop, fsync=False),
     "loop-fsync": partial(loop, fsync=True),
