@@ -4,6 +4,7 @@ The model answers at once, so the time is the engine's and LangChain's.
 """
 
 import os
+import statistics
 import time
 from typing import Annotated, TypedDict
 
@@ -48,7 +49,7 @@ def chat_graph(engine, shape="plain"):
     if shape == "pydantic":
         state = create_model("State", messages=(hint, ...))
     else:
-        state = TypedDict("State", {"messages": hint})
+        state = TypedDict("State", {"messages": hint})  # noqa: UP013
 
     def reply(state):
         history = state.messages if shape == "pydantic" else state["messages"]
@@ -101,3 +102,28 @@ def tool_agent(engine, path, scale):
         return engine.run_on(saver, create_agent(instant_model(uses_tool=True), [look_up]))
 
     return _timed_chat(engine, path, 100 // scale, build)
+
+
+def replay(engine, path, scale):
+    """Checking the chat against its recording, in a log that has just been opened."""
+    turns, builder = 300 // scale, chat_graph(engine)
+    with engine.saver(path, fsync=False) as log:
+        talk(builder.compile(log), turns)
+    with engine.saver(path) as log:
+        seconds, report = timed(builder.compile().replay, log, "t")
+    assert report.ok
+    return {"seconds": seconds / turns, "result": report.ok}
+
+
+def fork_and_resume(engine, path, scale):
+    """Opening a long chat's log, forking it, and taking one more turn in the fork."""
+    builder = chat_graph(engine)
+    with engine.saver(path, fsync=False) as log:
+        talk(builder.compile(log), 1000 // scale)
+
+    def go_on(name):
+        with engine.saver(path) as log:
+            return len(talk(builder.compile(log), 1, log.fork("t", into=name)))
+
+    times, results = zip(*(timed(go_on, f"fork {number}") for number in range(5)), strict=True)
+    return {"seconds": statistics.median(times), "result": results}

@@ -5,7 +5,6 @@ else it measured. `python -m benchmarks.workloads NAME ENGINE SCALE` takes one s
 """
 
 import asyncio
-import hashlib
 import json
 import multiprocessing
 import operator
@@ -19,19 +18,13 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Annotated, TypedDict
 
-from benchmarks.agents import model_chat, tool_agent
+from benchmarks.agents import fork_and_resume, model_chat, replay, tool_agent
 from benchmarks.common import config, fingerprint, text, timed
 from benchmarks.engines import ENGINES, EventPregel
 
 
 class Count(TypedDict):
     n: int
-
-
-
-
-
-
 
 
 def counter(engine, saver, steps, node=lambda state: {"n": state["n"] + 1}):
@@ -190,15 +183,14 @@ def bare_commit(engine, path, scale):
     return {"seconds": timed(commit_all)[0] / commits, "result": None}
 
 
-
-
-
 WORKLOADS = {
     "model": model_chat,
     "model-subgraph": partial(model_chat, shape="subgraph"),
     "model-reducer": partial(model_chat, shape="reducer"),
     "model-pydantic": partial(model_chat, shape="pydantic"),
     "create-agent": tool_agent,
+    "replay": replay,
+    "fork-and-resume": fork_and_resume,
     "loop": loop,
     "loop-sqlite": partial(loop, fsync=False),
     "loop-fsync": partial(loop, fsync=True),

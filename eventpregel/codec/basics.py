@@ -12,7 +12,7 @@ from eventpregel.codec.faults import Refusal, expect
 from eventpregel.codec.standins import StoredObject
 from eventpregel.core.commands import MISSING, Command, Interrupt, Overwrite, Send
 from eventpregel.core.values.digest import canonical
-from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.core.values.trees import TAG, Encoded, Tree
 
 _FACTORIES: Final[dict[str | None, Any]] = {None: None} | {
     kind.__name__: kind
@@ -161,6 +161,7 @@ WRITERS: Final[dict[type, Writer]] = {
     Interrupt: _write_interrupt,
     Command: _write_command,
     StoredObject: _write_stand_in,
+    Encoded: lambda encoder, value, depth: value.tree,
 }
 
 READERS: Final[dict[str, Reader]] = {

@@ -6,12 +6,15 @@ from math import isfinite
 from typing import Any, Final, Literal
 
 from eventpregel.codec.classes import ClassFinder, NearbyFinder
+from eventpregel.codec.copy_plans import PlanningDecoder
 from eventpregel.codec.decoder import SCALARS, Decoder
 from eventpregel.codec.dispatch import reader_for, writer_for
 from eventpregel.codec.encoder import Encoder
 from eventpregel.codec.faults import MAX_SIZE, Refusal
+from eventpregel.codec.reuse import ReusingEncoder
 from eventpregel.core.commands import Command, Interrupt, Overwrite, Send
 from eventpregel.core.errors import CorruptLogError, LogError, StoredTypeError
+from eventpregel.core.values.list_cache import ListCache
 from eventpregel.core.values.shared_objects import SharedObject
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -39,7 +42,7 @@ class ValueCodec:
     - "volatile": for trees that are never stored. What would be refused is shared instead.
     """
 
-    __slots__ = ("_classes", "_decoder", "_volatile")
+    __slots__ = ("_classes", "_decoder", "_plain", "_volatile", "lists")
 
     def __init__(
         self, schemas: Iterable[Any] = (), mode: Literal["run", "read", "volatile"] = "run"
@@ -47,7 +50,18 @@ class ValueCodec:
         self._volatile = mode == "volatile"
         classes = ClassFinder(schemas, needed=mode != "read")
         self._classes = None if self._volatile else classes
-        self._decoder = Decoder(reader_for, classes, lenient=mode == "read")
+        self._decoder = self._plain = Decoder(reader_for, classes, lenient=mode == "read")
+        self.lists: ListCache | None = None
+
+    def caching_in(self, lists: ListCache) -> "ValueCodec":
+        """This codec, but quicker with the long lists that it meets more than once."""
+        return self._twin(self._plain, PlanningDecoder(self._plain, lists), lists)
+
+    def _twin(self, plain: Decoder, decoder: Decoder, lists: ListCache | None) -> "ValueCodec":
+        twin = object.__new__(ValueCodec)
+        twin._volatile, twin._classes = self._volatile, self._classes
+        twin._plain, twin._decoder, twin.lists = plain, decoder, lists
+        return twin
 
     def encode(self, value: Any) -> Tree:
         """A tree that shares nothing mutable with `value`. Raises `UnstorableValueError`."""
@@ -61,7 +75,8 @@ class ValueCodec:
             else:
                 return value.copy()
         try:
-            return Encoder(writer_for, self._classes, self._volatile).encode(value, 0)
+            encoder = ReusingEncoder(writer_for, self._classes, self._volatile, self.lists)
+            return encoder.encode(value, 0)
         except Exception as error:
             if self._volatile:  # Whatever went wrong: say, another thread was changing a dict.
                 return self._share(value)
@@ -100,10 +115,9 @@ class ValueCodec:
         """This codec, but among local classes of one name it decodes to the one `holder` has."""
         if self._volatile:  # Its trees carry their classes.
             return self
-        twin, usual = object.__new__(ValueCodec), self._decoder
-        twin._volatile, twin._classes = False, self._classes
-        twin._decoder = Decoder(reader_for, NearbyFinder(usual.classes, holder), usual.lenient)
-        return twin
+        usual = self._plain
+        nearby = Decoder(reader_for, NearbyFinder(usual.classes, holder), usual.lenient)
+        return self._twin(nearby, nearby, self.lists)
 
     def class_named(self, name: str) -> type | None:
         """The class that `decode` would now make of an object stored under this name."""

@@ -1,39 +1,31 @@
-"""Holding off the garbage collector while a long list is copied.
+"""Putting off the next garbage collection while a long list is copied and used.
 
-Each few hundred new objects set off a collection that can free none of them. Those bring on full
-collections, which in a long chat cost more than the copying.
+Python collects after every few hundred new objects, so each copy of a conversation would set off a
+collection that can free none of it. Those bring on full collections, and together they cost more
+than the copying. So the threshold is raised to fit the copy, until the next collection.
 """
 
 import gc
-import os
-from collections.abc import Callable
-from threading import get_ident
-from typing import Any, TypeVar
+from typing import Final
 
-T = TypeVar("T")
+_OBJECTS_PER_ITEM: Final = 16
+_RAISED: Final = tuple(2**power + 1 for power in range(10, 19))
+"""Odd figures, by which our thresholds are told from a program's own without any lock."""
 
-_pausing: set[int] = set()
-
-
-def uncollected(function: Callable[[Any], T], argument: Any) -> T:
-    # Only a call that finds the collector on touches it, and each of those ends by turning it on.
-    if not gc.isenabled():
-        return function(argument)
-    try:
-        _pausing.add(get_ident())
-        gc.disable()
-        return function(argument)
-    finally:
-        gc.enable()
-        _pausing.discard(get_ident())
+_usual = 0
 
 
-def _start_child() -> None:
-    """The thread that would have ended the pause is not in the child."""
-    if _pausing:
-        _pausing.clear()
-        gc.enable()
+def make_room(items: int) -> None:
+    global _usual
+    now, needed = gc.get_threshold()[0], min(items * _OBJECTS_PER_ITEM, _RAISED[-1])
+    if 0 < now < needed:  # 0 turns the collector off.
+        if now not in _RAISED:
+            _usual = now
+        if _restore not in gc.callbacks:
+            gc.callbacks.append(_restore)
+        gc.set_threshold(next(each for each in _RAISED if each >= needed))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_child)
+def _restore(phase: str, info: object) -> None:
+    if _usual and gc.get_threshold()[0] in _RAISED:
+        gc.set_threshold(_usual)

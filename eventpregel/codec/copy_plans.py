@@ -1,32 +1,35 @@
 """Fresh copies of a long list that is read again and again, as a conversation is.
 
 Decoding works out what each item is, every time. A *copy plan* keeps the answer: it sorts the items
-into batches of one shape, each with a *copier* that only allocates. Trees never change, so an item
-that is the same object as last time keeps its copier.
+into batches of one shape, each with a *copier* that only allocates.
 """
 
-from collections.abc import Mapping
 from functools import partial
 from itertools import repeat
-from operator import is_, setitem
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import setitem
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from eventpregel.codec.collector import uncollected
+from eventpregel.codec.collector import make_room
 from eventpregel.codec.decoder import (
     EMPTY_MAKERS,
-    LONG_LIST,
     SCALARS,
     BatchCopier,
+    Decoder,
     Inner,
     Maker,
     call_each,
     copy_each,
     refilled,
 )
-from eventpregel.core.values.trees import TAG, Codec, Tree
+from eventpregel.core.values.list_cache import KnownList, ListCache, is_long
+from eventpregel.core.values.trees import TAG, Tree
 
 if TYPE_CHECKING:
     from eventpregel.codec.layouts import Layout
+
+
+_Classes: TypeAlias = set[tuple[str, type | None]]
+"""The names in some items, each with the class to which it led."""
 
 
 class _Batch(NamedTuple):
@@ -35,25 +38,11 @@ class _Batch(NamedTuple):
 
 
 class _CopyPlan(NamedTuple):
-    codec: Codec
-    items: list[Tree]
-    batches: dict[BatchCopier, _Batch]  # none until the list is read a second time
-    classes: dict[str, type | None]  # what the names in the items led to
-
-    def holds(self, codec: Codec) -> bool:
-        """Whether each class name still leads to the same class. A reload may change that."""
-        return codec is self.codec and all(
-            codec.class_named(name) is cls for name, cls in self.classes.items()
-        )
-
-    def add(self, position: int, copier: BatchCopier, source: Any) -> None:
-        if (batch := self.batches.get(copier)) is None:
-            batch = self.batches[copier] = _Batch([], [])
-        batch.positions.append(position)
-        batch.sources.append(source)
+    batches: dict[BatchCopier, _Batch]
+    classes: _Classes
 
     def copies(self) -> list[Any]:
-        values: list[Any] = [None] * len(self.items)
+        values: list[Any] = [None] * sum(len(batch.sources) for batch in self.batches.values())
         for copier, (positions, sources) in self.batches.items():
             if len(sources) == len(values):
                 return copier(sources)
@@ -61,94 +50,78 @@ class _CopyPlan(NamedTuple):
         return values
 
 
-class CopyPlans:
-    """For each graph and key, the plan of the list last read there. Any thread may use them."""
+class PlanningDecoder(Decoder):
+    """Decodes as `plain` does, but copies a long list by a plan from its second reading on."""
 
-    def __init__(self) -> None:
-        self._last: dict[tuple[str, str], _CopyPlan] = {}
+    __slots__ = ("_lists", "_plain")
 
-    def decode(self, codec: Codec, graph: str, key: str, tree: Tree) -> Any:
-        """The same as `codec.decode(tree)`."""
-        if type(tree) is not list or len(tree) < LONG_LIST or type(tree[0]) in SCALARS:
-            return codec.decode(tree)
-        last = self._last.get((graph, key))
-        plan = _follow(last, tree) if last is not None and last.holds(codec) else None
-        self._last[graph, key] = plan or _CopyPlan(codec, tree, {}, {})
-        return uncollected(_CopyPlan.copies, plan) if plan else codec.decode(tree)
+    def __init__(self, plain: Decoder, lists: ListCache) -> None:
+        super().__init__(plain.reader_for, plain.classes, plain.lenient)
+        self._plain, self._lists = plain, lists
 
-    def within(self, graph: str, values: Mapping[str, Tree]) -> "CopyPlans":
-        """The plans for lists that are still in this state. Others would only hold memory."""
-        kept = CopyPlans()
-        for (its_graph, key), plan in self._last.copy().items():
-            now = values.get(key) if its_graph == graph else None
-            if type(now) is list and _starts_with(now, plan.items):
-                kept._last[graph, key] = plan
-        return kept
+    def items(self, tree: Tree) -> list[Any]:
+        if not is_long(tree):
+            return super().items(tree)
+        known = self._lists.find(tree)
+        if known.has_memo(self._plain):
+            plan = known.accumulate(self._plain, _CopyPlan({}, set()), partial(self._extend, known))
+            if all(self.classes.find(name) is cls for name, cls in plan.classes):
+                make_room(len(tree))
+                return plan.copies()
+            known.forget()  # A name leads to another class now, as after a reload.
+        known.memo(self._plain)  # Most lists are read only once, and a plan would not pay.
+        return self._plain.items(tree)
+
+    def _extend(self, known: KnownList, last: _CopyPlan, start: int) -> _CopyPlan:
+        def plan_item(position: int) -> tuple[BatchCopier, Any, _Classes]:
+            planner = _Planner(self._plain, set())
+            return *planner.copier(known.items[position]), planner.classes
+
+        batches = {copier: _Batch(*map(list.copy, old)) for copier, old in last.batches.items()}
+        classes = last.classes.copy()
+        planned = known.each(self._plain, plan_item, start)
+        for position, (copier, source, its_classes) in enumerate(planned, start):
+            if (batch := batches.get(copier)) is None:
+                batch = batches[copier] = _Batch([], [])
+            batch.positions.append(position)
+            batch.sources.append(source)
+            classes |= its_classes
+        return _CopyPlan(batches, classes)
 
 
-def _starts_with(items: list[Tree], head: list[Tree]) -> bool:
-    return items is head or (len(items) >= len(head) and all(map(is_, items, head)))
+class _Planner(NamedTuple):
+    """Works out how to copy one item, and notes the classes on which that rests."""
 
+    decoder: Decoder
+    classes: _Classes
 
-def _follow(last: _CopyPlan, items: list[Tree]) -> _CopyPlan | None:
-    """A plan for `items`, unless they are mostly new, and so may never be read again."""
-    if items is last.items and last.batches:
-        return last
-    new = _CopyPlan(last.codec, items, {}, last.classes.copy())
-    if _starts_with(items, last.items):
-        for copier, (positions, sources) in last.batches.items():
-            new.batches[copier] = _Batch(positions.copy(), sources.copy())
-        for position in range(len(last.items) if last.batches else 0, len(items)):
-            new.add(position, *_copier(items[position], new))
-    elif 2 * len(set(map(id, last.items)).intersection(map(id, items))) > len(items):
-        known = {
-            id(last.items[position]): (copier, source)
-            for copier, batch in last.batches.items()
-            for position, source in zip(*batch, strict=True)
-        }
-        for position, item in enumerate(items):
-            new.add(position, *(known.get(id(item)) or _copier(item, new)))
-    else:
+    def copier(self, tree: Tree) -> tuple[BatchCopier, Any]:
+        if layout := self._regular_layout(tree):
+            return layout.copier(tree, self._inner_makers(tree["v"]))
+        if type(tree) is dict and TAG not in tree and SCALARS.issuperset(map(type, tree.values())):
+            return copy_each, tree
+        return call_each, self._maker(tree)
+
+    def _maker(self, tree: Tree) -> Maker:
+        if type(tree) is list or (type(tree) is dict and TAG not in tree):
+            if inner := self._inner_makers(tree):
+                return partial(refilled, tree, inner)
+            return tree.copy if tree else EMPTY_MAKERS[type(tree)]
+        if layout := self._regular_layout(tree):
+            return layout.maker(tree, self._inner_makers(tree["v"]))
+        return partial(self.decoder.decode, tree)
+
+    def _inner_makers(self, tree: Tree) -> Inner:
+        places = tree.items() if type(tree) is dict else enumerate(tree)
+        return [(at, self._maker(item)) for at, item in places if type(item) not in SCALARS]
+
+    def _regular_layout(self, tree: Tree) -> "Layout | None":
+        if type(tree) is dict and tree.get(TAG) == "object":
+            from eventpregel.codec.objects import layout_of
+
+            cls = self.decoder.class_of(tree)
+            if "class" not in tree:
+                self.classes.add((tree["type"], cls))
+            if cls is not None and (layout := layout_of(cls)) and layout.is_regular(tree):
+                return layout
         return None
-    return new
-
-
-def _copier(tree: Tree, plan: _CopyPlan) -> tuple[BatchCopier, Any]:
-    if layout := _regular_layout(tree, plan):
-        return layout.copier(tree, _inner_makers(tree["v"], plan))
-    if type(tree) is dict and TAG not in tree and SCALARS.issuperset(map(type, tree.values())):
-        return copy_each, tree
-    return call_each, _maker(tree, plan)
-
-
-def _maker(tree: Tree, plan: _CopyPlan) -> Maker:
-    if type(tree) is list or (type(tree) is dict and TAG not in tree):
-        if inner := _inner_makers(tree, plan):
-            return partial(refilled, tree, inner)
-        return tree.copy if tree else EMPTY_MAKERS[type(tree)]
-    if layout := _regular_layout(tree, plan):
-        return layout.maker(tree, _inner_makers(tree["v"], plan))
-    return partial(plan.codec.decode, tree)
-
-
-def _regular_layout(tree: Tree, plan: _CopyPlan) -> "Layout | None":
-    if type(tree) is dict and tree.get(TAG) == "object":
-        from eventpregel.codec.objects import layout_of
-
-        cls = _class_of(tree, plan)
-        if cls is not None and (layout := layout_of(cls)) and layout.is_regular(tree):
-            return layout
-    return None
-
-
-def _inner_makers(tree: Tree, plan: _CopyPlan) -> Inner:
-    places = tree.items() if type(tree) is dict else enumerate(tree)
-    return [(at, _maker(item, plan)) for at, item in places if type(item) not in SCALARS]
-
-
-def _class_of(tree: Tree, plan: _CopyPlan) -> type | None:
-    if "class" in tree:
-        return tree["class"].value  # type: ignore[no-any-return]
-    if (name := tree["type"]) not in plan.classes:
-        plan.classes[name] = plan.codec.class_named(name)
-    return plan.classes[name]

@@ -10,6 +10,7 @@ from eventpregel.codec.classes import ClassFinder
 from eventpregel.codec.faults import Misfit, expect
 from eventpregel.codec.standins import StoredObject
 from eventpregel.core.errors import StoredTypeError
+from eventpregel.core.values.list_cache import LONG_LIST
 from eventpregel.core.values.shared_objects import SharedObject
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -23,7 +24,6 @@ BatchCopier: TypeAlias = Callable[[list[Any]], list[Any]]
 
 SCALARS: Final = frozenset({str, int, float, bool, type(None)})
 EMPTY_MAKERS: Final[dict[type, Maker]] = {dict: {}.copy, list: [].copy}
-LONG_LIST: Final = 16
 
 
 class Decoder:

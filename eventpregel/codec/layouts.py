@@ -114,6 +114,14 @@ class Layout:
         """`maker` for an item of a long list: the copier for its shape, and its source."""
         return call_each, self.maker(tree, inner)
 
+    def parts_of(self, value: Any) -> tuple[Any, ...]:
+        """All of an instance that `write` looks at, its fields first."""
+        return (value.__dict__,)
+
+    def parts(self, tree: Tree) -> tuple[Any, ...] | None:
+        """What `parts_of` gives for an instance with this regular tree. None if it has slots."""
+        return (tree["v"],) if self.only_dict else None
+
     def read_state(self, decoder: Decoder, tree: Tree) -> State:
         state = decoder.fields(tree["v"])
         if list(state) != self.order:

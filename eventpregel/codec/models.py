@@ -5,6 +5,7 @@ import typing
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import repeat, starmap
+from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, Final, TypeAlias, get_args, get_origin
 
@@ -47,6 +48,10 @@ Names: TypeAlias = tuple[str, ...]
 
 class ModelLayout(Layout):
     """Besides its fields, a model has extras, private attributes and the set of fields given."""
+
+    parts_of: Any = attrgetter(
+        "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+    )
 
     def __init__(self, cls: Any) -> None:
         defaults = {name: layouts.pydantic_default(f) for name, f in cls.model_fields.items()}
@@ -106,6 +111,9 @@ class ModelLayout(Layout):
 
     def is_regular(self, tree: Tree) -> bool:
         return super().is_regular(tree) and "given" in tree and not (self.slots or self.private)
+
+    def parts(self, tree: Tree) -> tuple[Any, ...]:
+        return tree["v"], set(tree["given"]), {} if self.allows_extra else None, None
 
     def maker(self, tree: Tree, inner: Inner) -> Maker:
         fields, given = tree["v"], tree["given"]

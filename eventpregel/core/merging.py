@@ -12,6 +12,7 @@ from eventpregel.core.ids import minter
 from eventpregel.core.projection import Frame
 from eventpregel.core.topology import MESSAGE_IDS, Topology
 from eventpregel.core.values.deltas import diff, same, weight
+from eventpregel.core.values.list_cache import ListCache, starts_with
 from eventpregel.core.values.trees import TAG, Codec, Tree
 
 _WORTH_A_REFERENCE = 60
@@ -51,7 +52,7 @@ def merge(
 ) -> Merged | None:
     """What `writes` make of the channel, or None if it does not change."""
     template = topology.channels[key]
-    if writes and (quick := _merge_trees(topology, frame, key, writes)):
+    if writes and (quick := _merge_trees(topology, frame, key, writes, codec.lists)):
         return quick
     stored = frame.saved.get(key, frame.values.get(key, MISSING))
     channel = template.from_checkpoint(stored if stored is MISSING else codec.decode(stored))
@@ -69,7 +70,7 @@ def merge(
 
 
 def _merge_trees(
-    topology: Topology, frame: Frame, key: str, writes: Sequence[Tree]
+    topology: Topology, frame: Frame, key: str, writes: Sequence[Tree], lists: ListCache | None
 ) -> Merged | None:
     """The result without decoding anything, for the channels whose rule is known to be pure."""
     channel = topology.channels[key]
@@ -79,11 +80,14 @@ def _merge_trees(
     if type(channel) is not BinaryOperatorAggregate or type(old) is not list:
         return None
     reducer = topology.tree_reducers.get(key)
-    if set(map(type, writes)) == {list} and (
-        channel.operator in _CONCATENATE
-        or (reducer and reducer.only_appends(old, writes, frame.memo.setdefault(key, [])))
-    ):
-        return Merged(extended(old, writes), MISSING, "extend")
+    if set(map(type, writes)) == {list}:
+        if channel.operator in _CONCATENATE:
+            return Merged(extended(old, writes), MISSING, "extend")
+        # A subgraph writes back the whole list, and each old item would only replace itself.
+        is_whole = len(writes) == 1 and bool(old) and starts_with(writes[0], old)
+        new = writes[0] if is_whole else extended(old, writes)
+        if reducer and reducer.only_appends(new, lists):
+            return Merged(new, MISSING, "take" if is_whole else "extend")
     if reducer is None:
         return None
     for write in writes:

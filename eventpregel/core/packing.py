@@ -14,7 +14,8 @@ from eventpregel.core.errors import LogError
 from eventpregel.core.events import Route, Write
 from eventpregel.core.projection import Frame, Task
 from eventpregel.core.values.deltas import apply, diff, spelled, weight
-from eventpregel.core.values.lanes import Held, choose, lane_of
+from eventpregel.core.values.lanes import Held, choose, held_in, lane_of
+from eventpregel.core.values.list_cache import is_long
 from eventpregel.core.values.trees import TAG, Tree
 
 WORTH_A_DELTA: Final = 160
@@ -22,6 +23,8 @@ WORTH_A_DELTA: Final = 160
 
 WORTH_A_LANE: Final = 2048
 """A lighter value shares lane 0 with all the others of its slot."""
+
+_LIGHT_DELTA: Final = 16_384
 
 
 def slot(kind: str, *names: str | None) -> str:
@@ -38,16 +41,22 @@ class Packer:
 
     def value(self, tree: Tree, name: str) -> tuple[Tree, int]:
         """The packed value, and its lane in the slot."""
+        for lane, base in held_in(self._recent, name) if _long_lists(tree) else ():
+            if packed := _extension(tree, base, {"of": "recent"}):
+                return self._held(packed, tree, name, lane)
         return self._in_lane(tree, spelled(tree), name)
 
     def _in_lane(self, tree: Tree, text: bytes, name: str) -> tuple[Tree, int]:
         lane, is_akin = choose(text, self._recent, name) if len(text) > WORTH_A_LANE else (0, True)
-        name, packed = lane_of(name, lane), tree
-        if is_akin and name in self._recent:
-            packed = _refer(tree, len(text), self._recent[name][0], {"of": "recent"})
+        packed = tree
+        if is_akin and (held := self._recent.get(lane_of(name, lane))):
+            packed = _refer(tree, len(text), held[0], {"of": "recent"})
+        return self._held(packed, tree, name, lane)
+
+    def _held(self, packed: Tree, tree: Tree, name: str, lane: int) -> tuple[Tree, int]:
         if self._recent is self._given:
             self._recent = dict(self._given)
-        _hold(self._recent, name, tree, packed is not tree)
+        _hold(self._recent, lane_of(name, lane), tree, packed is not tree)
         return packed, lane
 
     def writes(self, writes: Sequence[Write], frame: Frame, arg: Tree = None) -> list[Write]:
@@ -60,12 +69,15 @@ class Packer:
         return packed
 
     def _write(self, key: str, tree: Tree, frame: Frame, arg: Tree) -> Write:
-        text, packed = spelled(tree), tree
-        if (size := len(text)) <= WORTH_A_DELTA:
-            return key, tree
         bases: list[tuple[Tree, Tree]] = [(_given(arg, key), {"of": "input"})]
         if version := frame.versions.get(key):  # An initial value changes with the graph.
             bases.append((frame.values.get(key), {"of": "channel", "version": version}))
+        for base, which in bases if is_long(tree) else ():
+            if packed := _extension(tree, base, which):
+                return key, packed
+        text, packed = spelled(tree), tree
+        if (size := len(text)) <= WORTH_A_DELTA:
+            return key, tree
         for base, which in bases:
             # Comparing costs as much as the base weighs, so a far shorter value is not tried.
             if packed is tree and type(base) is type(tree) and len(base) <= 4 * len(tree):
@@ -92,6 +104,26 @@ def _refer(tree: Tree, size: int, base: Tree, which: Mapping[str, Tree]) -> Tree
         if weight(ops) + WORTH_A_DELTA // 2 < size:
             return {TAG: "ref", **which, "ops": ops}
     return tree
+
+
+def _long_lists(tree: Tree) -> dict[str | None, list[Tree]]:
+    """The tree itself if it is one, under None, or else those among its values."""
+    if type(tree) is dict:
+        return {key: item for key, item in tree.items() if is_long(item)}
+    return {None: tree} if is_long(tree) else {}
+
+
+def _extension(tree: Tree, base: Tree, which: Mapping[str, Tree]) -> Tree:
+    """A light reference to `base`, found without reading all of either. None if there is none.
+
+    It is tried where a long list still has the very item with which it ended in `base`.
+    """
+    before = _long_lists(base)
+    for key, items in _long_lists(tree).items():
+        if (old := before.get(key)) and len(old) <= len(items) and items[len(old) - 1] is old[-1]:
+            ops = diff(base, tree)
+            return {TAG: "ref", **which, "ops": ops} if weight(ops) < _LIGHT_DELTA else None
+    return None
 
 
 def _given(arg: Tree, key: str) -> Tree:

@@ -192,8 +192,6 @@ class Frame:
     persistent: bool = False
     edited: Mapping[str, int] = attrs.Factory(dict)  # by key: the thread's edits after its last one
     former: Mapping[str, str] = EMPTY  # in a subgraph that keeps no log: its caller's `former`
-    memo: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
-    """No part of the state: what reducers have worked out, by key. Copies share it."""
 
     def finished(self) -> list[Task]:
         """The tasks whose writes await the barrier, in the order in which it applies them."""

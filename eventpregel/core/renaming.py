@@ -114,7 +114,6 @@ def _rename_frame(frame: Frame, new: Renames) -> None:
     frame.edited = new.keyed(frame.edited)
     frame.agenda = [new.trigger(due) for due in frame.agenda]
     frame.ran = [new.node(name) for name in frame.ran]
-    frame.memo = {}
 
 
 def _rename_task(task: Task, own: Renames, addressed: Renames) -> None:

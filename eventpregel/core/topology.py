@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import attrs
 
 from eventpregel.core.channels import BaseChannel, LastValue, UntrackedValue, needs_every_step
+from eventpregel.core.values.list_cache import ListCache
 from eventpregel.core.values.trees import Tree
 
 MESSAGE_IDS: ContextVar[Callable[[], str] | None] = ContextVar("message_ids", default=None)
@@ -19,11 +20,8 @@ class TreeReducer(Protocol):
     def prepare(self, write: Any, mint: Callable[[], str]) -> Any:
         """The write as it is to be logged."""
 
-    def only_appends(self, old: list[Tree], writes: Sequence[list[Tree]], memo: list[Any]) -> bool:
-        """A quick yes, where the reduced tree is `old` followed by the items of the writes.
-
-        `memo` is kept from call to call, but other threads and branches use it too.
-        """
+    def only_appends(self, merged: list[Tree], lists: ListCache | None) -> bool:
+        """Whether the reducer, given these items one after another, would keep them all."""
 
     def merge(self, old: Tree, write: Tree) -> Tree:
         """The reduced tree, or `MISSING` where only the reducer itself can tell."""

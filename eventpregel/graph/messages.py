@@ -1,14 +1,16 @@
 """`add_messages`: a list of chat messages that merges by id."""
 
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from operator import itemgetter
+from itertools import count
+from operator import attrgetter, itemgetter
 from typing import Annotated, Any, Final, Literal, TypeAlias, TypedDict
 
 from eventpregel.core.commands import MISSING, START
 from eventpregel.core.ids import minter, new_seed
 from eventpregel.core.topology import MESSAGE_IDS
+from eventpregel.core.values.list_cache import KnownList, ListCache, is_long
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.graph.arguments import refuse
 from eventpregel.runtime.calls.effects import recording_scope
@@ -21,7 +23,7 @@ MadeUp: TypeAlias = Literal["replace", "adopt", "leave"]
 """What to do with a random id: mint another, make it the message's own for good, or neither."""
 
 _ROLES: Final = {"human": "user", "ai": "assistant"}
-_ID, _CONTENT = itemgetter("id"), itemgetter("v")
+_ID: Final = itemgetter("id")
 
 
 @cache
@@ -53,16 +55,31 @@ def _with_ids(given: Any, mint: Callable[[], str], made_up: MadeUp) -> list[Any]
     items = given if isinstance(given, list) else [given]
     if not _has_langchain():
         return [m if m.get("id") else {**m, "id": mint()} for m in map(_as_dict, items)]
+    from langchain_core.messages import BaseMessage, BaseMessageChunk
+
+    # Most of a history has been through here before, and telling so takes little.
+    whole = {
+        cls
+        for cls in set(map(type, items))
+        if issubclass(cls, BaseMessage) and not issubclass(cls, BaseMessageChunk)
+    }
+    return [
+        item
+        if type(item) in whole and "id" in item.__pydantic_fields_set__ and item.id
+        else _with_id(item, mint, made_up)
+        for item in items
+    ]
+
+
+def _with_id(item: Any, mint: Callable[[], str], made_up: MadeUp) -> Any:
     from langchain_core.messages import convert_to_messages, message_chunk_to_message
 
-    messages = []
-    for item, message in zip(items, convert_to_messages(items), strict=True):
-        is_own = message is item and message.id
-        if not message.id or (has_made_up_id(message) and not (is_own and made_up == "leave")):
-            kept = message.id if is_own and made_up == "adopt" else None
-            message = message.model_copy(update={"id": kept or mint()})
-        messages.append(message_chunk_to_message(message))
-    return messages
+    [message] = convert_to_messages([item])
+    is_own = message is item and message.id
+    if not message.id or (has_made_up_id(message) and not (is_own and made_up == "leave")):
+        kept = message.id if is_own and made_up == "adopt" else None
+        message = message.model_copy(update={"id": kept or mint()})
+    return message_chunk_to_message(message)
 
 
 def _is_from_caller() -> bool:
@@ -76,30 +93,23 @@ def _fields(tree: Tree) -> Any:
     return tree["v"] if TAG in tree else tree
 
 
-def _ids(trees: list[Tree]) -> Iterator[Any]:
-    return map(_ID, map(_CONTENT, trees) if trees and TAG in trees[0] else trees)
-
-
-def _lacks(old: list[Tree], wanted: set[Any], memo: list[Any]) -> bool:
-    """Whether no message has one of these ids. Only those added since the last call are read."""
+def _distinct_ids(trees: list[Tree], ids: set[Any] | None, start: int) -> set[Any] | None:
+    """With those from `start` on. None if a message repeats an id, has none or is a removal."""
     try:
-        seen, ids = memo.pop()  # Taken out, so that no other thread changes them.
-    except IndexError:
-        seen, ids = [], set()
-    added = old[len(seen) :]
-    seen += added
-    if seen != old:  # quick, since the items are the same objects
-        seen, ids, added = old.copy(), set(), old
-    ids.update(_ids(added))
-    answer: bool = ids.isdisjoint(wanted)
-    memo[:] = [(seen, ids)]
-    return answer
+        added = list(map(_fields, trees[start:]))
+        if ids is None or any(map(is_removal, added)) or not all(map(_ID, added)):
+            return None
+        ids = ids.union(map(_ID, added))
+    except (AttributeError, KeyError, TypeError):
+        return None
+    return ids if len(ids) == len(trees) else None
 
 
-def _merge(old: list[Any], new: Sequence[Any], view: Callable[[Any], Any]) -> list[Any]:
-    """The rule itself, for messages and for their trees alike."""
-    merged = list(old)
-    positions = {field(view(message), "id"): index for index, message in enumerate(old)}
+def _merge(
+    old: list[Any], new: Sequence[Any], ids: Iterable[Any], view: Callable[[Any], Any]
+) -> list[Any]:
+    """The rule itself, for messages and for their trees alike. `ids` are those of the old."""
+    merged, positions = list(old), dict(zip(ids, count()))
     removed: set[int] = set()
     for message in new:
         key, removes = field(view(message), "id"), is_removal(view(message))
@@ -133,7 +143,8 @@ def add_messages(left: Any = None, right: Any = None, **unsupported: Any) -> Any
     else:
         mint = _local_minter()
         old, new = _with_ids(left, mint, "leave"), _with_ids(right, mint, "leave")
-    return _merge(old, new, lambda message: message)
+    ids = map(attrgetter("id") if _has_langchain() else _ID, old)
+    return _merge(old, new, ids, lambda message: message)
 
 
 def add_messages_leniently(left: Any, right: Any) -> Any:
@@ -167,21 +178,16 @@ class MessageTrees:
         messages = _with_ids(write, mint, "adopt" if _is_from_caller() else "replace")
         return messages if isinstance(write, list) else messages[0]
 
-    def only_appends(self, old: list[Tree], writes: Sequence[list[Tree]], memo: list[Any]) -> bool:
-        try:
-            new = [_fields(tree) for write in writes for tree in write]
-            ids = set(map(_ID, new))
-            are_new = len(ids) == len(new) and _lacks(old, ids, memo)
-            have_ids = all(ids) and all(_ids(old[:1] + old[-1:]))
-            return are_new and have_ids and not any(map(is_removal, new))
-        except (AttributeError, KeyError, TypeError):
-            return False
+    def only_appends(self, merged: list[Tree], lists: ListCache | None) -> bool:
+        known = lists.find(merged) if lists and is_long(merged) else KnownList(merged)
+        add: Callable[[Any, int], Any] = partial(_distinct_ids, merged)
+        return known.accumulate("message ids", set(), add) is not None
 
     def merge(self, old: Tree, write: Tree) -> Tree:
         new = write if type(write) is list else [write]
         try:
             if all(_fields(tree).get("id") for tree in (*new, *old[:1], *old[-1:])):
-                return _merge(old, new, _fields)
+                return _merge(old, new, (_fields(tree).get("id") for tree in old), _fields)
         except (AttributeError, KeyError, TypeError, ValueError):
             pass  # an Overwrite, a bad removal, or not messages at all: the reducer itself will say
         return MISSING

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Final, NamedTuple
@@ -15,12 +15,12 @@ from typing import Final, NamedTuple
 import attrs
 from cachetools import LRUCache
 
-from eventpregel.codec.copy_plans import CopyPlans
 from eventpregel.core.errors import LogError, UnknownOffsetError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
 from eventpregel.core.projection import Projection
 from eventpregel.log import archived, snapshots
+from eventpregel.core.values.list_cache import KnownList
 from eventpregel.log.chain import GENESIS, damaged
 from eventpregel.log.committer import Committer
 from eventpregel.log.database import Database, Row
@@ -41,20 +41,16 @@ class CachedProjection:
     projection: Projection
     snapshot_size: int = 0
     bytes_since: int = 0
-    copy_plans: CopyPlans = attrs.Factory(CopyPlans)
     key: DataKey | None = None
     """The data key of the last writer of these events, which saves the next one a query."""
+    lists: Sequence[KnownList] = ()  # those that the last run used
 
     def weight(self) -> int:
-        size = self.snapshot_size + self.bytes_since
+        size = self.snapshot_size + self.bytes_since + sum(map(KnownList.weight, self.lists))
         return min(max(size, _CACHE_BYTES // _CACHE_THREADS), _CACHE_BYTES)
 
     def copy(self) -> "CachedProjection":
-        return attrs.evolve(self, projection=self.projection.copy(), copy_plans=self.useful_plans())
-
-    def useful_plans(self) -> CopyPlans:
-        """The copy plans that the next run can use. Others would hold uncounted memory."""
-        return self.copy_plans.within(self.projection.root.graph, self.projection.root.values)
+        return attrs.evolve(self, projection=self.projection.copy())
 
 
 class Segment(NamedTuple):

@@ -74,7 +74,7 @@ def _plain(value: Any) -> Any:
         return tuple(value)
     if value is EMPTY:
         return {}
-    return attrs.astuple(value, recurse=False, filter=lambda field, _: field.eq is not False)
+    return attrs.astuple(value, recurse=False)
 
 
 def _checksum(offset: int, event_hash: str, body: bytes) -> str:

@@ -2,17 +2,17 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Literal
 
-from eventpregel.codec.copy_plans import CopyPlans
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import RULES, fold
 from eventpregel.core.ids import new_seed
 from eventpregel.core.packing import Packer
 from eventpregel.core.projection import Projection
+from eventpregel.core.values.list_cache import KnownList, ListCache
 from eventpregel.core.values.secrets import Secrets
 from eventpregel.core.values.trees import Tree
 from eventpregel.log import snapshots
@@ -31,8 +31,8 @@ class Writer:
 
     durable = False
 
-    def __init__(self, projection: Projection, copy_plans: CopyPlans | None = None) -> None:
-        self.projection, self.copy_plans = projection, copy_plans or CopyPlans()
+    def __init__(self, projection: Projection, lists: Sequence[KnownList] = ()) -> None:
+        self.projection, self.lists = projection, ListCache(lists)
         self.lock = threading.RLock()
         """Held to append, and by a task while it reads what it is about to append from."""
         self.watchers: list[Watcher] = []
@@ -83,7 +83,7 @@ class LogWriter(Writer):
         self._lease = repository.database.lock(name)
         try:
             self._start_from(repository.latest(name).copy())
-            super().__init__(self._cached.projection, self._cached.copy_plans)
+            super().__init__(self._cached.projection, self._cached.lists)
         except BaseException:
             self._lease.release()
             raise
@@ -201,7 +201,7 @@ class LogWriter(Writer):
             committed = all(ticket.done and ticket.error is None for ticket in self._tickets)
             is_in_log = committed and not self._rows and self._refusal is None
             if is_in_log and self.projection.offset >= 0:
-                self._cached.copy_plans = self._cached.useful_plans()
+                self._cached.lists = self.lists.used()
                 self.repository.remember(self._cached)
             self._rows, self._refusal = [], "its run has ended"
         self._lease.release()

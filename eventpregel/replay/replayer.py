@@ -15,6 +15,7 @@ from eventpregel.core.fold import fold, writes_by_key
 from eventpregel.core.joins import is_join
 from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
+from eventpregel.core.values.list_cache import ListCache
 from eventpregel.log.plain import class_name
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.replay.comparison import Comparison
@@ -49,6 +50,7 @@ class Replayer:
     tolerance: Tolerance
     found: list[tuple[int, Divergence]] = attrs.Factory(list)
     served: list[int] = attrs.Factory(list)  # for each attempt, the calls served
+    lists: ListCache = attrs.Factory(ListCache)
 
     def replay(
         self,
@@ -96,6 +98,7 @@ class Replayer:
             subgraphs=self._child,
             is_experiment=True,
         )
+        session.writer.lists = self.lists
         run.attach(session, frame.ns)
         run.untracked, run.executor = base.untracked, None
         run.enter(frame)

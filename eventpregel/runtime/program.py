@@ -179,13 +179,12 @@ class Program:
         return ValueCodec(self.schemas, "read")
 
     @cached_property
-    def barrier(self) -> Barrier:
-        return Barrier(self.topology, self.codec, self.check)
+    def volatile_codec(self) -> Codec:
+        """For a run with no log, whose state may hold any object."""
+        return ValueCodec(mode="volatile")
 
-    @cached_property
-    def volatile_barrier(self) -> Barrier:
-        """For a run with no log, whose state may hold any object and needs no deltas."""
-        return Barrier(self.topology, ValueCodec(mode="volatile"), self.check, compact=False)
+    def barrier(self, codec: Codec, *, durable: bool = True) -> Barrier:
+        return Barrier(self.topology, codec, self.check, compact=durable)
 
     @cached_property
     def outline(self) -> dict[str, Any]:
@@ -221,7 +220,7 @@ class Program:
 
     @cached_property
     def volatile_declaration(self) -> GraphDeclared:
-        return self._declare(self.volatile_barrier.codec)
+        return self._declare(self.volatile_codec)
 
 
 def declared(

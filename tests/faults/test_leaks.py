@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 
+import attrs
 import pytest
 
 from eventpregel import Command, EventLog, effect, interrupt, task
@@ -62,10 +63,10 @@ def test_ten_thousand_runs(path):
     assert blocks_after - blocks < 2000
 
 
-@pytest.mark.parametrize(("ending", "kept"), [("kept", 1), ("cleared", 0), ("in a subgraph", 0)])
-def test_a_warm_thread_keeps_copy_plans_only_of_the_lists_in_its_state(log, ending, kept):
+@pytest.mark.parametrize("ending", ["kept", "cleared", "in a subgraph"])
+def test_a_warm_thread_is_charged_for_its_last_runs_lists_and_keeps_no_others(log, ending):
     def pages(state):
-        return {"value": [{"page": number} for number in range(50)]}
+        return {"value": [{"page": f"{number:10000}"} for number in range(50)]}
 
     def read(state):
         return {"out": len(state["value"])}
@@ -78,7 +79,10 @@ def test_a_warm_thread_keeps_copy_plans_only_of_the_lists_in_its_state(log, endi
         inner = builder.compile()
         builder = chain(lambda state: inner.invoke({}))
     assert builder.compile(log).invoke({}, on("t"))["out"] == 50
-    assert len(repository_of(log).latest("t").copy_plans._last) == kept
+    warm = repository_of(log).latest("t")
+    assert warm.weight() - attrs.evolve(warm, lists=()).weight() > 350_000
+    chain(lambda state: {"value": None}).compile(log).invoke({"value": None}, on("t"))
+    assert not repository_of(log).latest("t").lists
 
 
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])

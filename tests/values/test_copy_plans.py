@@ -1,9 +1,7 @@
-"""A stencil changes the speed of a read, and nothing else."""
+"""A copy plan changes the speed of a read, and nothing else."""
 
 import dataclasses
 import gc
-import os
-import threading
 from collections import deque
 
 import attrs
@@ -14,8 +12,7 @@ from hypothesis import strategies as st
 
 from eventpregel import StoredTypeError, register_type
 from eventpregel.codec import ValueCodec, collector
-from eventpregel.codec.copy_plans import CopyPlans
-from tests.faults.processes import needs_fork
+from eventpregel.core.values.list_cache import ListCache
 from tests.values.strategies import Key, Model, Note, Order, Point, exact, values
 from tests.values.support import stored
 
@@ -59,9 +56,9 @@ def mutable_parts(value):
 
 
 def assert_reads(codec, lists):
-    copy_plans, earlier = CopyPlans(), {}
+    caching, earlier = codec.caching_in(ListCache()), {}
     for tree in lists:
-        value = copy_plans.decode(codec, "graph", "key", tree)
+        value = caching.decode(tree)
         assert exact(value) == exact(codec.decode(tree))
         parts = mutable_parts(value)
         assert len(parts) == len(mutable_parts(codec.decode(tree)))
@@ -98,79 +95,48 @@ def named(name, *fields):
 
 
 def test_a_class_that_is_defined_again_is_used_at_once():
-    codec, copy_plans = ValueCodec(), CopyPlans()
+    caching = (codec := ValueCodec()).caching_in(ListCache())
     tree = codec.encode([named("Reloaded", "a")(1)] * 16)
     for _ in range(3):
-        copy_plans.decode(codec, "graph", "key", tree)
+        caching.decode(tree)
     newer = named("Reloaded", "a", ("b", list, dataclasses.field(default_factory=list)))
     for _ in range(3):
-        assert copy_plans.decode(codec, "graph", "key", tree) == [newer(1, [])] * 16
+        assert caching.decode(tree) == [newer(1, [])] * 16
 
 
 def test_a_class_that_has_drifted_fails_only_the_lists_that_hold_it():
-    codec, copy_plans = ValueCodec(), CopyPlans()
+    caching = (codec := ValueCodec()).caching_in(ListCache())
     tree = codec.encode([*PADDING, named("Drifted", "a")(1)])
     for _ in range(3):
-        copy_plans.decode(codec, "graph", "key", tree)
+        caching.decode(tree)
     named("Drifted", "b")
-    assert copy_plans.decode(codec, "graph", "key", tree[:-1]) == PADDING
+    assert caching.decode(tree[:-1]) == PADDING
     with pytest.raises(StoredTypeError, match="no longer has the field 'a'"):
-        copy_plans.decode(codec, "graph", "key", tree)
+        caching.decode(tree)
 
 
-class Fragile:
-    fails = False
-
-    @classmethod
-    def decode(cls, _):
-        if cls.fails:
-            raise KeyboardInterrupt
-        return cls()
+@pytest.fixture
+def threshold():
+    gc.collect()
+    usual = gc.get_threshold()
+    yield lambda: gc.get_threshold()[0]
+    gc.set_threshold(*usual)
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_the_collector_is_left_as_it_was_found(monkeypatch, enabled):
-    register_type(Fragile, encode=lambda _: 0, decode=Fragile.decode)
-    codec, copy_plans = ValueCodec(), CopyPlans()
-    tree = codec.encode([Fragile()] * 16)
-    try:
-        gc.enable() if enabled else gc.disable()
-        for _ in range(3):
-            copy_plans.decode(codec, "graph", "key", tree)
-            assert gc.isenabled() is enabled
-        monkeypatch.setattr(Fragile, "fails", True)
-        with pytest.raises(KeyboardInterrupt):
-            copy_plans.decode(codec, "graph", "key", tree)
-        assert gc.isenabled() is enabled
-    finally:
-        gc.enable()
+def test_the_collector_gives_a_copy_room_only_until_its_next_collection(threshold):
+    gc.set_threshold(555)
+    collector.make_room(300)
+    assert 300 * 8 < threshold() < 300 * 40
+    collector.make_room(10**9)
+    assert threshold() < 300_000
+    gc.collect(0)
+    assert threshold() == 555
 
 
-def test_a_copy_that_begins_within_another_leaves_the_collector_on(monkeypatch):
-    def is_enabled():
-        gc.enable()  # The other thread's pause ends just after this one has looked.
-        return False
-
-    try:
-        with monkeypatch.context() as patch:
-            patch.setattr(gc, "isenabled", is_enabled)
-            collector.uncollected(list, ())
-        assert gc.isenabled()
-    finally:
-        gc.enable()
-
-
-@needs_fork
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_during_a_copy_has_its_collector():
-    inside, forked = threading.Event(), threading.Event()
-    copying = threading.Thread(
-        target=collector.uncollected, args=(lambda _: inside.set() or forked.wait(30), None)
-    )
-    copying.start()
-    assert inside.wait(30)
-    if not (child := os.fork()):
-        os._exit(0 if gc.isenabled() else 1)
-    forked.set()
-    copying.join()
-    assert os.waitpid(child, 0)[1] == 0
+@pytest.mark.parametrize("own", [0, 100_000])
+def test_a_programs_own_threshold_stays(threshold, own):
+    collector.make_room(300)
+    gc.set_threshold(own)
+    collector.make_room(300)
+    gc.collect(0)
+    assert threshold() == own

@@ -3,12 +3,16 @@
 import re
 from hashlib import sha256
 from struct import Struct
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 import orjson
 
+from eventpregel.core.values.list_cache import ListCache, is_long
 from eventpregel.core.values.shared_objects import identity
 from eventpregel.core.values.trees import TAG, Tree
+
+if TYPE_CHECKING:
+    from hashlib import _Hash
 
 _AS_IS: Final = frozenset({str, int, bool, type(None)})
 _SETS: Final = ("set", "frozenset")
@@ -17,9 +21,35 @@ MADE_UP_ID: Final = re.compile(r"lc_[0-9a-f-]{36}")
 _DOUBLE: Final = Struct(">d")
 
 
-def digest(tree: Tree) -> str:
-    """32 hex digits that tell types apart, but ignore the order of dict keys and set members."""
-    return sha256(canonical(tree)).hexdigest()[:32]
+def digest(tree: Tree, lists: ListCache | None = None) -> str:
+    """32 hex digits that tell types apart, but ignore the order of dict keys and set members.
+
+    With `lists`, the hashing of a long list goes on from where it stopped the last time.
+    """
+    if lists is None:
+        return sha256(canonical(tree)).hexdigest()[:32]
+    return _hashed(sha256(), tree, lists).hexdigest()[:32]
+
+
+def _hashed(hasher: "_Hash", tree: Tree, lists: ListCache) -> "_Hash":
+    """A hasher that has also taken in `canonical(tree)`. The one given is used up."""
+    if is_long(tree):
+
+        def add(so_far: "_Hash", start: int) -> "_Hash":
+            text, hasher = canonical(tree[start:]), so_far.copy()
+            hasher.update((b"," if start else b"[") + text[1:-1])
+            return hasher
+
+        hasher = lists.find(tree).accumulate(hasher.digest(), hasher, add).copy()
+        hasher.update(b"]")
+    elif type(tree) is dict and TAG not in tree and any(map(is_long, tree.values())):
+        for number, key in enumerate(sorted(tree)):
+            hasher.update((b"," if number else b"{") + _text(key) + b":")
+            hasher = _hashed(hasher, tree[key], lists)
+        hasher.update(b"}")
+    else:
+        hasher.update(canonical(tree))
+    return hasher
 
 
 def canonical(tree: Tree) -> bytes:

@@ -3,7 +3,8 @@
 Any choice gives a valid log. This one bounds what a projection holds for values that never recur.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import count
 from typing import Final, TypeAlias
 
 from eventpregel.core.values.deltas import spelled
@@ -21,6 +22,16 @@ _SAMPLE_BYTES: Final = 96
 
 def lane_of(name: str, lane: int) -> str:
     return f"{lane}:{name}" if lane else name
+
+
+def held_in(recent: Mapping[str, Held], name: str) -> Iterator[tuple[int, Tree]]:
+    """The lanes of a slot that are in use, each with its value."""
+    if name in recent:
+        yield 0, recent[name][0]
+    for lane in count(1):
+        if (held := recent.get(lane_of(name, lane))) is None:
+            return
+        yield lane, held[0]
 
 
 def choose(text: bytes, recent: Mapping[str, Held], name: str) -> tuple[int, bool]:

@@ -7,6 +7,10 @@ value; docs/value-format.md lists the tags.
 
 from typing import Any, Final, Protocol, TypeAlias
 
+import attrs
+
+from eventpregel.core.values.list_cache import ListCache
+
 Tree: TypeAlias = Any
 
 TAG: Final = "$"
@@ -14,6 +18,13 @@ TAG: Final = "$"
 
 class Codec(Protocol):
     """Turns values into trees and back."""
+
+    @property
+    def lists(self) -> ListCache | None:
+        """Where it keeps what it knows of long lists, if anywhere."""
+
+    def caching_in(self, lists: ListCache) -> "Codec":
+        """This codec, but quicker with the long lists that it meets more than once."""
 
     def encode(self, value: Any) -> Tree:
         """A tree that shares nothing mutable with `value`. Raises `UnstorableValueError`."""
@@ -32,3 +43,11 @@ class Codec(Protocol):
 
     def decode_error(self, tree: Tree) -> BaseException:
         """The error again, or a stand-in for one that cannot be rebuilt."""
+
+
+@attrs.frozen(eq=False)
+class Encoded:
+    """Stands for a value whose tree is at hand, and is encoded as that tree."""
+
+    tree: Tree
+    codec: Codec  # that can decode it

@@ -122,7 +122,7 @@ def _call(
             IN_MODEL.reset(token)
 
     def flow() -> Flow[Any]:
-        described = describe_call(model, messages, options)
+        described = describe_call(model, messages, options, scope.codec)
         label = (model.metadata or {}).get(_NAME, "model")
         call = Effect(label, fresh_on_retry=True, kind="read_only", is_data=True).call(
             scope,

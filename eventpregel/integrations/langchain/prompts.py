@@ -4,14 +4,17 @@ Some models keep state in their fields, as a fake one counts its calls. State di
 call and its repetition, so it must not tell them apart. It is known by changing during a call.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from threading import RLock
 from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary, finalize
 
 from langchain_core.messages import BaseMessage
 
+from eventpregel.core.errors import UnstorableValueError
+from eventpregel.core.values.list_cache import LONG_LIST
+from eventpregel.core.values.trees import Codec, Encoded, Tree
 from eventpregel.integrations.langchain.settings import (
     credentials_in,
     fields_of,
@@ -49,13 +52,28 @@ class Description(NamedTuple):
     credentials: list[str]
 
 
+def _prompt(codec: Codec | None, messages: list[BaseMessage]) -> Any:
+    """What is said in the messages. In a long conversation, only the new ones are looked into."""
+    # What a model does not read, such as a tool's artifact, need not be storable.
+    with suppress(UnstorableValueError):
+        if codec and codec.lists and len(messages) >= LONG_LIST:
+            known = codec.lists.find(codec.encode(messages))
+
+            def add(prompt: list[Tree], start: int) -> list[Tree]:
+                new = known.each("said", lambda at: codec.encode(said(messages[at])), start)
+                return [*prompt, *new]
+
+            return Encoded(known.accumulate("said", [], add), codec)
+    return [said(each) for each in messages]
+
+
 def describe_call(
-    model: Any, messages: Sequence[BaseMessage], options: Mapping[str, Any]
+    model: Any, messages: list[BaseMessage], options: Mapping[str, Any], codec: Codec | None = None
 ) -> Description:
     given = {name: value for name, value in options.items() if value is not None}
     chosen = {name: getattr(model, name, None) for name in _SAMPLING} | given
     name = model._get_ls_params().get("ls_model_name") or type(model).__name__
-    args = {"model": name, "messages": [said(each) for each in messages]} | outline(
+    args = {"model": name, "messages": _prompt(codec, messages)} | outline(
         {key: value for key, value in chosen.items() if value is not None and key not in _NOT_SENT}
     )
     # An option replaces the field of its name, though a provider may merge two dicts.

@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, ToolCall
 from eventpregel.graph.schemas import ROOT
 from eventpregel.integrations.langchain.tool_records import as_last_edited
 from eventpregel.runtime.state.attempt import Attempt
-from eventpregel.runtime.state.inputs import Reader, present
+from eventpregel.runtime.state.inputs import present
 from eventpregel.runtime.state.scope import CURRENT, Scope
 
 
@@ -37,18 +37,12 @@ def read_input(given: Any, key: str) -> ToolInput:
     raise ValueError(f"There is no AIMessage in {key!r}, so there are no tools to call.")
 
 
-def own_reader(attempt: Attempt) -> Reader:
-    """Not the run's own, which a call that outlives its step could leave stale."""
-    run = attempt.run
-    return Reader(run.frame, run.codec, run.untracked.values, run.writer.copy_plans)
-
-
 def _state(attempt: Attempt) -> Any:
     """For a node that a `Send` has started, the state as an edge would have brought it."""
     run, reads = attempt.run, attempt.node.reads
     if not attempt.task.sent:
-        return own_reader(attempt).read(run.program.shown)
-    return present(reads, own_reader(attempt).read(reads), run.frame.last_step - attempt.step)
+        return run.reader.read(run.program.shown)
+    return present(reads, run.reader.read(reads), run.frame.last_step - attempt.step)
 
 
 def _standing(sent: list[ToolCall], key: str, scope: Scope | None) -> list[ToolCall]:
@@ -58,4 +52,4 @@ def _standing(sent: list[ToolCall], key: str, scope: Scope | None) -> list[ToolC
     key = ROOT if ROOT in run.program.shown.keys else key
     if key not in run.frame.edited:  # Then the state need not be read.
         return sent
-    return as_last_edited(sent, own_reader(scope.attempt).read(run.program.shown), key, scope)
+    return as_last_edited(sent, run.reader.read(run.program.shown), key, scope)

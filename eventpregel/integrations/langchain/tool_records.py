@@ -70,7 +70,7 @@ class ToolRecords:
             counts = is_logged and (key != self._key or effect.kind == "read_only")
             if counts and not given.state_keys.isdisjoint((key, None)):
                 with suppress(UnstorableValueError):
-                    yield f"state.{key}", digest(scope.codec.encode(value))[:12]
+                    yield f"state.{key}", digest(run.codec.encode(value), run.codec.lists)[:12]
 
 
 def _declared_kind(metadata: Mapping[str, Any]) -> Kind:

@@ -22,7 +22,7 @@ class ToolEvents(BaseCallbackHandler):
         self._calls: dict[UUID, str] = {}  # the ids of those that are running
 
     def _emit(self, event: str, call: str, **more: Any) -> None:
-        codec = self._run.program.volatile_barrier.codec
+        codec = self._run.program.volatile_codec
         tree = codec.encode({"event": event, "tool_call_id": call, **more})
         # A copy, since the consumer could change a result before the tool's caller has it.
         self._run.emit("tools", lambda _: codec.decode(tree))

@@ -12,7 +12,6 @@ from langgraph.errors import NodeError
 from langgraph.runtime import ExecutionInfo, Runtime
 
 from eventpregel.core.commands import MISSING
-from eventpregel.integrations.langchain.tool_inputs import own_reader
 from eventpregel.integrations.langgraph import private
 from eventpregel.integrations.langgraph.policies import cache_policy, retry_policies, timeout_policy
 from eventpregel.integrations.langgraph.repeatable import make_repeatable
@@ -60,7 +59,7 @@ def read_state(keys: str | Sequence[str] | None = None, fresh: bool = False) -> 
     scope = require_scope("Reading the state")
     attempt, run = scope.attempt, scope.attempt.run
     wanted = run.program.shown.keys if keys is None else [keys] if isinstance(keys, str) else keys
-    state = own_reader(attempt).read(attrs.evolve(run.program.shown, keys=wanted))
+    state = run.reader.read(attrs.evolve(run.program.shown, keys=wanted))
     for key, value in attempt.queued(scope.path) if fresh else ():
         if key in wanted:
             channel = run.program.topology.channels[key].from_checkpoint(state.get(key, MISSING))

@@ -191,7 +191,8 @@ class EventWriter:
         self._start(step, "command", writes=step.command.writes)
         assert self.frame.intent is not None
         try:
-            self.writer.append(program.barrier.apply_intent(self.frame, self.frame.intent))
+            barrier = program.barrier(program.codec)
+            self.writer.append(barrier.apply_intent(self.frame, self.frame.intent))
         except Rejected as rejected:
             raise Uncarried(f"the graph refuses its last update: {rejected.error}") from None
 

@@ -168,6 +168,8 @@ class SqliteDatabase(sql.SqlDatabase):
 
     def prepare(self, on_creation: OnCreation) -> None:
         """Make whatever tables are missing, unless another opener gets there first."""
+        import sqlite_utils  # noqa: F401 (It is slow to load, and other writers would wait.)
+
         for execute in self._turn():
             if missing := schema.missing_tables(execute, self.name):
                 schema.create(self._writer.connection(), missing)

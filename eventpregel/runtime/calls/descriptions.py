@@ -115,7 +115,7 @@ class Effect:
         if credentials and text is None:
             more["hints"] = {**more.get("hints", {}), CREDENTIALS: fingerprint(credentials)}
             more["is_racing"] = not scope.is_in_order()
-        about = tree, digest(tree), self.kind, text, self.fresh_on_retry
+        about = tree, digest(tree, scope.codec.lists), self.kind, text, self.fresh_on_retry
         return Call(self.name, scope.path, *about, secrets=[*credentials, *ignored], **more)
 
     def _split(self, bound: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], list[str]]:

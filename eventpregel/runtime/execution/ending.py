@@ -65,7 +65,7 @@ def result_of(
     own = run.streams.own
     if own is not None and not (own.wants_result or (run.observer and run.observer.reads_output)):
         return Result(None)  # Nobody will look at it.
-    return Result(reader.read(run.options.output, changed))
+    return Result(reader.read(run.options.output, changed, passing=run.passes_output))
 
 
 def _logged_supersteps(run: Run) -> Flow[Ending]:

@@ -14,6 +14,7 @@ import attrs
 
 from eventpregel.core.errors import GraphWarning, InvalidUpdateError, NodeTimeoutError
 from eventpregel.core.projection import Task
+from eventpregel.core.values.trees import TAG
 from eventpregel.runtime.calls.cache import through_cache, uses_cache
 from eventpregel.runtime.calls.store import restore_items
 from eventpregel.runtime.control_flow import (
@@ -30,6 +31,7 @@ from eventpregel.runtime.recording.recorder import CallRecorder
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.injection import bind
 from eventpregel.runtime.state.inputs import present
+from eventpregel.runtime.state.passing import as_value, pass_on
 from eventpregel.runtime.state.scope import CURRENT, Scope
 from eventpregel.runtime.state.writes import Output
 
@@ -124,6 +126,9 @@ def _call_node(attempt: Attempt) -> Flow[Any]:
     if attempt.failure is not None and node.handler is not None:
         return (yield call_of(attempt, node.handler, attempt.input()))
     if node.action is None:
+        arg = attempt.task.arg
+        if node.translate is None and type(arg) is dict and TAG not in arg:
+            return {key: pass_on(attempt.run.codec, tree) for key, tree in arg.items()}
         return attempt.input()
     if node.cache is not None and uses_cache(Scope.of(attempt)):
         return (yield from through_cache(attempt, node.cache, _call_action(attempt, node.action)))
@@ -146,10 +151,18 @@ def _call_action(attempt: Attempt, action: NodeCallable) -> Flow[Any]:
     if (executor := attempt.run.executor) is not None:
         result = yield from executor.call(attempt, action)
     else:
-        result = yield call_of(attempt, action, attempt.input(), attempt.node.timeout)
+        result = yield call_of(attempt, action, _input_of(attempt), attempt.node.timeout)
     for following in attempt.node.then:
         result = yield call_of(attempt, following, result)
     return attempt.with_queued(result) if attempt.has_queued else result  # before it is cached
+
+
+def _input_of(attempt: Attempt) -> Any:
+    run, node = attempt.run, attempt.node
+    if node.is_subgraph and node.reads.is_plain and not attempt.task.sent:
+        is_seen = node.cache or node.then or (run.observer and run.observer.reads_output)
+        return run.reader.read(node.reads, passing=not is_seen)
+    return attempt.input()
 
 
 def conclude(attempt: Attempt, result: Any) -> Flow[Output]:
@@ -184,7 +197,7 @@ def route(attempt: Attempt, output: Output, result: Any = None) -> Flow[Output]:
         if router.sees_result and type(result) is dict and type(state) is dict:
             for key in result:
                 if key not in state:
-                    state[key] = result[key]
+                    state[key] = as_value(result[key])
         if action.direct and not attempt.on_loop:
             choice = action.direct(state)
         else:

@@ -89,6 +89,7 @@ class Run:
     frame: Frame
     reader: Reader
     streams: Streams
+    passes_output = False  # It is a node, whose result no user code will see.
 
     def __init__(
         self, program: Program, options: Options, scheduler: Scheduler, caller: Caller | None = None
@@ -112,12 +113,14 @@ class Run:
     def attach(self, session: Session, ns: str = "") -> None:
         self.session, self.writer, self.ns = session, session.writer, ns
         program = self.program
-        self.barrier = program.barrier if self.writer.durable else program.volatile_barrier
-        self.codec = self.barrier.codec
+        durable = self.writer.durable
+        codec = program.codec if durable else program.volatile_codec
+        self.codec = codec.caching_in(self.writer.lists)
+        self.barrier = program.barrier(self.codec, durable=durable)
 
     def enter(self, frame: Frame) -> None:
         self.frame = frame
-        self.reader = Reader(frame, self.codec, self.untracked.values, self.writer.copy_plans)
+        self.reader = Reader(frame, self.codec, self.untracked.values)
 
     @property
     def declaration(self) -> GraphDeclared:

@@ -1,6 +1,7 @@
 """From what user code returns to the writes and routes that are logged."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from eventpregel.core.channels import LastValue
@@ -11,10 +12,11 @@ from eventpregel.core.errors import (
     did_you_mean,
 )
 from eventpregel.core.events import Route, Write
-from eventpregel.core.ids import minter
-from eventpregel.core.values.trees import Codec, Tree
+from eventpregel.core.ids import minter, new_seed
+from eventpregel.core.values.trees import Codec, Encoded, Tree
 from eventpregel.runtime.foreign import native, natives
 from eventpregel.runtime.program import Items, LoggedWrites, Node, Program
+from eventpregel.runtime.state.passing import arrives_unchanged, as_value
 
 _NEVER_OVERWRITE = frozenset({str, int, float, bool, list, type(None)})
 
@@ -119,11 +121,18 @@ class Output:
                     problem = f"{self.who} wrote {key!r}, which is not a key that it can write."
                     program.warn_or_raise(f"{problem} {did_you_mean(key, keys)}")
             elif key in topology.untracked:
-                self.untracked.append((key, value))
+                self.untracked.append((key, as_value(value)))
+            elif type(value) is Encoded and self._can_take(key, value):
+                self.writes.append((key, value.tree))
             else:
                 if type(value) not in _NEVER_OVERWRITE or key in topology.tree_reducers:
-                    value = self._prepare(key, value)
+                    value = self._prepare(key, as_value(value))
                 self.writes.append((key, encode(self.codec, value, key, self.author)))
+
+    def _can_take(self, key: str, passed: Encoded) -> bool:
+        reducer = None if self.task is None else self.program.topology.tree_reducers.get(key)
+        prepare = partial(reducer.prepare, mint=new_seed) if reducer else list
+        return arrives_unchanged(passed, self.codec, (self.program, key, bool(reducer)), prepare)
 
     def _prepare(self, key: str, value: Any) -> Any:
         topology, value = self.program.topology, native(value)

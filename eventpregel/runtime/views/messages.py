@@ -39,7 +39,7 @@ def _given_ids(attempt: Attempt) -> set[Any]:
     """The ids of the messages that were there before the task ran."""
     run, task = attempt.run, attempt.task
     keys = {*attempt.node.reads.keys, *(key for key, _ in task.writes or ())}
-    values = [run.reader.decode(key, run.frame.values.get(key)) for key in keys]
+    values = [run.codec.decode(run.frame.values.get(key)) for key in keys]
     if task.sent:
         arg = run.codec.decode(task.arg)
         values += arg.values() if isinstance(arg, dict) else [arg]
@@ -66,7 +66,7 @@ def mark_shown(run: Run, trees: Iterable[Tree]) -> None:
 def show(attempt: Attempt, message: Any, metadata: Mapping[str, Any], *, once: bool) -> None:
     """Send listeners a message or a piece of one. With `once`, not to those who have had any."""
     run, key = attempt.run, field(message, "id")
-    codec = run.program.volatile_barrier.codec
+    codec = run.program.volatile_codec
     for listener in run.streams.listeners:
         if "messages" in listener.modes and not (once and key in listener.seen_messages):
             if key is not None:

@@ -91,7 +91,7 @@ class SnapshotBuilder:
         changed: Mapping[str, Tree] = EMPTY
         if preview and self.program is not None and (finished := frame.finished()):
             with suppress(Rejected):
-                barrier = attrs.evolve(self.program.barrier, codec=self.codec)
+                barrier = self.program.barrier(self.codec)
                 changed = barrier.preview(frame, finished)
         asked = {task.id: listed(projection, frame, self.codec, task) for task in tasks}
         return self._snapshot(frame, outline, tasks, asked, changed, preview)

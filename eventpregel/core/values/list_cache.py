@@ -1,0 +1,152 @@
+"""What has been worked out about the long lists that a thread uses again and again.
+
+A conversation is read, merged, hashed and sent to a model on every turn, and only its end is new.
+Trees never change, so whatever was derived from an item holds for as long as a list has that very
+object. This cache keeps such results, and each user of it has only to work on the new items.
+
+It changes speed and nothing else. Tasks share it without a lock: an update that is lost to a race
+is only done again.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import compress, count
+from operator import is_, is_not
+from typing import Any, Final, TypeAlias, TypeVar
+
+import orjson
+
+from eventpregel.core.values.shared_objects import identity
+
+T = TypeVar("T")
+
+Memo: TypeAlias = dict[int, tuple[Any, Any]]
+"""By the id of an item: the item, which keeps that id its own, and what was derived from it."""
+
+LONG_LIST: Final = 16
+_MOST_LISTS: Final = 32
+_MOST_KINDS: Final = 32
+_FEW: Final = 4
+
+
+def is_long(tree: Any) -> bool:
+    """Whether this is a list that the cache is for. One of scalars is quick to handle anyway."""
+    return type(tree) is list and len(tree) >= LONG_LIST and type(tree[-1]) in (dict, list)
+
+
+def starts_with(items: Sequence[Any], head: Sequence[Any]) -> bool:
+    """Whether `items` begins with the very objects of `head`."""
+    return items is head or (len(items) >= len(head) and all(map(is_, items, head)))
+
+
+def _in_common(one: list[Any], other: list[Any]) -> int:
+    """How many of their first items are the very same objects."""
+    if one[0] is not other[0]:
+        return 0
+    if one is other or all(map(is_, one, other)):
+        return min(len(one), len(other))
+    return next(compress(count(), map(is_not, one, other)))
+
+
+class KnownList:
+    """A list of trees, and what has been derived from it. A `kind` names one such derivation."""
+
+    __slots__ = ("_memos", "_totals", "items")
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+        self._totals: dict[Hashable, tuple[int, Any]] = {}  # each for so many of the first items
+        self._memos: dict[Hashable, Memo] = {}
+
+    def accumulate(self, kind: Hashable, empty: T, add: Callable[[T, int], T]) -> T:
+        """A result for the whole list. `add(so_far, start)` takes in the items from `start` on.
+
+        It must leave `so_far` as it is, since a shorter list may still be using that.
+        """
+        total: T
+        done, total = self._totals.get(kind, (0, empty))
+        if done < len(self.items):
+            total = add(total, done)
+            self._totals = _with(self._totals, kind, (len(self.items), total))
+        return total
+
+    def memo(self, kind: Hashable) -> Memo:
+        """Results for single items. Unlike totals, they outlast an edit or a cut of the list."""
+        if (memo := self._memos.get(kind)) is None:
+            self._memos = _with(self._memos, kind, memo := {})
+        return memo
+
+    def has_memo(self, kind: Hashable) -> bool:
+        return kind in self._memos
+
+    def each(self, kind: Hashable, derive: Callable[[int], T], start: int) -> Iterator[T]:
+        """`derive(position)` for the items from `start` on, called only for those that are new."""
+        memo = self.memo(kind)
+        for position, item in enumerate(self.items[start:], start):
+            if (found := memo.get(id(item))) is None:
+                found = memo[id(item)] = item, derive(position)
+            yield found[1]
+
+    def forget(self) -> None:
+        self._totals, self._memos = {}, {}
+
+    def followed_by(self, items: list[Any], common: int) -> "KnownList":
+        """A list that is like this one, and begins with the same `common` items."""
+        if common == len(items) == len(self.items):
+            return self
+        known = KnownList(items)
+        known._totals, known._memos = self._totals, self._memos
+        if common < len(self.items):
+            known._totals = {kind: at for kind, at in self._totals.items() if at[0] <= common}
+        if any(len(memo) > 2 * len(items) for memo in self._memos.values()):
+            ids = set(map(id, items))
+            known._memos = {
+                kind: {key: memo[key] for key in ids.intersection(list(memo))}
+                for kind, memo in self._memos.items()
+            }
+        return known
+
+    def weight(self) -> int:
+        def add(size: int, start: int) -> int:
+            return size + len(orjson.dumps(self.items[start:], default=identity))
+
+        return self.accumulate("weight", 0, add)
+
+
+def _with(known: dict[Hashable, T], kind: Hashable, result: T) -> dict[Hashable, T]:
+    """A copy, so that other threads can go on reading. The oldest kind makes room."""
+    known = known.copy()
+    if known.pop(kind, None) is None and len(known) >= _MOST_KINDS:
+        del known[next(iter(known))]
+    known[kind] = result
+    return known
+
+
+class ListCache:
+    """One run's known lists, the most recently used first."""
+
+    __slots__ = ("_idle", "lists")
+
+    def __init__(self, lists: Sequence[KnownList] = ()) -> None:
+        self.lists = lists
+        self._idle = list(lists)  # An earlier run's, which this one has not met.
+
+    def find(self, items: list[Any]) -> KnownList:
+        """A list that is not empty, with all that still holds of the list that it comes from."""
+        lists, known, replaced = self.lists, KnownList(items), None
+        commons = [_in_common(old.items, items) for old in lists]
+        common = max(commons, default=0)
+        if 2 * common >= LONG_LIST:
+            old = lists[commons.index(common)]
+            known = old.followed_by(items, common)
+            replaced = old if len(old.items) - common < _FEW else None
+        elif lists:  # Perhaps a window that has moved on, or a prompt with a new beginning.
+            ids = set(map(id, items))
+            akin = next((old for old in lists if id(old.items[len(old.items) // 2]) in ids), None)
+            known = akin.followed_by(items, 0) if akin else known
+        self._idle = [old for old in self._idle if old is not known]
+        self.lists = [known, *(old for old in lists if old is not replaced)][:_MOST_LISTS]
+        return known
+
+    def used(self) -> list[KnownList]:
+        """The lists that this run has met. They are what the next one is likely to need."""
+        return [known for known in self.lists if known not in self._idle]

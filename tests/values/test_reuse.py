@@ -1,0 +1,163 @@
+"""The list cache changes the speed of encoding and hashing, and nothing else."""
+
+import dataclasses
+import enum
+from collections import OrderedDict
+from copy import deepcopy
+from operator import is_
+
+import numpy
+import orjson
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from eventpregel import UnstorableValueError, register_type
+from eventpregel.codec import MAX_DEPTH, ValueCodec, encoder
+from eventpregel.core.values.deltas import same
+from eventpregel.core.values.digest import digest
+from eventpregel.core.values.list_cache import ListCache
+from tests.values.strategies import values
+
+
+class Role(enum.StrEnum):
+    USER = "user"
+
+
+class Said(pydantic.BaseModel, extra="allow"):
+    role: str = "user"
+    n: object = 0
+    more: dict = {}
+
+
+@dataclasses.dataclass
+class Row:
+    role: str
+    n: object
+    more: dict
+
+
+class Agreeable:
+    def __eq__(self, other):
+        return True
+
+
+def items(make, count=20):
+    return [make(role="user", n=n, more={"a": 1, "b": 0.0, "c": [1]}) for n in range(count)]
+
+
+def fields(item):
+    return item if type(item) is dict else vars(item)
+
+
+def put(name, value):
+    return lambda item: fields(item)["more"].__setitem__(name, value)
+
+
+def tie(item):
+    fields(item)["more"]["c"][:] = [fields(item)["more"]["c"]] * 2
+
+
+CHANGES = {
+    "a value": put("a", 2),
+    "True for 1": put("a", True),
+    "1.0 for 1": put("a", 1.0),
+    "-0.0 for 0.0": put("b", -0.0),
+    "a numpy number": put("b", numpy.float64(0)),
+    "an array": put("c", numpy.ones(2)),
+    "a tuple for a list": put("c", (1,)),
+    "what equals anything": put("c", Agreeable()),
+    "a cycle": tie,
+    "a deep append": lambda item: fields(item)["more"]["c"].append(1),
+    "the order of keys": lambda item: put("a", fields(item)["more"].pop("a"))(item),
+    "an equal enum": lambda item: fields(item).update(role=Role.USER),
+    "an equal dict": lambda item: fields(item).update(more=OrderedDict(fields(item)["more"])),
+    "a key more": lambda item: fields(item).update(other=1),
+    "a key less": lambda item: fields(item).pop("n"),
+    "the fields given": lambda item: getattr(item, "model_fields_set", set()).clear(),
+    "an extra": lambda item: type(item) is Said and item.model_extra.update(x=1),
+}
+
+
+def outcome(codec, value):
+    try:
+        return orjson.dumps(codec.encode(value))
+    except UnstorableValueError as error:
+        return str(error)
+
+
+def warmed(codec, value):
+    """A caching codec that has met the value often enough to trust its likenesses."""
+    caching = codec.caching_in(ListCache())
+    tree = caching.encode(value)
+    for _ in range(2):
+        assert all(map(is_, caching.encode(caching.decode(tree)), tree))
+    return caching, tree
+
+
+@pytest.mark.parametrize("make", [dict, Said, Row])
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_item_that_was_changed_in_place_gets_a_new_tree(make, change):
+    codec = ValueCodec()
+    caching, tree = warmed(codec, items(make))
+    before, copy = deepcopy(tree), caching.decode(tree)
+    CHANGES[change](copy[10])
+    assert outcome(caching, copy) == outcome(codec, copy)
+    assert same(tree, before)
+
+
+@pytest.mark.parametrize("mode", ["run", "volatile"])
+@given(st.lists(values, max_size=3), st.data())
+def test_a_list_encodes_and_hashes_the_same_however_it_has_changed(mode, others, data):
+    codec, pool = ValueCodec(mode=mode), [*items(dict, 3), *items(Said, 3), *items(Row, 3)]
+    caching, tree = warmed(codec, [*items(Said, 9), *items(dict, 9), *items(Row, 9)])
+    for _ in range(4):
+        copy = caching.decode(tree)
+        spot = st.integers(0, len(copy))
+        start, end = sorted(data.draw(st.tuples(spot, spot) | st.just((len(copy),) * 2)))
+        copy[start:end] = deepcopy(data.draw(st.lists(st.sampled_from(pool + others), max_size=3)))
+        tree = caching.encode(copy)
+        assert same(tree, codec.encode(copy))
+        for whole in (tree, {"z": 1.5, "é": tree, "a": data.draw(st.booleans()), "b": tree}):
+            assert digest(whole, caching.lists) == digest(whole)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda chat: [{"role": "system"}, *chat],
+        lambda chat: chat[5:],
+        lambda chat: [chat[0], *chat[9:], {"role": "new"}],
+        lambda chat: chat[::2],
+    ],
+    ids=["a system prompt", "a window", "a cut", "a filter"],
+)
+def test_the_items_that_remain_keep_their_trees(edit):
+    caching, tree = warmed(ValueCodec(), items(Said, 60))
+    kept = [item for item in edit(tree) if "type" in item]
+    again = [item for item in caching.encode(edit(caching.decode(tree))) if "type" in item]
+    assert list(map(id, again)) == list(map(id, kept))
+
+
+def test_a_dict_that_only_looks_like_a_tagged_value_is_not_taken_for_one():
+    caching, tree = warmed(codec := ValueCodec(), [{"n": (n,)} for n in range(20)])
+    assert outcome(caching, deepcopy(tree)) == outcome(codec, tree)
+
+
+def test_a_class_that_is_registered_later_is_stored_in_the_new_way():
+    cls = dataclasses.make_dataclass("Later", ["n"])
+    caching, _ = warmed(ValueCodec(), rows := [cls(n) for n in range(20)])
+    register_type(cls, name="reuse.Later", encode=lambda row: row.n, decode=cls)
+    assert [item["v"] for item in caching.encode(rows)] == list(range(20))
+
+
+def test_the_limits_hold_for_items_that_are_reused(monkeypatch):
+    caching, _ = warmed(codec := ValueCodec(), rows := items(dict, 200))
+    nested = rows
+    for _ in range(MAX_DEPTH - 3):
+        nested = [nested]
+    assert "deep" in outcome(caching, nested) == outcome(codec, nested)
+    monkeypatch.setattr(encoder, "MAX_SIZE", 5000)
+    with pytest.raises(UnstorableValueError):
+        caching.encode(rows)
