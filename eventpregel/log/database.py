@@ -121,7 +121,7 @@ class Database(Protocol):
         """Commit all the batches or none.
 
         Refuses a batch that does not start at its thread's head, and a fork whose source event is
-        gone. Keeps a thread's newest `SNAPSHOTS_KEPT` snapshots.
+        gone. Keeps a thread's newest `SNAPSHOTS_KEPT` snapshots, and the older ones that are light.
         """
 
     def read(

@@ -1,5 +1,6 @@
 """Snapshots: projections saved to bound a cold open. Any of them may be dropped at any time."""
 
+from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Final
 from zlib import crc32
@@ -20,13 +21,14 @@ from eventpregel.core.projection import (
     Task,
     Trigger,
 )
+from eventpregel.core.values.pooling import pooled, unpooled
 from eventpregel.log.database import Snapshot
 from eventpregel.log.encryption.keyring import Keyring
 
 if TYPE_CHECKING:
     from eventpregel.log.encryption.cipher import Cipher
 
-_FOLD_REVISION: Final = 2
+_FOLD_REVISION: Final = 3
 """Raise this when the fold comes to put other values in the same fields."""
 
 _TUPLES = Checkpoint, SubgraphRecord, Declaration, Trigger, EffectRecord, PendingUpdate, Question
@@ -82,7 +84,7 @@ def _checksum(offset: int, event_hash: str, body: bytes) -> str:
 
 
 def take(projection: Projection) -> Snapshot:
-    body = orjson.dumps([LAYOUT, projection], default=_plain)
+    body = orjson.dumps([LAYOUT, *pooled(projection, _plain)], default=_plain)
     checksum = _checksum(projection.offset, projection.hash, body)
     return Snapshot(projection.thread, projection.offset, projection.hash, body.decode(), checksum)
 
@@ -123,7 +125,7 @@ def restore(snapshot: Snapshot) -> Projection | None:
     if not is_intact(snapshot) or not is_current(snapshot):
         return None
     try:
-        projection = Projection(*orjson.loads(snapshot.body)[1])
+        projection = Projection(*unpooled(*orjson.loads(snapshot.body)[1:]))
         projection.graphs = _each(Declaration, projection.graphs)
         projection.frames = {ns: _frame(raw) for ns, raw in projection.frames.items()}
         projection.once = [EffectRecord._make(raw) for raw in projection.once]
@@ -164,4 +166,5 @@ def _task(raw: Any) -> Task:
 def agrees(snapshot: Snapshot, projection: Projection) -> bool:
     """Whether `snapshot` holds `projection`. Both are written anew, as floats vary in text."""
     restored = restore(snapshot)
-    return restored is not None and take(restored).body == take(projection).body
+    spelled = partial(orjson.dumps, default=_plain)
+    return restored is not None and spelled(restored) == spelled(projection)

@@ -66,10 +66,13 @@ INSERT INTO snapshots (thread, "offset", hash, body, checksum) VALUES (?, ?, ?, 
 ON CONFLICT (thread, "offset")
 DO UPDATE SET hash = excluded.hash, body = excluded.body, checksum = excluded.checksum"""
 
-_DROP_OLD_SNAPSHOTS = f"""
-DELETE FROM snapshots WHERE thread = ? AND "offset" NOT IN (
-    SELECT "offset" FROM snapshots WHERE thread = ? ORDER BY "offset" DESC LIMIT {SNAPSHOTS_KEPT}
-)"""
+# A light one stays, for reading old checkpoints. Folding is not much slower than a heavy one.
+_DROP_OLD_SNAPSHOT = f"""
+WITH older AS (
+    SELECT "offset" FROM snapshots WHERE thread = ?
+    ORDER BY "offset" DESC LIMIT 2 OFFSET {SNAPSHOTS_KEPT}
+) DELETE FROM snapshots WHERE thread = ? AND "offset" = (SELECT max("offset") FROM older)
+AND length(body) > 16 * (SELECT max("offset") - (count(*) - 1) * min("offset") FROM older)"""
 
 
 class SqlDatabase(Database, ABC):
@@ -176,7 +179,7 @@ class SqlDatabase(Database, ABC):
                 _require_source(execute, rows[0])
             if snapshot:
                 execute(_SAVE_SNAPSHOT, snapshot)
-                execute(_DROP_OLD_SNAPSHOTS, (snapshot.thread, snapshot.thread))
+                execute(_DROP_OLD_SNAPSHOT, (snapshot.thread, snapshot.thread))
 
     def _as_one_statement(self, batches: Sequence[Batch]) -> tuple[str, list[Any]] | None:
         """The single `INSERT` that stores these batches, if one is enough."""

@@ -230,7 +230,7 @@ def _differences(recorder: _Recorder, ending: BaseException | None) -> Iterator[
     left = [each for each in left if each.edits == recorder.writer.projection.edits]
     left = [each for each in left if getattr(each, "status", None) != "forgotten"]
     questions = [each for each in left if isinstance(each, Question)]
-    asked = [each.question for each in recorder.questions.asked]
+    asked = [each.question for each in recorder.questions.asked.values()]
     for new in (each for each in asked if each.id not in task.questions):
         for was in (each for each in questions if not each.is_confirmation):
             detail = f"It was {brief(was.value)}, and would be {brief(new.value)}."

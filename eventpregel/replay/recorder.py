@@ -268,7 +268,7 @@ class ReplayRecorder:
             for question in self.check.questions
             if not is_inside(self.task, question["scope"], self.suspended)
         ]
-        for question, _ in self.questions.asked:
+        for question, _ in self.questions.asked.values():
             value = self.tolerance.apply(question.value)
             match = next((i for i, other in enumerate(expected) if alike(other, value)), None)
             if match is not None:
@@ -279,7 +279,7 @@ class ReplayRecorder:
                     "question", summary, expected[0] if expected else MISSING, value
                 )
                 return
-        if expected and not any(asked.aside for asked in self.questions.asked):
+        if expected and not any(asked.aside for asked in self.questions.asked.values()):
             self.comparison.differ("question", "it no longer asks", expected[0])
 
     # A replay starts no call, so it has none to end, retry, doubt or cache.

@@ -113,11 +113,18 @@ def test_a_fork_needs_its_very_source_event(db):
     assert db.head("fork") is None
 
 
-def test_only_the_newest_snapshots_are_kept(db):
+def test_a_snapshot_stays_for_good_once_enough_events_lie_before_it(db):
+    rows = chained("t", 40)
+    for row in rows:
+        write(db, [row], Snapshot("t", row[1], row[5], "x" * 160, "sum"))
+    assert [each.offset for each in db.snapshots("t")] == [39, 38, 37, 30, 20, 10]
+
+
+def test_of_heavy_snapshots_only_the_newest_are_kept(db):
     other = Snapshot("u", 0, "h", "body", "sum")
     write(db, chained("u", 1), other)
     rows = chained("t", 6)
-    snapshots = [Snapshot("t", row[1], row[5], f"body {row[1]}", "sum") for row in rows]
+    snapshots = [Snapshot("t", row[1], row[5], f"body {row[1]}" * 99, "sum") for row in rows]
     for row, snapshot in zip(rows, snapshots, strict=True):
         write(db, [row], snapshot)
     write(db, [], snapshots[5])

@@ -72,11 +72,11 @@ class DriverService:
         with recorder.writer.lock:
             recorder.enter(self._attempt.path)
             # The recorder of a subgraph that keeps no log is shared with the task's siblings.
-            recorder.questions.asked[:] = [
-                asked
-                for asked in recorder.questions.asked
+            recorder.questions.asked = {
+                key: asked
+                for key, asked in recorder.questions.asked.items()
                 if not is_own and asked.question.scope not in self._scopes
-            ]
+            }
 
     # The attempt
 

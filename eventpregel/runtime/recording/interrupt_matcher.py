@@ -1,6 +1,6 @@
 """The questions of one attempt: which have answers, and which are now to be logged."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Final, NamedTuple, NoReturn
@@ -25,6 +25,15 @@ class Asked(NamedTuple):
     aside: bool  # from a coroutine of its own, which may have overtaken another
 
 
+class _Logged(NamedTuple):
+    """A scope's questions from earlier attempts, arranged so that thousands stay quick."""
+
+    waiting: deque[Question]  # to be claimed, oldest first
+    by_digest: dict[str, list[Question]]  # the same, once one has come out of turn
+    twins: Counter[str]  # by digest, those that this attempt has made included
+    has_imports: bool
+
+
 class InterruptMatcher:
     """An answer belongs to the question that was shown, so questions are matched by their value."""
 
@@ -34,25 +43,23 @@ class InterruptMatcher:
         self.task, self.attempt, self.place = site.task, site.attempt, site.place
         self.codec, self.writer, self.projection = site.codec, site.writer, site.writer.projection
         self._program, self.digest_today = site.program, digest_today
-        self.asked: list[Asked] = []
+        self.asked: dict[str, Asked] = {}  # by id
         self._claimed: dict[str, set[str]] = {}
-        self._new: dict[str, Counter[str]] = {}  # by scope and digest
+        self._logged: dict[str, _Logged] = {}
         self._answered: dict[tuple[str, str], Question] = {}
 
     def enter(self, scope: str) -> None:
         self._claimed.pop(scope, None)
-        self._new.pop(scope, None)
+        self._logged.pop(scope, None)
 
     def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Question:
         """This question with its answer, or `Paused` if it has none yet."""
         fingerprint = digest(value)
         with self.writer.lock:
-            free = self.unclaimed(scope)
-            # An imported answer may have lost its question. It then has no digest, and fits any.
-            found = next((q for q in free if not q.digest or self._is(q, value, fingerprint)), None)
+            found = self._matching(scope, value, fingerprint)
             if found is None and _is_inner(scope):
                 found = self._claim_imported(scope, value, fingerprint)
-            if found is None and (earlier := self._displaced(scope)):
+            if found is None and self.task.questions and (earlier := self._displaced(scope)):
                 first = earlier[0]
                 is_own_edit = first.alone and first.edits < first.own_edit == self.projection.edits
                 found = first if is_own_edit or not bind else None
@@ -63,6 +70,31 @@ class InterruptMatcher:
                 return found
         raise self._pause_on(found, aside)
 
+    def _matching(self, scope: str, value: Tree, fingerprint: str) -> Question | None:
+        """The oldest unclaimed question with this value."""
+        logged, claims = self._logged_in(scope), self._claimed.get(scope, ())
+        if logged.has_imports:
+            # An imported answer may have lost its question. It then has no digest, and fits any.
+            free = self.unclaimed(scope)
+            return next((q for q in free if not q.digest or self._is(q, value, fingerprint)), None)
+        while logged.waiting and logged.waiting[0].id in claims:
+            logged.waiting.popleft()
+        if logged.waiting and logged.waiting[0].digest == fingerprint:
+            return logged.waiting[0]
+        if not logged.by_digest:  # They come in another order, or their classes have changed.
+            for question in logged.waiting:
+                for each in {question.digest, self.digest_today(question.value)}:
+                    logged.by_digest.setdefault(each, []).append(question)
+        return next((q for q in logged.by_digest.get(fingerprint, ()) if q.id not in claims), None)
+
+    def _logged_in(self, scope: str) -> _Logged:
+        if scope not in self._logged:
+            questions = self._questions(scope)
+            has_imports = any(q.scope in _IMPORTS_INTO or not q.digest for q in questions)
+            twins = Counter(question.digest for question in questions)
+            self._logged[scope] = _Logged(deque(self.unclaimed(scope)), {}, twins, has_imports)
+        return self._logged[scope]
+
     def ask_anew(self, scope: str, value: Tree, aside: bool) -> Paused:
         """The pause for a question of the engine's, whatever answers this scope has had."""
         self.enter(scope)
@@ -71,13 +103,12 @@ class InterruptMatcher:
         return self._pause_on(found or self._make(scope, value, digest(value), None), aside)
 
     def withdraw(self, scope: str) -> None:
-        self.asked[:] = (asked for asked in self.asked if asked.question.scope != scope)
+        self.asked = {key: each for key, each in self.asked.items() if each.question.scope != scope}
 
     def _make(self, scope: str, value: Tree, fingerprint: str, schema: Tree) -> Question:
-        new = self._new.setdefault(scope, Counter())
-        twins = sum(q.digest == fingerprint for q in self._questions(scope)) + new[fingerprint]
-        new[fingerprint] += 1
-        new_id = long_id(f"{self.task.id}/{scope}/{fingerprint}/{twins}")
+        twins = self._logged_in(scope).twins
+        new_id = long_id(f"{self.task.id}/{scope}/{fingerprint}/{twins[fingerprint]}")
+        twins[fingerprint] += 1
         return Question(new_id, scope, value, fingerprint, True, -1, schema)
 
     def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
@@ -85,8 +116,7 @@ class InterruptMatcher:
         raise self._pause_on(self._answered[scope, digest(value)]._replace(edits=-1), aside)
 
     def _pause_on(self, question: Question, aside: bool) -> Paused:
-        if all(question.id != asked.question.id for asked in self.asked):
-            self.asked.append(Asked(question, aside))
+        self.asked.setdefault(question.id, Asked(question, aside))
         return Paused((shown(question, self.codec),))
 
     def _questions(self, scope: str) -> list[Question]:
@@ -109,6 +139,7 @@ class InterruptMatcher:
         found = next((q for q in free if self._is(q, value, fingerprint)), None)
         if found is None:
             return None
+        self._logged_in(scope).twins[fingerprint] += 1
         # Logged as the tool's, or it would be free again once the tool is served from the log.
         own = found._replace(scope=scope, value=value, digest=fingerprint)
         if found.status == "answered":
@@ -135,16 +166,15 @@ class InterruptMatcher:
     def suspend(self, void: list[Question], is_current: Callable[[str], bool]) -> Exception | None:
         """Log this attempt's open questions. Returns an error if an answer could not be used."""
         changed, decode = self._complaint, self._program.reading_codec.decode
-        per_scope = Counter(asked.question.scope for asked in self.asked)
-        wanted = {asked.question.id for asked in self.asked}
+        per_scope = Counter(asked.question.scope for asked in self.asked.values())
         # An open question lapses with the call that it was about, or that an edit has replaced.
         lapsed = void + [
             q
             for q in self.task.questions.values()
-            if q.status == "open" and q.id not in wanted
+            if q.status == "open" and q.id not in self.asked
             if q.is_confirmation or (q.edits < self.projection.edits and not is_current(q.scope))
         ]
-        for question, aside in sorted(self.asked, key=lambda asked: asked.question.id):
+        for question, aside in map(self.asked.__getitem__, sorted(self.asked)):
             if question.edits == self.projection.edits and not lapsed:
                 continue  # logged before, and still listed
             is_new = question.id not in self.task.questions and not question.is_confirmation
