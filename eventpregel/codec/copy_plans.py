@@ -7,7 +7,7 @@ into batches of one shape, each with a *copier* that only allocates.
 from functools import partial
 from itertools import repeat
 from operator import setitem
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 
 from eventpregel.codec.collector import make_room
 from eventpregel.codec.decoder import (
@@ -27,6 +27,9 @@ from eventpregel.core.values.trees import TAG, Tree
 if TYPE_CHECKING:
     from eventpregel.codec.layouts import Layout
 
+
+_READINGS_TO_PAY: Final = 3
+"""A plan costs about what so many readings would save, and most lists are read only once."""
 
 _Classes: TypeAlias = set[tuple[str, type | None]]
 """The names in some items, each with the class to which it led."""
@@ -51,7 +54,7 @@ class _CopyPlan(NamedTuple):
 
 
 class PlanningDecoder(Decoder):
-    """Decodes as `plain` does, but copies a long list by a plan from its second reading on."""
+    """Decodes as `plain` does, but copies a long list by a plan once it is read often."""
 
     __slots__ = ("_lists", "_plain")
 
@@ -63,13 +66,13 @@ class PlanningDecoder(Decoder):
         if not is_long(tree):
             return super().items(tree)
         known = self._lists.find(tree)
-        if known.has_memo(self._plain):
+        known.readings += 1
+        if known.readings > _READINGS_TO_PAY:
             plan = known.accumulate(self._plain, _CopyPlan({}, set()), partial(self._extend, known))
             if all(self.classes.find(name) is cls for name, cls in plan.classes):
                 make_room(len(tree))
                 return plan.copies()
             known.forget()  # A name leads to another class now, as after a reload.
-        known.memo(self._plain)  # Most lists are read only once, and a plan would not pay.
         return self._plain.items(tree)
 
     def _extend(self, known: KnownList, last: _CopyPlan, start: int) -> _CopyPlan:

@@ -17,7 +17,7 @@ from eventpregel.codec.classes import ClassFinder
 from eventpregel.codec.decoder import SCALARS
 from eventpregel.codec.encoder import Encoder, Writer
 from eventpregel.codec.faults import Refusal
-from eventpregel.core.values.deltas import same
+from eventpregel.core.values.deltas import spelled
 from eventpregel.core.values.list_cache import LONG_LIST, KnownList, ListCache, is_long
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -118,7 +118,7 @@ class ReusingEncoder(Encoder):
         trees: list[Tree] = []
         position, misses, end, dumps = 0, 0, len(old), marshal.dumps
         for value in values:
-            if position < end and (found := likenesses.get(id(old[position]))):
+            if position < end and (found := likenesses.get(id(old[position]))) and found[1]:
                 cls, parts_of, parts, marshalled, deepest, size = found[1]
                 try:
                     if (
@@ -141,8 +141,9 @@ class ReusingEncoder(Encoder):
             else:
                 tree, position, misses = old[match], match + 1, 0
                 trusted.add(type(value))
-                if likeness := _likeness(value, tree, depth, size):
-                    likenesses[id(tree)] = tree, likeness
+                # A process may take only one turn, so a likeness waits for the second meeting.
+                likeness = id(tree) in likenesses and _likeness(value, tree, depth, size)
+                likenesses[id(tree)] = tree, likeness
             trees.append(tree)
         return trees
 
@@ -160,4 +161,4 @@ def _position_of(tree: Tree, items: list[Tree], start: int) -> int | None:
         position = items.index(tree, start, start + _REACH)
     except ValueError:
         return None
-    return position if same(items[position], tree) else None
+    return position if spelled(items[position]) == spelled(tree) else None

@@ -19,8 +19,8 @@ from eventpregel.core.errors import LogError, UnknownOffsetError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
 from eventpregel.core.projection import Projection
-from eventpregel.log import archived, snapshots
 from eventpregel.core.values.list_cache import KnownList
+from eventpregel.log import archived, snapshots
 from eventpregel.log.chain import GENESIS, damaged
 from eventpregel.log.committer import Committer
 from eventpregel.log.database import Database, Row
@@ -221,6 +221,8 @@ class ThreadRepository:
             later.append((*branch, at))
             thread, at = branch[1].source, branch[1].source_offset
         self._fold_to(cached, at)
+        if later and thread not in self._warm:  # A fork's first run reads its source again.
+            self.remember(cached.copy())
         for row, body, stop in reversed(later):
             advance(cached.projection, row, body)
             cached.bytes_since += snapshots.MIN_BYTES // 4  # a hop costs several queries

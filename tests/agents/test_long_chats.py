@@ -156,7 +156,7 @@ def test_a_turn_encodes_and_hashes_no_more_as_the_chat_grows(work, shape):
             app = agent(log) if is_agent else agents.chat_graph(EventPregel(), shape).compile(log)
             history = [messages.HumanMessage(agents.text("old", n)) for n in range(count)]
             app.invoke({"messages": history}, THREAD)
-            agents.talk(app, 3)
+            agents.talk(app, 4)
             work.clear()
             agents.talk(app, 1)
             return work.copy()

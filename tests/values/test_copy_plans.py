@@ -70,13 +70,13 @@ def assert_reads(codec, lists):
 def test_each_shape_is_copied_whole(mode):
     codec = ValueCodec(mode=mode)
     tree = codec.encode(SHAPES * 2)
-    assert_reads(codec, [tree] * 4)
+    assert_reads(codec, [tree] * 6)
 
 
 @given(st.lists(values | st.sampled_from(SHAPES), min_size=1, max_size=4), st.data())
 def test_a_list_reads_the_same_however_it_has_changed(items, data):
     codec = ValueCodec()
-    lists = [stored(codec.encode(PADDING + items))]
+    lists = [stored(codec.encode(PADDING + items + PADDING[:1]))] * 3
     for _ in range(4):
         last, spot = lists[-1], st.integers(0, len(lists[-1]))
         start, end = sorted(data.draw(st.tuples(spot, spot) | st.just((len(last),) * 2)))
@@ -87,7 +87,7 @@ def test_a_list_reads_the_same_however_it_has_changed(items, data):
 
 def test_an_item_that_is_only_equal_is_not_taken_for_the_old_one():
     tree = [*PADDING, {"n": 1}]
-    assert_reads(ValueCodec(), [tree, tree, [*PADDING, {"n": True}], [*PADDING, {"n": 1.0}]])
+    assert_reads(ValueCodec(), [*[tree] * 4, [*PADDING, {"n": True}], [*PADDING, {"n": 1.0}]])
 
 
 def named(name, *fields):
@@ -97,17 +97,17 @@ def named(name, *fields):
 def test_a_class_that_is_defined_again_is_used_at_once():
     caching = (codec := ValueCodec()).caching_in(ListCache())
     tree = codec.encode([named("Reloaded", "a")(1)] * 16)
-    for _ in range(3):
+    for _ in range(5):
         caching.decode(tree)
     newer = named("Reloaded", "a", ("b", list, dataclasses.field(default_factory=list)))
-    for _ in range(3):
+    for _ in range(5):
         assert caching.decode(tree) == [newer(1, [])] * 16
 
 
 def test_a_class_that_has_drifted_fails_only_the_lists_that_hold_it():
     caching = (codec := ValueCodec()).caching_in(ListCache())
     tree = codec.encode([*PADDING, named("Drifted", "a")(1)])
-    for _ in range(3):
+    for _ in range(5):
         caching.decode(tree)
     named("Drifted", "b")
     assert caching.decode(tree[:-1]) == PADDING

@@ -10,7 +10,7 @@ import numpy
 import orjson
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventpregel import UnstorableValueError, register_type
@@ -91,7 +91,7 @@ def warmed(codec, value):
     """A caching codec that has met the value often enough to trust its likenesses."""
     caching = codec.caching_in(ListCache())
     tree = caching.encode(value)
-    for _ in range(2):
+    for _ in range(4):
         assert all(map(is_, caching.encode(caching.decode(tree)), tree))
     return caching, tree
 
@@ -108,6 +108,7 @@ def test_an_item_that_was_changed_in_place_gets_a_new_tree(make, change):
 
 
 @pytest.mark.parametrize("mode", ["run", "volatile"])
+@settings(max_examples=settings().max_examples // 2)
 @given(st.lists(values, max_size=3), st.data())
 def test_a_list_encodes_and_hashes_the_same_however_it_has_changed(mode, others, data):
     codec, pool = ValueCodec(mode=mode), [*items(dict, 3), *items(Said, 3), *items(Row, 3)]

@@ -50,10 +50,11 @@ def _in_common(one: list[Any], other: list[Any]) -> int:
 class KnownList:
     """A list of trees, and what has been derived from it. A `kind` names one such derivation."""
 
-    __slots__ = ("_memos", "_totals", "items")
+    __slots__ = ("_memos", "_totals", "items", "readings")
 
     def __init__(self, items: list[Any]) -> None:
         self.items = items
+        self.readings = 0  # of it and of the lists that it comes from
         self._totals: dict[Hashable, tuple[int, Any]] = {}  # each for so many of the first items
         self._memos: dict[Hashable, Memo] = {}
 
@@ -75,9 +76,6 @@ class KnownList:
             self._memos = _with(self._memos, kind, memo := {})
         return memo
 
-    def has_memo(self, kind: Hashable) -> bool:
-        return kind in self._memos
-
     def each(self, kind: Hashable, derive: Callable[[int], T], start: int) -> Iterator[T]:
         """`derive(position)` for the items from `start` on, called only for those that are new."""
         memo = self.memo(kind)
@@ -94,7 +92,7 @@ class KnownList:
         if common == len(items) == len(self.items):
             return self
         known = KnownList(items)
-        known._totals, known._memos = self._totals, self._memos
+        known._totals, known._memos, known.readings = self._totals, self._memos, self.readings
         if common < len(self.items):
             known._totals = {kind: at for kind, at in self._totals.items() if at[0] <= common}
         if any(len(memo) > 2 * len(items) for memo in self._memos.values()):
