@@ -18,6 +18,7 @@ import orjson
 import eventpregel as ep
 from benchmarks.encryption import encryption
 from benchmarks.engines import EventPregel
+from benchmarks.retention import retention
 from benchmarks.workloads import config, counter, sample, timed
 
 
@@ -167,4 +168,5 @@ GROWTH = {
     "chat-bytes": chat_bytes,
     "ray": ray,
     "encryption": encryption,
+    "retention": retention,
 }

@@ -117,6 +117,8 @@ def search(db: str, text: str, by_thread: bool, **form: Any) -> None:
         if by_thread:
             rows = (next(found) for _, found in groupby(rows, itemgetter(0)))
         print_table(header, rows, empty="No match.", **form)
+        for folder in sorted(set(log.archived().values())):
+            note(f"The threads that are archived in {folder} were not searched. Search that too.")
 
 
 @command("usage", "agent.db --since 7d", "agent.db --by model,node,day --prices prices.json")

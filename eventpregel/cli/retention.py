@@ -74,10 +74,12 @@ def archive(
 @command(
     "delete",
     "agent.db refund-1 --actor ann --reason 'erasure request 17'",
-    "agent.db refund-1 refund-2 --dry-run",
+    "agent.db refund-1 refund-2",
+    "agent.db --search ann@example.com --dry-run",
 )
 @parameters.database
 @parameters.threads
+@click.option("--search", metavar="TEXT", help="Erase every thread that holds it, archived or not.")
 @click.option("--forks", is_flag=True, help="Also erase the threads that were forked from them.")
 @click.option(
     "--archive",
@@ -93,6 +95,7 @@ def archive(
 def delete(
     db: str,
     threads: Sequence[str],
+    search: str | None,
     forks: bool,
     archives: Sequence[str],
     dry_run: bool,
@@ -105,19 +108,27 @@ def delete(
 
     The log keeps a record of when each was erased, by whom and why, with none of its content.
     """
-    if not threads:
-        raise click.UsageError("Name the threads to erase.")
+    must_ask = not (dry_run or yes)
+    if search is None and not threads:
+        raise click.UsageError("Name the threads to erase, or give --search.")
+    if search is not None and must_ask and not sys.stdin.isatty():
+        raise click.UsageError("See what --search finds with --dry-run, and then pass --yes.")
     with logs.writing(db) as log:
         database = repository_of(log).database
         _require_known(database, threads)
         erase = partial(
             log.delete_threads, forks=forks, archive=archives, actor=actor, reason=reason
         )
-        if not (dry_run or yes) and sys.stdin.isatty():
-            question = f"Erase {_described(database, erase(threads, dry_run=True))}?"
-            click.confirm(question, abort=True, err=True)
-        with progress("Erasing"):
-            erased = erase(threads, dry_run=dry_run)
+        try:
+            with progress("Looking"):
+                erased = erase(threads, search=search, dry_run=True)
+        except ValueError as error:  # The text is empty.
+            raise click.UsageError(str(error)) from None
+        if erased and must_ask and sys.stdin.isatty():
+            click.confirm(f"Erase {_described(database, erased)}?", abort=True, err=True)
+        if not dry_run:
+            with progress("Erasing"):
+                erased = erase(erased)
     if as_json:
         say_json({"would_delete" if dry_run else "deleted": erased})
     elif dry_run:

@@ -276,8 +276,10 @@ class EventLog:
         sys.audit(WRITE, "imports into a log")
         from eventpregel.log.admin.archive import Archive
         from eventpregel.log.admin.export import load
+        from eventpregel.log.admin.selecting import selected
 
-        database, names = self._repository.database, None if threads is None else _names(threads)
+        database = self._repository.database
+        names = None if threads is None else selected(database, threads)
         if names is not None or (isinstance(path, str | os.PathLike) and is_archive(path)):
             return Archive(path).restore(database, names, force=force)
         return load(database, path, force=force)
@@ -305,8 +307,9 @@ class EventLog:
 
     def delete_threads(
         self,
-        threads: Iterable[object],
+        threads: Iterable[object] = (),
         *,
+        search: str | None = None,
         forks: bool = False,
         archive: Path | Sequence[Path] = (),
         dry_run: bool = False,
@@ -318,17 +321,21 @@ class EventLog:
         Returns the names erased, which leave out those that no thread has.
 
         Args:
+            threads: Their names, or the result of `search`.
+            search: Also erase every thread that holds this text, in the log or in an archive.
             forks: Also erase the threads that were forked from them.
             archive: Where the archive is now, if it or the log has been moved.
             dry_run: Only return the names, or raise what the deletion would.
         """
         from eventpregel.log.admin.erase import delete_threads
+        from eventpregel.log.admin.selecting import selected
 
         sys.audit(WRITE, "deletes a thread")
+        database = self._repository.database
         try:
             return delete_threads(
-                self._repository.database,
-                _names(threads),
+                database,
+                selected(database, threads, search, archive),
                 forks=forks,
                 archive=archive,
                 dry_run=dry_run,
@@ -389,12 +396,6 @@ class EventLog:
         return await asyncio.to_thread(
             self.delete_thread, thread, forks=forks, actor=actor, reason=reason
         )
-
-
-def _names(threads: Iterable[object]) -> list[str]:
-    if isinstance(threads, str | bytes | Mapping):
-        raise TypeError(f"Expected a list of threads, not one {type(threads).__name__}.")
-    return list(map(thread_name, threads))
 
 
 def repository_of(log: EventLog) -> ThreadRepository:

@@ -101,3 +101,15 @@ def test_delete_takes_many_threads_wherever_they_are(db):
     assert data("delete", db, "paid", "waiting") == {"deleted": ["paid", "waiting"]}
     assert os.listdir("old") == ["eventpregel-archive"]
     assert data("delete", db, "paid", "waiting", "third") == {"deleted": ["third"]}
+
+
+def test_delete_takes_the_result_of_a_search(db):
+    cli("archive", db, *ARCHIVE)
+    assert "were not searched" in cli("search", db, "kettle").stderr
+    assert "paid" in out("search", "old", "kettle")
+    assert "--yes" in error("delete", db, "--search", "kettle")
+    assert "is empty" in error("delete", db, "--search", " ", "--yes")
+    assert data("delete", db, "--search", "teapot", "--yes") == {"deleted": []}
+    assert out("delete", db, "--search", "kettle", "--dry-run") == "paid\nwaiting\n"
+    assert data("delete", db, "--search", "kettle", "--yes") == {"deleted": ["paid", "waiting"]}
+    assert not any(b"kettle" in file.read_bytes() for file in Path().glob("agent.db*"))

@@ -378,10 +378,32 @@ def test_delete_reaches_the_archive_and_its_forks(either):
     assert (found.ok, found.deleted) == (True, ["fork", "root"])
 
 
-def test_archiving_takes_the_bytes_out_of_the_log_and_keeps_its_files_private(log):
+@pytest.mark.parametrize("encrypted", [False, True])
+def test_a_search_finds_what_to_delete_in_both_places(where, encrypted):
+    if encrypted:
+        pytest.importorskip("cryptography")
+    with EventLog(where, fsync=False, key=encrypted and generate_key()) as log:
+        run(log, "first", "ann@example.com")
+        assert log.delete_threads(log.search("ann@example.com")) == ["first"]
+        run(log, "old", "for ann@example.com")
+        run(log, "other", "joann@example.com")
+        log.archive("old", before=NOW)
+        run(log, "new", "Ann@example.com too")
+        if encrypted:
+            log.rotate_key(generate_key())
+        with pytest.raises(LogError, match="search=TEXT"):
+            log.delete_threads(log.search("ann@example.com"))
+        assert log.delete_threads(search="ann@example.com") == ["new", "old"]
+        assert (log.threads(), held()) == ([], ["other"])
+
+
+def test_archiving_takes_the_bytes_out_of_the_log_and_its_tables_and_keeps_its_files_private(log):
     run(log, "t")
+    assert log.search("SECRET")
+    assert b"secret" in Path("agent.db-tables").read_bytes()
     log.archive("old", before=NOW)
-    assert not any(b"SECRET" in file.read_bytes() for file in Path().glob("agent.db*"))
+    assert not any(b"secret" in f.read_bytes().lower() for f in Path().glob("agent.db*"))
+    assert (log.search("SECRET"), log.query("SELECT * FROM threads")) == ([], [])
     assert b"SECRET" in gzip.decompress(file_of("t").read_bytes())
     assert not any(path.stat().st_mode & 0o077 for path in [Path("old"), *Path("old").iterdir()])
 

@@ -15,7 +15,7 @@ from typing import Final, TypeAlias
 import attrs
 
 from eventpregel.core.errors import CorruptLogError, LogError, UnknownThreadError
-from eventpregel.log import files
+from eventpregel.log import archived, files
 from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.admin.export import Contents, export, inspect, load
 from eventpregel.log.admin.jsonlines import JsonLinesReader
@@ -158,6 +158,20 @@ class Archive:
 def parts_of(thread: str) -> tuple[str, str]:
     """A thread and its queue, which leave the log together. Either may exist without the other."""
     return thread, QUEUES + thread
+
+
+def holder(database: Database, copy: archived.Copy, named: Sequence[Archive]) -> Archive | None:
+    """The archive that has this copy, or None if it is to be looked for in those named."""
+    archive, is_ours = Archive(copy.folder), copy.log == archived.location(database)
+    if archive.exists() and (is_ours or archive in named):
+        return archive
+    if named:
+        return None
+    fault = "which is no longer there" if is_ours else f"from the log {copy.log}"
+    raise LogError(
+        f"Thread {copy.thread!r} was archived to {copy.folder}, {fault}. Name the folder that holds"
+        " this log's archive now, with archive=DIR."
+    )
 
 
 def named_archives(folders: Folders) -> list[Archive]:

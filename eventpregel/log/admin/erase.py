@@ -14,9 +14,9 @@ from typing import Final
 from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import archived, sql
-from eventpregel.log.admin.archive import Archive, Folders, named_archives, parts_of
+from eventpregel.log.admin.archive import Archive, Folders, holder, named_archives, parts_of
 from eventpregel.log.chain import GENESIS, now
-from eventpregel.log.database import DELETIONS, Database, ExecuteSql, Progress
+from eventpregel.log.database import DELETIONS, Database, ExecuteSql
 from eventpregel.log.derived import erase_from_tables
 from eventpregel.log.records import row_of
 
@@ -32,7 +32,6 @@ def delete_threads(
     dry_run: bool = False,
     actor: str | None = None,
     reason: str | None = None,
-    progress: Progress | None = None,
 ) -> list[str]:
     """Erase threads, and with `forks` all that descend from them. Returns the names erased.
 
@@ -47,9 +46,7 @@ def delete_threads(
     allowed = None if forks else set(doomed)
     try:
         for batch in batches(doomed):
-            erased += (gone := erasure.erase(batch, allowed))
-            if progress:
-                progress(len(gone))
+            erased += erasure.erase(batch, allowed)
     finally:
         if erased and (obstacle := scrub(database)):
             _warn(erased, f"some bytes may remain on disk: {obstacle}")
@@ -116,17 +113,7 @@ class _Erasure:
         return touched
 
     def _holder(self, copy: archived.Copy) -> Archive | None:
-        """The archive that has this copy, or None if it is to be looked for in those named."""
-        archive, is_ours = Archive(copy.folder), copy.log == archived.location(self._database)
-        if archive.exists() and (is_ours or archive in self._named):
-            return archive
-        if self._named:
-            return None
-        fault = "which is no longer there" if is_ours else f"from the log {copy.log}"
-        raise LogError(
-            f"Cannot delete thread {copy.thread!r}: it was archived to {copy.folder}, {fault}."
-            " Name the folder that holds this log's archive now, with archive=DIR."
-        )
+        return holder(self._database, copy, self._named)
 
     def _family(
         self, execute: ExecuteSql, names: Iterable[str], allowed: Collection[str] | None
