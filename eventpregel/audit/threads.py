@@ -88,7 +88,7 @@ def logged_standing(now: Projection) -> Standing:
     """As far as the events tell, and they do not show that a run has crashed."""
     root = now.root
     if root.status == "idle" or root.status == "done":  # A fork or an edit may leave work to do.
-        return "paused" if root.tasks or root.agenda or root.intent else "done"
+        return "paused" if root.has_work() else "done"
     return root.status
 
 

@@ -128,7 +128,9 @@ def delete(
             click.confirm(f"Erase {_described(database, erased)}?", abort=True, err=True)
         if not dry_run:
             with progress("Erasing"):
-                erased = erase(erased)
+                erased = erase(erased or threads)
+        if threads and not erased:
+            raise sql.unknown_thread(database, threads[0])
     if as_json:
         say_json({"would_delete" if dry_run else "deleted": erased})
     elif dry_run:
@@ -144,10 +146,9 @@ def _require_known(database: Database, threads: Sequence[str]) -> None:
     """A mistyped name stops everything. One that an interrupted run has erased does not."""
     from eventpregel.log.admin.erase import exists
 
-    absent = [name for name in threads if not exists(database, name)]
     record = Deletions(database)
-    for name in absent:
-        if len(absent) == len(threads) or not record.of(name):
+    for name in threads:
+        if not (exists(database, name) or record.of(name)):
             raise sql.unknown_thread(database, name)
 
 

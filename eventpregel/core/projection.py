@@ -201,6 +201,9 @@ class Frame:
                 found.append(task)
         return found
 
+    def has_work(self) -> bool:
+        return bool(self.tasks or self.agenda or self.intent)
+
     def unfinished(self) -> list[Task]:
         found = []
         for task in self.tasks.values():  # Before Python 3.12, a comprehension costs a call.

@@ -18,7 +18,7 @@ from eventpregel.graph.subgraphs import closest
 from eventpregel.migration.fit import misfits
 from eventpregel.migration.spec import Migration
 from eventpregel.migration.values import NewValues, Refused
-from eventpregel.runtime.execution.changes import Problem, is_unfinished, keys_to_come, obstacles
+from eventpregel.runtime.execution.changes import Problem, keys_to_come, obstacles
 from eventpregel.runtime.program import Program, declared
 
 
@@ -73,7 +73,7 @@ def plan(migration: Migration, before: Projection, *, is_new: bool = False) -> P
         or (converts and migration.changes_values)
         or (is_first and bool(migration.effects or (migration.nodes and _has_unlogged(before))))
     )
-    for place in found if is_unfinished(after.root) else ():
+    for place in found if after.root.has_work() else ():
         problems += _problems(place, after)
     return Plan(events() if is_needed else [], after, problems)
 
@@ -183,7 +183,7 @@ def _entry(place: Place, graph: GraphDeclared) -> dict[str, Any]:
 def _holds_old_names(place: Place, before: Projection) -> bool:
     """A finished thread has no use for a node's name, unless a subgraph remembers under it."""
     frame, renames = before.frames.get(place.ns), place.renames
-    if frame is None or is_unfinished(frame):
+    if frame is None or frame.has_work():
         return bool(renames.nodes or renames.keys or place.to != place.ns)
     held = (key for key in frame.versions if key in frame.saved or not is_join(key))
     return place.to != place.ns or not renames.keys.keys().isdisjoint(held)

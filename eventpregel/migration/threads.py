@@ -27,7 +27,7 @@ from eventpregel.migration.report import MigrationReport
 from eventpregel.migration.spec import Migration, Transform
 from eventpregel.runtime.bridge import adopted
 from eventpregel.runtime.drivers.flows import adrive, drive
-from eventpregel.runtime.execution.changes import Problem, is_unfinished
+from eventpregel.runtime.execution.changes import Problem
 from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.program import UNNAMED
 from eventpregel.runtime.state.options import Options, merge_configs
@@ -188,14 +188,14 @@ class _Walk:
 
     def _visit(self, before: Projection) -> None:
         report, thread = self._report, before.thread
-        if report.action == "check" and not is_unfinished(before.root):
+        if report.action == "check" and not before.root.has_work():
             return
         if self._named is None and (before.is_experiment or not self._is_ours(before)):
             name = before.graphs[before.root.graph].outline["name"]
             report.skipped["experiments" if before.is_experiment else f"of the graph {name!r}"] += 1
             return
         report.threads += 1
-        report.unfinished += is_unfinished(before.root)
+        report.unfinished += before.root.has_work()
         planned = plan(self._migration, before, is_new=self._is_new(before))
         problems = planned.problems or self._rehearse(planned.after)
         # A plan that was refused, as when the transform raises, has nothing to force.
@@ -234,7 +234,7 @@ class _Walk:
             new.key(k) in program.writable for k in theirs["keys"]
         )
         # Better a false alarm than a thread that is passed over and then cannot go on.
-        return shares_node or (shares_key and is_unfinished(thread.root))
+        return shares_node or (shares_key and thread.root.has_work())
 
     def _is_new(self, thread: Projection) -> bool:
         """Whether new code began it: it began with today's shape, and that shape is new."""

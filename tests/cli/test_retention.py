@@ -30,8 +30,10 @@ def test_a_seal_is_signed_and_one_thread_is_proved(db):
     assert "give a --seal" in error("verify", db, "--signer", "acme.pub")
 
     cli("archive", db, *ARCHIVE)
-    cli("export", "old", "paid", "later.jsonl", "--proof", "a.seal")
-    assert data("verify", "later.jsonl", "--signer", "acme.pub")["events"] == 43
+    assert data("seal", db, "b.seal", "--sign", "acme")["threads"] == 2
+    assert data("verify", db, "--seal", "b.seal", "--archive", "old")["past_seal"] == 0
+    cli("export", "old", "paid", "later.jsonl", "--proof", "b.seal")
+    assert "all of thread 'paid'" in out("verify", "later.jsonl", "--signer", "acme.pub")
 
 
 def test_an_outsider_reads_an_encrypted_thread_only_if_its_proof_is_plain(monkeypatch):

@@ -17,7 +17,7 @@ from eventpregel.log import files
 from eventpregel.log.admin import archive as archive_module
 from eventpregel.log.admin import erase
 from eventpregel.log.admin.archive import Archive
-from tests.storage.support import child, needs_fork, rewrite
+from tests.storage.support import chained, child, needs_fork, rewrite
 from tests.support import database_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*PostgreSQL keeps")
@@ -226,6 +226,18 @@ def test_a_thread_that_was_rewritten_and_then_archived_fails_its_seal(log):
     run(log, "t", "and longer")
     log.archive("old", before=NOW)
     assert "differs from the seal" in str(log.verify(seal="seal", archive="old"))
+
+
+def test_an_old_archiving_does_not_excuse_a_thread_that_has_vanished_or_was_replaced(log):
+    run(log, "t")
+    log.archive("old", before=NOW)
+    log.load("old")
+    run(log, "t", "more")
+    log.seal("seal")
+    rewrite(database_of(log), "t", [])
+    assert "missing with its whole thread" in str(log.verify(seal="seal"))
+    rewrite(database_of(log), "t", chained("t", 1))
+    assert "is not the one archived" in str(log.verify())
 
 
 def test_a_damaged_thread_or_anothers_file_is_kept_and_the_rest_is_moved(log):

@@ -236,6 +236,17 @@ def test_many_threads_go_with_one_wipe_or_none_goes(db, monkeypatch):
     assert (list(db.threads()), wipes, verify(db).events) == (["kept"], [1], 6)
 
 
+def test_a_deletion_that_was_killed_before_its_wipe_is_finished_by_another(path, monkeypatch):
+    with closing(connect(path)) as db:
+        grow(db, "t", [{"s": "SECRET"}])
+        with monkeypatch.context() as patch:
+            patch.setattr(db, "scrub", lambda: None)
+            delete_threads(db, ["t"])
+        for is_left in True, False:
+            assert any(b"SECRET" in file.read_bytes() for file in path.parent.iterdir()) == is_left
+            assert delete_threads(db, ["t"]) == []
+
+
 def test_one_name_is_not_taken_for_a_list_of_its_letters():
     with EventLog() as log:
         grow(database_of(log), "a", 1)

@@ -81,18 +81,13 @@ class _Mover:
         """The threads to move, each after its forks."""
         database, planned = self._database, self._planned
         queued = set(Queues(self._repository).unsettled())
-        for name in sorted(
-            {*database.threads(), *(q.removeprefix(QUEUES) for q in database.queues())}
-        ):
+        old = {head.thread for head in sql.heads(database) if str(head.at) < cutoff}
+        for name in sorted(old.union(queue.removeprefix(QUEUES) for queue in database.queues())):
             heads = self._heads(name)
             if not heads or any(str(head.at) >= cutoff for head in heads):
                 continue
             try:
-                if (
-                    reason := "it has a run to finish"
-                    if name in queued
-                    else self._reason_to_keep(name)
-                ):
+                if reason := self._reason_to_keep(name, queued):
                     self.report.kept[name] = reason
                 else:
                     planned[name] = heads
@@ -115,14 +110,16 @@ class _Mover:
         heads = filter(None, map(self._database.head, parts_of(name)))
         return [head._replace(payload="") for head in heads]  # Those of all threads are kept.
 
-    def _reason_to_keep(self, name: str) -> str | None:
+    def _reason_to_keep(self, name: str, queued: set[str]) -> str | None:
+        if name in queued:
+            return "it has a run to finish"
         if self._database.is_locked(name):
             return "it is running"
         now = self._repository.latest(name).projection
         root = now.root
         if root.status == "running":
             return "it crashed, and waits to be recovered"
-        has_work = root.status in ("idle", "done") and (root.tasks or root.agenda or root.intent)
+        has_work = root.status in ("idle", "done") and root.has_work()
         if has_work or root.status == "paused" or any(now.waiting(root)):
             return "it is paused"
         return None

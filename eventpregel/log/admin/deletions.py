@@ -8,7 +8,7 @@ import orjson
 
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log import sql
-from eventpregel.log.chain import GENESIS
+from eventpregel.log.chain import GENESIS, EventRef
 from eventpregel.log.database import DELETIONS, Database, Row
 from eventpregel.log.records import peek, plain_payload
 
@@ -26,6 +26,10 @@ class Deletion(NamedTuple):
     reason: str | None
     archived: bool
     """Whether the thread went into an archive, and was not erased."""
+
+    @property
+    def last(self) -> EventRef:
+        return EventRef(self.name, self.last_offset, self.last_hash)
 
     def __str__(self) -> str:
         """When, by whom and why, to follow the word "deleted"."""
@@ -79,9 +83,10 @@ class Deletions:
         records = self._up_to_now().get(thread)
         return records[-1] if records and records[-1].archived else None
 
-    def archived(self) -> list[str]:
-        """The threads whose last record moved them to an archive. Some may have come back."""
-        return sorted(name for name, records in self._up_to_now().items() if records[-1].archived)
+    def archivings(self) -> list[Deletion]:
+        """Those records of all threads, by name. Some of the threads may have come back."""
+        lasts = (records[-1] for _, records in sorted(self._up_to_now().items()))
+        return [last for last in lasts if last.archived]
 
     def _up_to_now(self) -> dict[str, list[Deletion]]:
         for record in _recorded(self._database, self._next):

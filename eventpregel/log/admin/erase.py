@@ -15,6 +15,7 @@ from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import archived, sql
 from eventpregel.log.admin.archive import Archive, Folders, holder, named_archives, parts_of
+from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.chain import GENESIS, now
 from eventpregel.log.database import DELETIONS, Database, ExecuteSql
 from eventpregel.log.derived import erase_from_tables
@@ -39,9 +40,11 @@ def delete_threads(
     """
     require_text(actor=actor, reason=reason)
     erasure = _Erasure(database, named_archives(archive), actor, reason)
-    doomed = erasure.plan(threads, forks)
+    doomed = erasure.plan(names := list(threads), forks)
     if dry_run:
         return doomed
+    if not doomed and any(map(Deletions(database).of, names)):
+        scrub(database)  # The deletion that took them may have been killed before it got to this.
     erased: list[str] = []
     allowed = None if forks else set(doomed)
     try:
@@ -63,8 +66,7 @@ class _Erasure:
         self._metadata = {} if actor is None else {"actor": actor}
         self.not_found: list[str] = []
 
-    def plan(self, threads: Iterable[str], forks: bool) -> list[str]:
-        names = list(threads)
+    def plan(self, names: list[str], forks: bool) -> list[str]:
         family = list(self._family(self._database.query, names, None if forks else set(names)))
         for name in family:
             if self._database.is_locked(name):

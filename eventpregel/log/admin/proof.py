@@ -87,7 +87,7 @@ def verify_proof(path: files.Path, *, signer: files.Path) -> Verification:
         problem = Problem(None, None, f"{contents.name} holds events that its proof does not cover")
     else:
         by, at = checkpoint.signer, checkpoint.at
-        return Verification([], *counts, sealed=1, past_seal=0, signer=by, signed_at=at)
+        return Verification([], *counts, signer=by, signed_at=at, proved=head.thread)
     return Verification([problem], *counts)
 
 

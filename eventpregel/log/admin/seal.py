@@ -23,7 +23,7 @@ from eventpregel.log.admin import jsonlines, merkle
 from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.admin.jsonlines import File, JsonLinesReader
 from eventpregel.log.chain import EventRef, now
-from eventpregel.log.database import DELETIONS, Database, Row, name_fault
+from eventpregel.log.database import DELETIONS, Database, name_fault
 
 _CHECKPOINT: Final = re.compile(
     r"(\S+)/eventpregel-seal/(\S+)Z\n(0|[1-9][0-9]{0,18})\n(\S{44})\n\n(?:— \S+ \S+\n){1,100}"
@@ -66,8 +66,8 @@ def seal(database: Database, path: File, *, sign: files.Path | None = None) -> i
     leaves, at = [], now()
     with jsonlines.writing(database, path) as write:
         write(jsonlines.header("seal", at=at))
-        for row in _heads(database):
-            head, salted = EventRef(row.thread, row.offset, row.hash), {}
+        for head in _heads(database):
+            salted = {}
             if signer:
                 salted = {"salt": os.urandom(16).hex()}
                 leaves.append(leaf_hash(head, **salted))
@@ -95,17 +95,21 @@ def _refuse_thread(database: Database, path: File) -> None:
         )
 
 
-def _heads(database: Database) -> Iterator[Row]:
+def _heads(database: Database) -> Iterator[EventRef]:
     """The head of the record of deletions, and then of each thread that no later deletion names.
 
     So whatever deletion follows the first head happened after its thread was sealed.
     """
     if last := database.head(DELETIONS):
-        yield last
-    meanwhile = Deletions(database, last.offset + 1 if last else 0)
+        yield EventRef.of(last)
+    meanwhile, seen = Deletions(database, last.offset + 1 if last else 0), set()
     for thread in chain(database.threads(), database.queues()):
         if (head := database.head(thread)) and not meanwhile.of(thread):
-            yield head
+            seen.add(thread)
+            yield EventRef.of(head)
+    for moved in Deletions(database).archivings():  # Last, to include what has just been moved.
+        if moved.name not in seen and not meanwhile.of(moved.name):
+            yield EventRef.of(head) if (head := database.head(moved.name)) else moved.last
 
 
 def leaf_hash(head: EventRef, salt: str) -> bytes:

@@ -64,6 +64,8 @@ class Verification:
     """The name of the key whose signature was found good, if a key was given."""
     signed_at: str | None = None
     """When the signer says that it signed."""
+    proved: str | None = None
+    """The thread that a proof was found to hold."""
 
     @property
     def ok(self) -> bool:
@@ -85,6 +87,8 @@ class Verification:
         lines = [summary + ".", *map(str, self.problems)]
         if self.signer:
             lines.append(f"Signed by {self.signer}, as of {self.signed_at}.")
+        if self.proved:
+            lines.append(f"This is all of thread {self.proved!r} as it was then, unchanged.")
         if self.unchecked:
             threads = counted(len(self.unchecked), "archived thread")
             lines.append(f"Not checked, since no archive was given: {threads}.")
@@ -166,6 +170,7 @@ class _Audit:
         self._broken: set[str] = set()
         self._covered: dict[str, int] = {}  # By thread: how many of its events match the seal.
         self._archived_past_seal = 0
+        self._record = Deletions(database)
 
     def check(
         self, thread: str, stop: int | None = None, rests_on: dict[str, int] | None = None
@@ -228,18 +233,16 @@ class _Audit:
 
     def check_archived(self, archives: list[Archive], only: str | None, seal: Seal | None) -> None:
         """Hold each archived thread to its record, and to the seal, wherever it is now."""
-        database, record = self._database, Deletions(self._database)
+        database = self._database
         if only is not None and database.head(only):
             return
         sealed = {head.thread: head for head in seal.heads} if seal else {}
         try:
-            names = record.archived()
+            moves = self._record.archivings()
         except CorruptLogError:  # The record's own check reports it.
             return
-        for name in names:
-            if only not in (None, name) or not (moved := record.archiving(name)):
-                continue
-            last = EventRef(name, moved.last_offset, moved.last_hash)
+        for last in (moved.last for moved in moves if only in (None, moved.name)):
+            name = last.thread
             if database.head(name):
                 # Encrypting a log changes its hashes, but there nobody can forge a thread anyway.
                 is_same = database.keys or sql.has_event(database.query, last)
@@ -269,7 +272,7 @@ class _Audit:
             else:
                 self.archived.append(name)
                 self.events += last.offset + 1
-                self._archived_past_seal += last.offset - sealed.offset if sealed else 0
+                self._archived_past_seal += last.offset - (sealed.offset if sealed else -1)
                 return None
         return problem
 
@@ -285,7 +288,7 @@ class _Audit:
                 problem = self._compare_head(head, deletions)
                 if problem and head.thread not in self._broken:
                     self.problems.append(problem)
-        if only is not None and not count and only not in (*self.archived, *self.unchecked):
+        if only is not None and not count:
             self.problems.append(Problem(only, 0, "starts a thread that is not in the seal"))
         return count
 
@@ -306,7 +309,7 @@ class _Audit:
         if any(_accounts_for(each, sealed) for each in erased):
             self.deleted.append(thread)
             return None
-        moved = None if is_whole or database.head(thread) else deletions.archiving(thread)
+        moved = None if is_whole or database.head(thread) else self._record.archiving(thread)
         if is_whole or (moved and _accounts_for(moved, sealed)):
             return None
         return _against_seal(database, sealed)

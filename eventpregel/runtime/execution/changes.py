@@ -84,7 +84,7 @@ def _lost_channels(frame: Frame, theirs: Mapping[str, Any], program: Program) ->
     joins = [key for key, arrived in frame.saved.items() if is_join(key) and arrived]
     gone = theirs["channels"].keys() - program.topology.channels.keys()
     held = [key for key in theirs["keys"] if key in frame.values and key in frame.versions]
-    wanted = (*keys_to_come(frame), *joins, *(held if is_unfinished(frame) else ()))
+    wanted = (*keys_to_come(frame), *joins, *(held if frame.has_work() else ()))
     return [key for key in dict.fromkeys(wanted) if key in gone]
 
 
@@ -95,10 +95,6 @@ def keys_to_come(frame: Frame) -> list[str]:
     inputs += [task.arg for task in frame.unfinished() if task.node == START]
     inputs += [route[2] for author in authors for route in author.routes if route[1] == START]
     return [*writes_by_key(authors), *(key for given in inputs for key in given)]
-
-
-def is_unfinished(frame: Frame) -> bool:
-    return bool(frame.tasks or frame.agenda or frame.intent)
 
 
 def has_grown_from(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
