@@ -10,7 +10,7 @@ from functools import partial
 from typing import NoReturn, TypeAlias
 
 from eventpregel.core.calls.decision import HANDLER, Call, Serve, decide
-from eventpregel.core.errors import LiveCallError, StoredTypeError
+from eventpregel.core.errors import GraphChangedError, LiveCallError, StoredTypeError
 from eventpregel.core.events import Body
 from eventpregel.core.fold import fold
 from eventpregel.core.projection import (
@@ -272,7 +272,8 @@ def _unseen(node: str, task: Task) -> Iterator[Problem]:
 
 def _changed_call(node: str, call: Call, old: EffectRecord) -> Problem:
     how = "otherwise than it did" if old.name == call.name else f"where it called {old.name}()"
-    detail = f"It was given {brief(old.args)}, and would be given {brief(call.args)}."
+    now = "the same" if old.digest == call.digest else brief(call.args)
+    detail = f"It was given {brief(old.args)}, and would be given {now}."
     return Problem("call", f"would have {node} call {call.name}() {how}", _CALL_CURE, detail)
 
 
@@ -282,6 +283,9 @@ def _failure(node: str, error: BaseException) -> Problem:
         return Problem(
             "unchecked", summary, "Mark that as an @effect, or allow its host.", str(error)
         )
+    if isinstance(error, GraphChangedError):
+        summary = f"would be refused in a subgraph that {node} calls"
+        return Problem("call", summary, "Restore the subgraph, or migrate the thread.", str(error))
     if isinstance(error, StoredTypeError):
         summary = f"holds a result or an answer for {node} whose class no longer fits"
         return Problem("class", summary, "Keep the class able to read it.", str(error))
