@@ -16,6 +16,7 @@ from eventpregel.core.fold import fold
 from eventpregel.core.projection import (
     IMPORTED,
     EffectRecord,
+    Frame,
     Projection,
     Question,
     SubgraphRecord,
@@ -119,7 +120,7 @@ def _tasks(run: Run, problems: list[Problem]) -> Flow[None]:
             yield from run_attempt(attempt)
         except (Exception, SystemExit, Unrecorded, BaseExceptionGroup) as error:
             ending = error
-        if problem := next(_differences(recorder, ending), None):
+        if problem := next(_differences(recorder, run.frame, ending), None):
             problems.append(problem)
 
 
@@ -215,7 +216,9 @@ class _Recorder(CallRecorder):
         return asked in self.questions.unclaimed(asked.scope)
 
 
-def _differences(recorder: _Recorder, ending: BaseException | None) -> Iterator[Problem]:
+def _differences(
+    recorder: _Recorder, frame: Frame, ending: BaseException | None
+) -> Iterator[Problem]:
     """The most telling first."""
     task, left = recorder.task, list(recorder.left())[::-1]
     node, known = f"node {task.node!r}", {record.name for record in task.effects.values()}
@@ -239,7 +242,9 @@ def _differences(recorder: _Recorder, ending: BaseException | None) -> Iterator[
     if recorder.has_caught_up or any(each.id in task.questions for each in asked):
         yield from _unseen(node, task)
     elif ending is None:
-        for was in (each for each in questions if each.status == "open"):
+        projection = recorder.writer.projection
+        waiting = (each.question for each in projection.waiting(frame, task))  # at any depth
+        for was in (each for each in waiting if each.edits == projection.edits):
             summary = f"waits on a question that {node} would no longer ask"
             yield Problem("question", summary, _QUESTION_CURE, f"It was {brief(was.value)}.")
     elif not all(isinstance(each, EffectRecord) and each.read_only for each in left):

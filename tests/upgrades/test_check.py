@@ -100,6 +100,15 @@ def test_no_code_runs_beyond_the_place_where_the_thread_was(log, bank):
     assert (found(app), ran) == ([], ["after the call"])
 
 
+@pytest.mark.parametrize("inside", ["effect", "subgraph"])
+def test_a_question_inside_a_call_that_is_no_longer_made(log, inside):
+    asking = effect(ask) if inside == "effect" else alone(ask).compile().invoke
+    alone(lambda _: asking({})).compile(log).invoke({}, T)
+    assert found(alone(lambda _: None).compile(log)) == [
+        "question: waits on a question that node 'review' would no longer ask"
+    ]
+
+
 def test_what_cannot_be_checked_is_said_and_fails_nothing(log, bank):
     pay = effect(bank.pay)
     checkout = task(name="checkout")(lambda: [pay(1), interrupt("Close?")])
