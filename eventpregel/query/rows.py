@@ -138,8 +138,6 @@ class ThreadRows:
         for position, write in enumerate(values):
             if write.key is not None:
                 about = {"node": write.node, "key": write.key, "rejected": False}
-                if type(body) is ev.GraphMigrated:
-                    about |= {"ns": "", "at": sql_time(after.at)}
                 self._new("writes", body, position, value=write.cell(offset, position), **about)
 
     def _run_started(self, body: ev.RunStarted, values: list[Value], after: Projection) -> None:

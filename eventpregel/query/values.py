@@ -71,9 +71,6 @@ def values_of(body: ev.Body, fields: dict[str, Any]) -> list[Value]:
         case ev.StateEdited():
             pairs = zip(fields["updates"], body.updates, strict=True)
             return [v for whole, u in pairs for v in _output(whole, u["writes"], u["routes"])]
-        case ev.GraphMigrated():
-            root = (entry["values"] for entry in fields["frames"] if not entry["ns"])
-            return [Value(tree, tree, key) for values in root for key, tree in values.items()]
         case ev.EffectStarted():
             return [Value(fields["args"], body.args)]
         case ev.EffectFinished(outcome="returned"):

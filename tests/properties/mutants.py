@@ -190,8 +190,8 @@ MUTANTS = [
     Mutant(
         "a replay does not compare routes",
         "replay/comparison.py",
-        '"its routes changed", before, after)',
-        '"its routes changed", before, before)',
+        '"its routes changed", before, after,',
+        '"its routes changed", before, before,',
         "replay",
     ),
     Mutant(

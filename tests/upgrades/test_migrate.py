@@ -116,7 +116,7 @@ def test_an_entrypoint_and_its_task_are_renamed(log, bank):
     assert new.invoke(YES, T) == ["receipt 1", True]
 
 
-def test_the_tables_show_new_names_and_values_and_no_sign_of_life(log):
+def test_the_tables_show_new_names_and_no_sign_of_life(log):
     alone(ask).compile(log).invoke({"amount": 5}, T)
     [age] = log.query("SELECT last_at FROM threads")
     migrated(
@@ -124,7 +124,6 @@ def test_the_tables_show_new_names_and_values_and_no_sign_of_life(log):
     )
     assert list(log.query("SELECT last_at FROM threads")) == [age]
     assert [row["node"] for row in log.query("SELECT node FROM waiting")] == ["approve"]
-    assert [row["value"] for row in log.query("SELECT value FROM writes ORDER BY at")] == [5, 6]
 
 
 def test_a_thread_that_could_still_not_go_on_is_left_as_it_was(log, bank):
