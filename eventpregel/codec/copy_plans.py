@@ -1,32 +1,22 @@
 """Fresh copies of a long list that is read again and again, as a conversation is.
 
 Decoding works out what each item is, every time. A *copy plan* keeps the answer: it sorts the items
-into batches of one shape, each with a *copier* that only allocates.
+into batches of one *shape*. A batch is copied a field at a time, with nothing left but to allocate.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import repeat
-from operator import setitem
+from operator import itemgetter, setitem
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 
 from eventpregel.codec.collector import make_room
-from eventpregel.codec.decoder import (
-    EMPTY_MAKERS,
-    SCALARS,
-    BatchCopier,
-    Decoder,
-    Inner,
-    Maker,
-    call_each,
-    copy_each,
-    refilled,
-)
+from eventpregel.codec.decoder import SCALARS, Decoder
 from eventpregel.core.values.list_cache import KnownList, ListCache, is_long
 from eventpregel.core.values.trees import TAG, Tree
 
 if TYPE_CHECKING:
     from eventpregel.codec.layouts import Layout
-
 
 _READINGS_TO_PAY: Final = 3
 """A plan costs about what so many readings would save, and most lists are read only once."""
@@ -35,21 +25,44 @@ _Classes: TypeAlias = set[tuple[str, type | None]]
 """The names in some items, each with the class to which it led."""
 
 
-class _Batch(NamedTuple):
-    positions: list[int]
-    sources: list[Any]
+class _Shape(NamedTuple):
+    copy: Callable[[Any], Any]  # a shallow copy of a list or a dict, or else the decoder
+    inner: "tuple[tuple[Any, _Shape], ...]" = ()  # the places that such a copy would share
+    layout: "Layout | None" = None  # if it is an object, whose fields the above describe
+    given: tuple[str, ...] = ()  # if that is a pydantic model
+
+    def copies(self, trees: list[Tree]) -> list[Any]:
+        values = list(map(self.copy, map(_FIELDS, trees) if self.layout else trees))
+        for place, shape in self.inner:
+            if shape is _EMPTY[dict]:
+                for value in values:
+                    value[place] = {}
+            elif shape is _EMPTY[list]:
+                for value in values:
+                    value[place] = []
+            else:
+                _put(values, repeat(place), shape.copies(list(map(itemgetter(place), values))))
+        return self.layout.instances(values, self.given) if self.layout else values
+
+
+_FIELDS: Final = itemgetter("v")
+_EMPTY: Final = {dict: _Shape(lambda tree: {}), list: _Shape(lambda tree: [])}
+
+
+def _put(containers: Any, places: Any, values: list[Any]) -> None:
+    any(map(setitem, containers, places, values))
 
 
 class _CopyPlan(NamedTuple):
-    batches: dict[BatchCopier, _Batch]
+    batches: dict[_Shape, tuple[list[int], list[Tree]]]  # positions, and the items there
     classes: _Classes
 
-    def copies(self) -> list[Any]:
-        values: list[Any] = [None] * sum(len(batch.sources) for batch in self.batches.values())
-        for copier, (positions, sources) in self.batches.items():
-            if len(sources) == len(values):
-                return copier(sources)
-            any(map(setitem, repeat(values), positions, copier(sources)))
+    def copies(self, count: int) -> list[Any]:
+        values: list[Any] = [None] * count
+        for shape, (positions, trees) in self.batches.items():
+            if len(trees) == count:
+                return shape.copies(trees)
+            _put(repeat(values), positions, shape.copies(trees))
         return values
 
 
@@ -67,64 +80,43 @@ class PlanningDecoder(Decoder):
             return super().items(tree)
         known = self._lists.find(tree)
         known.readings += 1
+        make_room(len(tree))
         if known.readings > _READINGS_TO_PAY:
             plan = known.accumulate(self._plain, _CopyPlan({}, set()), partial(self._extend, known))
             if all(self.classes.find(name) is cls for name, cls in plan.classes):
-                make_room(len(tree))
-                return plan.copies()
+                return plan.copies(len(tree))
             known.forget()  # A name leads to another class now, as after a reload.
         return self._plain.items(tree)
 
     def _extend(self, known: KnownList, last: _CopyPlan, start: int) -> _CopyPlan:
-        def plan_item(position: int) -> tuple[BatchCopier, Any, _Classes]:
-            planner = _Planner(self._plain, set())
-            return *planner.copier(known.items[position]), planner.classes
+        def look_at(position: int) -> tuple[_Shape, _Classes]:
+            found: _Classes = set()
+            return self._shape(known.items[position], found), found
 
-        batches = {copier: _Batch(*map(list.copy, old)) for copier, old in last.batches.items()}
+        batches = {shape: (at.copy(), trees.copy()) for shape, (at, trees) in last.batches.items()}
         classes = last.classes.copy()
-        planned = known.each(self._plain, plan_item, start)
-        for position, (copier, source, its_classes) in enumerate(planned, start):
-            if (batch := batches.get(copier)) is None:
-                batch = batches[copier] = _Batch([], [])
-            batch.positions.append(position)
-            batch.sources.append(source)
-            classes |= its_classes
+        for position, (shape, found) in enumerate(known.each(self._plain, look_at, start), start):
+            positions, trees = batches.get(shape) or batches.setdefault(shape, ([], []))
+            positions.append(position)
+            trees.append(known.items[position])
+            classes |= found
         return _CopyPlan(batches, classes)
 
-
-class _Planner(NamedTuple):
-    """Works out how to copy one item, and notes the classes on which that rests."""
-
-    decoder: Decoder
-    classes: _Classes
-
-    def copier(self, tree: Tree) -> tuple[BatchCopier, Any]:
-        if layout := self._regular_layout(tree):
-            return layout.copier(tree, self._inner_makers(tree["v"]))
-        if type(tree) is dict and TAG not in tree and SCALARS.issuperset(map(type, tree.values())):
-            return copy_each, tree
-        return call_each, self._maker(tree)
-
-    def _maker(self, tree: Tree) -> Maker:
-        if type(tree) is list or (type(tree) is dict and TAG not in tree):
-            if inner := self._inner_makers(tree):
-                return partial(refilled, tree, inner)
-            return tree.copy if tree else EMPTY_MAKERS[type(tree)]
-        if layout := self._regular_layout(tree):
-            return layout.maker(tree, self._inner_makers(tree["v"]))
-        return partial(self.decoder.decode, tree)
-
-    def _inner_makers(self, tree: Tree) -> Inner:
-        places = tree.items() if type(tree) is dict else enumerate(tree)
-        return [(at, self._maker(item)) for at, item in places if type(item) not in SCALARS]
-
-    def _regular_layout(self, tree: Tree) -> "Layout | None":
-        if type(tree) is dict and tree.get(TAG) == "object":
+    def _shape(self, tree: Tree, classes: _Classes) -> _Shape:
+        kind = type(tree)
+        if kind is list or (kind is dict and TAG not in tree):
+            return _Shape(kind.copy, self._inner(tree, classes)) if tree else _EMPTY[kind]
+        if kind is dict and tree[TAG] == "object":
             from eventpregel.codec.objects import layout_of
 
-            cls = self.decoder.class_of(tree)
+            cls = self.class_of(tree)
             if "class" not in tree:
-                self.classes.add((tree["type"], cls))
+                classes.add((tree["type"], cls))
             if cls is not None and (layout := layout_of(cls)) and layout.is_regular(tree):
-                return layout
-        return None
+                inner = self._inner(tree["v"], classes)
+                return _Shape(dict.copy, inner, layout, tuple(tree.get("given", ())))
+        return _Shape(self._plain.decode)
+
+    def _inner(self, tree: Tree, classes: _Classes) -> tuple[tuple[Any, _Shape], ...]:
+        places = tree.items() if type(tree) is dict else enumerate(tree)
+        return tuple([(at, self._shape(v, classes)) for at, v in places if type(v) not in SCALARS])

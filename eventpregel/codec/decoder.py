@@ -1,9 +1,9 @@
 """The walk from a tree to a fresh value."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import chain, repeat
-from operator import call, contains
+from operator import contains
 from typing import Any, Final, TypeAlias
 
 from eventpregel.codec.classes import ClassFinder
@@ -15,15 +15,8 @@ from eventpregel.core.values.shared_objects import SharedObject
 from eventpregel.core.values.trees import TAG, Tree
 
 Reader: TypeAlias = Callable[["Decoder", Tree], Any]
-Maker: TypeAlias = Callable[[], Any]
-"""Makes a fresh copy of one value."""
-Inner: TypeAlias = Sequence[tuple[Any, Maker]]
-"""The places in a list or dict whose values a shallow copy would share, each with its maker."""
-BatchCopier: TypeAlias = Callable[[list[Any]], list[Any]]
-"""Makes fresh copies of many values of one shape, each from its own source."""
 
 SCALARS: Final = frozenset({str, int, float, bool, type(None)})
-EMPTY_MAKERS: Final[dict[type, Maker]] = {dict: {}.copy, list: [].copy}
 
 
 class Decoder:
@@ -96,23 +89,6 @@ class Decoder:
             return self.stand_in(tree)
         name = tree.get("type", tree[TAG])
         raise StoredTypeError(f"Cannot load the stored {name}: {misfit}") from misfit.__cause__
-
-
-def refilled(tree: Tree, inner: Inner) -> Any:
-    value = tree.copy()
-    for place, make in inner:
-        value[place] = make()
-    return value
-
-
-def call_each(makers: list[Maker]) -> list[Any]:
-    """The copier for values of any shape."""
-    return list(map(call, makers))
-
-
-def copy_each(trees: list[Tree]) -> list[Any]:
-    """The copier for dicts of scalars."""
-    return list(map(dict.copy, trees))
 
 
 def has_fields(tree: Tree) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, Final, TypeAlias
 
 import attrs
 
-from eventpregel.codec.decoder import BatchCopier, Decoder, Inner, Maker, call_each, refilled
+from eventpregel.codec.decoder import Decoder
 from eventpregel.codec.encoder import Encoder
 from eventpregel.codec.faults import Misfit, Refusal, expect
 from eventpregel.codec.registry import name_of
@@ -103,16 +103,12 @@ class Layout:
         return value
 
     def is_regular(self, tree: Tree) -> bool:
-        """Whether the tree holds today's fields and nothing else, so that `maker` can take it."""
+        """Whether the tree holds today's fields and nothing else, as most do."""
         return _REGULAR_PARTS.issuperset(tree) and list(tree["v"]) == self.order
 
-    def maker(self, tree: Tree, inner: Inner) -> Maker:
-        """`read` for a regular tree, given the makers of its fields."""
-        return lambda: self._instance(refilled(tree["v"], inner))
-
-    def copier(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
-        """`maker` for an item of a long list: the copier for its shape, and its source."""
-        return call_each, self.maker(tree, inner)
+    def instances(self, states: list[State], given: tuple[str, ...]) -> list[Any]:
+        """`read` for many regular trees, given fresh copies of their fields."""
+        return list(map(self._instance, states))
 
     def parts_of(self, value: Any) -> tuple[Any, ...]:
         """All of an instance that `write` looks at, its fields first."""

@@ -7,20 +7,11 @@ from functools import lru_cache, partial
 from itertools import repeat, starmap
 from operator import attrgetter
 from types import NoneType, UnionType
-from typing import Any, Final, TypeAlias, get_args, get_origin
+from typing import Any, Final, get_args, get_origin
 
 from eventpregel.codec import layouts
 from eventpregel.codec.classes import ClassFinder
-from eventpregel.codec.decoder import (
-    EMPTY_MAKERS,
-    BatchCopier,
-    Decoder,
-    Inner,
-    Maker,
-    call_each,
-    copy_each,
-    refilled,
-)
+from eventpregel.codec.decoder import Decoder
 from eventpregel.codec.encoder import Encoder, is_text
 from eventpregel.codec.faults import Misfit, expect
 from eventpregel.codec.layouts import Default, Layout, State
@@ -43,9 +34,6 @@ def validate_by_name(cls: Any, fields: State, **options: Any) -> Any:
     return cls.model_validate(fields, by_name=True, **options)
 
 
-Names: TypeAlias = tuple[str, ...]
-
-
 class ModelLayout(Layout):
     """Besides its fields, a model has extras, private attributes and the set of fields given."""
 
@@ -65,8 +53,6 @@ class ModelLayout(Layout):
         self.names = frozenset(self.order)
         self.private = _private_defaults(cls)
         self.generic = _write_hint(cls) if cls.__pydantic_generic_metadata__["origin"] else None
-        # Models of one shape must get the same copier, to be copied together.
-        self._copier_for = lru_cache(maxsize=64)(partial(partial, self._models))
 
     def write(self, encoder: Encoder, value: Any, depth: int) -> Tree:
         tree = Layout.write(self, encoder, value, depth)
@@ -115,31 +101,8 @@ class ModelLayout(Layout):
     def parts(self, tree: Tree) -> tuple[Any, ...]:
         return tree["v"], set(tree["given"]), {} if self.allows_extra else None, None
 
-    def maker(self, tree: Tree, inner: Inner) -> Maker:
-        fields, given = tree["v"], tree["given"]
-        return lambda: self._model(
-            refilled(fields, inner), given, {} if self.allows_extra else None, None
-        )
-
-    def copier(self, tree: Tree, inner: Inner) -> tuple[BatchCopier, Any]:
-        given = tuple(tree["given"])
-        dicts = tuple(name for name, make in inner if make is EMPTY_MAKERS[dict])
-        lists = tuple(name for name, make in inner if make is EMPTY_MAKERS[list])
-        if len(dicts) + len(lists) == len(inner):
-            return self._copier_for(given, copy_each, dicts, lists), tree["v"]
-        return self._copier_for(given, call_each, (), ()), partial(refilled, tree["v"], inner)
-
-    def _models(
-        self, given: Names, states_of: BatchCopier, dicts: Names, lists: Names, sources: list[Any]
-    ) -> list[Any]:
+    def instances(self, states: list[State], given: tuple[str, ...]) -> list[Any]:
         """`_model` for many at once, a column at a time, which takes half as long."""
-        states = states_of(sources)
-        for name in dicts:
-            for state in states:
-                state[name] = {}
-        for name in lists:
-            for state in states:
-                state[name] = []
         values = list(starmap(object.__new__, repeat((self.cls,), len(states))))
         _set_each(self.set_state, values, states)
         _set_each(self.set_given, values, map(set.copy, repeat(set(given))))
