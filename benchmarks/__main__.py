@@ -25,9 +25,19 @@ class Comparison(NamedTuple):
     rivals: tuple[str, ...] = ("langgraph",)
     beside: str | None = None  # a workload of ours to take in the same rounds
     rounds: int = 9
+    of_plain: bool = False  # Its target is against plain LangGraph, and not against the faster.
+
+
+def _agent(title, target):
+    return Comparison(title, "turn", target, BOTH, rounds=3, of_plain=True)
 
 
 COMPARISONS = {
+    "model": _agent("a chat of 300 turns that calls a model", 5),
+    "model-subgraph": _agent("the same inside a subgraph", 5),
+    "model-reducer": _agent("the same with a reducer of one's own", 4),
+    "model-pydantic": _agent("the same with a pydantic state", 4),
+    "create-agent": _agent("`create_agent` with a tool, 100 turns", 3),
     # A sample of this one lasts 30 ms, so a moment's noise can double it.
     "loop": Comparison("1,000-step loop with a router, no checkpointer", "step", 10, rounds=25),
     "loop-sqlite": Comparison("the loop on SQLite, `fsync=False`", "step", 5),
@@ -83,6 +93,9 @@ def compare(name, scale, rounds):
     ratio = min(median(samples[rival]) for rival in spec.rivals) / ours
     theirs = [duration(median(samples[rival])) if rival in samples else "" for rival in BOTH]
     row = [f"{spec.title}, a {spec.unit}", *theirs, duration(ours), f"{ratio:.1f}×"]
+    if spec.of_plain:
+        faster, ratio = ratio, median(samples["langgraph"]) / ours
+        row[-1] = f"{ratio:.1f}×" + (f" ({faster:.1f}×)" if faster < ratio else "")
     row += [f"{spec.target}×", verdict(ratio >= spec.target)] if spec.target else ["none", ""]
     extra = []
     if beside:
@@ -133,7 +146,8 @@ def main():
         ["workload", "LangGraph", "with DeltaChannel", "eventpregel", "faster by", "target", ""],
         rows,
     )
-    table(["measure", "figure", "target", ""], [[*row[:3], verdict(row[3])] for row in own])
+    own = [[*row[:3], "" if row[3] is None else verdict(row[3])] for row in own]
+    table(["measure", "figure", "target", ""], own)
     if options.chart and ratios:
         chart.draw(ratios, options.chart)
 

@@ -92,14 +92,19 @@ def model_chat(engine, path, scale, shape="plain", turns=300):
 
 def tool_agent(engine, path, scale):
     """LangChain's `create_agent`, with one tool call and two model calls a turn."""
-    from langchain.agents import create_agent
+    from langchain.agents import AgentState, create_agent
+    from langgraph.graph import add_messages
 
     def look_up(order: int) -> str:
         """Look an order up."""
         return text("tool", order)
 
+    class State(AgentState):
+        messages: Annotated[list, engine.reducer(add_messages)]
+
     def build(saver):
-        return engine.run_on(saver, create_agent(instant_model(uses_tool=True), [look_up]))
+        agent = create_agent(instant_model(uses_tool=True), [look_up], state_schema=State)
+        return engine.run_on(saver, agent)
 
     return _timed_chat(engine, path, 100 // scale, build)
 

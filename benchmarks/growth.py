@@ -3,6 +3,7 @@
 Each function yields rows of (what, figure, target, whether the target is met).
 """
 
+import asyncio
 import itertools
 import os
 import sqlite3
@@ -19,7 +20,8 @@ import eventpregel as ep
 from benchmarks.encryption import encryption
 from benchmarks.engines import EventPregel
 from benchmarks.retention import retention
-from benchmarks.workloads import config, counter, sample, timed
+from benchmarks.workloads import Count, config, counter, sample, timed
+from eventpregel.log.eventlog import repository_of
 
 
 def _at_most(what, ratio, limit, detail):
@@ -47,6 +49,10 @@ def _cold(path, action):
     return statistics.median(times)
 
 
+def _middle(log):
+    return repository_of(log).locate("t").offset // 2
+
+
 def long_threads(folder, scale):
     short = _long_log(os.path.join(folder, "short.db"), 3000)
     long = _long_log(os.path.join(folder, "long.db"), 300_000 // scale)
@@ -54,6 +60,7 @@ def long_threads(folder, scale):
     actions = {
         "cold `get_state`": lambda app, log: app.get_state(config()),
         "`fork`": lambda app, log: log.fork("t", into=next(names)),
+        "the state at half way": lambda app, log: log.state("t", _middle(log)),
         "`get_state_history(limit=10)`": lambda app, log: [
             *app.get_state_history(config(), limit=10)
         ],
@@ -135,6 +142,47 @@ def chat_bytes(folder, scale):
     yield _at_most("the chat's file, 10,000 turns against 1,000", large / small, 11, detail)
 
 
+def long_chats(folder, scale):
+    def median(name):
+        return statistics.median(sample(name, scale=scale)["seconds"] for _ in range(3))
+
+    what = "replaying the chat of 300 turns that calls a model"
+    yield what, f"{1 / median('replay'):,.0f} turns a second", "none", None
+    what = "opening that chat at 1,000 turns, forking it, and a turn in the fork"
+    yield what, f"{sample('fork-and-resume', scale=scale)['seconds'] * 1e3:.0f} ms", "none", None
+    for turns in (30, 100):
+        small, large = (
+            sample("model-subgraph", scale=scale, turns=n)["bytes"] for n in (turns, 10 * turns)
+        )
+        what = f"the file of the chat in a subgraph, {10 * turns:,} turns against {turns}"
+        yield _at_most(what, large / small, 11, f"{large / 1e6:.1f} MB against {small / 1e6:.2f}")
+
+
+def _answering(questions):
+    async def ask(number):
+        return ep.interrupt(f"question {number}")
+
+    async def ask_all(state):
+        await asyncio.gather(*map(ask, range(questions)))
+
+    builder = ep.StateGraph(Count).add_node(ask_all).add_edge(ep.START, "ask_all")
+    app = builder.compile(ep.EventLog())
+
+    async def run():
+        asked = (await app.ainvoke({"n": 0}, config()))["__interrupt__"]
+        await app.ainvoke(ep.Command(resume={each.id: True for each in asked}), config())
+
+    asyncio.run(run())
+
+
+def many_questions(folder, scale):
+    few, many = _in_turns(lambda: _answering(100 // scale), lambda: _answering(1000 // scale))
+    detail = f"{many * 1e3:.0f} ms against {few * 1e3:.0f}"
+    yield _at_most(
+        "asking and answering 1,000 questions in one node against 100", many / few, 11, detail
+    )
+
+
 def _burn(rounds):
     return {"total": [sum(i * i % 7 for i in range(rounds))]}
 
@@ -166,6 +214,8 @@ GROWTH = {
     "memory": memory,
     "idle": idle_parts,
     "chat-bytes": chat_bytes,
+    "long-chats": long_chats,
+    "questions": many_questions,
     "ray": ray,
     "encryption": encryption,
     "retention": retention,

@@ -244,7 +244,7 @@ def test_resuming_and_replaying_take_work_in_step_with_the_subgraph_calls():
 
 def test_the_benchmarks_run_and_the_engines_agree():
     pytest.importorskip("langgraph.checkpoint.sqlite")
-    command = [sys.executable, "-m", "benchmarks", "chat", "idle", "--shrink=100"]
+    command = [sys.executable, "-m", "benchmarks", "chat", "idle", "--shrink=100", "--rounds=1"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     assert "| chat of 1,000 turns, a turn |" in output
     assert "| a step with 1,000 idle nodes |" in output
