@@ -14,8 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any, TypedDict
@@ -95,7 +97,13 @@ def write_log(path: Path, threads: int) -> int:
     return events
 
 
-def measure(label: str, *words: object) -> None:
+def measure(label: str, *words: object, times: int = 1) -> None:
+    """Print the run whose CPU time is the median."""
+    cpu, wall, memory, rows = sorted(timed(words) for _ in range(times))[times // 2]
+    print(f"| {label} | {rows:,} | {cpu:.2f} s | {wall:.2f} s | {memory:.0f} MB |", flush=True)
+
+
+def timed(words: Sequence[object]) -> tuple[float, float, float, int]:
     start = time.perf_counter()
     command = [sys.executable, "-m", "eventpregel", *map(str, words), "--json"]
     with tempfile.TemporaryFile() as output:
@@ -106,8 +114,18 @@ def measure(label: str, *words: object) -> None:
         assert child.returncode == 0, command
         output.seek(0)
         rows = len(json.load(output))
-    cpu, memory = used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
-    print(f"| {label} | {rows:,} | {cpu:.2f} s | {wall:.2f} s | {memory:.0f} MB |", flush=True)
+    return used.ru_utime + used.ru_stime, wall, used.ru_maxrss / 1024, rows
+
+
+def questions(log: Path, prices: Path, threads: int) -> None:
+    thrice = partial(measure, times=3)
+    thrice("nothing new", "sql", log, "SELECT 1")
+    thrice("payments above 1,000, and who approved each", "sql", log, PAYMENTS)
+    thrice("`threads --waiting 1d`", "threads", log, "--waiting", "1d")
+    thrice("`search` for a customer", "search", log, f"customer{threads // 2}@example.com")
+    thrice("`usage --since 7d --prices`", "usage", log, "--since", "7d", "--prices", prices)
+    thrice("`usage --since 7d`, at list prices", "usage", log, "--since", "7d")
+    thrice("`threads --status paused`", "threads", log, "--status", "paused")
 
 
 def main(folder: Path, threads: int) -> None:
@@ -118,12 +136,7 @@ def main(folder: Path, threads: int) -> None:
     print("| command | rows | CPU | wall | memory |\n|---|---|---|---|---|")
     measure("the first build", "sql", log, "SELECT 1")
     sizes = [path.stat().st_size / 2**20 for path in (log, folder / "agent.db-tables")]
-    measure("nothing new", "sql", log, "SELECT 1")
-    measure("payments above 1,000, and who approved each", "sql", log, PAYMENTS)
-    measure("`threads --waiting 1d`", "threads", log, "--waiting", "1d")
-    measure("`search` for a customer", "search", log, f"customer{threads // 2}@example.com")
-    measure("`usage --since 7d --prices`", "usage", log, "--since", "7d", "--prices", prices)
-    measure("`usage --since 7d`, at list prices", "usage", log, "--since", "7d")
+    questions(log, prices, threads)
     with EventLog(log, fsync=False) as opened:
         for number in range(100):
             run(opened, f"new-{number}", approve=True)

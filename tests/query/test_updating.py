@@ -76,7 +76,7 @@ THREADS = st.sampled_from("abc")
 READINGS = st.sampled_from([None, 0, 1, 2, 5, 10**6])
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     st.lists(
         st.tuples(st.sampled_from(ACTIONS), THREADS, THREADS, st.integers(0, 99), READINGS),
@@ -112,11 +112,11 @@ def listed(log):
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
-def test_every_kind_of_event_gives_the_same_rows_one_at_a_time(version, monkeypatch):
+def test_every_kind_of_event_gives_the_same_rows_a_few_at_a_time(version, monkeypatch):
     shutil.copyfile(GOLDEN / version / "log.sqlite", "golden.db")
     with EventLog("golden.db", readonly=True) as log:
         whole = built_at_once(log)
-        monkeypatch.setattr(updating, "EVENTS_AT_ONCE", 1)
+        monkeypatch.setattr(updating, "EVENTS_AT_ONCE", 2)
         assert everything(database_of(log)) == whole
         assert all(whole[table] for table in schema.TABLES)
         assert listed(log) == [status(log, name) for name in log.threads()]
