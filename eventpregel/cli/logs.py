@@ -106,6 +106,15 @@ def check_target(target: str, *sources: str) -> None:
             raise Failure(f"Will not write over {target}, which is being read. Choose another.")
 
 
+def require_plain(log: EventLog, plain: bool) -> None:
+    """Before a page or a copy of the tables is written, since neither can be encrypted."""
+    if repository_of(log).database.keys and not plain:
+        raise Failure(
+            f"{name_of(log)} is encrypted, and the file to write would not be. Add --plain to write"
+            " it all the same."
+        )
+
+
 def name_of(log: EventLog) -> str:
     """Where the log is, with no password."""
     return repository_of(log).database.name

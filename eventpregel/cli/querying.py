@@ -175,8 +175,9 @@ def usage(
 @parameters.database
 @click.argument("file", metavar="OUT.db")
 @experiments_option
+@parameters.plain
 @parameters.csv
-def tables(db: str, file: str, experiments: bool, **form: Any) -> None:
+def tables(db: str, file: str, experiments: bool, plain: bool, **form: Any) -> None:
     """Write the tables to a file, for Datasette or a notebook.
 
     OUT.db is new, or an earlier such copy. It is never encrypted, and deleting a thread does not
@@ -185,8 +186,9 @@ def tables(db: str, file: str, experiments: bool, **form: Any) -> None:
     from eventpregel.query.exporting import require_free, write_copy
 
     require_free(file)
-    with logs.reading(db) as log, tables_of(log, experiments=experiments) as reader:
-        with progress("Writing"):
+    with logs.reading(db) as log:
+        logs.require_plain(log, plain)
+        with tables_of(log, experiments=experiments) as reader, progress("Writing"):
             counts = write_copy(reader, file)
         if not any(form.values()):
             tell(f"Wrote {file}.")
