@@ -17,7 +17,7 @@ from eventpregel.cli.parameters import command
 from eventpregel.cli.running import drive, narrator
 from eventpregel.cli.terminal import command_line, note, paint, say, say_json, tell
 from eventpregel.core.commands import Command
-from eventpregel.core.errors import LogError
+from eventpregel.core.errors import EncryptionKeyError, LogError
 from eventpregel.log.eventlog import EventLog, repository_of
 
 FILE: Final = "demo.db"
@@ -39,7 +39,9 @@ def demo(db: str | None, as_json: bool) -> None:
         thread = next(name for name in names if not any(t.startswith(name) for t in taken))
         story = _Story(log, quiet=as_json)
         fork, paused_at = story.tell(thread)
-        commands = _to_try(db, thread, paused_at)
+        commands = _to_try(
+            db, thread, paused_at, ["--plain"] if repository_of(log).database.keys else []
+        )
         if as_json:
             threads = [status(log, thread), status(log, fork)]
             lines = [line for _, line in commands]
@@ -60,6 +62,8 @@ def demo(db: str | None, as_json: bool) -> None:
 def _default_log() -> tuple[EventLog, str]:
     try:
         return EventLog(FILE), FILE
+    except EncryptionKeyError:
+        raise  # Another folder is no cure for that.
     except LogError as error:
         import tempfile
 
@@ -105,7 +109,7 @@ class _Story:
         drive(on_log(graph, self._log), given, config, (lambda: None) if self._quiet else narrate)
 
 
-def _to_try(db: str, thread: str, paused_at: int) -> list[tuple[str, str]]:
+def _to_try(db: str, thread: str, paused_at: int, plain: list[str]) -> list[tuple[str, str]]:
     return [
         ("List the threads, and read every event of one", command_line("threads", db)),
         ("", command_line("log", db, thread)),
@@ -113,5 +117,5 @@ def _to_try(db: str, thread: str, paused_at: int) -> list[tuple[str, str]]:
         ("Why was money sent?", command_line("why", db, thread, "receipt")),
         ("Has anyone changed the record?", command_line("verify", db)),
         ("Does today's code still do the same?", command_line("replay", GRAPH, db)),
-        ("See it all in your browser", command_line("view", db)),
+        ("See it all in your browser", command_line("view", db, *plain)),
     ]

@@ -54,6 +54,7 @@ class _Thread(NamedTuple):
     help="Exit with 1 if the coverage is lower. Implies --coverage.",
 )
 @click.option("--html", metavar="FILE", help="Show every divergence in this HTML file.")
+@parameters.plain
 def replay(
     graph: str,
     recordings: Sequence[str],
@@ -61,6 +62,7 @@ def replay(
     coverage: bool,
     fail_under: float | None,
     html: str | None,
+    plain: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -77,6 +79,8 @@ def replay(
     page = ReplayPage(html)
     with closing(_threads(recordings, thread, page.read)) as threads:
         for number, found in enumerate(threads):
+            if html:
+                logs.require_plain(found.log, plain)
             report = _replay(suite, found, as_json)
             if as_json:  # Each is printed as it ends, so that none is kept.
                 result = {"recording": logs.name_of(found.log), "ok": report.ok}

@@ -132,12 +132,14 @@ def write_page(log: EventLog, documents: Sequence[dict[str, Any]], target: str) 
     help="Only threads with an event since this time, or this long ago, as in 7d.",
 )
 @parameters.output
+@parameters.plain
 def view(
     db: str,
     thread: str | None,
     statuses: Sequence[str],
     since: datetime | None,
     output: str | None,
+    plain: bool,
     as_json: bool,
 ) -> None:
     """Look at a log in the browser.
@@ -147,6 +149,7 @@ def view(
     from eventpregel.viewer import PageTooLargeError
 
     with logs.reading(db, thread) as log:
+        logs.require_plain(log, plain)
         if output is not None:
             logs.check_target(output, db)
         only = _passing(log, statuses, since) if statuses or since else None

@@ -141,6 +141,13 @@ def test_the_environment_gives_the_key_or_names_a_key_service(monkeypatch):
     assert "cannot be imported" in error("state", "kms.db", "t")
 
 
+def test_the_demo_runs_encrypted_and_stops_at_a_wrong_key(monkeypatch):
+    monkeypatch.setenv("EVENTPREGEL_KEY", KEY)
+    assert "view demo.db --plain" in out("demo")
+    monkeypatch.setenv("EVENTPREGEL_KEY", OTHER)
+    assert "key is wrong" in error("demo")
+
+
 def test_a_key_service_is_asked_once_for_a_thread_and_from_outside_any_task():
     class Watched(Service):
         def _called(self):

@@ -67,6 +67,12 @@ def import_from_langgraph(log, elsewhere):
             assert ep.import_langgraph(elsewhere, log).threads == ["theirs"]
 
 
+def writing_plain(db):
+    yield "tables", db, "plain"
+    yield "view", db, "done", "-o", "plain"
+    yield "replay", GRAPH, db, "--thread", "done", "--html", "plain"
+
+
 def use_the_commands(db):
     out("fork", db, "waiting", "--into", "fork", "--actor", MARKER)
     out("resume", GRAPH, db, "fork", "--answer", MARKER)
@@ -85,8 +91,7 @@ def use_the_commands(db):
     out("import", "second.db", "fork.jsonl")
     out("encrypt", "second.db", "third.db")
     out("backup", "third.db", "backup.db")
-    # PAGES
-    for words in [("tables", db, "tables.db")]:
+    for words in writing_plain(db):
         assert "--plain" in error(*words)
     out("delete", db, "gone", "--actor", MARKER, "--reason", MARKER)
     out("archive", db, "--before", "0s", "--to", "archive", "--actor", MARKER)
@@ -142,6 +147,16 @@ def test_nothing_readable_is_left_anywhere(location, tmp_path_factory):
         secrets |= secrets_of(log)
         log.rotate_key(OTHER)
         assert places_with(secrets, log) == set()
+
+
+@pytest.mark.parametrize("location", ["log.db"])
+def test_what_can_only_be_plain_is_written_on_request(location):
+    with ep.EventLog(location, fsync=False) as log:
+        record(log)
+    for words in writing_plain(location):
+        out(*words, "--plain")
+        assert Path("plain").stat().st_size
+        Path("plain").unlink()
 
 
 def test_the_search_does_find_what_a_plain_log_leaves(location):
