@@ -143,6 +143,9 @@ if TYPE_CHECKING:
     from eventpregel.server import Caller as Caller
     from eventpregel.server import create_app as create_app
     from eventpregel.tracing.sending import send_traces
+    from eventpregel.whatif.bulk import what_if
+    from eventpregel.whatif.report import ThreadOutcome, WhatIfReport
+    from eventpregel.whatif.updating import UpdateError, update_recording
 
 # Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
@@ -153,6 +156,9 @@ _LAZY = {
     **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),
     "UnknownKeyError": "audit.causes",
     **dict.fromkeys(("replay_all", "ReplaySummary"), "recordings.suite"),
+    "what_if": "whatif.bulk",
+    **dict.fromkeys(("ThreadOutcome", "WhatIfReport"), "whatif.report"),
+    **dict.fromkeys(("update_recording", "UpdateError"), "whatif.updating"),
     **dict.fromkeys(("diff_recordings", "RecordingDiff"), "recordings.differences"),
     "transcript": "recordings.transcripts",
     "send_traces": "tracing.sending",
@@ -300,6 +306,7 @@ __all__ = [
     "TaskResultPayload",
     "TasksStreamPart",
     "ThreadBusyError",
+    "ThreadOutcome",
     "ThreadStatus",
     "TimeoutPolicy",
     "ToolsStreamPart",
@@ -312,10 +319,12 @@ __all__ = [
     "UnknownThreadError",
     "UnstorableValueError",
     "UntrackedValue",
+    "UpdateError",
     "UpdatesStreamPart",
     "ValuesStreamPart",
     "Verification",
     "WhatIf",
+    "WhatIfReport",
     "add_messages",
     "check",
     "diff",
@@ -340,8 +349,10 @@ __all__ = [
     "status",
     "task",
     "transcript",
+    "update_recording",
     "uuid4",
     "verify_proof",
+    "what_if",
     "why",
 ]
 

@@ -1,9 +1,9 @@
-"""The `demo` command: the refund agent pauses, resumes, and is forked to the other decision."""
+"""The `demo` command: the refund agent pauses, resumes, is forked, and gets a new rule."""
 
 import os
 import shutil
 import sys
-from itertools import count
+from itertools import count, cycle, islice, product
 from typing import Any, Final
 
 import click
@@ -22,6 +22,8 @@ from eventpregel.log.eventlog import EventLog, repository_of
 
 FILE: Final = "demo.db"
 GRAPH: Final = "eventpregel.examples.refund:graph"
+CAPPED: Final = "eventpregel.examples.refund:capped"
+_PAST: Final = 24
 
 
 @command("demo", "", "/tmp/refunds.db")
@@ -48,7 +50,9 @@ def demo(db: str | None, as_json: bool) -> None:
             say_json({"log": logs.name_of(log), "threads": threads, "commands": lines})
             return
         events = logs.count_events(log, thread) + logs.count_events(log, fork)
-        story.chapter(f"That was {events} events, all kept in {logs.name_of(log)}. Try:")
+        story.chapter(
+            f"The first refund took {events} events, all kept in {logs.name_of(log)}. Try:"
+        )
     if shutil.which("eventpregel") is None:
         tell(
             f"  # `eventpregel` is not on your PATH: type {sys.executable} -m eventpregel", "notice"
@@ -94,7 +98,24 @@ class _Story:
         self.chapter("4. Both endings are kept, and the lookups ran only once.")
         if not self._quiet:
             say(*(f"  {line}" for line in diff_lines(diff(self._log, thread, None, fork), paint)))
+            self._try_a_cap()
         return fork, paused_at
+
+    def _try_a_cap(self) -> None:
+        from eventpregel.examples.refund import ORDERS, capped, graph
+        from eventpregel.whatif.bulk import what_if
+
+        self.chapter(f"5. What if refunds were capped at $30? Try that on {_PAST} past requests.")
+        wishes = cycle(product(ORDERS, ["arrived cracked", "is not what I wanted"]))
+        requests = [{"request": "Order {} {}.".format(*wish)} for wish in islice(wishes, _PAST)]
+        configs = [{"configurable": {"thread_id": f"past-{number}"}} for number in range(_PAST)]
+        with EventLog() as past:
+            on_log(graph, past).batch(requests, configs)
+            on_log(graph, past).batch([Command(resume=True)] * _PAST, configs)
+            stand_ins: Any = {"answer": True, "fake": {"send_money": "pretended"}}
+            report = what_if(capped, past, compare="amount", **stand_ins)
+        say(*(f"  {line}" for line in str(report).split("\n")))
+        tell("  No money was sent, and only the replies that changed were written again.", "faint")
 
     def chapter(self, title: str) -> None:
         if not self._quiet:
@@ -110,6 +131,7 @@ class _Story:
 
 
 def _to_try(db: str, thread: str, paused_at: int, plain: list[str]) -> list[tuple[str, str]]:
+    stand_ins = "--answer", "true", "--fake", "send_money=pretended"
     return [
         ("List the threads, and read every event of one", command_line("threads", db)),
         ("", command_line("log", db, thread)),
@@ -117,5 +139,6 @@ def _to_try(db: str, thread: str, paused_at: int, plain: list[str]) -> list[tupl
         ("Why was money sent?", command_line("why", db, thread, "receipt")),
         ("Has anyone changed the record?", command_line("verify", db)),
         ("Does today's code still do the same?", command_line("replay", GRAPH, db)),
+        ("What would the cap have changed?", command_line("whatif", CAPPED, db, *stand_ins)),
         ("See it all in your browser", command_line("view", db, *plain)),
     ]

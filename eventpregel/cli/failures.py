@@ -1,6 +1,7 @@
 """From an error to a message and an exit code."""
 
 import re
+import shlex
 import sysconfig
 import traceback
 from enum import IntEnum
@@ -33,6 +34,8 @@ _IN_A_SHELL: Final = {
     "force=True": "--force",
     "ancestors=True": "--ancestors",
     "archive=DIR": "--archive DIR",
+    "with answer=VALUE": "with --answer VALUE",
+    "max_live_calls": "--max-live-calls",
     "in the config: {'recursion_limit': 100}": "with --recursion-limit",
     "invoke it with None": "use `eventpregel resume`",
     "pass None as the input": "leave out --answer",
@@ -40,6 +43,7 @@ _IN_A_SHELL: Final = {
     ", or None for a log in memory": "",
 }
 _ALLOW_HOSTS: Final = re.compile(r"allow_hosts=\['([^']*)'\]")
+_FAKE: Final = re.compile(r"fake=\{'([^']*)': VALUE\}")
 _PASSWORD: Final = re.compile(r"(://[^:/\s]*:)\S*(?=@)|(password=)[^&\s]*")
 _LIBRARIES: Final = (
     str(Path(__file__).parents[1]),
@@ -62,6 +66,7 @@ def without_passwords(text: str) -> str:
 def in_a_shell(message: str) -> str:
     for python, shell in _IN_A_SHELL.items():
         message = message.replace(python, shell)
+    message = _FAKE.sub(lambda found: f"--fake {shlex.quote(found[1])}=VALUE", message)
     return without_passwords(_ALLOW_HOSTS.sub(r"--allow-host \1", message))
 
 

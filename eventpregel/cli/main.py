@@ -23,6 +23,7 @@ from eventpregel.cli import (
     tracing,
     upgrading,
     visualize,
+    whatif,
 )
 from eventpregel.cli.failures import Exit, Failure, failure_of, fit_to_show
 from eventpregel.cli.terminal import note, prepare_streams, stop_printing
@@ -60,6 +61,7 @@ SECTIONS: Final = {
         running.resume,
         forking.fork,
         replaying.replay,
+        whatif.whatif,
         running.recover,
         upgrading.check,
         upgrading.migrate,

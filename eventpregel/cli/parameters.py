@@ -99,6 +99,35 @@ def given_value(*names: str, **settings: Any) -> Callable[[F], F]:
     return click.option(*names, type=value_of, metavar="VALUE", multiple=True, **settings)
 
 
+def changes(function: F) -> F:
+    """The options for what new code does that a recording does not hold. See `changes_of`."""
+    fake = click.option(
+        "--fake",
+        type=assignment_of,
+        metavar="EFFECT=VALUE",
+        multiple=True,
+        help="Give the changed calls of EFFECT this result, and do not make them. Repeatable.",
+    )
+    most = click.option(
+        "--max-live-calls",
+        type=click.IntRange(0),
+        metavar="N",
+        help="Make at most N changed read-only calls in all, such as a model's. Default: 1000.",
+    )
+    return fake(given_value("--answer", help="The answer to new questions.")(most(function)))
+
+
+def changes_of(given: dict[str, Any]) -> dict[str, Any]:
+    """A command's options as Python keywords, less those of `changes` that were not given."""
+    options = dict(given)
+    fake, answers, most = (options.pop(name) for name in ("fake", "answer", "max_live_calls"))
+    if len(answers) > 1:
+        raise click.UsageError("Give one --answer. It is the answer to every new question.")
+    options |= {"fake": dict(fake)} if fake else {}
+    options |= {"answer": answers[0]} if answers else {}
+    return options if most is None else options | {"max_live_calls": most}
+
+
 database = click.argument("db")
 thread = click.argument("thread", type=thread_of)
 any_thread = click.argument("thread", type=thread_of, required=False)
@@ -122,6 +151,12 @@ mask = click.option(
     help="Do not compare the text that this matches, such as a date. Repeatable.",
 )
 plain = click.option("--plain", is_flag=True, help="Of an encrypted log, write it unencrypted.")
+stub = click.option(
+    "--stub",
+    metavar="NODE",
+    multiple=True,
+    help="Take this node's writes from the recording, and do not run it. Repeatable.",
+)
 allow_hosts = click.option(
     "--allow-host",
     "allow_hosts",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 import click
 
-from eventpregel.cli import logs, parameters, terminal
+from eventpregel.cli import logs, parameters, terminal, updating
 from eventpregel.cli.failures import Exit, failure_of, in_a_shell
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.parameters import command, thread_of
@@ -30,22 +30,22 @@ class _Thread(NamedTuple):
     "replay",
     "agent:graph tests/recordings/*.jsonl",
     "agent:graph tests/recordings/*.jsonl --coverage --fail-under 90",
+    "agent:graph tests/recordings/*.jsonl --update --fake pay=ok",
     "agent:graph agent.db --stub send_email --html divergence.html",
 )
 @parameters.graph
 @click.argument("recordings", metavar="RECORDING...", nargs=-1, required=True)
 @click.option("--thread", type=thread_of, metavar="NAME", help="Replay this thread only.")
-@click.option(
-    "--stub",
-    metavar="NODE",
-    multiple=True,
-    help="Take this node's writes from the recording, and do not run it. Repeatable.",
-)
+@parameters.stub
 @parameters.ignore
 @parameters.mask
 @parameters.allow_hosts
 @parameters.context
 @parameters.config
+@click.option(
+    "--update", is_flag=True, help="Accept the changes: rewrite the exports that diverge."
+)
+@parameters.changes
 @click.option("--coverage", is_flag=True, help="List the nodes and routes that no recording takes.")
 @click.option(
     "--fail-under",
@@ -59,6 +59,7 @@ def replay(
     graph: str,
     recordings: Sequence[str],
     thread: str | None,
+    update: bool,
     coverage: bool,
     fail_under: float | None,
     html: str | None,
@@ -69,12 +70,13 @@ def replay(
     """Run today's code against recordings. Exits with 1 if it diverges.
 
     A RECORDING is an export, or a log, all of whose threads are replayed. Effects are served from
-    the recording and never called, and the recording is not changed. A cause that breaks several
+    the recording and never called, and only --update changes it. A cause that breaks several
     recordings is reported once.
     """
     compiled = load_graph(graph)
     if html is not None:
         logs.check_target(html, *recordings)
+    options, updated = updating.run(compiled, recordings, options, update=update, only=thread)
     suite = Suite(compiled, coverage=coverage or fail_under is not None, **options)
     page = ReplayPage(html)
     with closing(_threads(recordings, thread, page.read)) as threads:
@@ -94,7 +96,9 @@ def replay(
     is_ok = summary.ok and not falls_short
     if as_json:
         counts = covered and {"percent": covered.percent, **attrs.asdict(covered)}
-        rest = terminal.as_json({"ok": is_ok, "causes": summary.causes, "coverage": counts})
+        rest = terminal.as_json(
+            {"ok": is_ok, "causes": summary.causes, "coverage": counts} | updated
+        )
         say("], " + rest.removeprefix("{"))
     else:
         _print(summary)

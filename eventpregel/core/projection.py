@@ -4,8 +4,10 @@ Only `fold` changes any of it. A field named `edits` holds the thread's count of
 moment, so comparing it with `Projection.edits` tells whether the state was edited since.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from operator import attrgetter
+from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import attrs
 
@@ -13,10 +15,26 @@ from eventpregel.core.events import EMPTY, EditMode, Ending, Outcome, Route, Sou
 from eventpregel.core.values.lanes import Held
 from eventpregel.core.values.trees import Tree
 
+T = TypeVar("T")
+
 Status: TypeAlias = Ending | Literal["running", "idle"]
 
 IMPORTED: Final = "imported"
 """Marks what another engine ran: a key of the graph's outline, and the scope of its questions."""
+
+
+@cache
+def _field_getter(cls: Any) -> Callable[[Any], tuple[Any, ...]]:
+    return attrgetter(*attrs.fields_dict(cls))
+
+
+def evolved(original: T, **changes: Any) -> T:
+    """`attrs.evolve`, several times as fast. A replay copies a frame for every event."""
+    cls: Any = type(original)
+    twin: T = cls(*_field_getter(cls)(original))
+    for name, value in changes.items():
+        setattr(twin, name, value)
+    return twin
 
 
 class Trigger(NamedTuple):
@@ -136,7 +154,7 @@ class Task:
         return self.triggers[0].arg if self.triggers else None
 
     def copy(self) -> Self:
-        return attrs.evolve(
+        return evolved(
             self,
             effects=dict(self.effects),
             questions=dict(self.questions),
@@ -221,7 +239,7 @@ class Frame:
         return f"{self.ns}|{own}" if self.ns else own
 
     def copy(self) -> Self:
-        return attrs.evolve(
+        return evolved(
             self,
             values=dict(self.values),
             saved=dict(self.saved),
@@ -292,7 +310,7 @@ class Projection:
 
     def copy(self) -> Self:
         """An independent projection. Trees are shared, so the state's size does not matter."""
-        return attrs.evolve(
+        return evolved(
             self,
             graphs=dict(self.graphs),
             frames={ns: frame.copy() for ns, frame in self.frames.items()},

@@ -6,6 +6,7 @@ so it needs no key and no network. Each stands behind an `@effect`, where a real
 
 import re
 import time
+from collections.abc import Callable
 from typing import Any, Literal, TypedDict
 
 from eventpregel import START, StateGraph, effect, idempotency_key, interrupt
@@ -98,6 +99,10 @@ def propose(state: Refund) -> Refund:
     return {"amount": max(due - state["refunded"], 0)}
 
 
+def propose_capped(state: Refund) -> Refund:
+    return {"amount": min(propose(state)["amount"], 30)}
+
+
 def approve(state: Refund) -> Refund:
     answer = interrupt(f"Refund ${state['amount']} for the {state['order']['item']}?")
     return {"approved": answer in (True, "yes")}
@@ -118,16 +123,26 @@ def respond(state: Refund) -> Refund:
 
 LOOKUPS = ["find_order", "find_policy", "find_refunds"]
 
-builder = StateGraph(Refund)
-for node in classify, find_order, find_policy, find_refunds, propose, approve, pay, respond:
-    builder.add_node(node)
-builder.add_edge(START, "classify")
-for lookup in LOOKUPS:
-    builder.add_edge("classify", lookup)
-builder.add_edge(LOOKUPS, "propose")
-builder.add_edge("propose", "approve")
-builder.add_conditional_edges("approve", decision)
-builder.add_edge("pay", "respond")
 
+def build(proposal: Callable[[Refund], Refund]) -> StateGraph[Refund]:
+    builder = StateGraph(Refund)
+    for node in classify, find_order, find_policy, find_refunds:
+        builder.add_node(node)
+    builder.add_node("propose", proposal)
+    for node in approve, pay, respond:
+        builder.add_node(node)
+    builder.add_edge(START, "classify")
+    for lookup in LOOKUPS:
+        builder.add_edge("classify", lookup)
+    builder.add_edge(LOOKUPS, "propose")
+    builder.add_edge("propose", "approve")
+    builder.add_conditional_edges("approve", decision)
+    return builder.add_edge("pay", "respond")
+
+
+builder = build(propose)
 graph = builder.compile(name="refund")
 """It has no log yet: a command gives it one, or use `builder.compile(checkpointer=...)`."""
+
+capped = build(propose_capped).compile(name="refund")
+"""The agent under a new rule, to try on the threads of the old one."""

@@ -14,6 +14,7 @@ from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.records import thread_name
 from eventpregel.log.repository import ThreadRepository
+from eventpregel.log.writer import Watcher
 from eventpregel.replay.replayer import Replayer
 from eventpregel.replay.report import ReplayReport
 from eventpregel.replay.tolerance import Tolerance
@@ -54,18 +55,20 @@ def replay(
     given: ReplayArguments,
     *,
     is_async: bool,
+    watch: Watcher | None = None,
 ) -> Flow[ReplayReport]:
     known = ReplayArguments.__annotations__
     refuse("replay", {key: value for key, value in given.items() if key not in known}, known)
     stub = frozenset(as_names(given.get("stub")))
-    replayer = Replayer(stub, Tolerance.of(given.get("ignore"), given.get("mask")))
+    replayer = Replayer(stub, Tolerance.of(given.get("ignore"), given.get("mask")), watch)
     options = attrs.evolve(options, checkpointer=None)
     scheduler = new_scheduler(options, is_async=is_async)
 
     def find() -> tuple[ThreadRepository, str]:
         log, exported = opened.enter_context(open_recording(recording))
         repository, name = repository_of(log), only_thread(log, exported, thread)
-        _check_stubs(stub, program, repository, name)
+        if stub:
+            _check_stubs(stub, program, repository, name)
         return repository, name
 
     def flow() -> Flow[ReplayReport]:
@@ -79,7 +82,7 @@ def replay(
 def _check_stubs(
     stub: frozenset[str], program: Program, repository: ThreadRepository, thread: str
 ) -> None:
-    declared = repository.latest(thread).projection.graphs.values() if stub else ()
+    declared = repository.latest(thread).projection.graphs.values()
     nodes = {node for each in declared for node in each.outline["nodes"]}
     nodes.update(node for each in family(program) for node in each.nodes)
     for name in sorted(stub - nodes):

@@ -19,6 +19,7 @@ from eventpregel.replay.report import ReplayReport
 
 _OPTION = "--eventpregel-record"
 _THREAD = "recording"
+_CHANGES = ("fake", "answer", "max_live_calls")
 _DIVERGED = "eventpregel_diverged"
 """The attribute of a failure, and then of its report, that holds the graph, cause and recording."""
 
@@ -29,7 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("eventpregel").addoption(
         _OPTION,
         action="store_true",
-        help="Run the scenarios of the `replay` fixture for real, and write their recordings.",
+        help="Make the missing recordings of the `replay` fixture, and update those that diverge.",
     )
 
 
@@ -73,7 +74,8 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., ReplayReport]:
     """`replay(graph, scenario)` fails the test if `graph` diverges from the test's recording.
 
     `scenario(app, config)` drives the graph, and is called only under --eventpregel-record.
-    `path=` names the recording; other keywords go to `CompiledGraph.replay`.
+    `path=` names the recording. `fake`, `answer` and `max_live_calls` serve to update it, as in
+    `update_recording`; other keywords go to `CompiledGraph.replay`.
     """
     used: list[Path] = []
 
@@ -88,13 +90,18 @@ def replay(request: pytest.FixtureRequest) -> Callable[..., ReplayReport]:
         app = compiled(graph)
         file = request.path.parent / (path or _default_path(request, len(used)))
         used.append(file)
-        if scenario is not None and request.config.getoption(_OPTION):
+        changes = {name: options.pop(name) for name in _CHANGES if name in options}
+        if request.config.getoption(_OPTION) and file.exists():
+            _update(app, scenario, file, options | changes)
+        elif request.config.getoption(_OPTION) and scenario is not None:
             _record(app, scenario, file)
         elif not file.exists():
-            pytest.fail(f"There is no recording at {file}. Run pytest {_OPTION}, and commit it.")
+            cure = f"Run pytest {_OPTION}, and commit it."
+            cure = cure if scenario else "Export a thread to it, or give a scenario."
+            pytest.fail(f"There is no recording at {file}. {cure}")
         report = app.replay(file, **options)
         if report.divergence is not None:
-            cure = f"If the change is meant, record {file.name} again with {_OPTION}."
+            cure = f"If the change is meant, update {file.name} with {_OPTION}."
             failure = pytest.fail.Exception(f"{report}\n\n{cure}", pytrace=False)
             shown = os.path.relpath(file, request.config.rootpath)
             setattr(
@@ -119,6 +126,20 @@ def _default_path(request: pytest.FixtureRequest, number: int) -> Path:
 def _spelled(character: str) -> str:
     """Safe in any file system, without letting two tests share a file."""
     return character if character in "[]" else "".join(f"%{b:02X}" for b in character.encode())
+
+
+def _update(
+    graph: CompiledGraph, scenario: Scenario | None, file: Path, options: dict[str, Any]
+) -> None:
+    from eventpregel.whatif.updating import UpdateError, Updater
+
+    __tracebackhide__ = True
+    try:
+        with Updater(graph, options) as updater:
+            updater.update(file) if scenario is None else updater.update_by(file, scenario)
+    except UpdateError as error:
+        cure = "" if scenario is None else " To run the scenario for real, delete the file."
+        raise pytest.fail.Exception(f"{error}{cure}", pytrace=False) from None
 
 
 def _record(graph: CompiledGraph, scenario: Scenario, file: Path) -> None:

@@ -7,16 +7,18 @@ only that call reveals which graph it is.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
 from eventpregel.core import events as ev
-from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
+from eventpregel.core.projection import IMPORTED, Frame, Projection, Task, evolved
 from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
 from eventpregel.log.repository import Segment, ThreadRepository
+from eventpregel.log.writer import Watcher
 
 Caller: TypeAlias = tuple[str, ...]
 """The namespace, task and call that run a subgraph; empty for the root."""
@@ -69,8 +71,8 @@ class _Attempt:
 
 
 def _cut_down(projection: Projection, frame: Frame, tasks: Sequence[Task]) -> Projection:
-    frame = attrs.evolve(frame, tasks={task.id: task for task in tasks}, agenda=[]).copy()
-    return attrs.evolve(projection, frames={frame.ns: frame}, recent={})
+    frame = evolved(frame, tasks={task.id: task for task in tasks}, agenda=[]).copy()
+    return evolved(projection, frames={frame.ns: frame}, recent={})
 
 
 def checked_segments(repository: ThreadRepository, thread: str) -> Iterator[Segment]:
@@ -86,19 +88,24 @@ def checked_segments(repository: ThreadRepository, thread: str) -> Iterator[Segm
 class ReplayPlan:
     """Reads a thread, with its ancestry, into batches of the root graph's checks."""
 
-    def __init__(self, repository: ThreadRepository, thread: str) -> None:
-        self._repository, self._name = repository, thread
+    def __init__(self, repository: ThreadRepository, thread: str, watch: Watcher | None) -> None:
+        self._repository, self._name, self._watch = repository, thread, watch
         self._ready: list[Check] = []
         self._attempts: dict[tuple[str, str], _Attempt] = {}
         self._moment = EventPosition(0, thread, 0)
         self._made: Check | None = None
-        # An attempt may have crashed before any call showed which attributes are mere counters.
-        self._counters = repository.latest(thread).projection.counters
+
+    @cached_property
+    def _counters(self) -> Mapping[str, Sequence[str]]:
+        """An attempt may have crashed before any call showed which attributes are mere counters."""
+        return self._repository.latest(self._name).projection.counters
 
     def __iter__(self) -> Iterator[list[Check]]:
         for segment in reversed(list(checked_segments(self._repository, self._name))):
             projection = None
             for _, body, projection in self._repository.scan(*segment, before=self._before):
+                if self._watch is not None:
+                    self._watch(body, projection)
                 if self._made is not None:
                     self._after(self._made, body, projection)
                 if self._ready and type(body) in (ev.VersionsBumped, ev.RunEnded):
@@ -166,7 +173,8 @@ class ReplayPlan:
             self._cut_short(projection, child)
         done = self._attempts.pop((ns, task_id), None) or _Attempt(self._moment)
         before = _cut_down(projection, frame, [task])
-        before.counters = {**self._counters, **before.counters}
+        if any(record.traits or record.hints for record in task.effects.values()):
+            before.counters = {**self._counters, **before.counters}
         check = Check(self._moment if body else done.moment, before, body)
         check.task, check.attempt = check.frame.tasks[task_id], number or done.number
         check.effects, check.calls = done.effects, done.calls

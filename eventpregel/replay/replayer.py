@@ -18,6 +18,7 @@ from eventpregel.core.projection import Task
 from eventpregel.core.values.list_cache import ListCache
 from eventpregel.log.plain import class_name
 from eventpregel.log.repository import ThreadRepository
+from eventpregel.log.writer import Watcher
 from eventpregel.replay.comparison import Comparison
 from eventpregel.replay.plan import Check, ReplayPlan
 from eventpregel.replay.recorder import NoWriter, ReplayRecorder
@@ -48,6 +49,7 @@ from eventpregel.runtime.state.writes import Output
 class Replayer:
     stub: Collection[str]
     tolerance: Tolerance
+    watch: Watcher | None = None  # is shown each recorded event, as far as the replay reads
     found: list[tuple[int, Divergence]] = attrs.Factory(list)
     served: list[int] = attrs.Factory(list)  # for each attempt, the calls served
     lists: ListCache = attrs.Factory(ListCache)
@@ -64,7 +66,7 @@ class Replayer:
         root = Run(program, options, new_scheduler(options, is_async=is_async))
         isolate_experiments()
         try:
-            batches = iter((yield root.scheduler.blocking(partial(ReplayPlan, repository, thread))))
+            batches = iter(ReplayPlan(repository, thread, self.watch))
             while not self.found:
                 batch = yield root.scheduler.blocking(partial(next, batches, None))
                 if batch is None:

@@ -5,13 +5,15 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import eventpregel
 from eventpregel import EventLog
+from eventpregel.whatif.worker import Worker
 from tests.adoption.agents import AGENTS, World
-from tests.adoption.support import invoke, on, plain, replay
+from tests.adoption.support import CONTEXT, invoke, on, plain, replay
 
 pytestmark = [
     pytest.mark.filterwarnings("error::eventpregel.GraphWarning"),
@@ -49,6 +51,13 @@ def test_an_agent_runs_as_on_langgraph_and_replays_and_forks(name, log, is_async
     again = [invoke(app, given, fork, is_async=is_async) for given in [None, *inputs[1:]]]
     assert plain(again[-1]) == results[-1]
     assert [call for call in world.calls[len(made) :] if " " in call] == []  # no tool
+
+    made = list(world.calls)
+    # As if the first step had changed, so that all of the thread is run again.
+    changed = eventpregel.Divergence("t", first_step.offset, "", 0, None, "write", "pretended")
+    with mock.patch.object(Worker, "divergence", return_value=changed):
+        [found] = eventpregel.what_if(graph, log, "t", context=CONTEXT, use_async=is_async).threads
+    assert (str(found), world.calls) == ("t same", made)
 
 
 CASES = [(name, is_async, f"{name} {is_async}") for name in AGENTS for is_async in (False, True)]

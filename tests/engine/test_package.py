@@ -27,6 +27,8 @@ StreamPart TAG_NOSTREAM TaskPayload TaskResultPayload TasksStreamPart ToolsStrea
 UpdatesStreamPart ValuesStreamPart
 Runs RunHandle RunResult DrainingError QueueFullError RunRefusedError UnknownRunError
 ArchiveReport verify_proof
+what_if WhatIfReport ThreadOutcome update_recording UpdateError
+replay_all ReplaySummary transcript diff_recordings RecordingDiff send_traces TraceExportError
 """
 
 PLAIN_RUN = """

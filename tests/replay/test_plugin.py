@@ -63,6 +63,29 @@ def test_record_then_replay_then_diverge(tmp_path, test):
     assert (tmp_path / "calls").read_text() == "x"
 
 
+def test_the_flag_updates_a_recording_with_or_without_its_scenario(tmp_path):
+    paying = TEST.replace('model("Greet.")', 'model("Greet.") + "!"')
+    (tmp_path / "test_agent.py").write_text(paying)
+    assert run_pytest(tmp_path, "--eventpregel-record")[0] == 0
+    recorded = tmp_path / "recordings/test_agent/test_greeting.jsonl"
+    files = [recorded, tmp_path / "export.jsonl", tmp_path / "unchanged.jsonl"]
+    for file in files[1:]:
+        file.write_bytes(before := recorded.read_bytes())
+    more = """
+def test_export(replay):
+    replay(builder, path="export.jsonl")
+
+def test_unchanged(replay):
+    old = StateGraph(State).add_node("chat", lambda s: {"reply": model("Greet.") + "!"})
+    old.add_edge(START, "chat")
+    replay(old, lambda app, config: app.ainvoke({}, config), path="unchanged.jsonl")
+"""
+    (tmp_path / "test_agent.py").write_text(TEST + more)
+    assert run_pytest(tmp_path, "--eventpregel-record")[0] == 0
+    assert [file.read_bytes() == before for file in files] == [False, False, True]
+    assert (tmp_path / "calls").read_text() == "x"
+
+
 def test_the_plugin_is_installed(pytestconfig):
     assert pytestconfig.getoption("--eventpregel-record") is False
 

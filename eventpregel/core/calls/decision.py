@@ -30,6 +30,9 @@ CREDENTIALS: Final = "credentials"
 TOOL_CALL: Final = "tool_call"
 """Two hints that may change without making it another call: keys rotate, and ids are made up."""
 
+MODULE: Final = "module"
+"""The hint that says where a function with a default name was defined."""
+
 
 @attrs.frozen
 class Call:

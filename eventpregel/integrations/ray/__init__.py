@@ -6,6 +6,8 @@ with the engine's own `Attempt`, and `proxies` stand in for the rest of the run.
 
 A proxy sends each request through `worker_client` and the `broker` actor to a `driver_service`,
 which acts on the real run. `serialization` says how values and errors make that trip.
+
+`what_if` stands apart: it spreads whole recorded threads over the cluster.
 """
 
 try:

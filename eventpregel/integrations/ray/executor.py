@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from concurrent.futures import wait
+from contextlib import AbstractContextManager
 from typing import Any, Final
 
 from eventpregel.core.errors import did_you_mean
@@ -60,6 +61,12 @@ class RayExecutor:
         elif (subgraph := program_of(node.source)) is not None:
             for inner in subgraph.nodes.values():
                 self.check(inner)
+
+    def pool(self, settings: Any, max_live_calls: int) -> AbstractContextManager[Any]:
+        """Workers for the threads of a what-if. `what_if(..., executor=...)` calls this."""
+        from eventpregel.integrations.ray import what_if
+
+        return what_if.pool(settings, max_live_calls, self._num_cpus)
 
     def _options(self, node: Node) -> dict[str, Any] | None:
         """Ray's options for the node's tasks, or None if it runs on the driver."""

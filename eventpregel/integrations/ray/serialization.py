@@ -44,7 +44,7 @@ def _fill_class(cls: type, parts: tuple[Any, Any, str]) -> None:
         cls.__qualname__ = qualname
 
 
-def _pickle(value: Any) -> bytes:
+def pickled(value: Any) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer).dump(value)  # type: ignore[no-untyped-call]
     return buffer.getvalue()
@@ -52,13 +52,13 @@ def _pickle(value: Any) -> bytes:
 
 def try_dumps(value: Any) -> bytes | None:
     with suppress(Exception):
-        return _pickle(value)
+        return pickled(value)
     return None
 
 
 def dumps(value: Any, node: str, what: str) -> bytes:
     try:
-        return _pickle(value)
+        return pickled(value)
     except Exception as error:
         raise TypeError(
             f"Node {node!r} cannot run on Ray: {what} cannot be shipped ({error}). {_CURE}"
@@ -139,7 +139,7 @@ def _faithful_pickle(error: BaseException) -> bytes | None:
     """Unpickling calls `__init__` with the message, which may fail or make another message."""
     with suppress(Exception):
         if not isinstance(error, BaseExceptionGroup):  # Its members would go unchecked.
-            data = _pickle(error)
+            data = pickled(error)
             copy = pickle.loads(data)
             if type(copy) is type(error) and str(copy) == str(error):
                 return data

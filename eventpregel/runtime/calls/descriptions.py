@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import attrs
 
-from eventpregel.core.calls.decision import CREDENTIALS, Call, Kind
+from eventpregel.core.calls.decision import CREDENTIALS, MODULE, Call, Kind
 from eventpregel.core.calls.identity import differences
 from eventpregel.core.calls.matcher import keyed_id
 from eventpregel.core.errors import UnstorableValueError
@@ -144,7 +144,7 @@ class Effect:
     def traits(self, args: Sequence[Any]) -> Traits:
         found = traits_of(self.name, self.function, self._receiver(args), self.is_closure)
         if self.origin is not None:
-            found.hints["module"] = mark(self.origin.partition(":")[0])
+            found.hints[MODULE] = mark(self.origin.partition(":")[0])
         return found
 
     def _receiver(self, args: Sequence[Any]) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from eventpregel.core.calls.decision import Call
+from eventpregel.core.calls.decision import MODULE, Call
 from eventpregel.core.calls.identity import (
     Counters,
     Redigest,
@@ -78,9 +78,14 @@ def results_in(events: Events) -> list[PastResult]:
 
 
 class Ancestor:
-    """Each result is served once. To serve a call also uses up those inside it and around it."""
+    """Each result is served once. To serve a call also uses up those inside it and around it.
 
-    def __init__(self, results: list[PastResult]) -> None:
+    With `may_have_moved`, other code got these results. As in a replay, a function's module then
+    only chooses among equal calls.
+    """
+
+    def __init__(self, results: list[PastResult], *, may_have_moved: bool = False) -> None:
+        self._may_have_moved = may_have_moved
         self._results = dict(enumerate(results))  # those that are left
         self._by_args: dict[tuple[str, str], dict[int, None]] = {}
         self._redigested: set[str] = set()
@@ -109,8 +114,11 @@ class Ancestor:
             for number, (record, its_caller, _, its_answers, *_) in self._with_args(
                 call.name, args
             ):
+                moved = record
+                if self._may_have_moved and MODULE in record.hints and MODULE in call.hints:
+                    moved = record._replace(hints={**record.hints, MODULE: call.hints[MODULE]})
                 # A fork may differ from its parent in anything, as after an edit.
-                is_alike = its_answers == answers and is_same(call, record, counters, edited=True)
+                is_alike = its_answers == answers and is_same(call, moved, counters, edited=True)
                 # Another key may be another tenant's, and a reused result cannot be taken back.
                 is_alike = is_alike and not has_other_credentials(call, record)
                 if is_alike and has_same_args(call, record, redigest):

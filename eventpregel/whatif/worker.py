@@ -1,0 +1,156 @@
+"""Trying today's code on one thread: replay it, run a branch from the first difference, compare."""
+
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import attrs
+
+from eventpregel.core.errors import LogError, StoredTypeError
+from eventpregel.core.events import Body
+from eventpregel.core.projection import Projection
+from eventpregel.graph.replaying import replay
+from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.writer import Watcher
+from eventpregel.replay.report import Divergence
+from eventpregel.runtime.drivers.flows import adrive, current_task, drive
+from eventpregel.whatif import parcels, verdict
+from eventpregel.whatif.calls import Budget, Results
+from eventpregel.whatif.parcels import Case
+from eventpregel.whatif.report import Difference, Flip, ThreadOutcome
+from eventpregel.whatif.rerun import CutOff, Rerun, Settings, cut_branch
+from eventpregel.whatif.script import Position, Script, escapes_replay
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+
+class Done(NamedTuple):
+    outcome: ThreadOutcome
+    export: str = ""  # of the branch, if it is wanted
+
+
+@attrs.define
+class _Repeated:
+    """What a replay has passed. Most threads are the same, and are then read only this once."""
+
+    results: Results
+    is_whole: bool = True  # the replay has skipped no graph and no step
+
+    def see(self, body: Body, after: Projection) -> None:
+        self.results.see(body, after, 0)
+        self.is_whole &= not escapes_replay(body, after)
+
+
+class Worker:
+    """Its async runs share one event loop, as the clients that they use may require."""
+
+    def __init__(self, settings: Settings, budget: Budget) -> None:
+        self.settings, self._budget = settings, budget
+        self._runner: asyncio.Runner | None = None
+
+    def close(self) -> None:
+        if self._runner is not None:
+            _off_the_loop(self._runner.close)
+
+    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        import asyncio
+
+        self._runner = self._runner or asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        return _off_the_loop(partial(self._runner.run, coroutine))
+
+    def work(self, parcel: Sequence[Case]) -> Iterator[Done]:
+        with EventLog() as log:
+            for case in parcel:
+                try:
+                    done = self._try(log, case)
+                except (LogError, StoredTypeError) as error:
+                    cause = "the recording cannot be read"
+                    done = Done(ThreadOutcome(case.thread, "failed", str(error), cause=cause))
+                yield done
+
+    def _try(self, log: EventLog, case: Case) -> Done:
+        if case.damage:
+            raise LogError(case.damage)
+        parcels.unpack(log, case.rows)
+        repeated = _Repeated(self._results(log))
+        found = self.divergence(log, case.thread, repeated.see)
+        if is_same := found is None and repeated.is_whole:
+            repeated.results.keep()
+            outcome = ThreadOutcome(case.thread, "same", calls=repeated.results.calls)
+        else:
+            start = Position(found.thread, found.offset) if found else None
+            script, results = self.read(log, case.thread, start)
+            for name in case.earlier:
+                results.add_paid_for(repository_of(log).scan(name))
+            outcome = self.rerun(script, results, found, log, case.branch)
+        if outcome.outcome not in self.settings.keep:
+            return Done(outcome)
+        if is_same:
+            head = repository_of(log).locate(case.thread)
+            cut_branch(log, case.branch, Position(case.thread, head.offset), case.thread)
+        return Done(attrs.evolve(outcome, branch=case.branch), parcels.exported(log, case.branch))
+
+    def divergence(
+        self, log: EventLog, thread: str, watch: Watcher | None = None
+    ) -> Divergence | None:
+        graph, given, is_async = self.settings.graph, self.settings.replay, self.settings.is_async
+        options = graph._options(given.get("config"), self.settings.arguments)
+        flow = replay(graph._program, options, log, thread, given, is_async=is_async, watch=watch)
+        return (self.wait(adrive(flow)) if is_async else drive(flow)).divergence
+
+    def _results(self, log: EventLog) -> Results:
+        codec = self.settings.graph._program.codec
+        return Results(repository_of(log), codec, self._budget, self.settings.fake)
+
+    def read(self, log: EventLog, thread: str, start: Position | None) -> tuple[Script, Results]:
+        results, program = self._results(log), self.settings.graph._program
+        barrier, stub = program.barrier(program.codec), self.settings.stub
+        return Script(repository_of(log), thread, start, results, barrier, stub), results
+
+    def rerun(
+        self, script: Script, results: Results, found: Divergence | None, log: EventLog, name: str
+    ) -> ThreadOutcome:
+        """Run the script as the branch `name` of `log`, which has the events up to the cut."""
+        branch, keys = (
+            Rerun(self.settings, script, results, log, name, self.wait),
+            self.settings.compare,
+        )
+        assert script.start is not None
+        start = Flip(*script.start, branch.projection.offset, found.node if found else None)
+        changes: dict[str, Difference] = {}
+        reason = f"In {found.node or 'the graph'}, {found.summary}." if found else ""
+        outcome = ThreadOutcome(script.thread, "same", reason, calls=results.calls)
+        for turn in script.turns:
+            try:
+                now = branch.play(turn)
+            except CutOff as end:
+                outcome = attrs.evolve(
+                    outcome, outcome=end.outcome, reason=end.reason, cause=end.cause
+                )
+                now = branch.trace.standing(branch.projection)
+                so_far = verdict.changes_so_far(turn, now, keys, script.trace, branch.trace)
+                changes |= {each.key: each for each in so_far}
+                break
+            changes |= {each.key: each for each in verdict.changes(turn, now, keys, results.faked)}
+            results.faked.clear()
+        if outcome.outcome == "same" and not changes:
+            return attrs.evolve(outcome, skipped_edits=branch.skipped_edits)
+        return attrs.evolve(
+            outcome,
+            outcome="changed" if outcome.outcome == "same" else outcome.outcome,
+            changes=list(changes.values()),
+            flip=verdict.first_flip(changes, script.trace, branch.trace, start),
+            skipped_edits=branch.skipped_edits,
+        )
+
+
+def _off_the_loop(function: Callable[[], T]) -> T:
+    """A loop cannot run in a thread whose own loop is busy running the caller."""
+    if current_task() is None:
+        return function()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
