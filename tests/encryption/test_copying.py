@@ -21,6 +21,7 @@ from tests.encryption.support import (
     rows_of,
     run,
 )
+from tests.golden import encrypted
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -46,6 +47,19 @@ def test_a_copy_has_every_event_and_records_the_heads_that_it_came_from(location
             old.export(thread, "old.jsonl")
             new.export(thread, "new.jsonl", plain=True)
             assert Path("new.jsonl").read_bytes() == Path("old.jsonl").read_bytes()
+
+
+def test_the_golden_encrypted_log_and_export_still_open():
+    shutil.copytree(GOLDEN / "v2-encrypted", "golden")
+    with (
+        opened("golden/encrypted.sqlite", encrypted.KEY) as log,
+        opened(None, encrypted.KEY) as new,
+    ):
+        assert log.verify().ok
+        assert ep.LogStore(log).get(("users", "ada"), "likes").value == {"tea": True}
+        assert [deletion.actor for deletion in log.deletions()] == ["ops"]
+        assert [origin.thread for origin in log.origins()] == new.load("golden/paused.jsonl")
+        assert log.state("paused")["amount"] == new.state("paused")["amount"] == 80
 
 
 def test_the_command_copies_the_store_and_can_give_an_encrypted_log_new_data_keys(monkeypatch):

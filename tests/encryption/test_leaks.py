@@ -71,6 +71,7 @@ def writing_plain(db):
     yield "tables", db, "plain"
     yield "view", db, "done", "-o", "plain"
     yield "replay", GRAPH, db, "--thread", "done", "--html", "plain"
+    yield "whatif", GRAPH, db, "done", "--html", "plain"
 
 
 def use_the_commands(db):
@@ -88,6 +89,11 @@ def use_the_commands(db):
     out("export", db, "done", "proof.jsonl", "--proof", "log.seal")
     out("export", db, "fork", "fork.jsonl")
     assert MARKER in out("state", "fork.jsonl", "fork")
+    out("whatif", RENAMED, db, "done", "--answer", MARKER, "--into", "whatif.db")
+    out("export", db, "done", "done.jsonl")
+    assert (
+        "Updated 1" in cli("replay", RENAMED, "done.jsonl", "--update", "--answer", MARKER).stderr
+    )
     out("import", "second.db", "fork.jsonl")
     out("encrypt", "second.db", "third.db")
     out("backup", "third.db", "backup.db")
