@@ -12,8 +12,9 @@ from operator import add
 from typing import Annotated, TypedDict
 
 import eventpregel as ep
+from benchmarks.common import TEXT_BYTES, config
 from benchmarks.engines import EventPregel
-from benchmarks.workloads import TEXT_BYTES, config, counter
+from benchmarks.workloads import counter
 
 PAIRS, STEPS = 60, 100
 
