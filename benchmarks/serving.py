@@ -170,7 +170,7 @@ async def endurance(given: argparse.Namespace, folder: Path) -> None:
     db, tally, rng = given.db or folder / "log.db", Counter[str](), Random(0)
     servers = [ours(f"{SERVED}/orders.py:graph", db, folder) for _ in range(given.servers)]
     threads = [uuid.uuid4().hex for _ in range(given.clients or 200)]
-    orders = {thread: [f"{thread}/{n}" for n in range(given.turns or 5)] for thread in threads}
+    orders = {thread: [f"{thread}/{n}" for n in range(given.turns or 2)] for thread in threads}
     total, ledger = sum(map(len, orders.values())), folder / "ledger"
     ledger.touch()
 

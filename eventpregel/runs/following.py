@@ -14,7 +14,6 @@ from eventpregel.core.queues import Progress, QueuedRun
 from eventpregel.log.queues import Queues
 from eventpregel.runs.derived import Deriver, Logged, Position, message_id
 from eventpregel.runs.live import Board
-from eventpregel.runtime.drivers.flows import Offload
 from eventpregel.runtime.program import Program
 
 _PAGE: Final = 64
@@ -84,7 +83,7 @@ class Follower:
             is_closed = self._board.is_closed
             if seen != signal.logged and not self._is_level():
                 seen = signal.logged
-                chunks, has_more, is_last = await Offload(self._read).wait()
+                chunks, has_more, is_last = await self._board.blocking(self._read)
             for chunk in chunks:
                 for part in self._unlogged(chunk.position[0] - 1):
                     yield part

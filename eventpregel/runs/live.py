@@ -3,8 +3,17 @@
 import asyncio
 import os
 from collections import deque
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Final, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
+
+from eventpregel.runtime.drivers.flows import Offload
+
+T = TypeVar("T")
+
+_CALLS_AT_ONCE: Final = 12
+"""Hundreds of readers would crowd the runs' own commits out of the log's few connections."""
 
 KEPT: Final = 10_000
 """A run keeps this many chunks that are not logged. A slower reader misses the older ones."""
@@ -59,7 +68,14 @@ class Board:
     def __init__(self) -> None:
         self._runs: WeakValueDictionary[str, LiveRun] = WeakValueDictionary()
         self._signals: WeakValueDictionary[str, Signal] = WeakValueDictionary()
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
         self.is_closed = False
+
+    async def blocking(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Make a brief call to the log, on another thread, when its turn comes."""
+        async with self._turns:
+            result: T = await Offload(partial(function, *args, **kwargs)).wait()
+        return result
 
     def run(self, run_id: str) -> LiveRun:
         return self._runs.get(run_id) or self._runs.setdefault(run_id, LiveRun())

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextvars import Context
-from functools import partial
 from typing import Any, Final, Literal, Self, TypeAlias, get_args
 
 import attrs
@@ -28,7 +27,6 @@ from eventpregel.runs.following import Follower, Part, find, require_open
 from eventpregel.runs.live import Board
 from eventpregel.runs.worker import Worker, logger
 from eventpregel.runtime import bridge
-from eventpregel.runtime.drivers.flows import Offload
 from eventpregel.runtime.foreign import native
 from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.program import Program
@@ -90,7 +88,7 @@ class Runs:
         }
         self.queues, self._board = Queues(repository_of(chosen)), Board()
         self._worker = Worker(self.queues, self._board, self.graphs, concurrency)
-        self.grace = grace
+        self.grace, self.blocking = grace, self._board.blocking
         self._watcher: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -117,7 +115,7 @@ class Runs:
         cursor, retried = None, time.monotonic()
         while not self._board.is_closed:
             try:
-                names, is_complete, cursor = await Offload(partial(self._news, cursor)).wait()
+                names, is_complete, cursor = await self.blocking(self._news, cursor)
             except Exception as error:  # Nothing else would find work, so it must go on.
                 logger.warning("Cannot read the log for now: %s", error)
                 await asyncio.sleep(_RETRY)
@@ -189,7 +187,7 @@ class Runs:
             run_id = accept(self.queues, chosen._program, request, self._worker.keep)
             return find(self.queues, thread, run_id)
 
-        handle = RunHandle(self, thread, await Offload(log).wait())
+        handle = RunHandle(self, thread, await self.blocking(log))
         self._board.notify(thread)
         self._worker.offer(thread)
         return handle
@@ -197,12 +195,12 @@ class Runs:
     async def get(self, thread: object, run_id: str) -> "RunHandle":
         """The handle of a run that any process accepted. Raises `UnknownRunError`."""
         name = thread_name(thread)
-        return RunHandle(self, name, await Offload(partial(find, self.queues, name, run_id)).wait())
+        return RunHandle(self, name, await self.blocking(find, self.queues, name, run_id))
 
     async def of(self, thread: object) -> list["RunHandle"]:
         """The handles of all the runs that were accepted for a thread, oldest first."""
         name = thread_name(thread)
-        queue = await Offload(partial(self.queues.read, name)).wait()
+        queue = await self.blocking(self.queues.read, name)
         return [RunHandle(self, name, run) for run in queue.runs.values()]
 
     async def describe(
@@ -214,7 +212,7 @@ class Runs:
             with self.queues.changing(thread_name(thread)) as (_, writer):
                 writer.append(described(metadata, actor))
 
-        await Offload(log).wait()
+        await self.blocking(log)
 
 
 class RunHandle:
@@ -237,8 +235,7 @@ class RunHandle:
         """Where the run stands now: pending, running, or how it ended."""
         if self.record.settled is not None:
             return self.record.settled.status
-        status: RunStatus = await Offload(self._status).wait()
-        return status
+        return await self._runs.blocking(self._status)
 
     def _status(self) -> RunStatus:
         run = self.record = find(self.queues, self.thread, self.id)
@@ -271,13 +268,12 @@ class RunHandle:
         while self.record.settled is None:
             news, is_closed = signal.event, board.is_closed
             if self._live.offset is None:  # Otherwise it is under way here.
-                self.record = await Offload(partial(find, self.queues, self.thread, self.id)).wait()
+                self.record = await self._runs.blocking(find, self.queues, self.thread, self.id)
             if self.record.settled is None:
                 if is_closed:
                     require_open(board, self.id)
                 await news.wait()
-        result: RunResult = await Offload(self._result).wait()
-        return result
+        return await self._runs.blocking(self._result)
 
     def _result(self) -> RunResult:
         settled, program, repository = self.record.settled, self._program, self.queues.repository
@@ -306,7 +302,7 @@ class RunHandle:
                 request_cancel(queue, writer, [self.id], _by(actor))
             self._runs._worker.settle_if_idle(self.thread)
 
-        await Offload(log).wait()
+        await self._runs.blocking(log)
         self._runs._board.notify(self.thread)
         self._runs._worker.offer(self.thread)
 

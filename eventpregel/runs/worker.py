@@ -10,7 +10,6 @@ import logging
 from collections.abc import Mapping
 from contextlib import aclosing, closing, suppress
 from contextvars import Context
-from functools import partial
 from typing import Any, Final, NamedTuple
 
 import attrs
@@ -35,7 +34,7 @@ from eventpregel.log.writer import LogWriter
 from eventpregel.runs.accepting import Request, progress_of
 from eventpregel.runs.derived import message_id
 from eventpregel.runs.live import Board, LiveRun, Unlogged
-from eventpregel.runtime.drivers.flows import Cancelled, Offload, aiterate
+from eventpregel.runtime.drivers.flows import Cancelled, aiterate
 from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import merge_configs
@@ -115,13 +114,13 @@ class Worker:
             for execution in self._executing:
                 execution.cancel()
             await asyncio.wait(tasks)
-        await Offload(self._kept.clear).wait()
+        await self._board.blocking(self._kept.clear)
 
     async def _work(self, thread: str, changed: asyncio.Event) -> None:
         leases: list[Lease] = []
         try:
             error = None
-            while job := await Offload(partial(self._next, thread, leases, error)).wait():
+            while job := await self._board.blocking(self._next, thread, leases, error):
                 self._board.notify(thread)
                 error = await self._supervise(thread, job, changed)
         except ThreadBusyError:
@@ -132,7 +131,7 @@ class Worker:
         finally:
             self._board.notify(thread)
             if leases:
-                await Offload(leases[0].release).wait()
+                await self._board.blocking(leases[0].release)
             del self._working[thread]
         if changed.is_set():
             self._ready[thread] = None
@@ -244,7 +243,7 @@ class Worker:
             if execution.done():
                 return None if execution.cancelled() else execution.result()
             try:
-                queue = await Offload(partial(self._queues.read, thread)).wait()
+                queue = await self._board.blocking(self._queues.read, thread)
             except LogError:
                 self._elsewhere.add(thread)  # That brings us back here shortly.
                 continue

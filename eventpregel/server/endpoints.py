@@ -59,8 +59,9 @@ class Service:
         return caller
 
 
-async def blocking(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    result: T = await Offload(partial(function, *args, **kwargs)).wait()
+async def lengthy(function: Callable[..., T], *args: Any) -> T:
+    """`Runs.blocking`, for a call that may take too long to hold one of its turns."""
+    result: T = await Offload(partial(function, *args)).wait()
     return result
 
 
@@ -107,7 +108,7 @@ class Call:
     async def thread(self, name: str | None = None) -> tuple[str, Queue]:
         """The thread that the path names. One that the caller may not see is not there."""
         name = thread_name(name or self.request.path_params["thread"])
-        return name, await blocking(self._queue, name)
+        return name, await self.runs.blocking(self._queue, name)
 
     def _queue(self, name: str) -> Queue:
         queues = self.runs.queues

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from eventpregel.core.ids import uuid_text
 from eventpregel.runs import RunHandle
 from eventpregel.server import bodies, shapes, streams, threads
-from eventpregel.server.endpoints import Call, as_json, blocking, route
+from eventpregel.server.endpoints import Call, as_json, route
 
 _STATUSES: Final = {
     "done": "success",
@@ -48,7 +48,7 @@ async def _start(call: Call, asked: bodies.NewRun) -> RunHandle:
         call.require("run")
         # A repeated request must find the thread that the first one made.
         name = name or (uuid_text(repr((actor, key))) if key else str(uuid.uuid4()))
-        await blocking(threads.describe, call, name, {}, only_if_new=True)
+        await call.runs.blocking(threads.describe, call, name, {}, only_if_new=True)
     name, _ = await call.thread(name)
     config = asked.config.model_dump(exclude_none=True, exclude={"configurable", "metadata"})
     own = {"thread_id": name, "langgraph_auth_user_id": actor, _MODES: asked.stream_mode}

@@ -16,7 +16,7 @@ from eventpregel.runs import Runs
 from eventpregel.runs.manager import described
 from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.server import bodies, searching, shapes
-from eventpregel.server.endpoints import Call, blocking, route
+from eventpregel.server.endpoints import Call, lengthy, route
 
 LONGEST_NAME: Final = 256
 
@@ -72,13 +72,13 @@ async def create(call: Call) -> Any:
     name = asked.thread_id or str(uuid.uuid4())
     if asked.supersteps:
         call.require("edit")
-    if not await blocking(describe, call, name, asked.metadata, only_if_new=True):
-        queue = await blocking(call.runs.queues.read, name)
+    if not await call.runs.blocking(describe, call, name, asked.metadata, only_if_new=True):
+        queue = await call.runs.blocking(call.runs.queues.read, name)
         if asked.if_exists == "raise" or not call.caller.sees(queue.description):
             raise HTTPException(409, f"Thread {name!r} exists already. Choose another id.")
         call.require("read")
     elif asked.supersteps:
-        graph = await blocking(graph_of, call.runs, *await call.thread(name))
+        graph = await call.runs.blocking(graph_of, call.runs, *await call.thread(name))
         steps = [
             [
                 StateUpdate(u.command.native() if u.command else u.values, u.as_node)
@@ -87,21 +87,21 @@ async def create(call: Call) -> Any:
             for s in asked.supersteps
         ]
         await graph.abulk_update_state(_config(call, name), steps)
-    return await blocking(_thread, call, name)
+    return await call.runs.blocking(_thread, call, name)
 
 
 async def get(call: Call) -> Any:
     call.query(bodies.Body)
     name, _ = await call.thread()
-    return await blocking(_thread, call, name)
+    return await call.runs.blocking(_thread, call, name)
 
 
 async def update(call: Call) -> Any:
     asked, (name, _) = await call.body(bodies.Describing), await call.thread()
-    await blocking(describe, call, name, asked.metadata, only_if_new=False)
+    await call.runs.blocking(describe, call, name, asked.metadata, only_if_new=False)
     if call.request.headers.get("prefer") == "return=minimal" or "read" not in call.caller.may:
         return Response(status_code=204)
-    return await blocking(_thread, call, name)
+    return await call.runs.blocking(_thread, call, name)
 
 
 async def search(call: Call) -> Any:
@@ -111,12 +111,12 @@ async def search(call: Call) -> Any:
         names = searching.find(call.runs.log, asked, call.caller.scope)
         return [shapes.selected(_thread(call, name), asked.select) for name in names]
 
-    return await blocking(page)
+    return await lengthy(page)
 
 
 async def count(call: Call) -> Any:
     asked = await call.body(bodies.ThreadFilter)
-    return await blocking(searching.count, call.runs.log, asked, call.caller.scope)
+    return await lengthy(searching.count, call.runs.log, asked, call.caller.scope)
 
 
 async def copy(call: Call) -> Any:
@@ -130,7 +130,7 @@ async def copy(call: Call) -> Any:
         describe(call, name, metadata, only_if_new=False)
         return _thread(call, name)
 
-    return await blocking(fork)
+    return await call.runs.blocking(fork)
 
 
 def _require_idle(name: str, queue: Queue) -> None:
@@ -148,7 +148,7 @@ async def delete(call: Call) -> Any:
             raise HTTPException(409, f"Copies share the past of {name!r}. Delete them first.")
         call.runs.log.delete_thread(name, actor=call.caller.name)
 
-    await blocking(erase)
+    await lengthy(erase)
     return Response(status_code=204)
 
 
@@ -162,13 +162,13 @@ async def get_state(call: Call) -> Any:
         graph, config = graph_of(call.runs, name, queue), _config(call, name, asked.place())
         return shapes.state(graph.get_state(config, subgraphs=asked.subgraphs))
 
-    return shapes.selected(await blocking(read), asked.select)
+    return shapes.selected(await call.runs.blocking(read), asked.select)
 
 
 async def update_state(call: Call) -> Any:
     asked, (name, queue) = await call.body(bodies.StateEdit), await call.thread()
     _require_idle(name, queue)
-    graph = await blocking(graph_of, call.runs, name, queue)
+    graph = await call.runs.blocking(graph_of, call.runs, name, queue)
     made = await graph.aupdate_state(
         _config(call, name, asked.place()), asked.values, asked.as_node
     )
@@ -190,7 +190,7 @@ async def history(call: Call) -> Any:
         )
         return [shapes.selected(shapes.state(each), asked.select) for each in snapshots]
 
-    return await blocking(read)
+    return await call.runs.blocking(read)
 
 
 ROUTES: Final = [
