@@ -103,7 +103,7 @@ async def chat(http: httpx.AsyncClient, url: str) -> float:
     return tokens[0] - began
 
 
-async def measure(name: str, server: Server, clients: int, turns: int) -> None:
+async def measure(name: str, server: Server, clients: int, turns: int) -> str:
     async def client(count: int) -> list[float]:
         async with connection() as http:
             return [await chat(http, server.url) for _ in range(count)]
@@ -117,7 +117,7 @@ async def measure(name: str, server: Server, clients: int, turns: int) -> None:
     finally:
         await server.stop()
     each = cost / clients / turns * 1000
-    print(f"| {name} | {first_token * 1000:.0f} ms | {rate:.0f} | {each:.0f} ms |")
+    return f"| {name} | {first_token * 1000:.0f} ms | {rate:.0f} | {each:.0f} ms |"
 
 
 async def speed(given: argparse.Namespace, folder: Path) -> None:
@@ -129,9 +129,8 @@ async def speed(given: argparse.Namespace, folder: Path) -> None:
     if given.langgraph:
         flags = ["--no-browser", "--no-reload", "--allow-blocking", "--n-jobs-per-worker", clients]
         servers["langgraph dev"] = Server([given.langgraph, "dev", *flags], folder)
-    print("| server | first token | runs a second | its CPU time for a run |")
-    for name, server in servers.items():
-        await measure(name, server, clients, given.turns or 6)
+    rows = [await measure(*each, clients, given.turns or 6) for each in servers.items()]
+    print("| server | first token | runs a second | its CPU time for a run |", *rows, sep="\n")
 
 
 async def order(http: Any, urls: list[str], name: str, rng: Random, tally: Counter[str]) -> None:

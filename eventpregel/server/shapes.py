@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
 from eventpregel.codec import StoredError, StoredObject, ValueCodec
+from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import LogError, UnstorableValueError, did_you_mean
 from eventpregel.core.values.secrets import Secrets, hide_credentials
 from eventpregel.log.event import Event
@@ -69,8 +70,17 @@ def selected(whole: Mapping[str, Any], fields: Sequence[str]) -> Mapping[str, An
     return {name: whole[name] for name in fields} or whole
 
 
+def questions(interrupts: Sequence[Interrupt]) -> list[dict[str, Any]]:
+    """Clients expect no `response_schema` where there is none, rather than null."""
+    return [
+        {"id": each.id, "value": each.value}
+        | ({} if each.response_schema is None else {"response_schema": each.response_schema})
+        for each in interrupts
+    ]
+
+
 def checkpoint(config: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    return config and {"checkpoint_id": None, "checkpoint_map": None, **config["configurable"]}  # type: ignore[return-value]
+    return None if config is None else {"checkpoint_id": None, **config["configurable"]}
 
 
 def state(snapshot: StateSnapshot) -> dict[str, Any]:
@@ -79,7 +89,7 @@ def state(snapshot: StateSnapshot) -> dict[str, Any]:
         "values": snapshot.values,
         "next": snapshot.next,
         "tasks": [_task(task) for task in snapshot.tasks],
-        "interrupts": snapshot.interrupts,
+        "interrupts": questions(snapshot.interrupts),
         "metadata": snapshot.metadata or {},
         "created_at": snapshot.created_at,
         "checkpoint": here,
@@ -92,6 +102,7 @@ def state(snapshot: StateSnapshot) -> dict[str, Any]:
 def _task(task: PregelTask) -> dict[str, Any]:
     is_opened = isinstance(task.state, StateSnapshot)
     return task._asdict() | {
+        "interrupts": questions(task.interrupts),
         "checkpoint": None if is_opened else checkpoint(task.state),
         "state": state(task.state) if is_opened else None,
     }

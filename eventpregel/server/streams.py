@@ -114,14 +114,20 @@ class _Names:
     def __init__(self, modes: Collection[str]) -> None:
         self._modes = modes
         self._so_far: dict[str | None, Any] = {}
+        self._metadata: tuple[Any, Any] = None, None
 
     def of(self, part: Part) -> Iterator[tuple[str, Any]]:
         suffix = "".join(f"|{name}" for name in part.ns)
         if part.mode != "messages":
-            yield part.mode + suffix, part.data
+            data = part.data
+            if part.mode in ("values", "updates") and isinstance(data, dict) and INTERRUPT in data:
+                data = data | {INTERRUPT: shapes.questions(data[INTERRUPT])}
+            yield part.mode + suffix, data
             return
         # LangChain copies a config's settings into the metadata, the graph's own among them.
-        message, metadata = part.data[0], hide_credentials(part.data[1])[0]
+        if part.data[1] != self._metadata[0]:  # It is the same for each token of a reply.
+            self._metadata = part.data[1], hide_credentials(part.data[1])[0]
+        message, metadata = part.data[0], self._metadata[1]
         if "messages-tuple" in self._modes:
             yield "messages" + suffix, (message, metadata)
         if "messages" in self._modes:
@@ -145,5 +151,8 @@ async def outcome(run: RunHandle) -> AsyncGenerator[bytes, None]:
     if result.error is not None:
         value = {"__error__": shapes.failure(result.error)}
     elif result.interrupts:
-        value = {**(value if isinstance(value, dict) else {}), INTERRUPT: result.interrupts}
+        value = {
+            **(value if isinstance(value, dict) else {}),
+            INTERRUPT: shapes.questions(result.interrupts),
+        }
     yield shapes.encode(value)

@@ -49,7 +49,9 @@ def _thread(call: Call, name: str) -> dict[str, Any]:
         "metadata": {key: shapes.CODEC.decode(tree) for key, tree in queue.description.items()},
         "status": "busy" if queue.open else searching.STATUSES[standing and standing.status],
         "values": snapshot.values if first else None,
-        "interrupts": {task.id: task.interrupts for task in snapshot.tasks if task.interrupts},
+        "interrupts": {
+            t.id: shapes.questions(t.interrupts) for t in snapshot.tasks if t.interrupts
+        },
         "config": {},
         "context": {},
     }
@@ -172,7 +174,8 @@ async def update_state(call: Call) -> Any:
     made = await graph.aupdate_state(
         _config(call, name, asked.place()), asked.values, asked.as_node
     )
-    return {"checkpoint": shapes.checkpoint(made), **made}
+    place = made["configurable"]
+    return {"checkpoint": place, "checkpoint_id": place["checkpoint_id"], **made}
 
 
 async def history(call: Call) -> Any:

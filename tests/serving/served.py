@@ -38,7 +38,11 @@ def echo(state, runtime):
 
 
 GRAPHS = {
-    "chat": StateGraph(MessagesState).add_node(reply).add_edge(START, "reply").compile(),
+    "chat": StateGraph(MessagesState)
+    .add_node(reply)
+    .add_edge(START, "reply")
+    .compile()
+    .with_config(metadata={"db_password": "hunter2"}),
     "approval": chain(begin, ask),
     "nested": StateGraph(State).add_node("in", chain(begin, ask)).add_edge(START, "in").compile(),
     "slow": slow,

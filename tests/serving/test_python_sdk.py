@@ -124,6 +124,7 @@ def test_a_chat_streams_in_every_mode(client, thread):
     how = {"stream_mode": [*modes, "debug", "events", "tools"], "on_run_created": created.append}
     for part in client.runs.stream(thread, "chat", input=HI, **how):
         by_name.setdefault(part.event, []).append(part.data)
+    assert "hunter2" not in repr(by_name)
     assert by_name["metadata"][0]["run_id"] == created[0]["run_id"]
     said = [(m["type"], m["content"]) for m in by_name["values"][-1]["messages"]]
     assert said == [("human", "hi"), ("ai", "you said hi")]
@@ -142,6 +143,7 @@ def test_a_question_in_a_subgraph_is_streamed_shown_and_answered_once(client, th
     _, inner, *_, last = client.runs.stream(thread, "nested", input={}, **how)
     assert (inner["ns"][0][:3], inner["data"]) == ("in:", {"begin": {"trail": ["begin"]}})
     [question] = last["data"]["__interrupt__"]
+    assert question == {"id": question["id"], "value": "pay?"}
     state = client.threads.get_state(thread, subgraphs=True)
     assert (state["interrupts"], state["tasks"][0]["state"]["next"]) == ([question], ["ask"])
     inside = client.threads.get_state(thread)["tasks"][0]["checkpoint"]
