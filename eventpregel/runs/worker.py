@@ -290,6 +290,7 @@ class Worker:
             own |= {"checkpoint_id": None, "checkpoint_ns": ""}
         given = None if has_begun else given
         metadata = {key: decode(tree) for key, tree in accepted.metadata.items()}
+        metadata |= {"recovered": True} if has_begun else {}  # as `recover` marks it
         config = {"configurable": own, "metadata": metadata}
         return given, arguments | {"config": merge_configs(arguments["config"], config)}
 

@@ -192,6 +192,8 @@ async def test_draining_stops_at_a_barrier_and_the_next_process_goes_on(log, gra
         run = await runs.get("t", run.id)
         assert [next(iter(part.data)) for part in await collect(run.follow("updates"))] == ALL
     assert gated.calls == [*ALL[:2], *again, "third"]
+    starts = [event for event in log.events("t") if event.kind == "run_started"]
+    assert [event.metadata.get("recovered") for event in starts] == [None, True]
 
 
 @in_a_loop
