@@ -1,6 +1,6 @@
 """How long the viewer takes to write, open and scrub a long thread.
 
-python -m benchmarks.viewer [--events 50000]
+python -m benchmarks.viewer [--events 50000] [--growth]
 
 Needs Playwright and a `chromium` on PATH. The thread is a chat that never forgets: each step calls
 a model and adds its reply, so the state and the why chain grow to a fifth of the events.
@@ -24,6 +24,7 @@ from playwright.sync_api import Page, sync_playwright
 from eventpregel import END, START, EventLog, StateGraph, effect
 from eventpregel.viewer import render
 from tests.viewer.browser import FLAGS
+from tests.viewer.scenes import chat_with_a_subgraph
 
 EVENTS_PER_STEP = 5
 SENTENCE = "the order was sent on time but a parcel came late so we refund part of it today"
@@ -111,10 +112,26 @@ def browse(path: Path, head: int) -> None:
         browser.close()
 
 
+def growth() -> None:
+    """The size of the page for a chat whose node calls a subgraph, at two lengths."""
+    for what, is_forking in ("in one thread", False), ("forked at each turn", True):
+        for turns in 60, 600:
+            with EventLog() as log:
+                chat_with_a_subgraph(log, turns, is_forking=is_forking)
+                cpu = time.process_time()
+                size = len(render(log)) / 1e6
+            print(f"{turns} turns {what}: {size:.2f} MB, CPU {time.process_time() - cpu:.1f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=50_000)
-    steps = parser.parse_args().events // EVENTS_PER_STEP
+    parser.add_argument("--growth", action="store_true", help=growth.__doc__)
+    options = parser.parse_args()
+    if options.growth:
+        growth()
+        return
+    steps = options.events // EVENTS_PER_STEP
     with tempfile.TemporaryDirectory() as folder:
         database, path = Path(folder, "log.db"), Path(folder, "page.html")
         with EventLog(database, fsync=False) as log:

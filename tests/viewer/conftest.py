@@ -37,13 +37,18 @@ def tab():
 def opener(tab, folder):
     numbers = count()
 
-    def show(html, fragment="", width=1280):
-        path = folder / f"{next(numbers)}.html"
-        path.write_text(html, encoding="utf-8")
+    def show(html, fragment="", width=1280, reuse=False):
+        """With `reuse`, a page that is already open only follows the link, which is far cheaper."""
         if tab.viewport_size != (size := {"width": width, "height": 720}):
             tab.set_viewport_size(size)
-        tab.goto(f"{path.as_uri()}#{fragment}")
-        tab.wait_for_selector("#notice:not([aria-busy])", state="attached")
+        if reuse and getattr(tab, "shown", None) is html:
+            Viewer(tab).open(f"{fragment or 'view=threads'}&visit={next(numbers)}")
+        else:
+            path = folder / f"{next(numbers)}.html"
+            path.write_text(html, encoding="utf-8")
+            tab.goto(f"{path.as_uri()}#{fragment}")
+            tab.wait_for_selector("#notice:not([aria-busy])", state="attached")
+        tab.shown = html if reuse else None
         return Viewer(tab)
 
     return show

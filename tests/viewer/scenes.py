@@ -3,6 +3,7 @@
 import operator
 import time
 from contextlib import suppress
+from random import Random
 from typing import Annotated, Any, TypedDict
 
 from eventpregel import (
@@ -329,6 +330,24 @@ def right_to_left(log):
 def tall(log):
     builder = StateGraph(Notes).add_sequence([(f"n{at}", note(at)) for at in range(20)])
     builder.add_edge(START, "n0").compile(checkpointer=log).invoke({"topic": ""}, config("tall"))
+
+
+def text(seed):
+    return Random(seed).randbytes(100).hex()
+
+
+def chat_with_a_subgraph(log, size, schema=Chat, is_forking=False):
+    def reply(state):
+        return {"messages": [{"role": "assistant", "content": text(-len(state["messages"]))}]}
+
+    inner = StateGraph(schema).add_node(reply).add_edge(START, "reply").compile()
+    builder = StateGraph(schema).add_edge(START, "agent")
+    builder.add_node("agent", lambda state: {"messages": inner.invoke(state)["messages"][-1:]})
+    app, thread = builder.compile(checkpointer=log), "t"
+    for turn in range(size):
+        app.invoke({"messages": [{"role": "user", "content": text(turn)}]}, config(thread))
+        if is_forking:
+            thread = log.fork(thread, into=turn, live=True)
 
 
 def everything(log):

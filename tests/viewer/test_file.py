@@ -6,7 +6,6 @@ import re
 from base64 import b64decode
 from importlib.resources import files
 from pathlib import Path
-from random import Random
 
 import pytest
 from click.testing import CliRunner
@@ -15,6 +14,7 @@ from eventpregel import END, START, EventLog, MessagesState, Send, StateGraph, U
 from eventpregel.cli.visualize import view as view_command
 from eventpregel.viewer import document, limits, page, render
 from tests.viewer import scenes
+from tests.viewer.scenes import chat_with_a_subgraph, text
 
 
 def unpacked(html):
@@ -75,10 +75,6 @@ def test_every_asset_is_in_the_page_and_the_policy_allows_nothing_else(full_page
     assert "Chris Pettitt" in full_page
 
 
-def text(seed):
-    return Random(seed).randbytes(100).hex()
-
-
 def growing_chat(log, size):
     scenes.chat(log, turns=size)
 
@@ -114,20 +110,6 @@ def many_forks(log, size):
         fork = scenes.config(log.fork("series", into=number))
         value = [*map(text, range(size)), number]
         app.compile(checkpointer=log).update_state(fork, {"verdict": value})
-
-
-def chat_with_a_subgraph(log, size, schema=scenes.Chat, is_forking=False):
-    def reply(state):
-        return {"messages": [{"role": "assistant", "content": text(-len(state["messages"]))}]}
-
-    inner = StateGraph(schema).add_node(reply).add_edge(START, "reply").compile()
-    builder = StateGraph(schema).add_edge(START, "agent")
-    builder.add_node("agent", lambda state: {"messages": inner.invoke(state)["messages"][-1:]})
-    app, thread = builder.compile(checkpointer=log), "t"
-    for turn in range(size):
-        app.invoke({"messages": [{"role": "user", "content": text(turn)}]}, scenes.config(thread))
-        if is_forking:
-            thread = log.fork(thread, into=turn, live=True)
 
 
 def chat_that_merges_messages(log, size):

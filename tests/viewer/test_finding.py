@@ -1,10 +1,14 @@
 """Finding things and getting back, in Chromium and in Firefox."""
 
+import json
+from functools import partial
+from random import Random
+
 import attrs
 import pytest
 from click.testing import CliRunner
 
-from eventpregel import EventLog
+from eventpregel import START, EventLog, RetryPolicy, StateGraph
 from eventpregel.cli.replaying import replay
 from eventpregel.viewer import document, entries, render
 from eventpregel.viewer import page as page_of
@@ -69,6 +73,76 @@ def the_overview_sorts_filters_and_searches(viewer, site):
 
 
 @check
+def back_and_escape_return_from_a_why_chain(viewer, site):
+    view = viewer(site.desk, "thread=order-2")
+    page, head = view.page, view.offset
+    page.click("[data-key=verdict] .key")
+    for leave in (
+        lambda: view.back("#why .bar .link[hidden]"),
+        lambda: page.keyboard.press("Escape"),
+    ):
+        page.click("#why .writer > .line")
+        page.click("#why li:last-child > .line")
+        assert view.offset == find(site.log, "order-2", "run_started")
+        leave()
+        assert view.offset == head
+    assert not view.shows("#why")
+
+
+@check
+def the_why_panel_is_about_the_thread_in_sight(viewer, site):
+    view = viewer(site.desk, "thread=order-2&why=verdict&kind=task_wrote")
+    page = view.page
+    assert (view.text("#why .leaf"), view.texts("#why .ask .actor")) == ("true", [scenes.APPROVER])
+    page.click("#why .writer > .line")
+    page.select_option("#thread", "what-if")
+    assert (view.text("#why .leaf"), view.texts("#why .ask .actor")) == ("false", ["auditor"])
+    assert view.value("#kind") == "task_wrote"
+    view.each("#thread", "e.focus()")
+    for key in "Home", "ArrowRight", "ArrowRight", "ArrowLeft":
+        page.keyboard.press(key)
+    assert (view.thread, view.offset) == ("what-if", 1)
+    assert view.text("#why p") == "It has no value here."
+    page.keyboard.press("ArrowDown")
+    assert view.thread == "what-if"
+
+
+@check
+def a_comparison_keeps_both_sides_and_has_a_way_back(viewer, site):
+    view = viewer(site.desk, "thread=order-2&at=3")
+    page = view.page
+    page.click("[aria-label='Compare with what-if']")
+    view.back("#explorer")
+    assert view.offset == 3
+    page.click("[aria-label='Compare with what-if']")
+    page.click('.side:last-child [data-offset="1"]')
+    link, titles = view.link("with-at=1"), view.texts(".titles .dim")
+    page.keyboard.press("Escape")
+    assert (view.thread, view.offset) == ("order-2", 3)
+    assert viewer(site.desk, link).texts(".titles .dim") == titles
+    assert titles[1] == "what-if @1"
+    page.click("#differences > .more")
+    assert view.texts(".differs .new") == ["true", "false"]
+
+
+@check
+def a_link_that_leads_nowhere_says_so(viewer, site):
+    view, head = viewer(site.desk), offsets_of(site.log, "order-1")[-1]
+    for link, words in [
+        ("thread=nobody", "no thread “nobody”"),
+        ("thread=order-1&with=x", "no thread “x”"),
+        ("thread=order-1&with=order-2&with-at=-1", "no offset -1"),
+        ("thread=order-1&at=2&in=order-4", "does not inherit order-4 @2"),
+        ("thread=order-1&at=999", f"no offset 999. Its offsets run from 0 to {head}"),
+    ]:
+        view.open(link)
+        assert words in view.text("#missing p")
+        assert not view.shows("#explorer")
+    view.page.click("#missing button")
+    assert (view.thread, view.offset) == ("order-1", head)
+
+
+@check
 def a_failed_run_leads_to_its_task(viewer, site):
     ended = find(site.log, "batch", "run_ended")
     view = viewer(site.page, f"thread=batch&at={ended}")
@@ -102,59 +176,12 @@ def search_sees_whole_values_and_inherited_events_and_wraps(viewer, site):
     assert (view.thread, view.text("#matches")) == ("prompts-fork", "3 of 3 matches")
     page.select_option("#kind", "Effects")
     page.click("#as-events")
-    view = viewer(site.page, view.link("tab=events"))
+    link = view.link("tab=events")
+    view.open("thread=left")
+    view.open(link)
     assert (view.thread, view.offset) == ("prompts-fork", calls[2])
     assert view.offsets("#timeline .sheet > .line") == calls
     assert view.value("#kind") == "Effects"
-
-
-@check
-def back_and_escape_return_from_a_why_chain(viewer, site):
-    view = viewer(site.desk, "thread=order-2")
-    page, head = view.page, view.offset
-    page.click("[data-key=verdict] .key")
-    for leave in (
-        lambda: view.back("#why .bar .link[hidden]"),
-        lambda: page.keyboard.press("Escape"),
-    ):
-        page.click("#why .writer > .line")
-        page.click("#why li:last-child > .line")
-        assert view.offset == find(site.log, "order-2", "run_started")
-        leave()
-        assert view.offset == head
-    assert not view.shows("#why")
-
-
-@check
-def the_why_panel_is_about_the_thread_in_sight(viewer, site):
-    view = viewer(site.desk, "thread=order-2&why=verdict&kind=task_wrote")
-    page = view.page
-    assert (view.text("#why .leaf"), view.texts("#why .ask .actor")) == ("true", [scenes.APPROVER])
-    page.click("#why .writer > .line")
-    page.select_option("#thread", "what-if")
-    assert (view.text("#why .leaf"), view.texts("#why .ask .actor")) == ("false", ["auditor"])
-    assert view.value("#kind") == "task_wrote"
-    view.each("#thread", "e.focus()")
-    for key in "Home", "ArrowRight", "ArrowRight", "ArrowLeft":
-        page.keyboard.press(key)
-    assert (view.thread, view.offset) == ("what-if", 1)
-    assert view.text("#why p") == "It has no value here."
-
-
-@check
-def a_comparison_keeps_both_sides_and_has_a_way_back(viewer, site):
-    view = viewer(site.desk, "thread=order-2&at=3")
-    page = view.page
-    page.click("[aria-label='Compare with what-if']")
-    view.back("#explorer")
-    assert view.offset == 3
-    page.click("[aria-label='Compare with what-if']")
-    page.click('.side:last-child [data-offset="1"]')
-    link, titles = view.link("with-at=1"), view.texts(".titles .dim")
-    page.keyboard.press("Escape")
-    assert (view.thread, view.offset) == ("order-2", 3)
-    assert viewer(site.desk, link).texts(".titles .dim") == titles
-    assert titles[1] == "what-if @1"
 
 
 @check
@@ -168,23 +195,6 @@ def a_comparison_shows_every_difference(viewer, site):
     assert both(".item:has(.new) .index") == [["3", "90"]] * 2
     assert both(".remark") == [[f"The keys are in another order: {k}"] for k in ("a, b", "b, a")]
     assert both(".text > .new") == [["1. ", "1."], ["2. ", "2."]]
-
-
-@check
-def a_link_that_leads_nowhere_says_so(viewer, site):
-    view, head = viewer(site.desk), offsets_of(site.log, "order-1")[-1]
-    for link, words in [
-        ("thread=nobody", "no thread “nobody”"),
-        ("thread=order-1&with=x", "no thread “x”"),
-        ("thread=order-1&with=order-2&with-at=-1", "no offset -1"),
-        ("thread=order-1&at=2&in=order-4", "does not inherit order-4 @2"),
-        ("thread=order-1&at=999", f"no offset 999. Its offsets run from 0 to {head}"),
-    ]:
-        view.open(link)
-        assert words in view.text("#missing p")
-        assert not view.shows("#explorer")
-    view.page.click("#missing button")
-    assert (view.thread, view.offset) == ("order-1", head)
 
 
 # For each sentence in sight: whether its first word is right of the Latin one, and its last left.
@@ -252,13 +262,13 @@ def the_state_is_exact(viewer, site):
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_chromium(viewer, site, check):
-    check(viewer, site)
+    check(partial(viewer, reuse=True), site)
 
 
 def test_firefox(firefox_viewer, site):
     """One test, so that one Firefox is started however the tests are spread over processes."""
     for check in CHECKS:
-        check(firefox_viewer, site)
+        check(partial(firefox_viewer, reuse=True), site)
 
 
 def test_a_replay_shows_every_divergence(viewer, tmp_path, monkeypatch):
@@ -292,3 +302,45 @@ def test_a_kind_of_event_with_no_words_of_its_own_shows_its_fields(viewer, log, 
     assert "updates" in view.texts("#event .label")[-1]
     assert edit in view.offsets("#timeline .line")
     assert_states_match(view, log, "edited")
+
+
+def test_search_agrees_with_the_values_through_random_deltas(viewer, log):
+    draw = Random(2)
+    words = ["alpha", "beta", "gamma", None, 1042]
+    values, value = [], {"text": "filler " * 40, "list": ["filler " * 9] * 4, "one": 0}
+    for _ in range(60):
+        text, items, word = value["text"], value["list"], draw.choice(words)
+        at = draw.randrange(len(text))
+        value = value | draw.choice(
+            [
+                {"text": text[:at] + str(word) + text[at + 3 :]},
+                {"list": [*items, word]},
+                {"list": items[:4], "text": "filler " * 40},
+                {"one": word},
+            ]
+        )
+        values.append(value)
+    scenes.series(log, values)
+    view = viewer(render(log), "thread=series&tab=events&kind=run_started")
+    for word in "alpha", "gamma", "null", "1042":
+        view.page.fill("#search", word)
+        expected = sum(word in json.dumps(each) for each in values)
+        assert 0 < expected < len(values)
+        assert view.text("#matches") == f"{expected} matches"
+
+
+def test_a_failure_inside_a_subgraph_is_traced_and_a_retried_one_is_not_final(viewer, log):
+    errors = iter([ConnectionError("busy"), ValueError("broken")])
+
+    def work(state):
+        raise next(errors)
+
+    inner = StateGraph(scenes.Notes).add_node(work).add_edge(START, "work").compile()
+    retry = RetryPolicy(initial_interval=0.001, jitter=False)
+    builder = StateGraph(scenes.Notes).add_node("outer", inner, retry_policy=retry)
+    with pytest.raises(ValueError, match="broken"):
+        builder.add_edge(START, "outer").compile(log).invoke({"topic": ""}, scenes.config("t"))
+    view = viewer(render(log), "thread=t&tab=events&kind=Failures")
+    assert set(view.texts("#timeline .warn .detail")) == {"ConnectionError: busy"}
+    assert set(view.texts("#timeline .bad .detail")) == {"ValueError: broken"}
+    assert view.texts("#event .entry > .link") == ["outer \u203a work", "outer"]

@@ -15,7 +15,7 @@ function judgeFailures(events) {
   const within = new Map(); // by task: its failures and those of its subgraphs, not yet overcome
   let standing = [];
   for (const event of events) {
-    if (event.kind === "branched" || (event.kind === "run_started" && !event.ns)) {
+    if (event.kind === "branched" || (event.before?.culprits && !event.before.ns)) {
       within.clear();
       standing = [];
     }

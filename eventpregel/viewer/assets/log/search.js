@@ -3,7 +3,7 @@
 const KIND_GROUPS = new Map([
   ["Effects", (event) => event.kind.startsWith("effect_")],
   ["Failures", isFailure],
-  ["Failures not overcome", (event) => isFailure(event) && !event.overcome],
+  ["Final failures", (event) => isFailure(event) && !event.overcome],
   ["Questions and answers", (event) => event.kind.startsWith("interrupt_")],
   ["Edits and branches", (event) => outline(event).tone === "edit"],
 ]);
@@ -63,7 +63,7 @@ class Search {
   #byDelta(number) {
     const ops = parseTree(this.values.texts[number]);
     const wasThere = this.#inValues.get(this.values.bases[number]);
-    const brings = ([, path, ...rest]) => this.#find([path.at(-1) ?? "", rest.at(-1) ?? ""]);
+    const brings = ([, path, ...rest]) => this.#find([...path.slice(-1), ...rest]);
     const inserts = ([verb, , , removed, items]) =>
       verb === "splice" && !removed && Array.isArray(items);
     // A text that is spliced may match across the seam, and a tag's content is shown respelled.

@@ -74,7 +74,7 @@ function showEvent(event, app) {
       h("code.dim", event.kind),
     ),
     h(".about", about.filter(Boolean).join(" · "), " ", expander("ids", facts)),
-    event.overcome && h("p.dim", "The run overcame this failure."),
+    event.overcome && h("p.dim", "This failure did not end the run."),
     excerpt,
     paged(culprits.length, 0, culprit),
     event.kind === "branched"
