@@ -120,7 +120,7 @@ class Overview {
   }
 
   #draw() {
-    const height = (row) => (!NARROW.matches ? 36 : noteOn(row)[1] ? 74 : 54);
+    const height = (row) => (!NARROW.matches ? 36 : noteOn(row)[1] || row.matches ? 74 : 54);
     this.#list.show(this.rows, height, (row, index) => this.#row(row, index));
   }
 
@@ -140,11 +140,15 @@ class Overview {
         h("b", { title: row.id }, row.id),
         !row.depth && row.parent !== undefined && h("span.dim", `fork of ${isolate(row.parent)}`),
         row.experiment && h("span.pill.edit", "experiment"),
-        row.divergences.length > 0 && h("span.pill.bad", "diverged"),
-        row.matches > 0 && h("span.pill.found", countMatches(row.matches)),
       ),
       h("span.status", h(`span.pill.${STATUS_TONES[row.status] ?? "plain"}`, row.status)),
-      h(`span.note.${tone}`, { title: note }, note),
+      h(
+        `span.note.${tone}`,
+        { title: note },
+        row.divergences.length > 0 && h("span.pill.bad", "diverged"),
+        row.matches > 0 && h("span.pill.found", countMatches(row.matches)),
+        note,
+      ),
       h("time.age", { title: row.at ? clock(row.at) : "" }, row.at && age(row.at)),
       h("span.events", amount(row.count, "event")),
       h("span.tokens", row.tokens > 0 && amount(row.tokens, "token")),
