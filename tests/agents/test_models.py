@@ -350,7 +350,7 @@ def test_a_fork_reuses_calls_although_its_messages_have_other_ids(log):
     model = record_model(Parrot())
     app = line(a=lambda s: {"messages": "more"}, b=talker(model)).compile(checkpointer=log)
     app.invoke(HI, T)
-    log.fork("t", at=events(log, "versions_bumped")[0].offset, into="f")
+    log.fork("t", at=events(log, "versions_bumped")[0].offset, into="f", live=True)
     what_if = WhatIf(allow_live=False)
     forked = app.invoke(None, {"configurable": {"thread_id": "f"}}, what_if=what_if)
     assert forked["messages"][1].id != log.state("t")["messages"][1].id
