@@ -56,20 +56,16 @@ from eventpregel.graph.builder import (
 )
 from eventpregel.graph.calls import GraphOutput
 from eventpregel.graph.compiled import Checkpointer, CompiledGraph
-from eventpregel.graph.functional import entrypoint
 from eventpregel.graph.messages import REMOVE_ALL_MESSAGES, MessagesState, add_messages
-from eventpregel.graph.pregel import NodeBuilder, Pregel
 from eventpregel.graph.recovery import Recovery
 from eventpregel.graph.schemas import IsLastStep, RemainingSteps
 from eventpregel.log.encryption.keys import KeyService, generate_key
 from eventpregel.log.event import Event
 from eventpregel.log.eventlog import EventLog
-from eventpregel.replay.report import Divergence, ReplayReport
 from eventpregel.runtime.calls.builtins import now, random, uuid4
 from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.calls.effects import effect, idempotency_key
 from eventpregel.runtime.calls.interrupts import interrupt
-from eventpregel.runtime.calls.tasks import task
 from eventpregel.runtime.control_flow import GraphBubbleUp, GraphInterrupt, ParentCommand
 from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
@@ -92,6 +88,8 @@ from eventpregel.runtime.views.snapshots import PregelTask, StateSnapshot
 if TYPE_CHECKING:
     from eventpregel.audit import Explanation, StateDiff, ThreadStatus, diff, status, why
     from eventpregel.audit.causes import UnknownKeyError
+    from eventpregel.graph.functional import entrypoint
+    from eventpregel.graph.pregel import NodeBuilder, Pregel
     from eventpregel.graph.typing_names import (
         All,
         CheckpointPayload,
@@ -139,7 +137,9 @@ if TYPE_CHECKING:
     from eventpregel.recordings.differences import RecordingDiff, diff_recordings
     from eventpregel.recordings.suite import ReplaySummary, replay_all
     from eventpregel.recordings.transcripts import transcript
+    from eventpregel.replay.report import Divergence, ReplayReport
     from eventpregel.runs import RunHandle, RunResult, Runs
+    from eventpregel.runtime.calls.tasks import task
     from eventpregel.server import Caller as Caller
     from eventpregel.server import create_app as create_app
     from eventpregel.tracing.sending import send_traces
@@ -149,6 +149,10 @@ if TYPE_CHECKING:
 
 # Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
+    "entrypoint": "graph.functional",
+    "task": "runtime.calls.tasks",
+    **dict.fromkeys(("Pregel", "NodeBuilder"), "graph.pregel"),
+    **dict.fromkeys(("Divergence", "ReplayReport"), "replay.report"),
     "Verification": "log.admin.verify",
     "ArchiveReport": "log.admin.archiving",
     "verify_proof": "log.admin.proof",

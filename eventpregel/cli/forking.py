@@ -11,12 +11,13 @@ from eventpregel.audit import status
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, describe
 from eventpregel.cli.formatting import remarks
-from eventpregel.cli.graphs import load_graph, needs_loop, on_log, prints_aside
+from eventpregel.cli.graphs import load_graph, on_log, prints_aside
 from eventpregel.cli.parameters import assignment_of, command, given_value, thread_of
 from eventpregel.cli.running import resume_line
 from eventpregel.cli.terminal import say, say_json, tell
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.subgraphs import needs_loop
 from eventpregel.log.eventlog import EventLog, open_effect, project, repository_of
 
 
@@ -128,7 +129,7 @@ def _edit(
 ) -> None:
     config = {"configurable": {"thread_id": thread}, "metadata": metadata}
     try:
-        if needs_loop(graph):
+        if needs_loop(graph._program):
             import asyncio
 
             asyncio.run(graph.aupdate_state(config, values or None, as_node))

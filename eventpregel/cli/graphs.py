@@ -68,12 +68,6 @@ def on_log(graph: CompiledGraph, log: EventLog) -> CompiledGraph:
     return bound
 
 
-def needs_loop(graph: CompiledGraph) -> bool:
-    """Whether any of its code is async, so that only `ainvoke` can run it."""
-    graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
-    return any(each._program.needs_loop for each in graphs)
-
-
 def prints_aside(as_json: bool) -> AbstractContextManager[object]:
     """What nodes print must not end up in the middle of JSON."""
     return output_aside() if as_json else nullcontext()

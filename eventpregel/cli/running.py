@@ -15,12 +15,13 @@ from eventpregel.audit.timeline import Timeline
 from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure, describe, failure_of
 from eventpregel.cli.formatting import STANDINGS, EventPrinter, print_state, remarks
-from eventpregel.cli.graphs import load_graph, needs_loop, on_log, prints_aside
+from eventpregel.cli.graphs import load_graph, on_log, prints_aside
 from eventpregel.cli.parameters import command, given_value
 from eventpregel.cli.terminal import command_line, paint, progress, say, say_json, tell
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.subgraphs import needs_loop
 from eventpregel.log.eventlog import EventLog, project, repository_of, shown
 from eventpregel.log.plain import counted, plain
 from eventpregel.runtime.state.options import merge_configs
@@ -181,7 +182,7 @@ def drive(
                 each()
 
     try:
-        if needs_loop(graph):
+        if needs_loop(graph._program):
             import asyncio
 
             asyncio.run(awaited())

@@ -27,11 +27,9 @@ from eventpregel.core.projection import Projection
 from eventpregel.graph import calls, json_schemas, recovery, validation
 from eventpregel.graph.arguments import missing_attribute, refuse
 from eventpregel.graph.calls import CallArguments, Configs, Recording, ReplayArguments
-from eventpregel.graph.drawing import Drawing, describe, draw
 from eventpregel.graph.recovery import Recovery
-from eventpregel.graph.subgraphs import family, graphs_in, locate
+from eventpregel.graph.subgraphs import graphs_in, locate, needs_loop
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.replay.report import ReplayReport
 from eventpregel.runtime import bridge
 from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.calls.descriptions import is_closure
@@ -49,6 +47,10 @@ from eventpregel.runtime.state.scope import SCOPE_KEY, Scope, enclosing
 from eventpregel.runtime.state.streams import StreamMode
 from eventpregel.runtime.views.history import History
 from eventpregel.runtime.views.snapshots import StateSnapshot
+
+if TYPE_CHECKING:
+    from eventpregel.graph.drawing import Drawing
+    from eventpregel.replay.report import ReplayReport
 
 T = TypeVar("T")
 Checkpointer: TypeAlias = EventLog | bool | None
@@ -415,7 +417,7 @@ class CompiledGraph:
 
     def replay(
         self, recording: Recording, thread: object = None, **options: Unpack[ReplayArguments]
-    ) -> ReplayReport:
+    ) -> "ReplayReport":
         """Check today's code against a recorded thread, without calling any effect.
 
         `recording` is an exported file, a log's file or an `EventLog`. `thread` may be left out
@@ -425,13 +427,13 @@ class CompiledGraph:
 
     async def areplay(
         self, recording: Recording, thread: object = None, **options: Unpack[ReplayArguments]
-    ) -> ReplayReport:
+    ) -> "ReplayReport":
         """`replay` for async code: check today's code against a recorded thread."""
         return await adrive(self._replay(recording, thread, options, is_async=True))
 
     def _replay(
         self, recording: Recording, thread: object, given: ReplayArguments, *, is_async: bool
-    ) -> Flow[ReplayReport]:
+    ) -> "Flow[ReplayReport]":
         from eventpregel.graph.replaying import replay
 
         context, hosts = given.get("context"), given.get("allow_hosts")
@@ -460,7 +462,7 @@ class CompiledGraph:
 
     def _drive(self, make: Callable[..., Flow[T]]) -> T:
         """Run a flow to its end from blocking code, on an event loop if the graph needs one."""
-        if any(program.needs_loop for program in family(self._program)):
+        if needs_loop(self._program):
             return run_blocking(adrive(make(is_async=True)))
         return drive(make(is_async=False))
 
@@ -484,8 +486,10 @@ class CompiledGraph:
         for found in self.get_subgraphs(namespace=namespace, recurse=recurse):
             yield found
 
-    def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Drawing:
+    def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> "Drawing":
         """The graph's shape. `xray` opens its subgraphs: all of them, or to that depth."""
+        from eventpregel.graph.drawing import describe, draw
+
         deeper = xray if xray is True else xray - 1
         inner = self.get_subgraphs() if xray else ()
         about = describe(self._program, self.interrupt_before_nodes, self.interrupt_after_nodes)
@@ -493,7 +497,7 @@ class CompiledGraph:
 
     async def aget_graph(
         self, config: Config | None = None, *, xray: int | bool = False
-    ) -> Drawing:
+    ) -> "Drawing":
         """`get_graph` for async code: the graph's shape."""
         return self.get_graph(config, xray=xray)
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Final, TypeAlias, get_args, get_origin
 import attrs
 from typing_extensions import is_typeddict
 
-from eventpregel.codec.models import validate_by_name
 from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from eventpregel.core.commands import Interrupt, Overwrite, Send
 from eventpregel.core.errors import InvalidUpdateError
@@ -180,6 +179,8 @@ def _builder(cls: Any) -> Callable[[dict[str, Any]], Any] | None:
     if is_pydantic(cls):
         aliased = any(field.validation_alias for field in cls.model_fields.values())
         if aliased:
+            from eventpregel.codec.models import validate_by_name
+
             return lambda state: validate_by_name(cls, state)
     elif attrs.has(cls):
         aliases = {field.name: field.alias for field in attrs.fields(cls)}

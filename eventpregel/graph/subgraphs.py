@@ -126,3 +126,8 @@ def family(program: Program) -> list[Program]:
         for node in member.nodes.values():
             found += [each for each in programs_in(node) if each not in found]
     return found
+
+
+def needs_loop(program: Program) -> bool:
+    """Whether any code of the graph or of its subgraphs is async, which `invoke` cannot run."""
+    return any(each.needs_loop for each in family(program))

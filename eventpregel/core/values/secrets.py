@@ -16,7 +16,6 @@ from functools import lru_cache
 from hashlib import pbkdf2_hmac
 from threading import Lock
 from typing import Any, AnyStr, Final
-from urllib.parse import quote, unquote
 
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -183,6 +182,8 @@ def _with_changes(value: Any, changes: dict[Any, Any]) -> Any:
 
 def spellings(value: str) -> set[str]:
     """How a credential may be quoted: `Bearer x` and `a=x; b=y` as `x`, and each one escaped."""
+    from urllib.parse import quote, unquote
+
     parts = {value.strip(), *re.split(r"[\s;,=]+", _COOKIE_NAME.sub(" ", value))}
     if value.startswith("Basic "):
         with suppress(ValueError):
