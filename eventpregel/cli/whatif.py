@@ -177,13 +177,13 @@ def _print_csv(outcomes: Iterable[ThreadOutcome], keys: Sequence[str]) -> None:
         return [
             *(each.thread, each.outcome, each.summary),
             *(value for key in keys for value in changed.get(key, (None, None))),
-            *(*flip, each.reason, each.branch, *attrs.astuple(each.calls)),
+            *(*flip, each.reason, each.branch, each.skipped_edits, *attrs.astuple(each.calls)),
         ]
 
     header = [
         *("thread", "outcome", "changes"),
         *(f"{key}_{side}" for key in keys for side in ("old", "new")),
-        *("offset", "node", "reason", "branch", *attrs.fields_dict(Calls)),
+        *("offset", "node", "reason", "branch", "skipped_edits", *attrs.fields_dict(Calls)),
     ]
     # The first is fetched before the header is printed, so that a mistake prints nothing.
     rows = map(row, outcomes)

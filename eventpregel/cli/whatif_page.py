@@ -1,7 +1,7 @@
 """The report of `whatif --html`: a page with no script, and the viewer that it links to."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Final
 from urllib.parse import quote, urlencode
@@ -54,16 +54,19 @@ class Page:
     def add(self, outcome: ThreadOutcome, branch: str) -> None:
         if outcome.outcome == "same" or len(self._rows) == _MOST_ROWS:
             return
-        where = ""
+        name, where = _text(outcome.thread), ""
         if (flip := outcome.flip) is not None:
             where = _text(f"offset {flip.offset}" + (f", {flip.node}" if flip.node else ""))
             if branch and self._take(outcome.thread, branch):
-                at = {"thread": flip.thread, "at": flip.offset}
-                at |= {"with": outcome.branch or "", "with-at": flip.branch_offset}
-                link = f"{quote(os.path.basename(self._viewer))}#{urlencode(at)}"
-                where = f'<a href="./{escape(link)}">{where}</a>'
-        texts = outcome.thread, outcome.outcome, outcome.summary, outcome.reason
-        self._rows.append(_row([*map(_text, texts), where]))
+                ends = {"thread": outcome.thread, "with": outcome.branch}
+                at = {"at": flip.offset, "in": flip.thread, "with-at": flip.branch_offset}
+                name, where = self._link(name, ends), self._link(where, ends | at)
+        texts = outcome.outcome, outcome.summary, outcome.reason
+        self._rows.append(_row([name, *map(_text, texts), where]))
+
+    def _link(self, markup: str, address: Mapping[str, object]) -> str:
+        target = f"./{quote(os.path.basename(self._viewer))}#{urlencode(address)}"
+        return f'<a href="{escape(target)}">{markup}</a>'
 
     def _take(self, thread: str, branch: str) -> bool:
         if self._size + len(branch) > _MOST_BYTES:

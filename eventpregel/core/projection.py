@@ -4,7 +4,7 @@ Only `fold` changes any of it. A field named `edits` holds the thread's count of
 moment, so comparing it with `Projection.edits` tells whether the state was edited since.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias, TypeVar
@@ -238,13 +238,15 @@ class Frame:
         own = f"{self.former.get(task.node, task.node)}:{task.id}"
         return f"{self.ns}|{own}" if self.ns else own
 
-    def copy(self) -> Self:
+    def copy(self, only: Iterable[Task] | None = None) -> Self:
+        """An independent frame, with all of its tasks or `only` some."""
+        tasks = self.tasks.values() if only is None else only
         return evolved(
             self,
             values=dict(self.values),
             saved=dict(self.saved),
             versions=dict(self.versions),
-            tasks={key: task.copy() for key, task in self.tasks.items()},
+            tasks={task.id: task.copy() for task in tasks},
             agenda=list(self.agenda),
         )
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from eventpregel.core import events as ev
+from eventpregel.core.calls.decision import MODULE
 from eventpregel.core.projection import IMPORTED, Frame, Projection, Task, evolved
 from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.database import Row
@@ -71,7 +72,8 @@ class _Attempt:
 
 
 def _cut_down(projection: Projection, frame: Frame, tasks: Sequence[Task]) -> Projection:
-    frame = evolved(frame, tasks={task.id: task for task in tasks}, agenda=[]).copy()
+    frame = frame.copy(tasks)
+    frame.agenda = []
     return evolved(projection, frames={frame.ns: frame}, recent={})
 
 
@@ -141,7 +143,7 @@ class ReplayPlan:
     def _after(self, check: Check, body: ev.Body, projection: Projection) -> None:
         if type(body) is ev.InterruptRaised:
             check.questions.append(resolve(body, projection))
-        else:
+        elif type(body) is not ev.StepPlanned:
             check.fields = resolve(body, projection)
 
     def _attempt(self, ns: str, task: str) -> _Attempt:
@@ -173,7 +175,7 @@ class ReplayPlan:
             self._cut_short(projection, child)
         done = self._attempts.pop((ns, task_id), None) or _Attempt(self._moment)
         before = _cut_down(projection, frame, [task])
-        if any(record.traits or record.hints for record in task.effects.values()):
+        if any(r.traits or r.hints.keys() - {MODULE} for r in task.effects.values()):  # a receiver
             before.counters = {**self._counters, **before.counters}
         check = Check(self._moment if body else done.moment, before, body)
         check.task, check.attempt = check.frame.tasks[task_id], number or done.number

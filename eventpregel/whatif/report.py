@@ -95,7 +95,9 @@ class ThreadOutcome:
     @property
     def detail(self) -> str:
         """Why it stopped or failed, or else its changes."""
-        return self.reason if self.outcome in ("stopped", "failed") else self.summary
+        text = self.reason if self.outcome in ("stopped", "failed") else self.summary
+        skipped = f" ({counted(self.skipped_edits, 'edit')} skipped)" if self.skipped_edits else ""
+        return text + skipped
 
     def __str__(self) -> str:
         return printable(f"{self.thread} {self.outcome}: {self.detail}".removesuffix(": "))

@@ -17,7 +17,7 @@ from eventpregel.core.barrier import step_after
 from eventpregel.core.commands import END, MISSING, Command, Send
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.planner import upcoming
-from eventpregel.core.projection import Frame, Projection, Question
+from eventpregel.core.projection import Frame, Projection
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.graph.calls import CallArguments
 from eventpregel.graph.compiled import CompiledGraph
@@ -32,7 +32,7 @@ from eventpregel.runtime.program import LoggedWrites, Node, NodeCallable
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.options import merge_configs
 from eventpregel.runtime.state.run import Run
-from eventpregel.whatif.answers import recorded_as
+from eventpregel.whatif.answers import Open, recorded_as
 from eventpregel.whatif.calls import BranchRecorder, Results, changed_call
 from eventpregel.whatif.messages import counterparts, renamed
 from eventpregel.whatif.report import Outcome
@@ -174,10 +174,8 @@ class Rerun:
                 self._make(last := move, pending, known)
                 continue
             is_stuck = progress == (progress := (self.trace.last_barrier, self._results.served))
-            improvised += 1
-            if improvised > _MOST_IMPROVISED or not self._improvise(
-                turn, pending, now, new, is_stuck
-            ):
+            may_improvise = (improvised := improvised + 1) <= _MOST_IMPROVISED
+            if not (may_improvise and self._improvise(turn, pending, now, new, is_stuck)):
                 self.skipped_edits += sum(bool(move.updates) for move in pending)
                 self._check_ending(turn, now, new)
                 return now
@@ -200,12 +198,15 @@ class Rerun:
             self._has_run = False
             self._edit(move) if move.kind == "edit" else self._go_back_or_copy(move)
 
-    def _answer(self, move: Move, pending: list[Move], answers: dict[str, Any]) -> None:
+    def _answer(
+        self, move: Move, pending: list[Move], answers: dict[str, Any], **metadata: str
+    ) -> None:
         """Give these answers, with the edit that came with the move's own."""
         command = self._given(move) or Command()
         move.updates = ()
         if not move.answers and move in pending:
             pending.remove(move)
+        move = attrs.evolve(move, metadata={**move.metadata, **metadata})
         self._invoke(move, Command(update=command.update, goto=command.goto, resume=answers))
 
     def _improvise(
@@ -213,41 +214,38 @@ class Rerun:
         turn: Turn,
         pending: list[Move],
         now: Standing,
-        new: Sequence[tuple[Asked, Question]],
+        new: Open,
         is_stuck: bool,
     ) -> bool:
         """Go on where no move fits, if the recording or the user says how."""
-        answer = self._settings.answer
+        has_answer = self._settings.answer is not MISSING
         plain = attrs.evolve(self._run, kind="resume", updates=(), answers=[], steps=None)
         if now.failure is not None:  # Tasks side by side may fail in more runs than they did.
-            goes_on = now.failure in turn.failures and not (
-                is_stuck or _fails_as_recorded(turn, now)
-            )
-        elif new and answer is not MISSING and not any(q.is_confirmation for _, q in new):
-            nodes = {asked.node for asked, _ in new}
-            displaced = (each for each in pending if any(a.node in nodes for a, _ in each.answers))
-            move = next(displaced, plain)
-            move.answers = [each for each in move.answers if each[0].node not in nodes]
-            values = {question.id: self._codec.decode(question.value) for _, question in new}
-            answers = {k: answer(v) if callable(answer) else answer for k, v in values.items()}
-            self._answer(move, pending, answers)
+            was_passed = now.failure in turn.failures and not _fails_as_recorded(turn, now)
+            goes_on = was_passed and not is_stuck
+        elif new and has_answer and not any(question.is_confirmation for _, question in new):
+            self._answer_anew(pending, new, plain)
             return True
         else:
             was_passed = any(m.kind == "resume" and m.due and m.due & now.due for m in turn.moves)
-            goes_on = self._is_at_new_breakpoint(turn, now) and (
-                was_passed or answer is not MISSING
-            )
+            goes_on = (was_passed or has_answer) and self._is_at_new_breakpoint(turn, now)
         if goes_on:
             self._invoke(plain, None)
         return goes_on
+
+    def _answer_anew(self, pending: list[Move], new: Open, plain: Move) -> None:
+        """The recorded answer that this one displaces is kept: its question may yet come."""
+        move = next((each for each in pending if _is_displaced_by(each, new)), plain)
+        move.was_displaced, answer = True, self._settings.answer
+        values = {question.id: self._codec.decode(question.value) for _, question in new}
+        answers = {key: answer(v) if callable(answer) else answer for key, v in values.items()}
+        self._answer(move, pending, answers, actor="whatif")  # No person gave these.
 
     def _is_at_new_breakpoint(self, turn: Turn, now: Standing) -> bool:
         is_paused = self._has_run and self.projection.root.status == "paused"
         return is_paused and bool(now.due) and not (now.questions or now.due & turn.ending.due)
 
-    def _check_ending(
-        self, turn: Turn, now: Standing, new: Sequence[tuple[Asked, Question]]
-    ) -> None:
+    def _check_ending(self, turn: Turn, now: Standing, new: Open) -> None:
         if now.failure is not None:
             if not _fails_as_recorded(turn, now):
                 raise self._failed(*now.failure)
@@ -374,15 +372,15 @@ def _first_to_fit(
     following: Move | None,
     now: Standing,
     known: Mapping[str, Asked],
-    new: Sequence[tuple[Asked, Question]],
+    new: Open,
 ) -> Move | None:
-    is_open, asking = set(known.values()), {asked.node for asked, _ in new}
+    is_open = set(known.values())
     is_blocked = False  # Later moves wait for the question that has taken an answered one's place.
     for move in pending:
         if move.answers:
             if any(asked in is_open for asked, _ in move.answers):
                 return move
-            is_blocked |= any(asked.node in asking for asked, _ in move.answers)
+            is_blocked |= _is_displaced_by(move, new)
         elif move.due is None:
             if move is following:
                 return move
@@ -394,12 +392,18 @@ def _first_to_fit(
     return None
 
 
+def _is_displaced_by(move: Move, new: Open) -> bool:
+    """Whether a node that this move answered now asks something else, which has no answer yet."""
+    nodes = {asked.node for asked, _ in new}
+    return not move.was_displaced and any(asked.node in nodes for asked, _ in move.answers)
+
+
 def _fails_as_recorded(turn: Turn, now: Standing) -> bool:
     was = turn.ending.failure
     return was is not None and now.failure in (was, *turn.last_failures)
 
 
-def _stop_for_call(new: Sequence[tuple[Asked, Question]]) -> None:
+def _stop_for_call(new: Open) -> None:
     for _, question in new:
         if question.is_confirmation:
             name, args = question.value["effect"], question.value["args"]

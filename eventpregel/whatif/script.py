@@ -16,7 +16,7 @@ from eventpregel.core import events as ev
 from eventpregel.core.barrier import Barrier
 from eventpregel.core.commands import END
 from eventpregel.core.joins import is_join
-from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
+from eventpregel.core.projection import Frame, Projection, Task
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
@@ -72,6 +72,7 @@ class Move:
     # For an input or a resume:
     input: Tree = None
     answers: list[tuple[Asked, Tree]] = attrs.Factory(list)
+    was_displaced: bool = False  # the branch has been given another answer in its place
     confirms: bool = False  # it answered a question about a call, which a branch is not asked
     limit: int = DEFAULT_LIMIT
     steps: int | None = None  # the root graph's own limit, if this is not one whole recorded run
@@ -227,7 +228,7 @@ class Script:
         task = (frame := after.frames[body.ns]).tasks[body.task]
         if (question := task.questions[body.id]).is_confirmation:
             self._run.confirms = True
-        else:
+        elif not self._has_planned:  # Else a tool has only claimed an imported answer as its own.
             self._run.answers.append((asked(after, frame, task, question), question.answer))
 
     def _halt(self) -> None:
@@ -276,13 +277,11 @@ def _can_cut_after(body: ev.Body, root: Frame) -> bool:
 
 
 def escapes_replay(body: ev.Body, after: Projection) -> bool:
-    """A replay runs no graph that is called inside an effect, and no step that was imported."""
-    if type(body) is not ev.RunStarted:
+    """A replay runs no graph that is called inside an effect."""
+    if type(body) is not ev.RunStarted or not body.caller:
         return False
-    if body.caller:
-        ns, task, _, scope = body.caller
-        return any(calls_around(after.frames[ns].tasks[task], scope))
-    return IMPORTED in after.graphs[body.graph].outline
+    ns, task, _, scope = body.caller
+    return any(calls_around(after.frames[ns].tasks[task], scope))
 
 
 def _updates(body: ev.StateEdited, frame: Frame) -> list[Update]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import attrs
 
 from eventpregel.core.errors import LogError, StoredTypeError
-from eventpregel.core.events import Body
-from eventpregel.core.projection import Projection
+from eventpregel.core.events import Body, RunStarted
+from eventpregel.core.projection import IMPORTED, Projection
 from eventpregel.graph.replaying import replay
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.writer import Watcher
@@ -38,11 +38,14 @@ class _Repeated:
     """What a replay has passed. Most threads are the same, and are then read only this once."""
 
     results: Results
-    is_whole: bool = True  # the replay has skipped no graph and no step
+    is_whole: bool = True  # the replay has skipped no graph
+    is_imported: bool = False  # up to its last run
 
     def see(self, body: Body, after: Projection) -> None:
         self.results.see(body, after, 0)
         self.is_whole &= not escapes_replay(body, after)
+        if type(body) is RunStarted and not body.ns:
+            self.is_imported = IMPORTED in after.graphs[body.graph].outline
 
 
 class Worker:
@@ -78,6 +81,9 @@ class Worker:
         parcels.unpack(log, case.rows)
         repeated = _Repeated(self._results(log))
         found = self.divergence(log, case.thread, repeated.see)
+        if repeated.is_imported:
+            reason = "Its steps were imported, and hold no calls or edits to feed the new code."
+            return Done(ThreadOutcome(case.thread, "stopped", reason, cause="it was imported"))
         if is_same := found is None and repeated.is_whole:
             repeated.results.keep()
             outcome = ThreadOutcome(case.thread, "same", calls=repeated.results.calls)
@@ -115,10 +121,8 @@ class Worker:
         self, script: Script, results: Results, found: Divergence | None, log: EventLog, name: str
     ) -> ThreadOutcome:
         """Run the script as the branch `name` of `log`, which has the events up to the cut."""
-        branch, keys = (
-            Rerun(self.settings, script, results, log, name, self.wait),
-            self.settings.compare,
-        )
+        keys = self.settings.compare
+        branch = Rerun(self.settings, script, results, log, name, self.wait)
         assert script.start is not None
         start = Flip(*script.start, branch.projection.offset, found.node if found else None)
         changes: dict[str, Difference] = {}

@@ -49,7 +49,7 @@ def test_the_page_links_each_flip_to_its_comparison_and_shows_names_as_text(db):
         record_refund(log, name := '<b>"&at=0#', True)
     cli("whatif", CAPPED, db, name, "--html", "a report.html", "--compare", "amount", *STAND_INS)
     page = Path("a report.html").read_text(encoding="utf-8")
-    [(file, address)] = re.findall(r'href="\./([^"#]*)#([^"]*)"', page)
+    [_, (file, address)] = re.findall(r'href="\./([^"#]*)#([^"]*)"', page)
     assert (file, "<b>" in page) == ("a%20report.threads.html", False)
     assert Path("a report.threads.html").exists()
     link = dict(parse_qsl(unescape(address)))

@@ -10,7 +10,7 @@ from typing import Literal, get_args, get_origin
 import attrs
 import pytest
 
-from eventpregel import Command, EventLog, InMemoryStore, why
+from eventpregel import Command, EventLog, InMemoryStore, what_if, why
 from eventpregel.codec import basics, objects, standard
 from eventpregel.core.events import KINDS
 from eventpregel.viewer import render
@@ -101,6 +101,7 @@ def test_requests_store_calls_and_a_caught_subgraph_are_served(log):
 def test_a_recording_replays(log):
     calls = []
     assert graphs.payments(calls).compile().replay(log, "paused").ok
+    assert what_if(graphs.payments(calls), log, "paused").outcomes["same"] == 1
     assert calls == []
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypedDict
 
 import pytest
 
+import eventpregel
 from eventpregel import (
     START,
     Command,
@@ -86,6 +87,20 @@ def test_sends_that_ask_the_same_thing_get_their_own_answers():
     assert one(build("ba"), log).changes[0].new == [["b", "B"], ["a", "A"]]
     assert one(build("cb"), log).changes[0].new == [["c", "A"], ["b", "B"]]
     assert one(build("cdb"), log).outcome == "stopped"
+
+
+def test_a_new_question_in_front_of_an_old_one_leaves_it_its_answer():
+    def asking(*questions):
+        def ask(state):
+            return {"out": [interrupt(question) for question in questions]}
+
+        return ask
+
+    app = after_a_prompt("old", asking("Old?"), log=(log := EventLog()))
+    app.invoke({}, T)
+    app.invoke(Command(resume="recorded"), T)
+    found = one(after_a_prompt("old", asking("New?", "Old?")), log, answer="given")
+    assert found.changes[0].new == ["given", "recorded"]
 
 
 def test_a_call_that_asks_is_not_entered_even_when_its_branch_is_answered_later():
@@ -268,6 +283,23 @@ def test_a_migrated_thread_is_tried_from_its_migration_on():
     build("new", 1, log).invoke(Command(resume=3), T)
     assert one(build("new", 1), log).outcome == "same"
     assert one(build("new", 2), log).summary == "given: 3 → 6"
+
+
+def test_an_imported_thread_is_tried_only_once_it_has_run_here(tmp_path):
+    savers = pytest.importorskip("langgraph.checkpoint.sqlite")
+    from langgraph import graph, types
+
+    def build(factor):
+        builder = graph.StateGraph(State).add_edge(START, "ask")
+        return builder.add_node("ask", lambda s: {"given": factor * types.interrupt("?")})
+
+    with savers.SqliteSaver.from_conn_string(path := str(tmp_path / "theirs.db")) as saver:
+        build(1).compile(saver).invoke({"given": 0}, T)
+    eventpregel.import_langgraph(path, log := EventLog(), graph=build(1).compile())
+    assert one(build(2).compile(), log).outcome == "stopped"
+    eventpregel.adopt(build(1).compile(), log).invoke(Command(resume=3), T)
+    assert one(build(1).compile(), log).outcome == "same"
+    assert one(build(2).compile(), log).summary == "given: 3 → 6"
 
 
 def test_a_node_that_asks_for_ever_is_stopped():

@@ -136,6 +136,8 @@ def test_kept_branches_can_be_read_and_are_not_paid_for_again(where, tmp_path, r
         assert log.verify().ok
         assert not diff(log, "small", None, second.threads[2].branch)
         assert log.state("middle-whatif-2")["decision"] == "review"
+        answers = [e for e in log.events("middle-whatif-2") if e.kind == "interrupt_answered"]
+        assert [event.actor for event in answers] == ["whatif"]
         assert status(log, "middle-whatif-2").experiment
     with pytest.raises(LogError, match="never writes"):
         what_if(cautious, source, into=f"{url}?application_name=x" if url else source)
