@@ -42,7 +42,7 @@ class ValueCodec:
     - "volatile": for trees that are never stored. What would be refused is shared instead.
     """
 
-    __slots__ = ("_classes", "_decoder", "_plain", "_volatile", "lists")
+    __slots__ = ("_classes", "_decoder", "_volatile", "lists")
 
     def __init__(
         self, schemas: Iterable[Any] = (), mode: Literal["run", "read", "volatile"] = "run"
@@ -50,17 +50,17 @@ class ValueCodec:
         self._volatile = mode == "volatile"
         classes = ClassFinder(schemas, needed=mode != "read")
         self._classes = None if self._volatile else classes
-        self._decoder = self._plain = Decoder(reader_for, classes, lenient=mode == "read")
+        self._decoder = Decoder(reader_for, classes, lenient=mode == "read")
         self.lists: ListCache | None = None
 
     def caching_in(self, lists: ListCache) -> "ValueCodec":
         """This codec, but quicker with the long lists that it meets more than once."""
-        return self._twin(self._plain, PlanningDecoder(self._plain, lists), lists)
+        return self._twin(self._decoder, lists)
 
-    def _twin(self, plain: Decoder, decoder: Decoder, lists: ListCache | None) -> "ValueCodec":
+    def _twin(self, decoder: Decoder, lists: ListCache | None) -> "ValueCodec":
         twin = object.__new__(ValueCodec)
         twin._volatile, twin._classes = self._volatile, self._classes
-        twin._plain, twin._decoder, twin.lists = plain, decoder, lists
+        twin._decoder, twin.lists = decoder, lists
         return twin
 
     def encode(self, value: Any) -> Tree:
@@ -104,8 +104,9 @@ class ValueCodec:
         """A value that shares nothing mutable with `tree`."""
         if type(tree) in SCALARS:
             return tree
+        decoder = PlanningDecoder(self._decoder, self.lists) if self.lists else self._decoder
         try:
-            return self._decoder.decode(tree)
+            return decoder.decode(tree)
         except (StoredTypeError, LogError, MemoryError):
             raise
         except Exception as error:
@@ -115,9 +116,9 @@ class ValueCodec:
         """This codec, but among local classes of one name it decodes to the one `holder` has."""
         if self._volatile:  # Its trees carry their classes.
             return self
-        usual = self._plain
+        usual = self._decoder
         nearby = Decoder(reader_for, NearbyFinder(usual.classes, holder), usual.lenient)
-        return self._twin(nearby, nearby, self.lists)
+        return self._twin(nearby, self.lists)
 
     def class_named(self, name: str) -> type | None:
         """The class that `decode` would now make of an object stored under this name."""

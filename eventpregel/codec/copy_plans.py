@@ -2,6 +2,7 @@
 
 Decoding works out what each item is, every time. A *copy plan* keeps the answer: it sorts the items
 into batches of one *shape*. A batch is copied a field at a time, with nothing left but to allocate.
+A plan holds no decoder, so it serves every graph that finds the same classes.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 
 from eventpregel.codec.collector import make_room
 from eventpregel.codec.decoder import SCALARS, Decoder
-from eventpregel.core.values.list_cache import KnownList, ListCache, is_long
+from eventpregel.core.values.list_cache import LISTS_PER_VALUE, KnownList, ListCache, is_long
 from eventpregel.core.values.trees import TAG, Tree
 
 if TYPE_CHECKING:
@@ -26,13 +27,14 @@ _Classes: TypeAlias = set[tuple[str, type | None]]
 
 
 class _Shape(NamedTuple):
-    copy: Callable[[Any], Any]  # a shallow copy of a list or a dict, or else the decoder
+    copy: Callable[[Any], Any] | None  # a shallow copy of a list or a dict, or None to decode it
     inner: "tuple[tuple[Any, _Shape], ...]" = ()  # the places that such a copy would share
     layout: "Layout | None" = None  # if it is an object, whose fields the above describe
     given: tuple[str, ...] = ()  # if that is a pydantic model
 
-    def copies(self, trees: list[Tree]) -> list[Any]:
-        values = list(map(self.copy, map(_FIELDS, trees) if self.layout else trees))
+    def copies(self, trees: list[Tree], decoder: Decoder) -> list[Any]:
+        copy = self.copy or decoder.decode
+        values = list(map(copy, map(_FIELDS, trees) if self.layout else trees))
         for place, shape in self.inner:
             if shape is _EMPTY[dict]:
                 for value in values:
@@ -41,7 +43,8 @@ class _Shape(NamedTuple):
                 for value in values:
                     value[place] = []
             else:
-                _put(values, repeat(place), shape.copies(list(map(itemgetter(place), values))))
+                parts = list(map(itemgetter(place), values))
+                _put(values, repeat(place), shape.copies(parts, decoder))
         return self.layout.instances(values, self.given) if self.layout else values
 
 
@@ -57,34 +60,37 @@ class _CopyPlan(NamedTuple):
     batches: dict[_Shape, tuple[list[int], list[Tree]]]  # positions, and the items there
     classes: _Classes
 
-    def copies(self, count: int) -> list[Any]:
+    def copies(self, count: int, decoder: Decoder) -> list[Any]:
         values: list[Any] = [None] * count
         for shape, (positions, trees) in self.batches.items():
             if len(trees) == count:
-                return shape.copies(trees)
-            _put(repeat(values), positions, shape.copies(trees))
+                return shape.copies(trees, decoder)
+            _put(repeat(values), positions, shape.copies(trees, decoder))
         return values
 
 
 class PlanningDecoder(Decoder):
-    """Decodes as `plain` does, but copies a long list by a plan once it is read often."""
+    """Decodes one value as `plain` does, but copies a long list by a plan once it is read often."""
 
-    __slots__ = ("_lists", "_plain")
+    __slots__ = ("_lists", "_looked_up", "_plain")
 
     def __init__(self, plain: Decoder, lists: ListCache) -> None:
         super().__init__(plain.reader_for, plain.classes, plain.lenient)
-        self._plain, self._lists = plain, lists
+        self._plain, self._lists, self._looked_up = plain, lists, 0
 
     def items(self, tree: Tree) -> list[Any]:
         if not is_long(tree):
             return super().items(tree)
+        if self._looked_up == LISTS_PER_VALUE:
+            return self._plain.items(tree)
+        self._looked_up += 1
         known = self._lists.find(tree)
         known.readings += 1
         make_room(len(tree))
         if known.readings > _READINGS_TO_PAY:
-            plan = known.accumulate(self._plain, _CopyPlan({}, set()), partial(self._extend, known))
+            plan = known.accumulate("copy plan", _CopyPlan({}, set()), partial(self._extend, known))
             if all(self.classes.find(name) is cls for name, cls in plan.classes):
-                return plan.copies(len(tree))
+                return plan.copies(len(tree), self._plain)
             known.forget()  # A name leads to another class now, as after a reload.
         return self._plain.items(tree)
 
@@ -95,7 +101,7 @@ class PlanningDecoder(Decoder):
 
         batches = {shape: (at.copy(), trees.copy()) for shape, (at, trees) in last.batches.items()}
         classes = last.classes.copy()
-        for position, (shape, found) in enumerate(known.each(self._plain, look_at, start), start):
+        for position, (shape, found) in enumerate(known.each("shape", look_at, start), start):
             positions, trees = batches.get(shape) or batches.setdefault(shape, ([], []))
             positions.append(position)
             trees.append(known.items[position])
@@ -115,7 +121,7 @@ class PlanningDecoder(Decoder):
             if cls is not None and (layout := layout_of(cls)) and layout.is_regular(tree):
                 inner = self._inner(tree["v"], classes)
                 return _Shape(dict.copy, inner, layout, tuple(tree.get("given", ())))
-        return _Shape(self._plain.decode)
+        return _Shape(None)
 
     def _inner(self, tree: Tree, classes: _Classes) -> tuple[tuple[Any, _Shape], ...]:
         places = tree.items() if type(tree) is dict else enumerate(tree)

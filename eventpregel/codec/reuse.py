@@ -18,7 +18,13 @@ from eventpregel.codec.decoder import SCALARS
 from eventpregel.codec.encoder import Encoder, Writer
 from eventpregel.codec.faults import Refusal
 from eventpregel.core.values.deltas import spelled
-from eventpregel.core.values.list_cache import LONG_LIST, KnownList, ListCache, is_long
+from eventpregel.core.values.list_cache import (
+    LISTS_PER_VALUE,
+    LONG_LIST,
+    KnownList,
+    ListCache,
+    is_long,
+)
 from eventpregel.core.values.trees import TAG, Tree
 
 _PROBES: Final = 4
@@ -68,7 +74,7 @@ def _likeness(value: Any, tree: Tree, depth: int, size: int) -> _Likeness | None
 
 
 class ReusingEncoder(Encoder):
-    __slots__ = ("_lists",)
+    __slots__ = ("_lists", "_looked_up")
 
     def __init__(
         self,
@@ -78,14 +84,15 @@ class ReusingEncoder(Encoder):
         lists: ListCache | None,
     ) -> None:
         super().__init__(writer_for, classes, sharing)
-        self._lists = lists
+        self._lists, self._looked_up = lists, 0
 
     def items(self, value: Any, depth: int, indexed: bool = True) -> list[Tree]:
         lists = self._lists
         if lists is None or len(value) < LONG_LIST or type(value) is not list:
             return super().items(value, depth, indexed)
-        if type(value[-1]) in SCALARS or not indexed:
+        if type(value[-1]) in SCALARS or not indexed or self._looked_up == LISTS_PER_VALUE:
             return super().items(value, depth, indexed)
+        self._looked_up += 1
         self._lists = None  # The lists inside its items would crowd it out of the cache.
         try:
             trees = self._beside_known(value, depth, lists)
@@ -103,7 +110,9 @@ class ReusingEncoder(Encoder):
         def resemblance(known: KnownList) -> int:
             return sum(map(known.items[:_REACH].__contains__, probes))
 
-        known = max(lists.lists, key=resemblance, default=None)
+        # The search must not cost more than the encoding that it may save.
+        candidates = lists.lists[: len(values) // _PROBES]
+        known = max(candidates, key=resemblance, default=None)
         if known is None or not resemblance(known):
             return super().items(values, depth)
         self.charge(2 * len(values))

@@ -18,7 +18,7 @@ from collections.abc import (
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Final, Self, TypeAlias, TypeVar, Unpack
 
 import attrs
 
@@ -569,6 +569,10 @@ def _refuse_in_experiment(config: Config | None, action: str) -> None:
         from eventpregel.runtime.calls.isolation import refuse
 
         refuse(scope, action)
+
+
+OWN_INVOKE: Final = CompiledGraph.invoke, CompiledGraph.ainvoke
+"""The two methods as they are before any program can replace them."""
 
 
 def _or(own: Any, inherited: Any) -> Any:

@@ -1,6 +1,7 @@
 """From a `StateGraph`'s specification to the program that the runtime executes."""
 
 from collections.abc import Mapping, Sequence
+from types import MethodType
 from typing import Any, get_origin
 
 import attrs
@@ -11,12 +12,12 @@ from eventpregel.core.commands import END, START
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.joins import join_name
 from eventpregel.core.topology import Topology, TreeReducer
-from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.compiled import OWN_INVOKE, CompiledGraph
 from eventpregel.graph.messages import MessageTrees, is_add_messages
 from eventpregel.graph.schemas import ROOT, Channel, Schema, items_of, root_items
 from eventpregel.graph.spec import BranchSpec, GraphSpec
 from eventpregel.graph.write_check import write_check
-from eventpregel.runtime.program import InputSpec, Items, Node, Program, Router
+from eventpregel.runtime.program import InputSpec, Items, Node, NodeCallable, Program, Router
 from eventpregel.runtime.state.inputs import shape
 
 
@@ -129,9 +130,16 @@ def _nodes(spec: GraphSpec, joins: Mapping[str, tuple[Sequence[str], str]]) -> d
             metadata=given.metadata,
             source=given.source,
             is_subgraph=isinstance(given.source, CompiledGraph),
+            passes_trees=_only_runs_a_graph(given.action),
         )
         nodes[name] = wired(node, given.schema)
     return nodes
+
+
+def _only_runs_a_graph(action: NodeCallable) -> bool:
+    """Not if a subclass, a mock or a tracing library has put its own `invoke` in the way."""
+    forms = zip((action.plain, action.coroutine), OWN_INVOKE, strict=True)
+    return all(type(form) is MethodType and form.__func__ is own for form, own in forms)
 
 
 def _router(branch: BranchSpec, default: Schema) -> Router:

@@ -94,6 +94,7 @@ class Node:
     trace_policy: Any = None  # LangGraph's, which masks what tracers are shown of the node
     source: Any = None  # what the user gave as the node
     is_subgraph: bool = False
+    passes_trees: bool = False  # It is a graph, and no user code sees its input or its result.
 
     direct: Callable[[Any], Any] | None = attrs.field(init=False)
     """The function to call, if there is nothing more to running the node than that."""

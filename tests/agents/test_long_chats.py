@@ -164,3 +164,28 @@ def test_a_turn_encodes_and_hashes_no_more_as_the_chat_grows(work, shape):
     short, long = turn_after(30), turn_after(300)
     assert short.keys() == {"fields", "canonical", "spelled"}
     assert {name: count for name, count in long.items() if count > 1.05 * short[name]} == {}
+
+
+def test_injected_state_tells_calls_apart_in_the_same_way_in_a_subgraph_with_no_log():
+    from langchain_core.tools import tool
+
+    @tool
+    def look(state: Annotated[dict, ep.InjectedState]) -> str:
+        """Read the state."""
+        return "seen"
+
+    look.metadata = {"readOnlyHint": True}
+    asking = messages.AIMessage("", id="1", tool_calls=[{"name": "look", "args": {}, "id": "c"}])
+
+    def around(node):
+        return ep.StateGraph(ep.MessagesState).add_node("n", node).add_edge(ep.START, "n")
+
+    def traits(checkpointer):
+        with ep.EventLog() as log:
+            app = around(around(ep.ToolNode([look])).compile(checkpointer)).compile(log)
+            app.invoke({"messages": [asking]}, THREAD)
+            started = (e for e in log.events("t") if e.kind == "effect_started")
+            return [e.traits["state.messages"] for e in started]
+
+    [logged] = traits(None)
+    assert traits(False) == [logged]

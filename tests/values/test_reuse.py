@@ -5,6 +5,7 @@ import enum
 from collections import OrderedDict
 from copy import deepcopy
 from operator import is_
+from unittest import mock
 
 import numpy
 import orjson
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 from eventpregel import UnstorableValueError, register_type
 from eventpregel.codec import MAX_DEPTH, ValueCodec, encoder
+from eventpregel.core.values import list_cache
 from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.list_cache import ListCache
@@ -162,3 +164,26 @@ def test_the_limits_hold_for_items_that_are_reused(monkeypatch):
     monkeypatch.setattr(encoder, "MAX_SIZE", 5000)
     with pytest.raises(UnstorableValueError):
         caching.encode(rows)
+
+
+def test_of_many_lists_in_one_value_only_a_few_are_looked_up():
+    caching = (codec := ValueCodec()).caching_in(ListCache())
+    table = {f"{n}": items(dict) for n in range(100)}
+    with mock.patch.object(ListCache, "find", autospec=True, side_effect=ListCache.find) as find:
+        tree = caching.encode(table)
+        assert caching.decode(tree) == table
+        assert digest(tree, caching.lists) == digest(codec.encode(table))
+    assert find.call_count <= 2 * list_cache.LISTS_PER_VALUE
+
+
+@pytest.mark.parametrize(
+    ("part", "kept"),
+    [(Row("", 0, {}), 20), ("x" * 900, 5), ("x" * 9000, 4), (object(), 4)],
+    ids=["light", "heavy", "huge", "shared"],
+)
+def test_heavy_lists_that_never_recur_are_let_go(monkeypatch, part, kept):
+    monkeypatch.setattr(list_cache, "_MOST_BYTES", 100_000)
+    caching = ValueCodec(mode="volatile").caching_in(ListCache())
+    for batch in range(20):
+        caching.encode([{"batch": batch, "part": part} for _ in range(20)])
+    assert len(caching.lists.lists) == kept

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final
 
 import orjson
 
-from eventpregel.core.values.list_cache import ListCache, is_long
+from eventpregel.core.values.list_cache import LISTS_PER_VALUE, ListCache, is_long
 from eventpregel.core.values.shared_objects import identity
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -42,7 +42,7 @@ def _hashed(hasher: "_Hash", tree: Tree, lists: ListCache) -> "_Hash":
 
         hasher = lists.find(tree).accumulate(hasher.digest(), hasher, add).copy()
         hasher.update(b"]")
-    elif type(tree) is dict and TAG not in tree and any(map(is_long, tree.values())):
+    elif _holds_long_lists(tree):
         for number, key in enumerate(sorted(tree)):
             hasher.update((b"," if number else b"{") + _text(key) + b":")
             hasher = _hashed(hasher, tree[key], lists)
@@ -50,6 +50,11 @@ def _hashed(hasher: "_Hash", tree: Tree, lists: ListCache) -> "_Hash":
     else:
         hasher.update(canonical(tree))
     return hasher
+
+
+def _holds_long_lists(tree: Tree) -> bool:
+    is_plain = type(tree) is dict and TAG not in tree
+    return is_plain and 0 < sum(map(is_long, tree.values())) <= LISTS_PER_VALUE
 
 
 def canonical(tree: Tree) -> bytes:

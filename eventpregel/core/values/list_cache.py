@@ -8,14 +8,15 @@ It changes speed and nothing else. Tasks share it without a lock: an update that
 is only done again.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import compress, count
+from itertools import accumulate, compress, count
 from operator import is_, is_not
 from typing import Any, Final, TypeAlias, TypeVar
 
 import orjson
 
-from eventpregel.core.values.shared_objects import identity
+from eventpregel.core.values.shared_objects import SharedObject
 
 T = TypeVar("T")
 
@@ -23,7 +24,10 @@ Memo: TypeAlias = dict[int, tuple[Any, Any]]
 """By the id of an item: the item, which keeps that id its own, and what was derived from it."""
 
 LONG_LIST: Final = 16
+LISTS_PER_VALUE: Final = 8
+"""A value may hold thousands of long lists. Only so many are looked up, as a miss takes time."""
 _MOST_LISTS: Final = 32
+_MOST_BYTES: Final = 32 * 2**20  # unless the `_FEW` last used weigh more
 _MOST_KINDS: Final = 32
 _FEW: Final = 4
 
@@ -85,7 +89,7 @@ class KnownList:
             yield found[1]
 
     def forget(self) -> None:
-        self._totals, self._memos = {}, {}
+        self._totals, self._memos, self.readings = {}, {}, 0
 
     def followed_by(self, items: list[Any], common: int) -> "KnownList":
         """A list that is like this one, and begins with the same `common` items."""
@@ -104,10 +108,13 @@ class KnownList:
         return known
 
     def weight(self) -> int:
-        def add(size: int, start: int) -> int:
-            return size + len(orjson.dumps(self.items[start:], default=identity))
+        """About how many bytes it keeps alive. A shared object could be of any size."""
+        return self.accumulate("weight", 0, self._add_weight)
 
-        return self.accumulate("weight", 0, add)
+    def _add_weight(self, size: int, start: int) -> int:
+        shared: list[SharedObject] = []
+        size += len(orjson.dumps(self.items[start:], default=shared.append))
+        return size if all(isinstance(each.value, type) for each in shared) else size + _MOST_BYTES
 
 
 def _with(known: dict[Hashable, T], kind: Hashable, result: T) -> dict[Hashable, T]:
@@ -142,7 +149,11 @@ class ListCache:
             akin = next((old for old in lists if id(old.items[len(old.items) // 2]) in ids), None)
             known = akin.followed_by(items, 0) if akin else known
         self._idle = [old for old in self._idle if old is not known]
-        self.lists = [known, *(old for old in lists if old is not replaced)][:_MOST_LISTS]
+        kept = [known, *(old for old in lists if old is not replaced)][:_MOST_LISTS]
+        if replaced is None and len(kept) > _FEW:
+            weights = list(accumulate(map(KnownList.weight, kept)))
+            del kept[max(bisect(weights, _MOST_BYTES), _FEW) :]
+        self.lists = kept
         return known
 
     def used(self) -> list[KnownList]:

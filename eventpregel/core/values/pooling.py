@@ -32,7 +32,7 @@ def pooled(value: Any, plain: Callable[[Any], Any]) -> tuple[list[Tree], Any]:
             return {TAG: _POOLED, "v": list(map(number, part))}
         if isinstance(part, list | tuple):
             return [v if type(v) in _SCALARS else walk(v) for v in part]
-        return walk(plain(part))
+        return part if isinstance(part, str | int) else walk(plain(part))  # such as a `StrEnum`
 
     return pool, walk(value)
 

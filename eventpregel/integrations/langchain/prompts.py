@@ -57,7 +57,7 @@ def _prompt(codec: Codec | None, messages: list[BaseMessage]) -> Any:
     # What a model does not read, such as a tool's artifact, need not be storable.
     with suppress(UnstorableValueError):
         if codec and codec.lists and len(messages) >= LONG_LIST:
-            known = codec.lists.find(codec.encode(messages))
+            known = codec.lists.find(codec.encode(list(messages)))
 
             def add(prompt: list[Tree], start: int) -> list[Tree]:
                 new = known.each("said", lambda at: codec.encode(said(messages[at])), start)

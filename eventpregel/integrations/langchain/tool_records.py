@@ -63,14 +63,14 @@ class ToolRecords:
         """
         if not given.state_keys:
             return
-        run = scope.attempt.run
+        run, codec = scope.attempt.run, scope.codec  # The run's own may be one that stores nothing.
         values = state if isinstance(state, Mapping) else getattr(state, "__dict__", {})
         for key, value in values.items():
             is_logged = key in run.frame.values or scope.attempt.task.sent
             counts = is_logged and (key != self._key or effect.kind == "read_only")
             if counts and not given.state_keys.isdisjoint((key, None)):
                 with suppress(UnstorableValueError):
-                    yield f"state.{key}", digest(run.codec.encode(value), run.codec.lists)[:12]
+                    yield f"state.{key}", digest(codec.encode(value), codec.lists)[:12]
 
 
 def _declared_kind(metadata: Mapping[str, Any]) -> Kind:

@@ -159,8 +159,8 @@ def _call_action(attempt: Attempt, action: NodeCallable) -> Flow[Any]:
 
 def _input_of(attempt: Attempt) -> Any:
     run, node = attempt.run, attempt.node
-    if node.is_subgraph and node.reads.is_plain and not attempt.task.sent:
-        is_seen = node.cache or node.then or (run.observer and run.observer.reads_output)
+    if node.passes_trees and node.reads.is_plain and not attempt.task.sent:
+        is_seen = node.cache or (run.observer and run.observer.reads_output)
         return run.reader.read(node.reads, passing=not is_seen)
     return attempt.input()
 

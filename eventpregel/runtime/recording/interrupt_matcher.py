@@ -116,7 +116,8 @@ class InterruptMatcher:
         raise self._pause_on(self._answered[scope, digest(value)]._replace(edits=-1), aside)
 
     def _pause_on(self, question: Question, aside: bool) -> Paused:
-        self.asked.setdefault(question.id, Asked(question, aside))
+        with self.writer.lock:
+            self.asked.setdefault(question.id, Asked(question, aside))
         return Paused((shown(question, self.codec),))
 
     def _questions(self, scope: str) -> list[Question]:

@@ -30,9 +30,12 @@ def arrives_unchanged(
 ) -> bool:
     """Whether decoding, `prepare` and encoding would give the same tree. An item is tried once."""
 
+    def are_unchanged(items: list[Tree]) -> bool:
+        return same(codec.encode(prepare(passed.codec.decode(items))), items)
+
     def add(so_far: bool, start: int) -> bool:
-        new = passed.tree[start:]
-        return so_far and same(codec.encode(prepare(passed.codec.decode(new))), new)
+        # The last item is the likeliest to change, as a new message is given its id.
+        return so_far and are_unchanged(passed.tree[-1:]) and are_unchanged(passed.tree[start:])
 
     try:
         return bool(codec.lists and codec.lists.find(passed.tree).accumulate(where, True, add))

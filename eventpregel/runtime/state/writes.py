@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import ref
 
 from eventpregel.core.channels import LastValue
 from eventpregel.core.commands import END, MISSING, START, Command, Overwrite, Send
@@ -132,7 +133,8 @@ class Output:
     def _can_take(self, key: str, passed: Encoded) -> bool:
         reducer = None if self.task is None else self.program.topology.tree_reducers.get(key)
         prepare = partial(reducer.prepare, mint=new_seed) if reducer else list
-        return arrives_unchanged(passed, self.codec, (self.program, key, bool(reducer)), prepare)
+        where = ref(self.program), key, bool(reducer)  # The cache may outlive the graph.
+        return arrives_unchanged(passed, self.codec, where, prepare)
 
     def _prepare(self, key: str, value: Any) -> Any:
         topology, value = self.program.topology, native(value)
