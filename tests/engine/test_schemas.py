@@ -1,6 +1,7 @@
 """What a state can be, and what nodes and callers see of it."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from operator import add, or_
 from typing import Annotated, NotRequired, TypedDict
@@ -219,3 +220,9 @@ def test_a_parameter_of_another_type_keeps_its_default(run):
         return {"trail": [writer, config]}
 
     assert run.invoke(graph("START a", a=sign).compile(), {}) == {"trail": ["the clerk", 3]}
+
+
+def test_a_key_may_be_written_under_an_enum(log):
+    key = enum.StrEnum("Key", ["trail"]).trail
+    app = graph("START a", a=lambda state: {key: ["a"]}).compile(log)
+    assert app.invoke({key: ["given"]}, on("t")) == log.state("t") == {"trail": ["given", "a"]}

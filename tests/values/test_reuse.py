@@ -144,26 +144,34 @@ def test_the_items_that_remain_keep_their_trees(edit):
 
 
 def test_a_dict_that_only_looks_like_a_tagged_value_is_not_taken_for_one():
-    caching, tree = warmed(codec := ValueCodec(), [{"n": (n,)} for n in range(20)])
+    caching, tree = warmed(codec := ValueCodec(), [*items(dict), {"n": (1,)}])
     assert outcome(caching, deepcopy(tree)) == outcome(codec, tree)
 
 
 def test_a_class_that_is_registered_later_is_stored_in_the_new_way():
     cls = dataclasses.make_dataclass("Later", ["n"])
-    caching, _ = warmed(ValueCodec(), rows := [cls(n) for n in range(20)])
+    caching, _ = warmed(ValueCodec(), rows := [*items(dict), *map(cls, range(20))])
     register_type(cls, name="reuse.Later", encode=lambda row: row.n, decode=cls)
-    assert [item["v"] for item in caching.encode(rows)] == list(range(20))
+    assert [item["v"] for item in caching.encode(rows)[20:]] == list(range(20))
 
 
 def test_the_limits_hold_for_items_that_are_reused(monkeypatch):
-    caching, _ = warmed(codec := ValueCodec(), rows := items(dict, 200))
+    caching, _ = warmed(codec := ValueCodec(), rows := [*items(dict, 200), {"a": [[[[1]]]]}])
     nested = rows
-    for _ in range(MAX_DEPTH - 3):
+    for _ in range(MAX_DEPTH - 5):
         nested = [nested]
     assert "deep" in outcome(caching, nested) == outcome(codec, nested)
     monkeypatch.setattr(encoder, "MAX_SIZE", 5000)
     with pytest.raises(UnstorableValueError):
         caching.encode(rows)
+
+
+def test_a_window_that_moves_on_lets_go_of_the_items_behind_it():
+    caching, tree = warmed(ValueCodec(), items(dict))
+    for n in range(200):
+        tree = caching.encode([*caching.decode(tree)[1:], {"new": n}])
+    known = caching.lists.find(tree)
+    assert 0 < len(known.memo("likeness")) <= 3 * len(tree) >= len(known.memo("shape"))
 
 
 def test_of_many_lists_in_one_value_only_a_few_are_looked_up():

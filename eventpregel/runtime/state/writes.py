@@ -117,6 +117,8 @@ class Output:
         program = self.program
         topology, keys = program.topology, program.writable if keys is None else keys
         for key, value in items:
+            if type(key) is not str and isinstance(key, str):  # such as a `StrEnum`
+                key = str.__str__(key)
             if key not in keys:
                 if not quietly and key not in program.ignored_keys:
                     problem = f"{self.who} wrote {key!r}, which is not a key that it can write."
