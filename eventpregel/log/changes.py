@@ -16,6 +16,7 @@ from typing import Any, Final, NamedTuple
 
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.database import DELETIONS, Database
+from eventpregel.log.postgres.schema import HAS_XACT
 from eventpregel.log.records import peek
 from eventpregel.log.sql import is_listed
 
@@ -66,9 +67,6 @@ class _RowNumbers(NamedTuple):
         return _digest(rows if rows and rows[-1][0] == place else [])
 
 
-_HAS_COLUMN: Final = """SELECT 1 FROM pg_attribute
-WHERE attrelid = 'events'::regclass AND attname = 'xact' AND NOT attisdropped"""
-
 # Rows restored from another server may name transactions that are still to come on this one.
 _NOW: Final = """SELECT pg_current_snapshot()::text, thread, "offset" FROM events
 WHERE xact < pg_snapshot_xmax(pg_current_snapshot()) ORDER BY xact DESC LIMIT 1"""
@@ -86,7 +84,7 @@ class _Transactions(NamedTuple):
     database: Database
 
     def now(self) -> Any:
-        rows = self.database.query(_NOW) if self.database.query(_HAS_COLUMN) else []
+        rows = self.database.query(_NOW) if self.database.query(HAS_XACT) else []
         return list(rows[0]) if rows else None
 
     def between(self, then: list[Any], now: list[Any]) -> list[Any]:

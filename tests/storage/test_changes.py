@@ -113,18 +113,36 @@ def test_a_transaction_that_commits_after_a_later_one_is_not_missed(postgres_url
         assert follower.look() == ["a"]
 
 
-def test_a_log_without_the_column_is_compared_whole_until_it_gets_one(postgres_url):
+def test_a_log_of_format_1_gets_the_column_from_the_first_writer_that_can_add_it(postgres_url):
     import psycopg
 
-    with EventLog(postgres_url) as log, psycopg.connect(postgres_url, autocommit=True) as admin:
-        admin.execute("ALTER TABLE events DROP xact")
+    def is_followed(log):
         run(log, "a")
         follower = Follower(log)
-        assert follower.look() is None
-        admin.execute(
-            "ALTER TABLE events ADD xact xid8, ALTER xact SET DEFAULT pg_current_xact_id()"
-        )
         run(log, "b")
-        assert follower.look() is None
-        run(log, "c")
-        assert follower.look() == ["c"]
+        return follower.look() == ["b"]
+
+    with EventLog(postgres_url) as old, psycopg.connect(postgres_url, autocommit=True) as admin:
+        admin.execute("ALTER TABLE events DROP xact; UPDATE eventpregel SET format_version = 1")
+        EventLog(postgres_url, readonly=True).close()
+        assert not is_followed(old)
+
+        role = f"writer_{admin.info.dbname}"
+        admin.execute(f"CREATE ROLE {role}; GRANT ALL ON ALL TABLES IN SCHEMA public TO {role}")
+        separator = "&" if "?" in postgres_url else "?"
+        with EventLog(f"{postgres_url}{separator}options=-crole%3D{role}") as no_owner:
+            assert not is_followed(no_owner)
+
+        with admin.transaction():  # It keeps the column from being added.
+            admin.execute("SELECT FROM events")
+            with EventLog(postgres_url) as log:
+                assert not is_followed(log)
+        with admin.transaction():  # It keeps the index from being finished.
+            admin.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+            with EventLog(postgres_url) as log:
+                assert not is_followed(log)
+
+        EventLog(postgres_url).close()
+        assert is_followed(old)
+        assert old.verify().ok
+        assert admin.execute("SELECT FROM pg_index WHERE NOT indisvalid").fetchall() == []

@@ -1,5 +1,6 @@
 """What makes a PostgreSQL schema a log: its tables, its triggers and its format version."""
 
+from contextlib import suppress
 from typing import Final
 
 from eventpregel.core.errors import LogError
@@ -10,10 +11,14 @@ NOT_AT_HEAD: Final = "EP001"
 LEASE_LOST: Final = "EP002"
 
 LOCK_CLASS: Final = int.from_bytes(b"EvPg")
-"""The first half of our two-part advisory locks. The second is 0 to create a log, else its id."""
+"""The first half of two-part advisory locks. The second is 0 to create, 1 to upgrade, or an id."""
 
 RAISE_VERSION: Final = f"""UPDATE eventpregel SET format_version = {FORMAT_VERSION}
 WHERE format_version < {FORMAT_VERSION}"""
+
+_XACT_INDEX: Final = """SELECT indexrelid::regclass::text FROM pg_index, pg_class
+WHERE indrelid = 'events'::regclass AND pg_class.oid = indexrelid AND relname = 'events_xact'"""
+HAS_XACT: Final = f"{_XACT_INDEX} AND indisvalid"
 
 _EVENTS = (
     "CREATE TABLE eventpregel (format_version integer NOT NULL)",
@@ -96,7 +101,30 @@ def prepare(
             execute(_SNAPSHOTS)
         execute("COMMIT")
         tables = _inspect(execute, name)
+    if not readonly and not execute(HAS_XACT):
+        with suppress(LogError):
+            _add_xact(execute)
     return tables["events"]
+
+
+def _add_xact(execute: ExecuteSql) -> None:
+    """Give a log of format 1 the column `xact` and its index, while other processes write.
+
+    The log works without them. So if this role does not own the table, or a long transaction is in
+    the way, a later opener does it. The caller closes the connection, which ends its lock.
+    """
+    if not execute(f"SELECT pg_try_advisory_lock({LOCK_CLASS}, 1)")[0][0] or execute(HAS_XACT):
+        return
+    execute("SET lock_timeout = '250ms'")  # Writers queue behind an ALTER that waits.
+    # With the default set apart, no row is rewritten.
+    execute(
+        "ALTER TABLE events ADD IF NOT EXISTS xact xid8,"
+        " ALTER xact SET DEFAULT pg_current_xact_id()"
+    )
+    execute("SET lock_timeout = '2s'")
+    for (index,) in execute(_XACT_INDEX):  # An attempt that failed has left it invalid.
+        execute(f"DROP INDEX CONCURRENTLY {index}")
+    execute("CREATE INDEX CONCURRENTLY events_xact ON events (xact)")
 
 
 def version(execute: ExecuteSql) -> int:
