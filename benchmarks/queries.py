@@ -29,6 +29,8 @@ from eventpregel.log.eventlog import repository_of
 MODELS = ["gpt-4o", "gpt-4o-mini", "claude-sonnet-4-5"]
 PAYMENTS = """SELECT thread, args ->> 'amount' AS amount, (
     SELECT actor FROM questions WHERE thread = calls.thread AND answered_offset < calls.offset
+    AND NOT EXISTS (SELECT 1 FROM runs WHERE thread = calls.thread AND mode = 'input'
+        AND offset BETWEEN answered_offset AND calls.offset)
     ORDER BY answered_offset DESC LIMIT 1
 ) AS approved_by FROM calls
 WHERE name = 'pay' AND outcome = 'returned' AND CAST(args ->> 'amount' AS REAL) > 1000"""
@@ -134,6 +136,9 @@ def main(folder: Path, threads: int) -> None:
     with ProcessPoolExecutor(1) as apart:  # A child's peak memory starts from its parent's.
         print(f"{threads:,} threads, {apart.submit(write_log, log, threads).result():,} events")
     print("| command | rows | CPU | wall | memory |\n|---|---|---|---|---|")
+    # As after `pip install`. Compiling the list prices alone would take half a second each time.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
     measure("the first build", "sql", log, "SELECT 1")
     sizes = [path.stat().st_size / 2**20 for path in (log, folder / "agent.db-tables")]
     questions(log, prices, threads)
@@ -141,8 +146,10 @@ def main(folder: Path, threads: int) -> None:
         for number in range(100):
             run(opened, f"new-{number}", approve=True)
     measure("catching up with 100 new threads", "sql", log, "SELECT 1")
-    measure("`recover`, with nothing to do", "recover", "benchmarks.queries:BUILDER", log)
+    measure("`recover`, with nothing to do", "recover", "benchmarks.queries:BUILDER", log, times=3)
     measure("`delete` of one thread", "delete", log, "thread-000001")
+    doomed = (f"thread-{number:06}" for number in range(2, threads, 100))
+    measure("`delete` of every hundredth thread", "delete", log, *doomed)
     print("The log takes {:,.0f} MB, and its tables {:,.0f} MB.".format(*sizes))
 
 

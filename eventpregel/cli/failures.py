@@ -30,6 +30,7 @@ BAR: Final = "  | "
 _IN_A_SHELL: Final = {
     "forks=True": "--forks",
     "plain=True": "--plain",
+    "archived=False": "--no-archived",
     ", or pass `key` to EventLog. With readonly=True, it can": ". It can",
     "force=True": "--force",
     "ancestors=True": "--ancestors",

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Final
 
 from eventpregel.cli.failures import Failure
-from eventpregel.cli.terminal import progress
+from eventpregel.cli.terminal import note, progress
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_archive, is_export
 
@@ -113,6 +113,12 @@ def require_plain(log: EventLog, plain: bool) -> None:
             f"{name_of(log)} is encrypted, and the file to write would not be. Add --plain to write"
             " it all the same."
         )
+
+
+def note_archived(log: EventLog) -> None:
+    """For a command that goes through the events of all threads, and finds none of theirs."""
+    for folder in sorted(set(log.archived().values())):
+        note(f"The threads that are archived in {folder} are left out. For those, give that as DB.")
 
 
 def name_of(log: EventLog) -> str:

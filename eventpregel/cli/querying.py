@@ -17,7 +17,6 @@ from eventpregel.cli.formatting import print_table
 from eventpregel.cli.parameters import assignment_of, command, time_of, value_of
 from eventpregel.cli.terminal import note, progress, tell
 from eventpregel.core.errors import did_you_mean, first_few
-from eventpregel.log import archived
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import counted
 
@@ -27,10 +26,13 @@ if TYPE_CHECKING:
 experiments_option = click.option(
     "--experiments", is_flag=True, help="Also count the rows of experimental forks."
 )
+archived_option = click.option(
+    "--no-archived", "archived", flag_value=False, default=True, help="Leave out archived threads."
+)
 
 
 @contextmanager
-def tables_of(log: EventLog, *, experiments: bool = False) -> Iterator["Reader"]:
+def tables_of(log: EventLog, *, archived: bool, experiments: bool = False) -> Iterator["Reader"]:
     """The log's tables, up to date. On a damaged log, the command fails once it has printed."""
     from eventpregel.query.reading import reading
 
@@ -38,10 +40,8 @@ def tables_of(log: EventLog, *, experiments: bool = False) -> Iterator["Reader"]
         with progress("Reading new events") as advance:
             database = repository_of(log).database
             reader = stack.enter_context(
-                reading(database, experiments=experiments, progress=advance)
+                reading(database, experiments=experiments, archived=archived, progress=advance)
             )
-        if archived.has_any(database):
-            note("Archived threads are left out. To query them, import them into another log.")
         yield reader
         is_damaged = any(reader.select("SELECT 1 FROM main.threads WHERE status = 'damaged'").rows)
     if is_damaged:
@@ -66,6 +66,7 @@ def tables_of(log: EventLog, *, experiments: bool = False) -> Iterator["Reader"]
     help="The value of :NAME in the query. Repeatable.",
 )
 @experiments_option
+@archived_option
 @parameters.csv
 def sql(
     db: str,
@@ -73,6 +74,7 @@ def sql(
     values: Sequence[Any],
     named: Sequence[tuple[str, Any]],
     experiments: bool,
+    archived: bool,
     **form: Any,
 ) -> None:
     """Run a SELECT over all threads.
@@ -83,7 +85,10 @@ def sql(
     """
     if values and named:
         raise click.UsageError("Give values for ? or --param for :NAME, not both.")
-    with logs.reading(db) as log, tables_of(log, experiments=experiments) as reader:
+    with (
+        logs.reading(db) as log,
+        tables_of(log, archived=archived, experiments=experiments) as reader,
+    ):
         header, rows = reader.select(query, dict(named) or values)
         print_table(header, ([*map(_printable, row)] for row in rows), **form)
 
@@ -99,8 +104,9 @@ def _printable(cell: Any) -> Any:
 @parameters.database
 @click.argument("text")
 @click.option("--threads", "by_thread", is_flag=True, help="One row for each thread that has it.")
+@archived_option
 @parameters.csv
-def search(db: str, text: str, by_thread: bool, **form: Any) -> None:
+def search(db: str, text: str, by_thread: bool, archived: bool, **form: Any) -> None:
     """Find a text in all threads.
 
     It looks in inputs, prompts, results, questions, answers, state, errors and metadata, for whole
@@ -112,13 +118,11 @@ def search(db: str, text: str, by_thread: bool, **form: Any) -> None:
         require_text(text)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    with logs.reading(db) as log, tables_of(log) as reader:
+    with logs.reading(db) as log, tables_of(log, archived=archived) as reader:
         header, rows = matches(reader, text)
         if by_thread:
             rows = (next(found) for _, found in groupby(rows, itemgetter(0)))
         print_table(header, rows, empty="No match.", **form)
-        for folder in sorted(set(log.archived().values())):
-            note(f"The threads that are archived in {folder} were not searched. Search that too.")
 
 
 @command("usage", "agent.db --since 7d", "agent.db --by model,node,day --prices prices.json")
@@ -134,6 +138,7 @@ def search(db: str, text: str, by_thread: bool, **form: Any) -> None:
 @click.option("--until", type=time_of, metavar="TIME", help="Only calls up to this time.")
 @click.option("--prices", metavar="FILE", help="Your own prices, in place of the list prices.")
 @experiments_option
+@archived_option
 @parameters.csv
 def usage(
     db: str,
@@ -142,6 +147,7 @@ def usage(
     until: datetime | None,
     prices: str | None,
     experiments: bool,
+    archived: bool,
     **form: Any,
 ) -> None:
     """Add up the tokens and the cost of model calls.
@@ -162,7 +168,10 @@ def usage(
         cost = costs.list_prices()
     else:
         cost, cure = lambda *_: None, 'Use --prices FILE, or: pip install "eventpregel[prices]"'
-    with logs.reading(db) as log, tables_of(log, experiments=experiments) as reader:
+    with (
+        logs.reading(db) as log,
+        tables_of(log, archived=archived, experiments=experiments) as reader,
+    ):
         found = costs.totals(reader, groups, cost, since, until)
         print_table(found.header, found.rows, empty="No calls of a model.", **form)
         if found.unpriced:
@@ -175,9 +184,10 @@ def usage(
 @parameters.database
 @click.argument("file", metavar="OUT.db")
 @experiments_option
+@archived_option
 @parameters.plain
 @parameters.csv
-def tables(db: str, file: str, experiments: bool, plain: bool, **form: Any) -> None:
+def tables(db: str, file: str, experiments: bool, archived: bool, plain: bool, **form: Any) -> None:
     """Write the tables to a file, for Datasette or a notebook.
 
     OUT.db is new, or an earlier such copy. It is never encrypted, and deleting a thread does not
@@ -188,8 +198,16 @@ def tables(db: str, file: str, experiments: bool, plain: bool, **form: Any) -> N
     require_free(file)
     with logs.reading(db) as log:
         logs.require_plain(log, plain)
-        with tables_of(log, experiments=experiments) as reader, progress("Writing"):
-            counts = write_copy(reader, file)
+        with (
+            tables_of(log, archived=archived, experiments=experiments) as reader,
+            progress("Writing"),
+        ):
+            written = write_copy(reader, file)
         if not any(form.values()):
             tell(f"Wrote {file}.")
-        print_table(["table", "rows"], counts.items(), **form)
+        print_table(["table", "rows"], written.rows.items(), **form)
+        if written.shortened:
+            note(
+                f"In the copy, {counted(written.shortened, 'long value')} that mostly repeat an"
+                ' earlier one are shortened with "$repeated". `eventpregel sql` has them whole.'
+            )

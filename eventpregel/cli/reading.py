@@ -119,14 +119,11 @@ def threads(db: str, as_json: bool, as_csv: bool, **tests: Any) -> None:
     """
     with logs.reading(db) as log, ExitStack() as stack:
         database = repository_of(log).database
-        own = (
-            "statuses",
-            "experiments",
-        )  # These need no tables, which a mere listing never builds.
+        own = "statuses", "experiments"  # A mere listing never builds the tables.
         if has_tables(database) or any(tests[name] for name in tests if name not in own):
             from eventpregel.query.listing import ThreadFilter, statuses
 
-            reader = stack.enter_context(tables_of(log))
+            reader = stack.enter_context(tables_of(log, archived=False))
             found = statuses(reader, ThreadFilter(**tests))
         else:
             found = stack.enter_context(_folded(log, *(tests[name] for name in own)))
@@ -245,6 +242,8 @@ def log(
         repository = repository_of(opened)
         if thread is not None and not follow:
             repository.locate(thread, start)
+        if thread is None:
+            logs.note_archived(opened)
         printer = EventPrinter(logs.count_events(opened, thread) - 1 if thread else 0, full=full)
         printed = 0
         with progress("Reading", lambda: logs.count_events(opened, thread), hidden=follow) as step:

@@ -47,6 +47,8 @@ def trace(db: str, threads: Sequence[str], follow: bool, as_json: bool, **option
         def total() -> int:
             return len(threads) or sum(1 for _ in repository_of(log).database.threads())
 
+        if not threads:
+            logs.note_archived(log)
         if follow:
             note("Sending spans as they end. Press Ctrl-C to stop.")
         try:

@@ -12,6 +12,7 @@ from eventpregel.core.events import GraphDeclared, GraphMigrated, RunStarted
 from eventpregel.core.projection import Projection
 from eventpregel.core.renaming import Renames
 from eventpregel.log.admin.deletions import fork_points
+from eventpregel.log.derived import maybe_unended
 from eventpregel.log.records import ends_root_run
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.sql import heads
@@ -40,7 +41,6 @@ def recover(
     *,
     experiments: bool,
 ) -> list[Recovery]:
-    forked = fork_points(repository.database)
 
     def finish(name: str) -> Recovery | None:
         projection = repository.latest(name).projection
@@ -65,6 +65,7 @@ def recover(
 
     # Listed first, so that a log which goes out of reach raises before any run is taken up.
     names = list(unended(repository))
+    forked = fork_points(repository.database) if names else {}
     with ThreadPoolExecutor(DEFAULT_THREADS, "eventpregel-recover") as pool:
         return [outcome for outcome in pool.map(try_to_finish, names) if outcome is not None]
 
@@ -72,7 +73,8 @@ def recover(
 def unended(repository: ThreadRepository) -> Iterator[str]:
     """The threads that no process holds, and whose last event is not the end of a run."""
     database = repository.database
-    for head in heads(database):
+    names = maybe_unended(database)
+    for head in heads(database) if names is None else filter(None, map(database.head, names)):
         if not ends_root_run(head) and not database.is_locked(head.thread):
             yield head.thread
 

@@ -68,14 +68,17 @@ def forks(database: Database) -> list[Copy]:
 
 def folders(database: Database) -> dict[str, str]:
     """Each archived thread, with the folder that holds all of it."""
+    return dict(sorted({copy.thread: copy.folder for copy in _of_archived(database)}.items()))
+
+
+def hashes(database: Database) -> dict[str, str]:
+    """Each archived thread, with the hash of its last event."""
+    return {copy.thread: copy.last_hash for copy in _of_archived(database)}
+
+
+def _of_archived(database: Database) -> list[Copy]:
     found = _select(database, f"{_GONE} ORDER BY last_offset")
-    found = [copy for copy in found if not copy.thread.startswith(RESERVED)]
-    return dict(sorted({copy.thread: copy.folder for copy in found}.items()))
-
-
-def has_any(database: Database) -> bool:
-    """Whether some thread is now only in an archive."""
-    return bool(_select(database, f"{_GONE} LIMIT 1"))
+    return [copy for copy in found if not copy.thread.startswith(RESERVED)]
 
 
 def error(database: Database, thread: str) -> UnknownThreadError | None:

@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from glob import escape, glob
 from hashlib import sha256
 from importlib import import_module
 from typing import Any, Final, Protocol, TypeAlias, cast
@@ -21,10 +23,18 @@ FROM pg_control_system()"""
 
 class QueryTables(Protocol):
     def query(
-        self, database: Database, sql: str, parameters: Parameters, *, experiments: bool
+        self,
+        database: Database,
+        sql: str,
+        parameters: Parameters,
+        *,
+        experiments: bool,
+        archived: bool,
     ) -> list[dict[str, Any]]: ...
 
-    def search(self, database: Database, text: str) -> list[dict[str, Any]]: ...
+    def search(self, database: Database, text: str, *, archived: bool) -> list[dict[str, Any]]: ...
+
+    def maybe_unended(self, database: Database) -> list[str] | None: ...
 
     def erase(self, database: Database) -> str | None: ...
 
@@ -41,6 +51,23 @@ def tables_file(database: Database) -> str | None:
     return os.path.join(_cache_folder(), f"{name}-tables")
 
 
+def encrypted_tables_file(database: Database) -> str | None:
+    """Where an encrypted log's tables are saved between processes."""
+    path = tables_file(database) if database.keys else None
+    return path and f"{path}.encrypted"
+
+
+def discard_encrypted_tables(database: Database) -> None:
+    """Remove that file, and any draft of it."""
+    path = encrypted_tables_file(database)
+    for each in glob(f"{escape(path)}*") if path else ():
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(each)
+        except OSError as error:
+            raise LogError(f"{each} could not be removed ({error.strerror}).") from error
+
+
 def has_tables(database: Database) -> bool:
     """Whether anyone has built them on disk."""
     if database.is_remote and not os.path.isdir(_cache_folder()):
@@ -51,10 +78,19 @@ def has_tables(database: Database) -> bool:
 def erase_from_tables(database: Database) -> str | None:
     """Wipe the threads that have left the log from its tables, or return why some may remain."""
     try:
+        discard_encrypted_tables(database)
         is_due = _PACKAGE in sys.modules or has_tables(database)
         return query_tables().erase(database) if is_due else None
     except LogError as error:
         return str(error).removesuffix(".")
+
+
+def maybe_unended(database: Database) -> list[str] | None:
+    """Names that include every thread with an open run, if there are tables that can tell."""
+    with suppress(LogError):
+        if has_tables(database):
+            return query_tables().maybe_unended(database)
+    return None
 
 
 def _cache_folder() -> str:

@@ -113,23 +113,32 @@ class EventLog:
         return {key: self._codec.decode(tree) for key, tree in shown(projection, ns).items()}
 
     def query(
-        self, sql: str, parameters: Parameters = (), *, experiments: bool = False
+        self,
+        sql: str,
+        parameters: Parameters = (),
+        *,
+        experiments: bool = False,
+        archived: bool = True,
     ) -> list[dict[str, Any]]:
         """The rows of a SQLite `SELECT` over the whole log, each as a dict.
 
         The tables are `threads`, `runs`, `calls`, `questions`, `waiting` and `writes`, and are
         first brought up to date. `parameters` fill each `?` or `:name`. Only `threads` has the
-        rows of experiments, unless `experiments` is true.
+        rows of experiments, unless `experiments` is true. Archived threads count too, and are read
+        once from their files, unless `archived` is false.
         """
         database = self._repository.database
-        return query_tables().query(database, sql, parameters, experiments=experiments)
+        return query_tables().query(
+            database, sql, parameters, experiments=experiments, archived=archived
+        )
 
-    def search(self, text: str) -> list[dict[str, Any]]:
+    def search(self, text: str, *, archived: bool = True) -> list[dict[str, Any]]:
         """The events of any thread that hold this text, as whole words and in any case.
 
-        Each is a dict of `thread`, `offset`, `kind`, `node` and `text`, an excerpt.
+        Each is a dict of `thread`, `offset`, `kind`, `node` and `text`, an excerpt. Archived
+        threads are searched too, unless `archived` is false.
         """
-        return query_tables().search(self._repository.database, text)
+        return query_tables().search(self._repository.database, text, archived=archived)
 
     def fork(
         self,

@@ -7,6 +7,6 @@ what each event adds, `updating` finds the events that are new, and `reading` ru
 
 from eventpregel.query.reading import query
 from eventpregel.query.searching import search
-from eventpregel.query.updating import erase
+from eventpregel.query.updating import erase, maybe_unended
 
-__all__ = ["erase", "query", "search"]
+__all__ = ["erase", "maybe_unended", "query", "search"]

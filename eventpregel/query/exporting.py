@@ -3,16 +3,32 @@
 import os
 import sqlite3
 import tempfile
+from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Final
+from typing import Any, Final, NamedTuple
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import files
+from eventpregel.log.plain import plain
 from eventpregel.query import schema
 from eventpregel.query.reading import Reader
+from eventpregel.query.values import Value
 
 APPLICATION_ID: Final = int.from_bytes(b"EvPt")
+
+WHOLE_VERSIONS: Final = 20
+"""How many of the values that a thread has left in the log are whole in each table of a copy.
+
+A value that grows with each step would otherwise make the file grow with the square of the steps.
+"""
+
+
+class Written(NamedTuple):
+    rows: dict[str, int]
+    """By table."""
+    shortened: int
+    """How many values are not whole."""
 
 
 def require_free(target: str) -> None:
@@ -35,9 +51,16 @@ def _is_copy(path: str) -> bool:
     return False
 
 
-def write_copy(reader: Reader, target: str) -> dict[str, int]:
-    """The file appears once it is whole. Returns the number of rows in each table."""
-    draft = ""
+def write_copy(reader: Reader, target: str) -> Written:
+    """The file appears once it is whole."""
+    draft, counts = "", {}
+    seen: Counter[tuple[str, str]] = Counter()
+
+    def spell(thread: str, value: Value) -> Any:
+        seen[table, thread] += 1
+        return plain(value.tree) if seen[table, thread] <= WHOLE_VERSIONS else value.news()
+
+    reader.spell = spell
     try:
         folder = os.path.dirname(os.path.abspath(target))
         descriptor, draft = tempfile.mkstemp(".tmp", ".eventpregel-", folder)
@@ -47,12 +70,9 @@ def write_copy(reader: Reader, target: str) -> dict[str, int]:
             copy.execute("BEGIN")
             copy.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             schema.create_tables(copy)
-            counts = {
-                table: copy.executemany(
-                    insert, reader.select(f"SELECT * FROM {table} ORDER BY 1, 2").rows
-                ).rowcount
-                for table, insert in schema.INSERTS.items()
-            }
+            for table, insert in schema.INSERTS.items():
+                rows = reader.select(f"SELECT * FROM {table} ORDER BY 1, 2").rows
+                counts[table] = copy.executemany(insert, rows).rowcount
             copy.execute("COMMIT")
         os.replace(draft, target)
     except (OSError, sqlite3.OperationalError) as error:
@@ -61,4 +81,4 @@ def write_copy(reader: Reader, target: str) -> dict[str, int]:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(draft)
-    return counts
+    return Written(counts, sum(max(count - WHOLE_VERSIONS, 0) for count in seen.values()))

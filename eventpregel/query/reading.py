@@ -1,13 +1,13 @@
 """Running a user's SQL on the tables, so that it can change nothing.
 
-Each table is read through a temporary view of the same name. The view leaves out experiments, and
-fills in the two things that are not stored: whether a run that has not ended still has a process,
-and the long values that `values` left in the log.
+Each table is read through a temporary view of the same name. The view leaves out what was not asked
+for, and fills in the two things that are not stored: whether a run that has not ended still has a
+process, and the long values that `values` left in the log.
 """
 
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cache
@@ -21,14 +21,16 @@ from eventpregel.log.event import resolve
 from eventpregel.log.plain import plain
 from eventpregel.log.repository import CachedProjection, ThreadRepository
 from eventpregel.query import storage
+from eventpregel.query.archives import Archives
 from eventpregel.query.rows import sql_time
 from eventpregel.query.schema import TABLES, VALUE
-from eventpregel.query.updating import catch_up
-from eventpregel.query.values import ADDRESS, as_json, cell, values_of
+from eventpregel.query.updating import UNREAD, catch_up
+from eventpregel.query.values import ADDRESS, Value, as_json, cell, values_of
 
 _FORBIDDEN: Final = (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_TRANSACTION, sqlite3.SQLITE_SAVEPOINT)
 _HARMLESS_PRAGMAS: Final = ("data_version", "index_list", "table_info", "table_list", "table_xinfo")
 _NOT_THE_USERS: Final = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_KEPT: Final = "thread NOT IN (SELECT thread FROM main.archived)"
 
 
 class Result(NamedTuple):
@@ -40,43 +42,59 @@ class Result(NamedTuple):
 
 
 def query(
-    database: Database, sql: str, parameters: Parameters = (), *, experiments: bool = False
+    database: Database, sql: str, parameters: Parameters, *, experiments: bool, archived: bool
 ) -> list[dict[str, Any]]:
-    with reading(database, experiments=experiments) as reader:
+    with reading(database, experiments=experiments, archived=archived) as reader:
         return list(reader.select(sql, parameters).dicts())
 
 
 @contextmanager
 def reading(
-    database: Database, *, experiments: bool = False, progress: Progress | None = None
+    database: Database,
+    *,
+    experiments: bool = False,
+    archived: bool = False,
+    progress: Progress | None = None,
 ) -> Iterator["Reader"]:
     """The tables, brought up to date. All that is read in the block is as of one moment."""
-    with ExitStack() as stack:
+    may_be_damaged = True
+    while True:
+        is_ready = False
         try:
-            with ExitStack() as attempt:
-                tables = attempt.enter_context(storage.opened(database))
-                catch_up(tables, database, progress)
-                stack.push(attempt.pop_all())
+            with storage.opened(database) as tables:
+                with storage.keeping(tables, database):
+                    catch_up(tables, database, progress, archives=archived)
+                with closing(Reader(tables.connection, database, experiments, archived)) as reader:
+                    # More threads may have been archived just now.
+                    if is_ready := not (archived and any(reader.select(f"{UNREAD} LIMIT 1").rows)):
+                        yield reader
+                        return
         except LogError as error:
-            if not storage.is_unreadable(error.__cause__):
+            if is_ready or not (may_be_damaged and storage.is_unreadable(error.__cause__)):
                 raise
-            tables = stack.enter_context(storage.opened(database))  # The damaged file is gone.
-            catch_up(tables, database, progress)
-        yield stack.enter_context(closing(Reader(tables.connection, database, experiments)))
+            may_be_damaged = False  # That file is gone.
 
 
 class Reader:
     def __init__(
-        self, connection: sqlite3.Connection, database: Database, experiments: bool
+        self, connection: sqlite3.Connection, database: Database, experiments: bool, archived: bool
     ) -> None:
         self._connection, self._repository = connection, ThreadRepository(database)
+        self._archives = Archives(database)
+        self.spell: Callable[[str, Value], Any] = lambda thread, value: plain(value.tree)
+        """Gives a value that was left in the log, as plain JSON."""
         self._cursors: WeakSet[sqlite3.Cursor] = WeakSet()
         self._failure: BaseException | None = None
         connection.create_function("standing", 2, self._guarded(cache(self._standing)))
         connection.create_function("whole", 2, self._guarded(self._whole))
         connection.execute("BEGIN")  # Rolling it back drops the views.
+        hides = not archived and bool(
+            connection.execute("SELECT 1 FROM archived LIMIT 1").fetchall()
+        )
         for table in TABLES:
-            connection.execute(_view(table, experiments))
+            connection.execute(_view(table, experiments, hides))
+        if hides:
+            connection.execute(f"CREATE TEMP VIEW texts AS SELECT * FROM main.texts WHERE {_KEPT}")
         connection.execute("PRAGMA query_only = ON")
         connection.set_authorizer(_authorize)
         connection.set_progress_handler(lambda: None, 100_000)  # Here Ctrl-C can reach a query.
@@ -84,6 +102,7 @@ class Reader:
     def close(self) -> None:
         for cursor in self._cursors:
             cursor.close()
+        self._archives.close()
         self._connection.set_progress_handler(None, 0)
         self._connection.set_authorizer(None)
         self._connection.execute("PRAGMA query_only = OFF")
@@ -151,26 +170,32 @@ class Reader:
 
     def _whole(self, thread: str, address: bytes) -> Any:
         offset, position = ADDRESS.unpack(address)
-        self._repository.locate(thread, offset)
-        [(_, body, after)] = self._repository.scan(thread, offset, offset)
-        self._repository.remember(CachedProjection(after))  # The next row is mostly a later one.
-        return cell(plain(values_of(body, resolve(body, after))[position].tree))
+        repository = self._repository
+        if not repository.database.head(thread) and (found := self._archives.open(thread)):
+            repository = found[0]
+        repository.locate(thread, offset)
+        [(_, body, after)] = repository.scan(thread, offset, offset)
+        repository.remember(CachedProjection(after))  # The next row is mostly a later one.
+        return cell(self.spell(thread, values_of(body, resolve(body, after))[position]))
 
 
-def _view(table: str, experiments: bool) -> str:
+def _view(table: str, experiments: bool, hides_archived: bool) -> str:
     cells = {
         name: f"iif(typeof({name}) = 'blob', whole(thread, {name}), {name})"
         if kind is VALUE
         else name
         for name, kind in TABLES[table].items()
     }
-    only = "" if experiments or table == "threads" else "WHERE NOT experiment"
+    tests = [_KEPT] if hides_archived else []
     if table == "threads":
         cells["status"] = "iif(status = 'running', standing(thread, hash), status)"
-    if table == "calls" and only:
-        only += " AND origin != 'reused'"  # It counts in the thread that made it.
+    elif not experiments:
+        tests.append("NOT experiment")
+        if table == "calls":
+            tests.append("origin != 'reused'")  # It counts in the thread that made it.
     columns = ", ".join(f'{source} AS "{name}"' for name, source in cells.items())
-    return f"CREATE TEMP VIEW {table} AS SELECT {columns} FROM main.{table} {only}"
+    where = " AND ".join(tests) or "1"
+    return f"CREATE TEMP VIEW {table} AS SELECT {columns} FROM main.{table} WHERE {where}"
 
 
 def _authorize(action: int, name: str | None, *_: str | None) -> int:

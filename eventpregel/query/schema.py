@@ -5,7 +5,7 @@ from typing import Any, Final
 
 APPLICATION_ID: Final = int.from_bytes(b"EvPq")
 
-VERSION: Final = 2
+VERSION: Final = 3
 """Raise this when the same events come to give other rows. Tables of any other are built anew."""
 
 VALUE: Final = bytes
@@ -114,7 +114,8 @@ INSERTS: Final = {
 }
 
 _BEHIND_THE_SCENES: Final = (
-    "CREATE INDEX threads_damaged ON threads (thread) WHERE status = 'damaged'",
+    "CREATE INDEX threads_status ON threads (status)",
+    "CREATE INDEX archived_unread ON archived (thread) WHERE NOT is_read",
     "CREATE INDEX queues_first ON queues (first_at)",
     "CREATE INDEX texts_thread ON texts (thread)",
     # It holds no text, only which rows of `texts` have a word. See `words`.
@@ -132,6 +133,7 @@ def create(connection: sqlite3.Connection) -> None:
     database.create_table("texts", texts, pk="id")
     queues = {**_EVENT, "hash": str, "first_at": str, "last_at": str, "unfinished": int}
     database.create_table("queues", queues | {"metadata": str}, pk="thread")
+    database.create_table("archived", {"thread": str, "hash": str, "is_read": int}, pk="thread")
     database.create_table("progress", {"cursor": str, "must_wipe": int})
     for statement in _BEHIND_THE_SCENES:
         connection.execute(statement)

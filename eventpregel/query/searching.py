@@ -14,9 +14,9 @@ _MOST_WORDS: Final = 64
 _COLUMNS: Final = "SELECT thread, offset, kind, node, text FROM texts"
 
 
-def search(database: Database, text: str) -> list[dict[str, Any]]:
+def search(database: Database, text: str, *, archived: bool) -> list[dict[str, Any]]:
     require_text(text)
-    with reading(database) as reader:
+    with reading(database, archived=archived) as reader:
         return list(matches(reader, text).dicts())
 
 

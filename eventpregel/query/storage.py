@@ -9,24 +9,26 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Final, NamedTuple
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from typing import BinaryIO, Final, NamedTuple
 
 from eventpregel.core.errors import LogBusyError, LogError
 from eventpregel.log import sql
 from eventpregel.log.database import Database
-from eventpregel.log.derived import tables_file
-from eventpregel.log.files import create_private
-from eventpregel.log.sqlite import locks
-from eventpregel.query import schema
+from eventpregel.log.derived import encrypted_tables_file, tables_file
+from eventpregel.log.files import create_private, identity
+from eventpregel.log.sqlite import locks, wiping
+from eventpregel.query import encrypted, schema
 
 IN_MEMORY: Final = ":memory:"
 TEMPORARY: Final = ""
 """For this name SQLite makes a private file that has no name, and that goes with its process."""
 
 PATIENCE: Final = 300.0
-"""Seconds to wait for one turn of another writer, which may be rewriting the whole file."""
+"""Seconds to wait for one turn of another writer, which may be wiping the whole file."""
 
+_BUSY_SECONDS: Final = 30
+_PAGES_AT_ONCE: Final = 1024
 _UNREADABLE: Final = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _MARKS: Final = "SELECT * FROM pragma_application_id, pragma_user_version"
 
@@ -36,19 +38,23 @@ def place_for(database: Database) -> str:
     path = tables_file(database)
     if path is None or database.keys:  # Nothing of an encrypted log may reach the disk as it is.
         return IN_MEMORY
+    return path if _may_write(database, path) else TEMPORARY
+
+
+def _may_write(database: Database, path: str) -> bool:
     with suppress(OSError):
         if database.is_remote:
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         # One who may only read the log must not leave a copy that its owner cannot erase.
         needed = [os.path.dirname(path), *([path] if os.path.exists(path) else database.files[:1])]
-        if all(os.access(each, os.W_OK) for each in needed):
-            return path
-    return TEMPORARY
+        return all(os.access(each, os.W_OK) for each in needed)
+    return False
 
 
 class Tables(NamedTuple):
     connection: sqlite3.Connection
     turns: locks.Locks
+    path: str | None = None
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -69,19 +75,62 @@ class Tables(NamedTuple):
             self.connection.execute("BEGIN IMMEDIATE")
             yield
 
+    def wipe(self) -> None:
+        """In a turn, remove the copies of deleted rows that SQLite left when it moved them.
+
+        A commit must follow, or another connection could write an old page back from its cache.
+        """
+        execute = self.connection.execute
+        if not (
+            self.path
+            and wiping.is_possible(lambda sql, _=(): execute(sql).fetchall())
+            and self.checkpoint()
+        ):
+            execute("VACUUM")
+            return
+        [(size, pages)] = execute("SELECT * FROM pragma_page_size, pragma_page_count")
+        try:
+            fd = _descriptor(self.path, self.turns)
+            parts = (range(n, n + _PAGES_AT_ONCE) for n in range(0, pages, _PAGES_AT_ONCE))
+            wiping.wipe(fd, size, (page for p in parts for page in wiping.unclean(fd, size, p)))
+        except OSError as error:
+            raise LogError(f"Cannot wipe the query tables: {error}.") from error
+        execute("PRAGMA shrink_memory")
+
+    def checkpoint(self) -> bool:
+        """In a turn, empty the WAL into the file. Returns False if a slow query prevents that."""
+        self.connection.execute("PRAGMA busy_timeout = 1000")
+        [(is_pinned, _, _)] = self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
+        return not is_pinned
+
 
 class _Passing:
     """Tables with no file, which have one connection for all their users."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, database: Database, place: str) -> None:
         self.tables, self.mutex = Tables(_connect(place), locks.Locks()), threading.RLock()
         weakref.finalize(self, self.tables.connection.close)
-        with self.tables.transaction():
-            schema.create(self.tables.connection)
+        if not encrypted.load(self.tables.connection, database):
+            with self.tables.transaction():
+                schema.create(self.tables.connection)
 
 
 passing: Final[weakref.WeakKeyDictionary[Database, _Passing]] = weakref.WeakKeyDictionary()
+
+# Closing any descriptor of a file drops the locks that SQLite holds on it for other threads. So
+# one is closed only under this mutex, and while no thread has a connection.
 _opening: Final = threading.Lock()
+_descriptors: Final[dict[locks.Locks, dict[object, BinaryIO]]] = {}
+
+
+@contextmanager
+def keeping(tables: Tables, database: Database) -> Iterator[None]:
+    """Around a catching up. That of an encrypted log would otherwise end with its process."""
+    path = encrypted_tables_file(database)
+    is_kept = path is not None and _may_write(database, path)
+    with encrypted.saving(tables.connection, database) if is_kept else nullcontext():
+        yield
 
 
 @contextmanager
@@ -91,7 +140,7 @@ def opened(database: Database) -> Iterator[Tables]:
     place = IN_MEMORY if held else place_for(database)
     try:
         if place in (IN_MEMORY, TEMPORARY):
-            held = held or passing.setdefault(database, _Passing(place))
+            held = held or passing.setdefault(database, _Passing(database, place))
             with held.mutex:
                 yield held.tables
         else:
@@ -108,13 +157,13 @@ def opened(database: Database) -> Iterator[Tables]:
 def _in_file(path: str, like: str | None) -> Iterator[Tables]:
     with ExitStack() as stack:
         turns = _attach(path, like)
-        stack.callback(locks.detach, turns)
-        tables = Tables(stack.enter_context(closing(_connect(path))), turns)
+        stack.callback(_detach, turns)
+        tables = Tables(stack.enter_context(closing(_connect(path))), turns, path)
         if _marks(tables.connection) != (schema.APPLICATION_ID, schema.VERSION):
             with tables.turn():
                 tables.connection.close()
                 _make_anew(path, like)
-            tables = Tables(stack.enter_context(closing(_connect(path))), turns)
+            tables = Tables(stack.enter_context(closing(_connect(path))), turns, path)
         tables.connection.execute("PRAGMA synchronous = NORMAL")
         try:
             yield tables
@@ -127,15 +176,32 @@ def _in_file(path: str, like: str | None) -> Iterator[Tables]:
 
 def _attach(path: str, like: str | None) -> locks.Locks:
     try:
-        with _opening:  # Closing the new file would drop a lock that another thread had just taken.
+        with _opening:
             create_private(path, like=like)
-        return locks.attach(path, write=True)
+            return locks.attach(path, write=True)
     except OSError as error:
         raise LogError(f"Cannot open the query tables: {error}.") from error
 
 
+def _descriptor(path: str, turns: locks.Locks) -> int:
+    with _opening:
+        held, key = _descriptors.setdefault(turns, {}), identity(os.stat(path))
+        if key not in held:
+            held[key] = open(path, "r+b", buffering=0)  # noqa: SIM115
+        return held[key].fileno()
+
+
+def _detach(turns: locks.Locks) -> None:
+    with _opening:
+        locks.detach(turns)
+        for file in () if turns.users else _descriptors.pop(turns, {}).values():
+            file.close()
+
+
 def _connect(place: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(place, 30, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(
+        place, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+    )
     connection.execute("PRAGMA secure_delete = ON")
     if place == IN_MEMORY:
         connection.execute("PRAGMA temp_store = MEMORY")

@@ -3,26 +3,32 @@
 The `threads` table says how far each thread has been read, and is committed with the rows that this
 gave. So the work can stop anywhere, and any number of processes can share it. The log's cursor only
 spares looking at every thread, and moves once all that it reported has been read.
+
+A thread that is archived loses its rows, and is noted in the table `archived`. The first reader who
+wants archived threads then reads it from its file.
 """
 
 import heapq
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from sqlite3 import Connection
 from typing import Final
 
 from eventpregel.core.errors import CorruptLogError, first_few
-from eventpregel.log import sql
+from eventpregel.log import archived, sql
 from eventpregel.log.chain import EventRef
 from eventpregel.log.changes import changes
 from eventpregel.log.database import QUEUES, Database, Progress, Row
-from eventpregel.log.derived import has_tables, tables_file
+from eventpregel.log.derived import discard_encrypted_tables, has_tables, tables_file
 from eventpregel.log.repository import CachedProjection, ThreadRepository
 from eventpregel.query import storage, words
+from eventpregel.query.archives import Archives
 from eventpregel.query.queues import read_queue, unless_erased
 from eventpregel.query.rows import ThreadRows
 from eventpregel.query.schema import TABLES
@@ -35,36 +41,72 @@ EVENTS_AT_ONCE: Final = 5000
 _BYTES_AT_ONCE: Final = 8 << 20
 _GIVE_WAY: Final = 0.01
 
+_MANY_CHANGED: Final = 5000
+"""To look up more threads than this one by one is no quicker than to list them all."""
+
 _HEADS: Final = """SELECT thread, hash FROM threads
+WHERE thread NOT IN (SELECT thread FROM archived)
 UNION ALL SELECT ? || thread, hash FROM queues ORDER BY 1"""
-_DAMAGED: Final = "SELECT thread FROM threads WHERE status = 'damaged'"
+_DAMAGED: Final = "SELECT thread FROM main.threads WHERE status = 'damaged'"
+UNREAD: Final = "SELECT thread FROM archived WHERE NOT is_read"
 
 
-def catch_up(tables: Tables, database: Database, progress: Progress | None = None) -> None:
+def catch_up(
+    tables: Tables, database: Database, progress: Progress | None, *, archives: bool
+) -> None:
     """Take in all that the log has committed so far. `progress` is told of each thread done."""
     connection = tables.connection
     names, cursor, is_void = _changed(connection, database)
-    todo = deque(dict.fromkeys([*names, *(name for (name,) in connection.execute(_DAMAGED))]))
     repository = ThreadRepository(database)  # with a cache of its own, which no run relies on
-    must_write = bool(todo) or is_void
-    while must_write:
+    todo = dict.fromkeys([*names, *_names(connection, _DAMAGED)])
+    _in_turns(tables, todo, partial(_read_on, connection, repository), progress)
+    if todo or is_void:
+        with tables.transaction():
+            connection.execute("UPDATE progress SET cursor = ?", (cursor,))
+    _wipe(tables, database)
+    if archives:
+        with closing(Archives(database)) as files:
+            read = partial(_read_archived, connection, database, files)
+            _in_turns(tables, _names(connection, UNREAD), read, progress)
+    if damaged := _names(connection, _DAMAGED):
+        message = f"The result is incomplete, since the log is damaged in {first_few(damaged)}."
+        warnings.warn(f"{message} Run `eventpregel verify`.", stacklevel=2)
+
+
+def maybe_unended(database: Database) -> list[str] | None:
+    """Names that include every thread with an open run, or None if the tables cannot say.
+
+    It does not catch up, which could take much longer than its caller would without the tables.
+    """
+    with storage.opened(database) as tables, tables.connection as connection:
+        connection.execute("BEGIN")
+        [cursor] = _names(connection, "SELECT cursor FROM progress")
+        known = _names(connection, f"{_DAMAGED} OR status = 'running'")
+    new = changes(database, cursor).threads
+    return None if new is None or len(new) > _MANY_CHANGED else sorted({*known, *new})
+
+
+def _names(connection: Connection, query: str) -> list[str]:
+    return [name for (name,) in connection.execute(query)]
+
+
+def _in_turns(
+    tables: Tables, names: Iterable[str], read: Callable[[str], bool], progress: Progress | None
+) -> None:
+    """Call `read` for each thread until it says that it is done, in short transactions."""
+    todo = deque(names)
+    while todo:
         with tables.transaction():
             deadline = time.monotonic() + TURN_SECONDS
             while todo:
-                if _read_on(connection, repository, todo[0]):
+                if read(todo[0]):
                     todo.popleft()
                     if progress:
                         progress(1)
                 if time.monotonic() >= deadline:
                     break
-            if not todo:
-                connection.execute("UPDATE progress SET cursor = ?", (cursor,))
-        if must_write := bool(todo):
+        if todo:
             time.sleep(_GIVE_WAY)
-    _wipe(tables)
-    if damaged := [name for (name,) in connection.execute(_DAMAGED)]:
-        message = f"The result is incomplete, since the log is damaged in {first_few(damaged)}."
-        warnings.warn(f"{message} Run `eventpregel verify`.", stacklevel=2)
 
 
 def _changed(connection: Connection, database: Database) -> tuple[list[str], str, bool]:
@@ -82,6 +124,8 @@ def _differing(connection: Connection, database: Database) -> Iterator[str]:
         ours, *theirs = found
         if theirs != [ours]:
             yield name
+    noted = dict(connection.execute("SELECT thread, hash FROM archived"))
+    yield from sorted({name for name, _ in noted.items() ^ archived.hashes(database).items()})
 
 
 def _read_on(connection: Connection, repository: ThreadRepository, name: str) -> bool:
@@ -89,11 +133,32 @@ def _read_on(connection: Connection, repository: ThreadRepository, name: str) ->
     if name.startswith(QUEUES):
         read_queue(connection, repository, name)
         return True
-    rows, database = ThreadRows(connection, repository, name), repository.database
-    known, head = EventRef(name, rows.thread["offset"], rows.thread["hash"]), database.head(name)
-    if head is None or (known.hash and not sql.has_event(database.query, known)):
-        _drop(connection, name)
+    database = repository.database
+    head = database.head(name)
+    if head is None or _is_outdated(connection, database, name):
+        _drop(connection, database, name)
         return head is None
+    is_done = _add_some(connection, repository, head)
+    if not sql.has_event(database.query, head):  # It was erased meanwhile.
+        _drop(connection, database, name)
+        return False
+    return is_done
+
+
+def _read_archived(connection: Connection, database: Database, files: Archives, name: str) -> bool:
+    if not connection.execute(f"{UNREAD} AND thread = ?", (name,)).fetchall():
+        return True  # Another reader has seen to it.
+    if (found := files.open(name)) is None:
+        _drop(connection, database, name)
+        return True
+    is_done = _add_some(connection, *found)
+    connection.execute("UPDATE archived SET is_read = ? WHERE thread = ?", (is_done, name))
+    return is_done
+
+
+def _add_some(connection: Connection, repository: ThreadRepository, head: Row) -> bool:
+    rows = ThreadRows(connection, repository, head.thread)
+    known = EventRef(head.thread, rows.thread["offset"], rows.thread["hash"])
     if head.hash == known.hash and rows.thread["status"] != "damaged":
         return True
     try:
@@ -102,9 +167,6 @@ def _read_on(connection: Connection, repository: ThreadRepository, name: str) ->
         rows.note_damage(str(error))
         is_done = True
     rows.save()
-    if not sql.has_event(database.query, head):  # It was erased meanwhile.
-        _drop(connection, name)
-        return False
     return is_done
 
 
@@ -123,36 +185,43 @@ def _add_events(rows: ThreadRows, repository: ThreadRepository, known: EventRef,
     return after.offset in (head.offset, known.offset)
 
 
-def _drop(connection: Connection, name: str) -> None:
+def _is_outdated(connection: Connection, database: Database, name: str) -> bool:
+    """Whether the tables have rows of this name that did not come from what is now in the log."""
+    if connection.execute("SELECT 1 FROM archived WHERE thread = ?", (name,)).fetchall():
+        return True
+    query = "SELECT offset, hash FROM threads WHERE thread = ? AND hash IS NOT NULL"
+    known = connection.execute(query, (name,)).fetchall()
+    return not all(sql.has_event(database.query, EventRef(name, *row)) for row in known)
+
+
+def _drop(connection: Connection, database: Database, name: str) -> None:
+    """Remove a thread's rows. If it is archived, note that in the same commit."""
     texts = connection.execute("SELECT id, text FROM texts WHERE thread = ?", (name,))
     entries = ((number, words.indexed(text)) for number, text in texts)
     forget = "INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)"
     if connection.executemany(forget, entries).rowcount > 0:
         connection.execute("UPDATE progress SET must_wipe = 1")
-    for table in (*TABLES, "texts"):
+    for table in (*TABLES, "texts", "archived"):
         connection.execute(f"DELETE FROM {table} WHERE thread = ?", (name,))
+    if (copies := archived.copies(database, name)) and database.head(name) is None:
+        connection.execute("INSERT INTO archived VALUES (?, ?, 0)", (name, copies[-1].last_hash))
 
 
-def _wipe(tables: Tables) -> str | None:
-    """Leave no byte of the threads that were dropped, or return why some remain.
-
-    The index only notes that an entry is deleted, until it is merged. And SQLite leaves copies of
-    the rows that it once moved between pages, until the file is rewritten.
-    """
+def _wipe(tables: Tables, database: Database) -> str | None:
+    """Leave no byte of the threads that were dropped, or return why some remain."""
     connection, asking = tables.connection, "SELECT 1 FROM progress WHERE must_wipe"
     if not connection.execute(asking).fetchall():
         return None
     with tables.turn():
         if not connection.execute(asking).fetchall():
             return None
+        # The index only notes that an entry is deleted, until it is merged.
         connection.execute("INSERT INTO words (words) VALUES ('optimize')")
-        connection.execute("VACUUM")
+        tables.wipe()
+        discard_encrypted_tables(database)  # It may have been deleted from another host.
         connection.execute("UPDATE progress SET must_wipe = 0")
-        [(timeout,)] = connection.execute("PRAGMA busy_timeout")
-        connection.execute("PRAGMA busy_timeout = 1000")
-        [(is_pinned, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        connection.execute(f"PRAGMA busy_timeout = {timeout}")
-    return "a query still reads the tables. They go when the last one ends" if is_pinned else None
+        is_whole = tables.checkpoint()
+    return None if is_whole else "a query still reads the tables. They go when the last one ends"
 
 
 def erase(database: Database) -> str | None:
@@ -164,15 +233,9 @@ def erase(database: Database) -> str | None:
                 for name in _changed(tables.connection, database)[0]:
                     if name.startswith(QUEUES):
                         unless_erased(tables.connection, database, name)
-                    elif _is_gone(tables.connection, database, name):
-                        _drop(tables.connection, name)
-            obstacle = _wipe(tables)
+                    elif _is_outdated(tables.connection, database, name):
+                        _drop(tables.connection, database, name)
+            obstacle = _wipe(tables, database)
     if on_disk and database in storage.passing:
         return f"this log cannot use the tables in {tables_file(database)}. Remove that file"
     return obstacle
-
-
-def _is_gone(connection: Connection, database: Database, name: str) -> bool:
-    """False for a new thread of the same name, which another reader may have taken in already."""
-    known = connection.execute("SELECT offset, hash FROM threads WHERE thread = ?", (name,))
-    return not all(sql.has_event(database.query, EventRef(name, *row)) for row in known.fetchall())

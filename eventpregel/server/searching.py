@@ -56,10 +56,11 @@ def find(log: EventLog, asked: ThreadSearch, scope: Mapping[str, str]) -> list[s
     order = f"ORDER BY {asked.sort_by} {asked.sort_order}, thread_id"
     both = " UNION ALL ".join(f"SELECT * FROM ({query} {order} LIMIT {end})" for query in queries)
     page = f"{both} {order} LIMIT {asked.limit} OFFSET {asked.offset}"
-    return [row["thread_id"] for row in log.query(page, values)]
+    return [row["thread_id"] for row in log.query(page, values, archived=False)]
 
 
 def count(log: EventLog, asked: ThreadFilter, scope: Mapping[str, str]) -> int:
     queries, values = _matching(asked, scope)
     both = " UNION ALL ".join(queries)
-    return int(log.query(f"SELECT count(*) AS found FROM ({both})", values)[0]["found"])
+    [row] = log.query(f"SELECT count(*) AS found FROM ({both})", values, archived=False)
+    return int(row["found"])

@@ -107,7 +107,7 @@ def test_delete_takes_many_threads_wherever_they_are(db):
 
 def test_delete_takes_the_result_of_a_search(db):
     cli("archive", db, *ARCHIVE)
-    assert "were not searched" in cli("search", db, "kettle").stderr
+    assert "paid" in out("search", db, "kettle")
     assert "paid" in out("search", "old", "kettle")
     assert "--yes" in error("delete", db, "--search", "kettle")
     assert "is empty" in error("delete", db, "--search", " ", "--yes")

@@ -3,6 +3,8 @@ from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
 from eventpregel import START, Command, StateGraph, effect, interrupt
+from eventpregel.log.admin.archive import Archive
+from eventpregel.log.admin.export import load
 from eventpregel.log.connect import connect
 from eventpregel.query.reading import reading
 from eventpregel.query.schema import TABLES
@@ -63,7 +65,7 @@ def rows(log, sql, *parameters, **options):
 
 
 def everything(database):
-    with reading(database, experiments=True) as reader:
+    with reading(database, experiments=True, archived=True) as reader:
         queries = {table: f"SELECT * FROM {table}" for table in TABLES}
         queries["texts"] = "SELECT thread, offset, kind, node, text FROM texts"
         queries["words"] = (
@@ -79,6 +81,8 @@ def built_at_once(log):
     with copy.transaction() as execute:
         for thread in log.threads():
             copy.append(execute, list(database_of(log).read(thread)))
+    for thread, folder in log.archived().items():
+        load(copy, Archive(folder).path(thread))
     return everything(copy)
 
 

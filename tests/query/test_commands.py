@@ -154,9 +154,37 @@ def test_tables_writes_a_file_that_stands_alone_and_spares_any_other(db, log):
     assert "Cannot write" in error("tables", db, "nowhere/out.db")
 
 
-def test_a_result_says_when_it_lacks_archived_threads(db):
-    assert cli("search", db, "kettle").stderr == ""
-    cli("archive", db, "--to", "cold", "--before", "0s")
-    result = cli("search", db, "kettle", "--threads", "--json")
-    assert [row["thread"] for row in json.loads(result.stdout)] == ["waiting"]
-    assert "Archived threads are left out" in result.stderr
+def test_a_copy_grows_no_faster_than_a_value_does(log):
+    def grow(state):
+        return {"a": [*state["a"], f"item {len(state['a'])} " + "x" * 9000]}
+
+    builder = line(grow=grow).add_conditional_edges(
+        "grow", lambda s: "grow" if len(s["a"]) < 80 else []
+    )
+    items = builder.compile(log).invoke({"a": []}, config(recursion_limit=100))["a"]
+    assert "59 long values" in cli("tables", "agent.db", "out.db").stderr
+    with closing(sqlite3.connect("out.db")) as copy:
+        written = copy.execute("SELECT value FROM writes WHERE node = 'grow' ORDER BY offset")
+        values = [json.loads(value) for (value,) in written]
+    assert values[:21] == [items[:n] for n in range(1, 22)]
+    assert values[21:] == [[{"$repeated": n}, items[n]] for n in range(21, 80)]
+
+
+def test_archiving_changes_no_answer(log):
+    say(shop(log), "old", "kettle")
+    say(shop(log), "waits", "kettle", amount=1)
+    commands = [
+        ("sql", "agent.db", "SELECT thread, tokens FROM calls ORDER BY 1"),
+        ("search", "agent.db", "kettle", "--threads"),
+        ("usage", "agent.db", "--by", "thread"),
+    ]
+    before = [data(*words) for words in commands]
+    cli("archive", "agent.db", "--to", "cold", "--before", "0s")
+    assert [data(*words) for words in commands] == before
+    assert {"table": "threads", "rows": 2} in data("tables", "agent.db", "out.db")
+    for words in [("threads", "agent.db"), *((*each, "--no-archived") for each in commands)]:
+        assert [row["thread"] for row in data(*words)] == ["waits"]
+    assert "cold are left out" in cli("log", "agent.db", "--effect", "model").stderr
+    Path("agent.db-tables").unlink()
+    Path("cold").rename("elsewhere")
+    assert "--no-archived" in error(*commands[0])

@@ -4,23 +4,27 @@ import os
 import shutil
 import sqlite3
 import stat
+from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eventpregel import EventLog, EventPregelError, status
+from eventpregel import EventLog, EventPregelError, generate_key, status
+from eventpregel.graph import recovery
 from eventpregel.log.derived import tables_file
 from eventpregel.log.sql import SqlDatabase
-from eventpregel.query import schema, updating
+from eventpregel.query import encrypted, schema, storage, updating
 from eventpregel.query.listing import ThreadFilter, statuses
 from eventpregel.query.reading import reading
 from eventpregel.query.rows import ThreadRows
-from tests.audit.support import config
+from tests.audit.support import config, line
 from tests.query.support import answer, built_at_once, everything, on_disk, rows, say, shop, store
 from tests.support import database_of
 
@@ -44,7 +48,7 @@ def dying(owner, method, after):
     return mock.patch.object(owner, method, call)
 
 
-def act(log, app, action, thread, other, number):
+def act(log, app, folder, action, thread, other, number):
     head = database_of(log).head(thread)
     at = number % (head.offset + 1) if head else 0
     match action:
@@ -69,9 +73,15 @@ def act(log, app, action, thread, other, number):
             app.update_state(config(thread), {"amount": number})
         case "delete":
             log.delete_thread(thread, forks=True)
+        case "archive":
+            log.archive(folder, before=timedelta(0))
+        case "import":
+            if thread in log.archived():
+                log.load(folder, threads=[thread])
 
 
 ACTIONS = ["say", "say", "answer", "answer", "resume", "crash", "fork", "rewind", "edit", "delete"]
+ACTIONS += ["archive", "import"]
 THREADS = st.sampled_from("abc")
 READINGS = st.sampled_from([None, 0, 1, 2, 5, 10**6])
 
@@ -86,13 +96,13 @@ READINGS = st.sampled_from([None, 0, 1, 2, 5, 10**6])
     st.integers(1, 9),
 )
 def test_tables_built_piecemeal_equal_those_built_at_once(steps, at_once):
-    with EventLog() as log:
+    with EventLog() as log, TemporaryDirectory() as folder:
         app = shop(log)
         say(app, "a", amount=1)
         with mock.patch.object(updating, "EVENTS_AT_ONCE", at_once):
             for *step, saves in steps:
                 with suppress(EventPregelError, ValueError, KeyError):
-                    act(log, app, *step)
+                    act(log, app, folder, *step)
                 if saves is not None:
                     with (
                         suppress(Crash),
@@ -192,6 +202,127 @@ def test_an_encrypted_log_keeps_its_tables_in_memory():
         assert list(Path().glob("*-tables*")) == []
         log.delete_thread("t")
         assert log.search("zebediah") == []
+
+
+def test_an_encrypted_log_saves_its_tables_until_a_deletion_or_a_rotation(monkeypatch):
+    pytest.importorskip("cryptography")
+    from tests.encryption.support import opened
+
+    def found(**key):
+        """The threads that a new process finds, and those that it had to read."""
+        spy = mock.patch.object(ThreadRows, "save", autospec=True, side_effect=ThreadRows.save)
+        with opened(readonly=True, **key) as reader, spy as save:
+            names = [row["thread"] for row in reader.search("zebediah")]
+        return "".join(names), "".join(c.args[0].thread["thread"] for c in save.call_args_list)
+
+    monkeypatch.setattr(encrypted, "SLOW", 0)
+    monkeypatch.setattr(encrypted, "_BYTES_A_LINE", 10_000)
+    saved = Path("log.db-tables.encrypted")
+    with opened() as log:
+        store(log, a="Zebediah", b="Zebediah")
+        assert found() == ("ab", "ab")
+        store(log, c="Zebediah")
+        assert found() == ("abc", "c")
+        assert b"ebediah" not in on_disk() + b64decode(saved.read_bytes().splitlines()[-1])
+        saved.write_bytes(b"\n".join(saved.read_bytes().splitlines()[:-1]))
+        assert found() == ("abc", "abc")
+        log.delete_thread("a")
+        assert on_disk() == b""
+
+        write = encrypted._write
+        with mock.patch.object(
+            encrypted, "_write", lambda *args: (log.delete_thread("b"), write(*args))
+        ):
+            found()
+        assert on_disk() == b""
+        assert found() == ("c", "c")
+        log.rotate_key(key := generate_key())
+        assert on_disk() == b""
+        assert [found(key=key), found(key=key)] == [("c", "c"), ("c", "")]
+
+
+def test_a_deletion_wipes_what_sqlite_left_between_rows_with_no_rewrite(log):
+    store(log, gone="Zebediah", other=1)
+    log.query(NAMES)
+    path = Path("agent.db-tables")
+    pages = bytearray(path.read_bytes())
+    for start in range(4096, len(pages), 4096):  # as when it has moved a row to another page
+        if pages[start] in (10, 13) and int.from_bytes(pages[start + 5 : start + 7]) > 1100:
+            pages[start + 1000 : start + 1008] = b"Zebediah"
+    assert pages.count(b"Zebediah") > 15
+    path.write_bytes(pages)
+    with mock.patch.object(storage.wiping, "wipe", wraps=storage.wiping.wipe) as wipe:
+        log.delete_thread("gone")
+    assert wipe.called
+    assert b"ebediah" not in on_disk()
+    assert everything(database_of(log)) == built_at_once(log)
+    assert storage._descriptors == {}
+
+
+def test_a_deletion_during_a_slow_query_is_wiped_when_that_ends(log):
+    store(log, gone="Zebediah", other=1)
+    with reading(database_of(log)), pytest.warns(UserWarning, match="a query still reads"):
+        log.delete_thread("gone")
+    assert b"ebediah" not in on_disk()
+
+
+@pytest.mark.parametrize("change", ["import", "delete", "new tables", "no cursor"])
+def test_the_rows_of_archived_threads_follow_the_log(log, change):
+    app = line(grow=lambda state: {"a": state["a"] + "more"}).compile(log)
+    app.invoke({"a": "Zebediah " * 2000}, config("old"))
+    log.fork("old", into="fork", live=True)
+    app.invoke({"a": "Zebediah " * 2001}, config("fork"))
+    say(shop(log), "waits", amount=1)
+    before = everything(database_of(log))
+    assert log.archive("cold", before=timedelta(0)).archived == ["fork", "old"]
+    assert everything(database_of(log)) == before
+    if change == "import":
+        log.load("cold", threads=["old"])
+    elif change == "delete":
+        log.delete_thread("old", forks=True)
+        assert b"ebediah" not in on_disk()
+        before = built_at_once(log)
+    elif change == "new tables":
+        os.remove("agent.db-tables")
+    else:
+        with closing(sqlite3.connect("agent.db-tables")) as raw:
+            raw.executescript("UPDATE progress SET cursor = NULL")
+        shutil.rmtree("cold")  # They are not read again.
+        assert len(log.query(NAMES)) == 3
+        return
+    assert everything(database_of(log)) == before
+    assert [row["thread"] for row in log.query(NAMES, archived=False)] == log.threads()
+
+
+def test_a_thread_that_is_archived_as_a_query_starts_still_counts(log):
+    store(log, t=1)
+
+    def then_archive(*args, **options):
+        updating.catch_up(*args, **options)
+        log.archive("cold", before=timedelta(0))
+
+    with mock.patch("eventpregel.query.reading.catch_up", then_archive):
+        assert rows(log, NAMES) == [("t",)]
+
+
+def test_recover_looks_only_at_the_threads_that_the_tables_cannot_rule_out(log):
+    def crash(thread):
+        store(log, **{thread: 1})
+        act(log, None, None, "crash", thread, None, 4)
+
+    app = line(node=lambda state: {}).compile(log)
+    crash("before")
+    store(log, **dict.fromkeys("abc", 1))
+    log.query(NAMES)
+    crash("since")
+    with mock.patch.object(recovery, "heads", side_effect=AssertionError):
+        assert [(r.thread, r.status) for r in app.recover()] == [
+            ("before", "done"),
+            ("since", "done"),
+        ]
+    crash("late")
+    Path("agent.db-tables").write_bytes(b"garbage" * 1000)
+    assert [r.thread for r in app.recover()] == ["late"]
 
 
 def test_a_log_that_takes_the_place_of_another_shows_none_of_it(db):

@@ -403,8 +403,7 @@ def test_a_search_finds_what_to_delete_in_both_places(where, encrypted):
         run(log, "new", "Ann@example.com too")
         if encrypted:
             log.rotate_key(generate_key())
-        with pytest.raises(LogError, match="search=TEXT"):
-            log.delete_threads(log.search("ann@example.com"))
+        assert log.delete_threads(log.search("ann@example.com"), dry_run=True) == ["new", "old"]
         assert log.delete_threads(search="ann@example.com") == ["new", "old"]
         assert (log.threads(), held()) == ([], ["other"])
 
@@ -415,7 +414,8 @@ def test_archiving_takes_the_bytes_out_of_the_log_and_its_tables_and_keeps_its_f
     assert b"secret" in Path("agent.db-tables").read_bytes()
     log.archive("old", before=NOW)
     assert not any(b"secret" in f.read_bytes().lower() for f in Path().glob("agent.db*"))
-    assert (log.search("SECRET"), log.query("SELECT * FROM threads")) == ([], [])
+    assert log.search("SECRET", archived=False) == []
+    assert log.query("SELECT * FROM threads", archived=False) == []
     assert b"SECRET" in gzip.decompress(file_of("t").read_bytes())
     assert not any(path.stat().st_mode & 0o077 for path in [Path("old"), *Path("old").iterdir()])
 

@@ -9,6 +9,7 @@ from eventpregel.log import archived, sql
 from eventpregel.log.admin.copying import copy_threads
 from eventpregel.log.chain import EventRef, damaged
 from eventpregel.log.database import Database, Progress, Row
+from eventpregel.log.derived import discard_encrypted_tables
 from eventpregel.log.encryption.keyring import Keyring
 from eventpregel.log.encryption.keys import VARIABLE, KeyService
 from eventpregel.log.records import origin_of
@@ -84,6 +85,7 @@ def rotate(database: Database, new: KeyService) -> int:
         count = store(execute)
     obstacle: str | None = "the file could not be rewritten"
     with suppress(LogError):
+        discard_encrypted_tables(database)
         obstacle = database.scrub()
     if obstacle:
         warnings.warn(

@@ -21,13 +21,7 @@ def selected(
     """`threads` are names, or the rows of a search or a query."""
     if isinstance(threads, str | bytes | Mapping):
         raise TypeError(f"Expected a list of threads, not one {type(threads).__name__}.")
-    given = list(threads)
-    if any(isinstance(each, Mapping) for each in given) and archived.folders(database):
-        raise LogError(
-            "The rows of a search leave out this log's archived threads. To cover those too, pass"
-            " search=TEXT. For just the threads in the rows, pass their names."
-        )
-    names = [thread_name(each["thread"] if isinstance(each, Mapping) else each) for each in given]
+    names = [thread_name(each["thread"] if isinstance(each, Mapping) else each) for each in threads]
     if search is not None:
         found = _holding(database, search)
         found.update(_holding_in_archives(database, search, named_archives(archive)))
@@ -36,7 +30,7 @@ def selected(
 
 
 def _holding(database: Database, text: str) -> set[str]:
-    return {row["thread"] for row in query_tables().search(database, text)}
+    return {row["thread"] for row in query_tables().search(database, text, archived=False)}
 
 
 def _holding_in_archives(database: Database, text: str, named: list[Archive]) -> Iterator[str]:
