@@ -6,6 +6,7 @@ as it finds one.
 """
 
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -15,6 +16,7 @@ from hypothesis.internal.conjecture import providers
 os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["LANGCHAIN_TRACING_V2"] = "false"
 
+os.environ.pop("PYTEST_ADDOPTS", None)  # It is for this suite, and not for those that tests run.
 os.environ.pop("EVENTPREGEL_KEY", None)  # It would encrypt every test's log.
 
 # No deadlines and no speed checks: a busy machine must not fail a test.
@@ -35,3 +37,23 @@ providers._get_local_constants = lambda: providers._local_constants
 def cache_folder(tmp_path_factory):
     """The query tables of a log on PostgreSQL go here, not in the cache of the real user."""
     os.environ["EVENTPREGEL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--note-slow", metavar="FILE", help="list the slow tests that pass")
+    parser.addoption("--leave-out", metavar="FILE", help="deselect the tests in such a list")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--note-slow"):
+        slow = [
+            each.nodeid for each in terminalreporter.getreports("passed") if each.duration > 0.1
+        ]
+        Path(path).write_text("\n".join(slow))
+
+
+def pytest_collection_modifyitems(config, items):
+    if path := config.getoption("--leave-out"):
+        listed = set(Path(path).read_text().splitlines())
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in listed])
+        items[:] = [item for item in items if item.nodeid not in listed]
