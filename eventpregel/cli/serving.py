@@ -1,8 +1,9 @@
-"""The command that serves graphs over HTTP."""
+"""The command that serves graphs over HTTP, and the server of `view --live`."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Final
 
 import click
@@ -12,6 +13,7 @@ from eventpregel.cli.failures import Failure
 from eventpregel.cli.graphs import load_function, load_graph
 from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import say, say_json
+from eventpregel.log.eventlog import EventLog
 
 TOKENS: Final = "EVENTPREGEL_TOKENS"
 
@@ -47,12 +49,9 @@ def serve(
     Any address but loopback needs --auth, or tokens in EVENTPREGEL_TOKENS, as NAME=TOKEN pairs
     with commas between.
     """
-    try:
+    with _serve_extra():
         from eventpregel.cli.projects import load_project
         from eventpregel.server import access, create_app
-        from eventpregel.server.listening import listen
-    except ModuleNotFoundError as error:
-        raise Failure(f'Serving needs {error.name}: pip install "eventpregel[serve]".') from None
 
     graphs = load_project(graph) if graph.endswith(".json") else {"agent": load_graph(graph)}
     callers = _callers(auth)  # After the project, whose `env` may hold the tokens.
@@ -71,14 +70,38 @@ def serve(
 
     with logs.writing(db, create=True) as log:
         how: Any = {"hosts": hosts, "origins": origins, "concurrency": concurrency, "grace": grace}
-        try:
-            app = create_app(graphs, log, auth=callers, **how)
-        except ValueError as error:
-            raise Failure(str(error)) from None
-        try:
-            listen(app, host, port, announce)
-        except OSError as error:
-            raise Failure(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
+        _listen(lambda: create_app(graphs, log, auth=callers, **how), host, port, announce)
+
+
+def serve_viewer(log: EventLog, port: int, announce: Callable[[str], None]) -> None:
+    """Serve the live page of a log, on loopback, until SIGTERM or Ctrl-C."""
+    with _serve_extra():
+        from eventpregel.server.app import create_viewer
+
+    name, tokens = logs.name_of(log), _callers(None)
+    _listen(lambda: create_viewer(log, name, tokens), "127.0.0.1", port, announce)
+
+
+@contextmanager
+def _serve_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Failure(f'Serving needs {error.name}: pip install "eventpregel[serve]".') from None
+
+
+def _listen(make: Callable[[], Any], host: str, port: int, announce: Callable[[str], None]) -> None:
+    with _serve_extra():
+        from eventpregel.server.listening import listen
+
+    try:
+        app = make()
+    except ValueError as error:
+        raise Failure(str(error)) from None
+    try:
+        listen(app, host, port, announce)
+    except OSError as error:
+        raise Failure(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
 
 
 def _callers(hook: str | None) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -113,7 +114,11 @@ def write_page(log: EventLog, documents: Sequence[dict[str, Any]], target: str) 
 
 
 @command(
-    "view", "agent.db", "agent.db refund-1 -o refund-1.html", "agent.db --status failed --since 7d"
+    "view",
+    "agent.db",
+    "agent.db refund-1 -o refund-1.html",
+    "agent.db --status failed --since 7d",
+    "agent.db --live",
 )
 @parameters.database
 @parameters.any_thread
@@ -133,6 +138,8 @@ def write_page(log: EventLog, documents: Sequence[dict[str, Any]], target: str) 
 )
 @parameters.output
 @parameters.plain
+@click.option("--live", is_flag=True, help="Serve a page that follows the log, and write no file.")
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="For --live.")
 def view(
     db: str,
     thread: str | None,
@@ -140,12 +147,21 @@ def view(
     since: datetime | None,
     output: str | None,
     plain: bool,
+    live: bool,
+    port: int | None,
     as_json: bool,
 ) -> None:
     """Look at a log in the browser.
 
     Writes one HTML file that needs no server, network or code, and opens it unless -o is given.
+    With --live it serves the page instead, read only, for a log of any size.
     """
+    if live and (statuses or since or output or plain):
+        raise click.UsageError("--live writes no file, so it takes no option but --port.")
+    if live:
+        return _view_live(db, thread, port or 0, as_json)
+    if port is not None:
+        raise click.UsageError("--port goes with --live.")
     from eventpregel.viewer import PageTooLargeError
 
     with logs.reading(db, thread) as log:
@@ -158,7 +174,8 @@ def view(
         except PageTooLargeError as error:
             raise Failure(
                 f"{error} Show fewer threads: name one, or choose them with --status failed or"
-                " --since 1d. For a part of one long thread, use `eventpregel log --from N --to N`."
+                " --since 1d. --live loads them one at a time. For a part of one long thread, use"
+                " `eventpregel log --from N --to N`."
             ) from error
         if only is not None and not found["threads"]:
             raise Failure("No thread passes these filters. `eventpregel threads` lists them all.")
@@ -171,6 +188,26 @@ def view(
         say_json({"file": target, "opened": opened})
     else:
         tell(f"Wrote {target}" + (", and opened it." if opened else ". Open it in a browser."))
+
+
+def _view_live(db: str, thread: str | None, port: int, as_json: bool) -> None:
+    import threading
+    import webbrowser
+    from urllib.parse import urlencode
+
+    from eventpregel.cli.serving import serve_viewer
+
+    def announce(url: str) -> None:
+        url += "/" if thread is None else f"/#{urlencode({'thread': thread})}"
+        say_json({"url": url}) if as_json else say(f"Showing the log at {url} until Ctrl-C.")
+        sys.stdout.flush()
+        # A browser in the terminal would wait here for a page that is not yet served.
+        threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+
+    with logs.reading(db, thread) as log:
+        if thread is not None:
+            repository_of(log).locate(thread)
+        serve_viewer(log, port, announce)
 
 
 def _passing(log: EventLog, statuses: Sequence[str], since: datetime | None) -> set[str]:

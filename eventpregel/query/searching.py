@@ -30,12 +30,18 @@ def require_text(text: str) -> None:
 def matches(reader: Reader, text: str) -> Result:
     """By thread and offset. Experiments are searched too, since they hold the same data."""
     order = "ORDER BY thread, offset"
-    if phrase := " ".join(words.words(text)[:_MOST_WORDS]):  # Its words hold no quotation mark.
+    if phrase := phrase_of(text):
         having = "WHERE id IN (SELECT rowid FROM words WHERE words MATCH ?)"
-        found = reader.select(f"{_COLUMNS} {having} {order}", [f'"{phrase}"'])
+        found = reader.select(f"{_COLUMNS} {having} {order}", [phrase])
     else:
         found = reader.select(f"{_COLUMNS} {order}")
     return Result(found.header, _checked(found.rows, words.pattern(text)))
+
+
+def phrase_of(text: str) -> str | None:
+    """What the index must match to find the text's words in their order, if it has any."""
+    phrase = " ".join(words.words(text)[:_MOST_WORDS])  # Its words hold no quotation mark.
+    return f'"{phrase}"' if phrase else None
 
 
 def _checked(

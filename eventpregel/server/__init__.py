@@ -2,7 +2,7 @@
 
 `app` puts it together, and `access` says who may call. Each endpoint is a function of a `Call`
 (`endpoints`), in `assistants`, `threads`, `runs` or `store`. `bodies` describes what they take, and
-`shapes` what they give.
+`shapes` what they give. `page` is the viewer and the inbox at `/`.
 """
 
 from eventpregel.server.access import Caller

@@ -1,6 +1,6 @@
 """`create_app`."""
 
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any, Final
@@ -15,9 +15,9 @@ from starlette.routing import Route
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.stores import LogStore
 from eventpregel.runs import Runs
-from eventpregel.server import assistants, runs, store, threads
+from eventpregel.server import assistants, page, runs, store, threads
 from eventpregel.server.access import Authenticate, Caller, Gate, by_token, is_loopback
-from eventpregel.server.endpoints import Service, as_json
+from eventpregel.server.endpoints import Service, as_json, lengthy
 
 LARGEST_BODY: Final = 10 * 2**20
 
@@ -53,27 +53,50 @@ def create_app(
     for graph in served.graphs.values():
         graph.store = shared if graph.store is None else graph.store
 
+    authenticate = by_token(auth) if isinstance(auth, Mapping) else auth
+    routes = [
+        Route("/ok", _ok),
+        Route("/info", _info),
+        *(route for part in (assistants, threads, runs, store) for route in part.ROUTES),
+        *page.ANSWERING,
+    ]
+    return _app(Service(served, shared, authenticate, largest_body), routes, hosts, origins)
+
+
+def create_viewer(log: EventLog, source: str, tokens: Mapping[str, str] | None) -> Starlette:
+    """An app with the page alone, which only reads the log that `source` names."""
+    authenticate = None if tokens is None else by_token(tokens)
+    service = Service(Runs({}, log, concurrency=0), None, authenticate, LARGEST_BODY)
+    return _app(service, [], (), (), source)
+
+
+def _app(
+    service: Service,
+    routes: Sequence[Route],
+    hosts: Collection[str],
+    origins: Collection[str],
+    source: str | None = None,
+) -> Starlette:
+    state = page.PageState(service.runs.queues.repository.database, source)
+
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with served:
+        async with service.runs:
             yield
+        await lengthy(state.tables.close)
 
+    authenticates = service.authenticate is not None
     exposed = ["Location", "Content-Location", "X-Pagination-Next"]
     app = Starlette(
-        routes=[
-            Route("/ok", _ok),
-            Route("/info", _info),
-            *(route for part in (assistants, threads, runs, store) for route in part.ROUTES),
-        ],
+        routes=[*routes, *page.READING],
         middleware=[
-            Middleware(Gate, [host.lower() for host in hosts], origins, auth is not None),
+            Middleware(Gate, [host.lower() for host in hosts], origins, authenticates),
             Middleware(CORSMiddleware, origins, ["*"], ["*"], True, expose_headers=exposed),
         ],
         exception_handlers={404: _unsupported, 405: _unsupported},
         lifespan=lifespan,
     )
-    authenticate = by_token(auth) if isinstance(auth, Mapping) else auth
-    app.state.runs, app.state.service = served, Service(served, shared, authenticate, largest_body)
+    app.state.runs, app.state.service, app.state.page = service.runs, service, state
     return app
 
 

@@ -1,7 +1,7 @@
 """Finding threads by metadata and status, in the log's query tables."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Final
 
 from eventpregel.log.eventlog import EventLog
@@ -32,13 +32,18 @@ WHERE mine.key = theirs.key AND mine.type = theirs.type AND mine.value IS theirs
 _MOST_KEYS: Final = 100
 
 
+def having(pairs: Collection[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """The tests that a row's `metadata` has these keys and values, each with its parameter."""
+    # Looking for the text first spares parsing the metadata of most threads.
+    quick = [("instr(metadata, ?)", as_json(v)) for _, v in pairs if isinstance(v, str)]
+    return [*quick, *((_HAS, {key: value}) for key, value in pairs)]
+
+
 def _matching(asked: ThreadFilter, scope: Mapping[str, str]) -> tuple[list[str], list[Any]]:
     if len(asked.metadata) > _MOST_KEYS:
         raise ValueError(f"A search can ask for at most {_MOST_KEYS} keys of metadata.")
     pairs = (*asked.metadata.items(), *scope.items())
-    tests: list[tuple[str, Any]] = [(_HAS, {key: value}) for key, value in pairs]
-    # Looking for the text first spares parsing the metadata of most threads.
-    tests[:0] = [("instr(metadata, ?)", as_json(v)) for _, v in pairs if isinstance(v, str)]
+    tests = having(pairs)
     if asked.status is not None:
         tests.append(("status = ?", asked.status))
     if asked.ids is not None:

@@ -46,7 +46,7 @@ def document(
     names = family(database, opened, only)
     heads = {name: head.offset for name in names if (head := database.head(name))}
     check_size(events=sum(head + 1 for head in heads.values() if type(head) is int))
-    reader = _Reader(log, heads)
+    reader = Reader(log, heads, Values())
     threads = [reader.read(name, head) for name, head in heads.items()]
     is_whole = opened is None and only is None
     verified = [log.verify(name) for name in ([None] if is_whole else heads)]
@@ -77,12 +77,13 @@ def _text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class _Reader:
+class Reader:
     """Numbers the events of all threads in one sequence."""
 
-    def __init__(self, log: EventLog, heads: Mapping[str, int]) -> None:
+    def __init__(self, log: EventLog, heads: Mapping[str, int], values: Values) -> None:
         self._log, self._repository = log, repository_of(log)
-        self.values, self.shapes = Values(), Shapes()
+        self.values, self.shapes = values, Shapes()
+        self.cursor = Cursor(values)  # where the last `read` ended
         self.entries: list[Entry] = []
         self.joins: dict[str, dict[str, Any]] = {}  # by channel: its sources and its target
         self._wanted = {
@@ -92,11 +93,13 @@ class _Reader:
         }
         self._cuts: dict[tuple[str, int], Cursor] = {}
 
-    def read(self, thread: str, head: int) -> dict[str, Any]:
-        """Take in a thread, as far as it is sound."""
-        first = len(self.entries)
+    def read(
+        self, thread: str, head: int, start: int = 0, cursor: Cursor | None = None
+    ) -> dict[str, Any]:
+        """Take in a thread, as far as it is sound. To go on at `start`, give the cursor there."""
+        first, self.cursor = len(self.entries), cursor or Cursor(self.values)
         try:
-            self._scan(thread, head)
+            self._scan(thread, start, head)
             about = standing(self._log, thread)
         except CorruptLogError as error:
             about = {"status": "damaged", "error": str(error)}
@@ -104,20 +107,19 @@ class _Reader:
         tokens = sum(entry.get("tokens", 0) for entry in own)
         return {"name": thread, "first": first, "count": len(own), "tokens": tokens, **about}
 
-    def _scan(self, thread: str, head: int) -> None:
-        cursor = Cursor(self.values)
-        for row, body, after in self._repository.scan(thread, 0, head):
+    def _scan(self, thread: str, start: int, head: int) -> None:
+        for row, body, after in self._repository.scan(thread, start, head):
             if type(body) is Branched:
                 cut = self._cuts.get((body.source, body.source_offset))
                 if cut is None:
                     raise damaged(thread, row.offset, "branches from an event that cannot be read")
-                cursor = cut.copy()
+                self.cursor = cut.copy()
             elif type(body) is GraphDeclared:
                 for channel in filter(is_join, body.outline["channels"]):
                     self.joins[channel] = parse_join(channel)._asdict()
             drawing = self.shapes.note(body, after)
-            entry = cursor.entry(len(self.entries), body, after)
+            entry = self.cursor.entry(len(self.entries), body, after)
             entry |= {"kind": row.kind, "at": row.at, "hash": row.hash, "drawing": drawing}
             self.entries.append(entry)
             if (thread, row.offset) in self._wanted:
-                self._cuts[thread, row.offset] = cursor.copy()
+                self._cuts[thread, row.offset] = self.cursor.copy()

@@ -10,9 +10,9 @@ from eventpregel.log.database import Database
 from eventpregel.log.records import source_of
 
 
-def branch_points(database: Database, thread: str, stop: int) -> Iterator[EventRef]:
+def branch_points(database: Database, thread: str, stop: int, start: int = 0) -> Iterator[EventRef]:
     """The events that the thread's `branched` events, up to offset `stop`, go on from."""
-    for row in database.read(thread, 0, stop, kind=Branched.kind):
+    for row in database.read(thread, start, stop, kind=Branched.kind):
         with suppress(CorruptLogError):  # Reading the thread reports it.
             yield source_of(row)
 

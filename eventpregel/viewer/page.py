@@ -21,7 +21,11 @@ _SCRIPTS: Final = (
     *("log/changes", "log/search", "log/command", "source"),
     *("views/dom", "views/show-value", "views/show-messages", "views/list", "views/graph"),
     *("views/filters", "views/timeline", "views/scrubber", "views/inspector", "views/why"),
-    *("views/compare", "views/header", "views/overview", "address", "keys", "app", "main"),
+    *("views/compare", "views/header", "views/overview", "address", "keys", "app"),
+)
+_LIVE_SCRIPTS: Final = tuple(
+    f"live/{name}"
+    for name in ("server", "source", "fields", "forms", "question", "lists", "app", "main")
 )
 _STYLES: Final = ("theme", "layout", "overview", "graph", "timeline", "values")
 
@@ -37,19 +41,29 @@ def page(documents: Sequence[Document]) -> str:
         events=sum(len(each["events"]) for each in documents),
         size=sum(each["size"] for each in documents),
     )
-    style = "\n".join(_read(f"assets/styles/{sheet}.css") for sheet in _STYLES)
-    script = "\n".join(_read(f"assets/{part}.js") for part in _SCRIPTS)
+    # In base64, no text from the log can be taken for markup.
+    data = b64encode(gzip.compress(orjson.dumps(documents), 5, mtime=0)).decode()
+    return _assemble((*_SCRIPTS, "main"), _STYLES, data)
+
+
+def live_page() -> str:
+    """The page that holds no data, and asks the server that it came from."""
+    return _assemble(_SCRIPTS + _LIVE_SCRIPTS, (*_STYLES, "live"), "", "; connect-src 'self'")
+
+
+def _assemble(scripts: Sequence[str], styles: Sequence[str], data: str, reach: str = "") -> str:
+    style = "\n".join(_read(f"assets/styles/{sheet}.css") for sheet in styles)
+    script = "\n".join(_read(f"assets/{part}.js") for part in scripts)
     library = _dagre()
     return Template(_read("assets/page.html")).substitute(
         policy=(
             f"default-src 'none'; base-uri 'none'; form-action 'none'; style-src {_allow(style)};"
-            f" script-src {_allow(library)} {_allow(script)}"
+            f" script-src {_allow(library)} {_allow(script)}{reach}"
         ),
         style=style,
         library=library,
         script=script,
-        # In base64, no text from the log can be taken for markup.
-        data=b64encode(gzip.compress(orjson.dumps(documents), 5, mtime=0)).decode(),
+        data=data,
     )
 
 

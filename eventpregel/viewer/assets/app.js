@@ -1,18 +1,16 @@
 // Ties the views to an address: the overview, one thread at one event, or a comparison.
 
-const VIEWS = ["overview", "explorer", "compare", "missing"];
-
 class App {
-  #requests = 0;
+  requests = 0;
 
-  constructor(source, about) {
+  constructor(source, about, Table = Overview) {
     Object.assign(this, { source, about });
     this.journey = new Journey(
-      () => this.#address(),
+      () => this.address(),
       (address) => this.open(address),
     );
     this.header = new Header(this, about);
-    this.overview = new Overview(this, source);
+    this.overview = new Table(this, source);
     this.comparison = new Comparison(this);
     this.scrubber = new Scrubber(this);
     this.filters = new Filters(() => this.refilter());
@@ -25,22 +23,22 @@ class App {
 
   /** Shows what an address names, or says that there is no such thing. */
   async open(address) {
-    const request = ++this.#requests;
+    const request = ++this.requests;
     const wanted = Object.keys(address).length ? address : this.about.start;
     const id = wanted.thread ?? (wanted.at === undefined ? undefined : this.about.start.thread);
     const ids = [id, wanted.with].filter((each) => each !== undefined);
     const threads = await Promise.all(ids.map((each) => this.source.thread(each)));
-    if (request !== this.#requests) return; // The reader has gone on.
+    if (request !== this.requests) return; // The reader has gone on.
     try {
       const lost = ids.find((_, at) => !threads[at]);
       if (lost !== undefined) throw new BrokenLink(`This page has no thread ${preview(lost)}.`);
       if (id !== undefined) return this.#openThreads(wanted, ...threads);
       if (wanted.at || wanted.with) throw new BrokenLink("This link does not name its thread.");
-      this.#switchTo("overview");
+      this.switchTo("overview");
       await this.overview.open(wanted, this.thread?.id);
     } catch (error) {
       if (!(error instanceof BrokenLink)) throw error;
-      this.#switchTo("missing");
+      this.switchTo("missing");
       fill(byId("missing"), showBrokenLink(this, error));
     }
   }
@@ -72,7 +70,7 @@ class App {
 
   /** The same, in such a way that Back returns. */
   jump(event) {
-    this.journey.push(this.#address());
+    this.journey.push(this.address());
     this.go(event);
   }
 
@@ -82,13 +80,17 @@ class App {
   }
 
   refilter() {
+    this.relist();
+    this.go(this.current);
+  }
+
+  relist() {
     const { filters, thread } = this;
     const { q } = filters.address;
     this.search = q ? new Search(thread.log, q) : undefined;
     const matches = filters.areSet ? findEvents(thread, this.search, filters.address) : undefined;
     this.scrubber.showMatches(matches?.filter((event) => event.thread === thread));
     this.timeline.list(thread, matches, filters.asSteps);
-    this.go(this.current);
   }
 
   /** Leaves a comparison or a why chain, for where the reader was before it. */
@@ -106,16 +108,16 @@ class App {
     const anchor = address["why-at"] && locate(thread, address["why-at"], address["why-in"]);
     Object.assign(this, { thread, current: event });
     this.filters.open(thread, address);
-    this.#switchTo(right ? "compare" : "explorer");
+    this.switchTo(right ? "compare" : "explorer");
     if (right) return this.comparison.open(event, right);
     this.why.restore(address.why, address["why-ns"], anchor);
     this.refilter();
   }
 
-  #switchTo(view) {
+  switchTo(view) {
     const wasShown = this.view && this.view !== view;
     this.view = document.body.dataset.view = view;
-    for (const id of VIEWS) byId(id).hidden = id !== view;
+    for (const main of document.querySelectorAll("main")) main.hidden = main.id !== view;
     byId("scrubber").hidden = view !== "explorer";
     if (view !== "explorer") this.header.showView(view);
     const first = { explorer: "timeline", compare: "leave" }[view];
@@ -123,7 +125,7 @@ class App {
   }
 
   /** The address of what is shown. A broken link has none, and stays as it was written. */
-  #address() {
+  address() {
     if (this.view === "overview") return { view: "threads", ...this.overview.query };
     if (this.view === "compare") return { ...this.comparison.address, ...this.filters.address };
     if (this.view === "explorer")

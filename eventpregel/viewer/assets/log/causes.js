@@ -36,6 +36,13 @@ class Tracer {
     return this.#trails.get(ns).writers.get(key) ?? [];
   }
 
+  /** The link of an event in a task that has not finished. */
+  within(event) {
+    const link = this.#linkOf(this.#trails.get(event.ns), event);
+    link.used = link.used.filter((used) => used.kind !== "interrupt_raised");
+    return link;
+  }
+
   feed(event) {
     if (event.fresh) this.#trails.set(event.ns, newTrail());
     const trail = this.#trails.get(event.ns);
@@ -127,11 +134,17 @@ class Tracer {
     trail.agenda = trail.agenda.filter((_, index) => !taken.has(index));
   }
 
-  #wrote(trail, event) {
+  #linkOf(trail, event) {
     const task = trail.tasks.get(event.task);
     const link = newLink(event, [...task.causes, ...trail.interventions]);
     link.triggers = task.triggers;
     link.used = [...task.used.values()].sort(inOrder);
+    return link;
+  }
+
+  #wrote(trail, event) {
+    const task = trail.tasks.get(event.task);
+    const link = this.#linkOf(trail, event);
     // The start node only hands the input on.
     task.result = event.node === START && !task.used.size ? task.causes : [link];
     task.writes = writesOf(event);
@@ -207,11 +220,22 @@ const isJoin = (trail, key) => trail.kinds.get(key) === "NamedBarrierValue";
 
 /** The links behind the value that a barrier or a migration gave to `key`, newest first. */
 function causes(barrier, key, ns = barrier.ns) {
-  const events = [...lineage(barrier)];
+  return chainFrom(traced(barrier, ns, key).writers(ns));
+}
+
+/** The links that led a task to ask a question, newest first. */
+const causesOfQuestion = (asked) => chainFrom([traced(asked, asked.ns).within(asked)]);
+
+function traced(last, ns, key) {
+  const events = [...lineage(last)];
   const migrations = events.filter((event) => event.kind === "graph_migrated");
-  const tracer = new Tracer(barrier.log, ns, key, migrations);
+  const tracer = new Tracer(last.log, ns, key, migrations);
   for (const event of events.reverse()) tracer.feed(event);
-  const found = new Set(tracer.writers(ns));
+  return tracer;
+}
+
+function chainFrom(links) {
+  const found = new Set(links);
   for (const link of found) link.causes.forEach((cause) => found.add(cause));
   return [...found].sort((a, b) => inOrder(b.event, a.event));
 }

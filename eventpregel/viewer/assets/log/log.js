@@ -10,6 +10,8 @@ class Log {
     this.values = new Values(data.texts, data.bases);
     for (const [channel, join] of Object.entries(data.joins)) joins.set(channel, join);
     this.threads = new Map();
+    // An event's number is greater than those of all that it rests on.
+    data.events.forEach((event, number) => (event.number = number));
     for (const thread of data.threads) this.#add(thread);
     this.branches = growBranches(this);
     for (const divergence of data.divergences) {
@@ -24,13 +26,14 @@ class Log {
   #add(thread) {
     thread.log = this;
     thread.id = thread.name; // what an address calls it
-    thread.events = this.data.events.slice(thread.first, thread.first + thread.count);
+    // A thread that was followed as it ran has its events in several stretches.
+    const { first, count, spans = [[first, first + count]] } = thread;
+    thread.events = spans.flatMap((span) => this.data.events.slice(...span));
     this.threads.set(thread.name, thread);
     thread.events.forEach((event, offset) => {
       event.log = this;
       event.thread = thread;
       event.offset = offset;
-      event.number = thread.first + offset; // An event comes after all that it rests on.
       event.ns ??= "";
       event.before =
         event.kind === "branched"

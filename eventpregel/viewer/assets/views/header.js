@@ -1,23 +1,33 @@
 // What frames a thread: its name and status, the verdict on the chain, and the tree of branches.
 
-function showVerdict({ problems, written, events, threads }) {
+const VIEW_TITLES = {
+  overview: "Threads",
+  inbox: "Inbox",
+  compare: "Side by side",
+  missing: "Not found",
+};
+
+function showVerdict({ problems, written, events, threads, isLive }) {
   const button = byId("verdict");
-  button.classList.add(problems.length ? "bad" : "good");
+  button.className = `pill ${problems.length ? "bad" : "good"}`;
   button.textContent = problems.length
     ? `✕ Chain broken: ${count(problems.length, "problem")}`
     : "✓ Chain verified";
   const scope = `${count(events, "event")} in ${count(threads, "thread")}`;
+  const [when, doubt] = isLive
+    ? ["the thread was opened", "This is the server's word"]
+    : ["this file was written", "This file is a copy that anyone can edit"];
   fill(
     byId("verification"),
     h("h2", problems.length ? "Verification failed" : "Verification passed"),
     h(
       "p",
-      `The hash chain and snapshots were checked when this file was written, at ${clock(written)}. It shows ${scope}.`,
+      `The hash chain and snapshots were checked when ${when}, at ${clock(written)}. That covered ${scope}.`,
     ),
     problems.map((problem) => h("p.bad", problem)),
     h(
       "p.dim",
-      "Without a seal, a cut tail or a chain rewritten from the start goes unnoticed. This file is a copy that anyone can edit: for proof, run ",
+      `Without a seal, a cut tail or a chain rewritten from the start goes unnoticed. ${doubt}: for proof, run `,
       h("code", "eventpregel verify"),
       " on the log.",
     ),
@@ -36,7 +46,7 @@ class Header {
     byId("thread").onchange = ({ target }) => app.switchThread({ thread: target.value });
     byId("home").onclick = () => app.visit({ view: "threads", ...app.overview.query });
     fill(byId("source"), about.name).title = about.name ?? "";
-    showVerdict(about);
+    if (about.problems) showVerdict(about);
     const dark = matchMedia("(prefers-color-scheme: dark)");
     const { dataset } = document.documentElement;
     dark.onchange = () => app.scrubber.paint();
@@ -49,7 +59,7 @@ class Header {
   /** For the views that are not about one thread. */
   showView(view) {
     this.branch = undefined;
-    this.#entitle({ overview: "Threads", compare: "Side by side", missing: "Not found" }[view]);
+    this.#entitle(VIEW_TITLES[view]);
     byId("fault").hidden = byId("place").hidden = true;
   }
 

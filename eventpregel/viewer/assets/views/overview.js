@@ -34,12 +34,12 @@ class Overview {
 
   constructor(app, source) {
     Object.assign(this, { app, source, query: {}, rows: [] });
-    byId("find").oninput = ({ target }) => this.#change({ q: target.value });
+    byId("find").oninput = ({ target }) => this.change({ q: target.value });
     byId("experiments").onchange = ({ target }) =>
-      this.#change({ experiments: target.checked ? "" : "hide" });
+      this.change({ experiments: target.checked ? "" : "hide" });
     const heading = ([key, label]) => {
       if (key === "note") return h("span.note", label);
-      const onclick = () => this.#change({ sort: this.#sort === key ? `-${key}` : key });
+      const onclick = () => this.change({ sort: this.#sort === key ? `-${key}` : key });
       return h(`button.quiet.${key}`, { value: key, onclick, title: "Sort by this" }, label);
     };
     fill(byId("columns"), [...COLUMNS].map(heading));
@@ -55,7 +55,7 @@ class Overview {
     this.query = { q, status, experiments, sort };
     byId("find").value = q;
     byId("experiments").checked = experiments !== "hide";
-    await this.#load();
+    await this.load();
     this.#focus(this.rows.findIndex((row) => row.id === last));
   }
 
@@ -70,20 +70,22 @@ class Overview {
     byId("threads").querySelector(`[data-row="${index}"]`)?.focus({ preventScroll: true });
   }
 
-  async #change(changes) {
+  async change(changes) {
     Object.assign(this.query, changes);
     this.app.journey.note();
-    await this.#load();
+    await this.load();
     this.#list.reveal(0);
   }
 
-  async #load() {
+  find(query) {
+    return this.source.overview(query);
+  }
+
+  async load() {
     const request = ++this.#requests;
-    const { rows, counts, experiments } = await this.source.overview({
-      ...this.query,
-      sort: this.#sort,
-    });
-    if (request !== this.#requests) return;
+    const found = await this.find({ ...this.query, sort: this.#sort });
+    if (!found || request !== this.#requests) return;
+    const { rows, counts, experiments } = found;
     this.rows = rows;
     this.#showStatuses(counts);
     byId("experiments").parentElement.hidden = !experiments;
@@ -107,7 +109,7 @@ class Overview {
         {
           value: status,
           ariaPressed: String(status === chosen),
-          onclick: () => this.#change({ status }),
+          onclick: () => this.change({ status }),
         },
         `${status || "all"} `,
         h("b", digits(number)),

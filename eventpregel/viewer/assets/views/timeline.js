@@ -71,8 +71,13 @@ class Timeline {
 
   show(event) {
     this.current = event;
-    const index = this.events.indexOf(event);
-    this.#list.reveal(...(this.asSteps ? (this.places.get(event) ?? [-1]) : [index]));
+    const place = this.asSteps ? this.places.get(event) : [this.events.indexOf(event)];
+    this.#list.reveal(...(place ?? [-1]));
+    this.count();
+  }
+
+  count() {
+    const index = this.matches ? this.events.indexOf(this.current) : -1;
     const { length } = this.events;
     const position = index < 0 ? "" : `${digits(index + 1)} of `;
     byId("matches").textContent = this.matches

@@ -79,12 +79,20 @@ class WhyPanel {
     const lack = slot
       ? "Nothing has written it. This is its initial value."
       : "It has no value here.";
+    const line = (event) => {
+      const element = eventLine(event, { where: true, home: this.app.thread, tag: "button" });
+      return standFor(event, element, () => this.#follow(event));
+    };
+    const written = ({ event, wrote }) => {
+      const value = wrote ? valueIn(event, "write", key) : undefined;
+      return value === undefined ? [] : [preview(value)];
+    };
     fill(
       this.#element,
       h(".bar", h("h2", "Why"), h("code", key), h("span.spacer"), this.#back, close),
       slot && h(".entry", h("span.leaf", preview(log.values.get(slot.value)))),
       slot?.barrier
-        ? h("ol.chain", this.#links(causes(slot.barrier, key, slot.ns), key))
+        ? showChain(causes(slot.barrier, key, slot.ns), line, written)
         : h("p.dim", lack),
     ).scrollTop = 0;
   }
@@ -97,31 +105,21 @@ class WhyPanel {
     }
     app.go(event);
   }
+}
 
-  #links(chain, key) {
-    const rest = chain.slice(LINKS_AT_ONCE);
-    return [
-      chain.slice(0, LINKS_AT_ONCE).map((link) => this.#link(link, key)),
-      rest.length > 0 &&
-        expander(count(rest.length, "earlier cause"), () => this.#links(rest, key)),
-    ];
-  }
-
-  #link({ event, wrote, used, triggers }, key) {
-    const line = (each) => {
-      const element = eventLine(each, { where: true, home: this.app.thread, tag: "button" });
-      return standFor(each, element, () => this.#follow(each));
-    };
-    const written = wrote ? valueIn(event, "write", key) : undefined;
+/** `lineOf` makes the line of an event, and `writtenBy` what is shown under that of a link. */
+function showChain(chain, lineOf, writtenBy) {
+  const show = (link) => {
+    const { event, wrote, used, triggers } = link;
     const reasons = [...new Set(triggers.map(triggerText))].join(" and ");
     return h(
       wrote ? "li.writer" : "li",
-      line(event),
-      written !== undefined && h(".written", preview(written)),
+      lineOf(event),
+      writtenBy(link).map((text) => h(".written", text)),
       used.length > 0 &&
         h(
           ".used",
-          paged(used.length, 0, (index) => line(used[index])),
+          paged(used.length, 0, (index) => lineOf(used[index])),
         ),
       h(
         ".about",
@@ -129,5 +127,14 @@ class WhyPanel {
         h("time", clock(event.at)),
       ),
     );
-  }
+  };
+  const from = (start) => {
+    const stop = start + LINKS_AT_ONCE;
+    const rest = chain.length - stop;
+    return [
+      chain.slice(start, stop).map(show),
+      rest > 0 && expander(count(rest, "earlier cause"), () => from(stop)),
+    ];
+  };
+  return h("ol.chain", from(0));
 }

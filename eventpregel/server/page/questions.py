@@ -1,0 +1,114 @@
+"""One question, read from its thread as it is now; and its answer."""
+
+import json
+from typing import Annotated, Any, Final
+
+from pydantic import Field
+from starlette.exceptions import HTTPException
+
+from eventpregel.core.commands import Command
+from eventpregel.core.events import RunAccepted
+from eventpregel.core.queues import Queue
+from eventpregel.core.values.trees import Tree
+from eventpregel.log.plain import plain
+from eventpregel.server import bodies, threads
+from eventpregel.server.endpoints import Call, lengthy
+
+_PLACE: Final = ("checkpoint_id", "checkpoint_ns")
+
+
+class Asking(bodies.Body):
+    thread: str
+    id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    """Any other key would make the dict of answers an answer itself, to whatever is open."""
+
+
+class Watching(Asking):
+    run: str | None = None
+    """The run that the caller's own answer started."""
+
+
+class Answering(Asking):
+    answer: Any = None
+
+
+async def question(call: Call) -> Any:
+    asked = await call.body(Watching)
+    name, _ = await call.thread(asked.thread)
+    # The run comes first: once it has ended, the question is seen as the run left it.
+    outcome = asked.run and await _outcome(call, name, asked.run)
+    return {"run": outcome, **await lengthy(_standing, call, name, asked.id)}
+
+
+async def _outcome(call: Call, name: str, run_id: str) -> dict[str, Any]:
+    run = await call.runs.get(name, run_id)
+    status = await run.status()
+    error = (await run.join()).error if status == "failed" else None
+    return {"status": status, "error": error}
+
+
+def _standing(call: Call, name: str, wanted: str) -> dict[str, Any]:
+    now = call.runs.queues.repository.latest(name).projection
+    waiting = {each.question.id: each for each in now.waiting(now.root)}
+    found = waiting.pop(wanted, None)
+    return {
+        "other": next(iter(waiting), None),
+        "question": found
+        and {
+            "node": found.task.node,
+            "ns": found.frame.ns,
+            "isConfirmation": found.question.is_confirmation,
+            "isExperiment": now.is_experiment,
+            "value": _text(found.question.value),
+            "plain": _text(plain(found.question.value)),
+            "schema": _text(plain(found.question.response_schema)),
+        },
+    }
+
+
+def _text(tree: Tree) -> str:
+    """As text, since a browser's own parser would round a big integer."""
+    return json.dumps(tree, separators=(",", ":"))
+
+
+async def answer(call: Call) -> Any:
+    """Go on as the run that asked would: with its graph, config, context and breakpoints."""
+    asked = await call.body(Answering)
+    name, queue = await call.thread(asked.thread)
+    last, actor = _last_begun(queue), call.caller.name
+    graph = last.assistant if last else await lengthy(_graph_that_ran, call, name, queue)
+    codec = call.graph(graph)._program.codec
+    if last and last.partial:
+        raise HTTPException(
+            409,
+            "The run that asked was given a credential, or a value that cannot be logged. Answer"
+            " through a client that can give it again.",
+        )
+    options = codec.decode(last.options) if last else {}
+    config = options.pop("config", {})
+    own = {"thread_id": name, "langgraph_auth_user_id": actor}
+    kept = {k: v for k, v in config.get("configurable", {}).items() if k not in _PLACE}
+    config |= {"configurable": kept | own, "metadata": {"actor": actor}}
+    if last:
+        options |= {"stream_mode": last.modes, "subgraphs": last.subgraphs}
+    command: Command[Any] = Command(resume={asked.id: asked.answer})
+    return {"run": (await call.runs.start(command, config, graph=graph, **options)).id}
+
+
+def _last_begun(queue: Queue) -> RunAccepted | None:
+    """The latest run that has logged anything in the thread, or may be doing so."""
+    for run in reversed(queue.runs.values()):
+        if run.settled.last is not None if run.settled else run.accepted.id == queue.open[0]:
+            return run.accepted
+    return None
+
+
+def _graph_that_ran(call: Call, name: str, queue: Queue) -> str:
+    """For a thread that ran outside any server. Another graph must not be given its answer."""
+    now, graphs = call.runs.queues.repository.latest(name).projection, call.runs.graphs
+    ran = now.graphs[now.root.graph].outline["name"] if now.root.graph else None
+    likeliest = threads.graph_of(call.runs, name, queue)
+    for key in sorted(graphs, key=lambda key: graphs[key] is not likeliest):
+        if graphs[key]._program.declaration.outline["name"] == ran:
+            return key
+    raise HTTPException(409, f"This thread ran the graph {ran!r}, which this server does not have.")

@@ -1,0 +1,90 @@
+"""A document that takes in new events, so that following a long thread costs only what is new.
+
+Events and values keep their numbers, and later ones are added at the end. So a page that says how
+many of each it has can be sent the rest.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from eventpregel.log import sql
+from eventpregel.log.chain import now
+from eventpregel.log.database import Database, Row
+from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.viewer.document import Document, Reader
+from eventpregel.viewer.entries import Cursor
+from eventpregel.viewer.family import branch_points
+from eventpregel.viewer.limits import check_size
+from eventpregel.viewer.values import Values
+
+
+def stamp(database: Database, head: Row) -> str:
+    """It changes when the thread gets an event, and when its process dies, which logs none."""
+    return f"{head.hash} {database.is_locked(head.thread)}"
+
+
+class GrowingDocument:
+    def __init__(self, log: EventLog, names: Iterable[str], values: Values) -> None:
+        """Read and verify these threads, of which each comes after those it was forked from."""
+        self._database = database = repository_of(log).database
+        self._heads = {name: head for name in names if (head := database.head(name))}
+        offsets = {name: head.offset for name, head in self._heads.items()}
+        check_size(events=sum(last + 1 for last in offsets.values() if type(last) is int))
+        self._reader = Reader(log, offsets, values)
+        self._cursors: dict[str, Cursor] = {}
+        self.threads: dict[str, dict[str, Any]] = {}
+        for head in list(self._heads.values()):
+            self._read(head)
+        problems = (str(problem) for name in offsets for problem in log.verify(name).problems)
+        self._verdict = {
+            "problems": list(dict.fromkeys(problems)),
+            "written": now(),
+            "events": len(self._reader.entries),
+            "threads": len(offsets),
+        }
+
+    @property
+    def weight(self) -> int:
+        """Roughly the bytes that it holds."""
+        return self._reader.values.size + 1000 * len(self._reader.entries)
+
+    def extend(self, head: Row) -> bool:
+        """Take in a thread's events up to `head`. False if it takes a new document to do that."""
+        known = self.threads.get(head.thread)
+        if (
+            known is None
+            or known["status"] == "damaged"
+            or not all(sql.has_event(self._database.query, old) for old in self._heads.values())
+            # No cursor was kept at the event that a new branch goes back to.
+            or any(branch_points(self._database, head.thread, head.offset, known["count"]))
+        ):
+            return False
+        check_size(events=len(self._reader.entries) + head.offset + 1 - known["count"])
+        self._read(head)
+        return True
+
+    def _read(self, head: Row) -> None:
+        name, reader, seen = head.thread, self._reader, stamp(self._database, head)
+        known = self.threads.get(name, {"count": 0, "tokens": 0, "spans": []})
+        new = reader.read(name, head.offset, known["count"], self._cursors.get(name))
+        spans, start = list(known["spans"]), new["first"]
+        if spans and spans[-1][1] == start:
+            start = spans.pop()[0]
+        spans.append((start, len(reader.entries)))
+        sums = {key: known[key] + new[key] for key in ("count", "tokens")}
+        self.threads[name] = new | sums | {"spans": spans, "stamp": seen}
+        self._heads[name], self._cursors[name] = head, reader.cursor
+
+    def since(self, events: int, values: int) -> Document:
+        """The document, less so many of its first events and values."""
+        reader = self._reader
+        return {
+            "threads": list(self.threads.values()),
+            "events": reader.entries[events:],
+            "texts": reader.values.texts[values:],
+            "bases": reader.values.bases[values:],
+            "drawings": reader.shapes.drawings(),
+            "joins": dict(reader.joins),
+            "verdict": self._verdict,
+            "divergences": [],
+        }
