@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from importlib.util import find_spec
 from itertools import count, cycle, islice, product
 from typing import Any, Final
 
@@ -24,6 +25,8 @@ FILE: Final = "demo.db"
 GRAPH: Final = "eventpregel.examples.refund:graph"
 CAPPED: Final = "eventpregel.examples.refund:capped"
 _PAST: Final = 24
+_INBOX: Final = "http://127.0.0.1:2024/#view=inbox"
+_TO_SERVE: Final = ("dotenv", "pydantic", "starlette", "uvicorn")
 
 
 @command("demo", "", "/tmp/refunds.db")
@@ -41,12 +44,13 @@ def demo(db: str | None, as_json: bool) -> None:
         thread = next(name for name in names if not any(t.startswith(name) for t in taken))
         story = _Story(log, quiet=as_json)
         fork, paused_at = story.tell(thread)
+        waiting, serve = story.leave_waiting(thread), command_line("serve", GRAPH, db)
         commands = _to_try(
             db, thread, paused_at, ["--plain"] if repository_of(log).database.keys else []
         )
         if as_json:
-            threads = [status(log, thread), status(log, fork)]
-            lines = [line for _, line in commands]
+            threads = [status(log, name) for name in (thread, fork, waiting)]
+            lines = [*(line for _, line in commands), serve]
             say_json({"log": logs.name_of(log), "threads": threads, "commands": lines})
             return
         events = logs.count_events(log, thread) + logs.count_events(log, fork)
@@ -61,6 +65,11 @@ def demo(db: str | None, as_json: bool) -> None:
         if purpose:
             tell(f"  # {purpose}", "faint")
         tell(f"  {line}")
+    story.chapter("Another refund waits for your approval. Answer it in the inbox:")
+    if not all(map(find_spec, _TO_SERVE)):
+        tell('  # The server is an extra. In the clone, first: pip install ".[serve]"', "notice")
+    tell(f"  # Run this, and open {_INBOX}", "faint")
+    tell(f"  {serve}")
 
 
 def _default_log() -> tuple[EventLog, str]:
@@ -100,6 +109,15 @@ class _Story:
             say(*(f"  {line}" for line in diff_lines(diff(self._log, thread, None, fork), paint)))
             self._try_a_cap()
         return fork, paused_at
+
+    def leave_waiting(self, thread: str) -> str:
+        """Returns the name of a new thread, whose question is left for the inbox."""
+        from eventpregel.examples.refund import graph
+
+        name = f"{thread}-waiting"
+        config = {"configurable": {"thread_id": name}, "metadata": {"actor": "customer"}}
+        on_log(graph, self._log).invoke({"request": "My teapot, order A-1043, is broken."}, config)
+        return name
 
     def _try_a_cap(self) -> None:
         from eventpregel.examples.refund import ORDERS, capped, graph

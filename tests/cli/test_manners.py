@@ -274,13 +274,17 @@ def test_memory_does_not_grow_with_the_log(long_logs, words):
     assert long < short * 1.25
 
 
-def test_the_demo_names_commands_that_work_and_ends_with_view(folder, monkeypatch):
+def test_the_demo_names_commands_that_work_and_ends_with_the_inbox(folder, monkeypatch):
     monkeypatch.setattr("webbrowser.open", lambda _: True)
     monkeypatch.setattr("tempfile.tempdir", str(folder))
     text = out("demo")
     assert "scripted" in text
     commands = re.findall(r"(?m)^  eventpregel (.*)", text)
-    assert text.endswith("eventpregel view demo.db\n")
+    assert commands.pop() == "serve eventpregel.examples.refund:graph demo.db"
+    assert text.endswith(" demo.db\n") and "/#view=inbox" in text
+    assert [each["thread"] for each in data("threads", "demo.db", "--status", "paused")] == [
+        "refund-1-waiting"
+    ]
     assert len(commands) > 4
     for command in commands:
         cli(*shlex.split(command))
@@ -297,5 +301,5 @@ def test_a_second_demo_adds_to_the_first():
 def test_the_demo_spares_a_foreign_file_and_goes_elsewhere(folder, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(folder))
     (folder / "demo.db").write_text("my notes")
-    assert len(data("threads", data("demo")["log"])) == 2
+    assert len(data("threads", data("demo")["log"])) == 3
     assert (folder / "demo.db").read_text() == "my notes"
