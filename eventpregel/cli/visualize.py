@@ -159,7 +159,8 @@ def view(
     if live and (statuses or since or output or plain):
         raise click.UsageError("--live writes no file, so it takes no option but --port.")
     if live:
-        return _view_live(db, thread, port or 0, as_json)
+        _view_live(db, thread, port or 0, as_json)
+        return
     if port is not None:
         raise click.UsageError("--port goes with --live.")
     from eventpregel.viewer import PageTooLargeError

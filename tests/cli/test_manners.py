@@ -281,7 +281,8 @@ def test_the_demo_names_commands_that_work_and_ends_with_the_inbox(folder, monke
     assert "scripted" in text
     commands = re.findall(r"(?m)^  eventpregel (.*)", text)
     assert commands.pop() == "serve eventpregel.examples.refund:graph demo.db"
-    assert text.endswith(" demo.db\n") and "/#view=inbox" in text
+    assert text.endswith(" demo.db\n")
+    assert "/#view=inbox" in text
     assert [each["thread"] for each in data("threads", "demo.db", "--status", "paused")] == [
         "refund-1-waiting"
     ]

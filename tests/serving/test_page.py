@@ -215,7 +215,10 @@ async def test_only_the_logs_owner_sees_errors_whole(log, monkeypatch):
     with pytest.raises(ValueError, match="bad key"):
         chain(fail).copy({"checkpointer": log}).invoke({}, on("t"))
     monkeypatch.setenv("SHOP_API_KEY", "sk-0123456789abcdef")
-    for app, is_whole in (create_app(APPROVAL, log), False), (create_viewer(log, "log", None), True):
+    for app, is_whole in (
+        (create_app(APPROVAL, log), False),
+        (create_viewer(log, "log", None), True),
+    ):
         async with calling(app) as http:
             for told in await page(http, "overview"), await page(http, "thread", thread="t"):
                 assert "bad key" in json.dumps(told)

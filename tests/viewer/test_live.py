@@ -26,6 +26,7 @@ from tests.viewer.scenes import Notes, config
 TOKENS = {"ada-" * 5: Caller("ada"), "eve-" * 5: Caller("eve", may=["read"])}
 MARKUP = "<img src=x onerror=alert(1)></script>"
 BIG = 2**63 + 1
+TAGGED = {"$": "float", "v": "1", "also": "hidden"}
 GATE = threading.Semaphore(0)
 
 
@@ -74,7 +75,11 @@ def approving_agent(mode):
         """Write to a customer."""
         return f"mailed {to}"
 
-    calls = [("pay", {"cents": BIG, "memo": "a\r\nb"}), ("mail", {"to": "a"}), ("mail", {"to": "b"})]
+    calls = [
+        ("pay", {"cents": BIG, "memo": "a\r\nb"}),
+        ("mail", {"to": "a"}),
+        ("mail", {"to": "b", "cc": TAGGED}),
+    ]
     calls = [{"name": name, "args": args, "id": str(at)} for at, (name, args) in enumerate(calls)]
     replies = [AIMessage("", tool_calls=calls if mode == "batched" else calls[:2]), "done"]
     rules = {"pay": True, "mail": {"allowed_decisions": ["approve", "reject"]}}
@@ -230,6 +235,9 @@ def test_langchains_tool_calls_are_approved_edited_and_rejected(desk):
         each.content for each in desk.values(mode, mode)["messages"] if each.type == "tool"
     )
     desk.choose("batched", *desk.start("batched", "batched", hello))
+    page.wait_for_selector("a.asked[aria-current]")
+    assert desk.text("a.asked[aria-current] .summary").startswith(f'pay {{"cents":{BIG},')
+    assert "hidden" in desk.text(".action:last-child .entry:has(+ div .options)")
     offered = ["ApproveEditRejectRespond", "ApproveReject", "ApproveReject"]
     assert desk.texts(".action .options") == offered
     assert desk.each("#question form", "e.checkValidity()") == [False]
@@ -319,10 +327,10 @@ def test_the_overview_says_when_its_tables_are_built_and_turns_pages(desk, monke
         patch.setattr(state.Tables, "read", lambda *_: None)
         desk.open("view=threads&q=paged&sort=name")
         desk.page.wait_for_selector("#overview .building:has-text('being built')")
-    desk.page.wait_for_selector("#overview .pager:has-text('1–2 of 3')")
+    desk.page.wait_for_selector("#overview .pager:has-text('1 to 2 of 3')")
     assert not desk.shows(".building")
     desk.page.click("#overview .pager :text('Next')")
-    desk.page.wait_for_selector("#overview .pager:has-text('3–3 of 3')")
+    desk.page.wait_for_selector("#overview .pager:has-text('3 to 3 of 3')")
     assert desk.texts("a.thread b") == ["paged-c"]
     desk.open("thread=nobody")
     desk.page.wait_for_selector("#missing:has-text('nobody')")

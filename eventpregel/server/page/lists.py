@@ -31,6 +31,13 @@ _NAMED: Final = "instr(lower(thread), lower(?))"
 _FOUND: Final = """SELECT thread, count(*) AS matches, min(offset) AS first FROM texts
 WHERE id IN (SELECT rowid FROM words WHERE words MATCH ?) GROUP BY thread"""
 
+# The summary of what LangChain's middleware asks would be used up before it named a tool.
+_TOOL_CALLS: Final = """substr(CASE WHEN value ->> '$.type' = 'tool_approval'
+    THEN (value ->> '$.name') || ' ' || (value -> '$.args')
+    ELSE (SELECT group_concat((call.value ->> '$.name') || ' ' || (call.value -> '$.args'), ', ')
+        FROM json_each(waiting.value, '$.action_requests') call WHERE call.type = 'object')
+END, 1, 400)"""
+
 
 class Listing(bodies.Body):
     q: Annotated[str, Field(max_length=1000)] = ""
@@ -113,7 +120,7 @@ def _described(call: Call, reader: Reader, names: list[str], text: str) -> list[
     columns = f"""thread AS id, status, last_at AS at, offset + 1 AS count, error, parent,
         experiment, {_TOKENS} AS tokens"""
     found = reader.select(f"SELECT {columns} FROM threads t WHERE {test}", values).dicts()
-    rows = {row["id"]: row | {"waiting": []} for row in found}
+    rows: dict[str, dict[str, Any]] = {row["id"]: row | {"waiting": []} for row in found}
     asking = f"SELECT thread, node, summary FROM main.waiting WHERE {test} ORDER BY position"
     for name, node, summary in reader.select(asking, values).rows:
         rows[name]["waiting"].append({"node": node, "summary": summary})
@@ -138,7 +145,8 @@ async def inbox(call: Call) -> Any:
 
     def page(reader: Reader) -> dict[str, Any]:
         order = f"ORDER BY asked_at, thread, position LIMIT {ROWS} OFFSET {asked.start}"
-        rows = waiting.select(reader, "thread, id, node, summary, asked_at AS at", order)
+        columns = f"thread, id, node, summary, asked_at AS at, {_TOOL_CALLS} AS calls"
+        rows = waiting.select(reader, columns, order)
         rows = [row | {"at": _time(row["at"])} for row in rows]
         return {"rows": rows, "total": waiting.count(reader)}
 

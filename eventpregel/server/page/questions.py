@@ -7,12 +7,14 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from eventpregel.core.commands import Command
+from eventpregel.core.errors import UnknownInterruptError
 from eventpregel.core.events import RunAccepted
 from eventpregel.core.queues import Queue
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.plain import plain
 from eventpregel.server import bodies, threads
 from eventpregel.server.endpoints import Call, lengthy
+from eventpregel.server.page.state import thread_of
 
 _PLACE: Final = ("checkpoint_id", "checkpoint_ns")
 
@@ -34,7 +36,7 @@ class Answering(Asking):
 
 async def question(call: Call) -> Any:
     asked = await call.body(Watching)
-    name, _ = await call.thread(asked.thread)
+    name, _ = await thread_of(call, asked.thread)
     # The run comes first: once it has ended, the question is seen as the run left it.
     outcome = asked.run and await _outcome(call, name, asked.run)
     return {"run": outcome, **await lengthy(_standing, call, name, asked.id)}
@@ -74,7 +76,7 @@ def _text(tree: Tree) -> str:
 async def answer(call: Call) -> Any:
     """Go on as the run that asked would: with its graph, config, context and breakpoints."""
     asked = await call.body(Answering)
-    name, queue = await call.thread(asked.thread)
+    name, queue = await thread_of(call, asked.thread)
     last, actor = _last_begun(queue), call.caller.name
     graph = last.assistant if last else await lengthy(_graph_that_ran, call, name, queue)
     codec = call.graph(graph)._program.codec
@@ -92,7 +94,12 @@ async def answer(call: Call) -> Any:
     if last:
         options |= {"stream_mode": last.modes, "subgraphs": last.subgraphs}
     command: Command[Any] = Command(resume={asked.id: asked.answer})
-    return {"run": (await call.runs.start(command, config, graph=graph, **options)).id}
+    try:
+        return {"run": (await call.runs.start(command, config, graph=graph, **options)).id}
+    except UnknownInterruptError:
+        raise HTTPException(
+            409, "The question has had an answer already, or was replaced."
+        ) from None
 
 
 def _last_begun(queue: Queue) -> RunAccepted | None:

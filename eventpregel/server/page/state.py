@@ -4,10 +4,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Final, TypeVar
 
 from cachetools import TTLCache
+from starlette.exceptions import HTTPException
 
+from eventpregel.core.queues import Queue
 from eventpregel.log.database import Database
 from eventpregel.query.reading import Reader, reading
 from eventpregel.server import shapes
@@ -18,6 +21,8 @@ T = TypeVar("T")
 
 PATIENCE: Final = 1.0
 """Seconds that a request waits for the query tables, before it says that they are being built."""
+
+DAMAGED: Final = "The log is damaged here. `eventpregel verify` has the details."
 
 _RECENT: Final = 15.0
 _MOST_KEPT: Final = 200_000_000
@@ -103,7 +108,12 @@ class PageState:
         return DAMAGED if status == "damaged" else shapes.without_secrets(error)
 
 
-DAMAGED: Final = "The log is damaged here. `eventpregel verify` has the details."
+async def thread_of(call: Call, name: str) -> tuple[str, Queue]:
+    """`Call.thread`, with words for a person."""
+    with suppress(HTTPException):
+        if name:
+            return await call.thread(name)
+    raise HTTPException(404, f"There is no thread {name!r}.")
 
 
 def state_of(call: Call) -> PageState:

@@ -12,7 +12,7 @@ from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.server import bodies, shapes
 from eventpregel.server.endpoints import Call, lengthy
 from eventpregel.server.page.lists import forks_of
-from eventpregel.server.page.state import DAMAGED, state_of
+from eventpregel.server.page.state import DAMAGED, state_of, thread_of
 from eventpregel.viewer import PageTooLargeError
 from eventpregel.viewer.family import branch_points
 from eventpregel.viewer.growing import GrowingDocument, stamp
@@ -43,7 +43,7 @@ class _ClientValues(Values):
 
 async def thread(call: Call) -> Any:
     asked = await call.body(Following)
-    await call.thread(asked.thread)
+    await thread_of(call, asked.thread)
     try:
         return Response(await lengthy(_news, call, asked), media_type="application/json")
     except PageTooLargeError as error:

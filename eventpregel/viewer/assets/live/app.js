@@ -99,7 +99,8 @@ class LiveApp extends App {
     Object.assign(this, { thread, current });
     this.why.anchor = same(this.why.anchor);
     // Offering the choices anew would close a menu that the reader has open.
-    if (!document.activeElement.closest("#filters")) this.filters.open(thread, this.filters.address);
+    if (!document.activeElement.closest("#filters"))
+      this.filters.open(thread, this.filters.address);
     this.relist();
     this.#frame();
     if (hasMoved) return this.go(current);

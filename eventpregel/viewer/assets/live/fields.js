@@ -87,7 +87,9 @@ function objectField(parts) {
   const show = ([key, { element }, label = key, hint]) => {
     const isControl = element?.matches("input, textarea");
     const name = h(isControl ? "span.caption" : "legend.caption", label);
-    return element && h(isControl ? "label" : "fieldset", name, hint && h("span.dim", hint), element);
+    return (
+      element && h(isControl ? "label" : "fieldset", name, hint && h("span.dim", hint), element)
+    );
   };
   const entries = () => parts.map(([key, field]) => [key, field.read()]);
   return {

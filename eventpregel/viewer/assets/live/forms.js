@@ -41,6 +41,14 @@ function confirmationForm(value) {
 const isAction = (tree) =>
   typeof member(tree, "name") === "string" && member(tree, "args") instanceof Map;
 
+/** Plain JSON as a tree. A model's key "$" must not pass for a tag, and so hide its siblings. */
+function asStored(json) {
+  if (Array.isArray(json)) return json.map(asStored);
+  if (!(json instanceof Map)) return json;
+  const entries = [...json].map(([key, item]) => [key, asStored(item)]);
+  return new Map(json.has("$") ? Object.entries({ $: "dict", v: entries.flat() }) : entries);
+}
+
 function batchForm(plain) {
   const [actions, configs] = ["action_requests", "review_configs"].map((key) => member(plain, key));
   if (!Array.isArray(actions) || !Array.isArray(configs) || !actions.every(isAction)) return;
@@ -85,6 +93,9 @@ function decisionField(action, allowed) {
     ]),
   );
   const about = typeof description === "string" && h("p.dim", showText(description, ".text"));
-  const shown = [...args].map(([key, tree]) => entry(key, tree));
-  return { element: h("fieldset.action", h("legend", h("code", name)), about, shown, element), read };
+  const shown = [...args].map(([key, tree]) => entry(key, asStored(tree)));
+  return {
+    element: h("fieldset.action", h("legend", h("code", name)), about, shown, element),
+    read,
+  };
 }

@@ -48,7 +48,7 @@ class Pager {
       h("button", { disabled, onclick: () => this.#turn(to) }, label);
     fill(
       this.element,
-      h("span.dim", `${digits(start + 1)}–${digits(stop)} of ${digits(total)}`),
+      h("span.dim", `${digits(start + 1)} to ${digits(stop)} of ${digits(total)}`),
       turn("Previous", Math.max(0, start - step), !start),
       turn("Next", stop, stop >= total),
     ).hidden = rows.length === total;
@@ -69,7 +69,10 @@ class LiveOverview extends Overview {
 
   async find(query) {
     const found = await this.#pager.fetch(query);
-    fill(byId("none"), query.q || query.status ? "No thread matches." : "There are no threads yet.");
+    fill(
+      byId("none"),
+      query.q || query.status ? "No thread matches." : "There are no threads yet.",
+    );
     return (
       found && {
         ...found,
@@ -115,7 +118,7 @@ class Inbox {
   async open({ q = "", thread, question: id }) {
     this.#find.value = q;
     this.question = thread && id ? new QuestionView(this, thread, id) : undefined;
-    byId("inbox").classList.toggle("chosen", Boolean(this.question));
+    byId("inbox").classList.toggle("reading", Boolean(this.question));
     fill(this.#detail, this.question?.element ?? h("p.dim.empty", "Choose a question."));
     this.#mark();
     await this.refresh();
@@ -144,13 +147,16 @@ class Inbox {
   }
 
   #row(row) {
-    const { thread, node, summary, at } = row;
+    const { thread, node, summary, calls, at } = row;
     const link = this.link(
       "a.asked",
       row,
       h("b", { title: thread }, thread),
       h("time.dim", at && age(at)),
-      h("span.summary", `${nodeName(node)} asks ${isolateQuoted(summary)}`),
+      h(
+        "span.summary",
+        calls ? isolateQuoted(calls) : `${nodeName(node)} asks ${isolateQuoted(summary)}`,
+      ),
     );
     return Object.assign(link, { row });
   }

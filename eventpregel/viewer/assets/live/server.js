@@ -67,7 +67,7 @@ function signIn(wasRefused) {
 
 /** Calls `refresh` for ever, while the page is in sight. Costly calls are made less often. */
 async function poll(refresh, shortest) {
-  for (let taken = 0; ; ) {
+  for (let taken = 0; ;) {
     await sleep(Math.min(Math.max(shortest(), 5 * taken), LONGEST_PAUSE));
     const start = performance.now();
     if (!document.hidden) await refresh();

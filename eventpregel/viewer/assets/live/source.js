@@ -25,7 +25,11 @@ class LiveSource {
   async #load(id) {
     const known = this.#log?.threads.get(id);
     const old = known && this.#log.data;
-    const had = old && { edition: old.edition, events: old.events.length, values: old.texts.length };
+    const had = old && {
+      edition: old.edition,
+      events: old.events.length,
+      values: old.texts.length,
+    };
     const news = await ask("thread", { thread: id, stamp: known?.stamp, ...had });
     if (!news) return known;
     if (news.edition === old?.edition) {
