@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from eventpregel import END, START, EventLog, MessagesState, Send, StateGraph, UnknownThreadError
 from eventpregel.cli.visualize import view as view_command
-from eventpregel.viewer import document, limits, page, render
+from eventpregel.viewer import document, limits, live_page, page, render
 from tests.viewer import scenes
 from tests.viewer.scenes import chat_with_a_subgraph, text
 
@@ -67,8 +67,10 @@ def test_undeclared_routes_are_drawn_where_they_went(full_log):
 
 
 def test_every_asset_is_in_the_page_and_the_policy_allows_nothing_else(full_page):
+    live = live_page()
     for asset in Path(files("eventpregel.viewer") / "assets").rglob("*.*s"):
-        assert asset.read_text("utf-8") in full_page, asset.name
+        is_live = "live" in (asset.stem, asset.parent.name)
+        assert asset.read_text("utf-8") in (live if is_live else full_page), asset.name
     policy = re.search(r'Content-Security-Policy" content="([^"]*)', full_page)[1]
     assert policy.startswith("default-src 'none';")
     assert all(source == "none" or "sha256-" in source for source in policy.split("'")[1::2])

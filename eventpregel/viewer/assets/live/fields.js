@@ -24,7 +24,7 @@ function jsonField(initial, required = true) {
   const text = initial === undefined ? "" : spellTree(initial);
   const element = textArea(text, required, { className: "json", spellcheck: false });
   const read = () => (element.value.trim() || required ? parseJson(element.value) : undefined);
-  element.placeholder = 'JSON, such as true, 40, "yes" or {"key": "value"}';
+  element.placeholder = 'JSON: true, 40, "yes", {…}';
   element.oninput = () => {
     try {
       read();
