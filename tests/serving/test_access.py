@@ -78,13 +78,13 @@ def test_an_unsafe_setting_is_refused(log, how):
 
 
 @in_a_loop
-async def test_every_route_but_two_needs_a_token(log):
+async def test_every_route_with_any_data_needs_a_token(log):
     app = create_app(GRAPHS, log, auth=TOKENS, hosts=["agents.example"])
     async with calling(app, "192.0.2.1") as http:
         for route in app.routes:
             for headers in {}, {"x-api-key": "wrong"}, {"Authorization": b"Bearer \xe9"}:
                 reply = await http.request(min(route.methods), route.path, headers=headers)
-                assert reply.status_code == (200 if route.path in ("/ok", "/info") else 401)
+                assert reply.status_code == (200 if route.path in ("/", "/ok", "/info") else 401)
         for host, status in ("agents.example", 200), ("192.0.2.7", 200), ("other.example", 403):
             reply = await http.post("/threads", headers={"Host": host, "x-api-key": "ada" * 8})
             assert reply.status_code == status

@@ -196,7 +196,7 @@ async def test_the_page_opens_while_the_tables_are_built(log, monkeypatch):
     APPROVAL.copy({"checkpointer": log}).invoke({}, on("t"))
     reading = import_module("eventpregel.query.reading")
     go, catch_up = threading.Event(), reading.catch_up
-    monkeypatch.setattr(reading, "catch_up", lambda *given: (go.wait(60), catch_up(*given)))
+    monkeypatch.setattr(reading, "catch_up", lambda *a, **k: (go.wait(60), catch_up(*a, **k)))
     monkeypatch.setattr(state, "PATIENCE", 0)
     async with calling(create_app(APPROVAL, log, auth=TOKENS)) as http:
         assert await page(http, "overview") == {"building": True, "read": 0}

@@ -158,7 +158,7 @@ def forks_of(call: Call, reader: Reader, names: list[str]) -> list[tuple[str, in
     found: dict[str, int] = {}
     parents = names
     while parents and len(found) < _RELATIVES:
-        forks = _Rows(call, "main.threads", _among("parent", parents))
+        forks = _Rows(call, "threads", _among("parent", parents))
         rest = f"ORDER BY first_at DESC LIMIT {_RELATIVES - len(found)}"
         rows = forks.select(reader, "thread, offset", rest)
         parents = [row["thread"] for row in rows if row["thread"] not in (*names, *found)]

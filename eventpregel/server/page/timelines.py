@@ -54,7 +54,7 @@ def _news(call: Call, asked: Following) -> bytes:
     state = state_of(call)
     head = state.database.head(asked.thread)
     if head is None:
-        raise HTTPException(404, f"Thread {asked.thread!r} has not run yet.")
+        raise HTTPException(404, f"Thread {asked.thread!r} has no events in the log.")
     if stamp(state.database, head) == asked.stamp:
         return b"null"
     edition, document = asked.edition, state.take(asked.edition)
