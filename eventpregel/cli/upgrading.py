@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from eventpregel.migration import MigrationReport
 
 _threads = click.argument("threads", metavar="[THREAD]...", type=thread_of, nargs=-1)
+_allow_unchecked = click.option(
+    "--allow-unchecked", is_flag=True, help="Pass the threads that can be checked only in part."
+)
 
 
 def _renames(context: click.Context, option: click.Parameter, given: Sequence[str]) -> Any:
@@ -45,14 +48,15 @@ def _rename(what: str) -> Callable[[F], F]:
 @parameters.graph
 @parameters.database
 @_threads
+@_allow_unchecked
 @parameters.allow_hosts
 @parameters.context
 @parameters.config
 def check(graph: str, db: str, threads: Sequence[str], as_json: bool, **options: Any) -> None:
     """List the threads that this graph could not continue.
 
-    Exits with 1 if there are any. It writes nothing and makes no call: each interrupted node runs
-    only as far as it had got, with its finished calls served from the log.
+    Exits with 1 if there are any, or if one could be checked only in part. It writes nothing: each
+    interrupted node runs only as far as it had got, with its finished calls served from the log.
     """
     from eventpregel import migration
 
@@ -86,6 +90,7 @@ def check(graph: str, db: str, threads: Sequence[str], as_json: bool, **options:
 @click.option("--name", metavar="NAME", help="Name it. No thread's values change twice by a name.")
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and write nothing.")
 @click.option("--force", is_flag=True, help="Go ahead though a question or a call would change.")
+@_allow_unchecked
 @parameters.actor
 @parameters.allow_hosts
 @parameters.context
@@ -131,7 +136,7 @@ def _print(report: "MigrationReport", as_json: bool) -> None:
             tell(line if line.startswith("    ") else in_a_shell(line))
         tell(report.verdict, "good" if report.ok else "bad")
     if not report.ok:
-        is_busy = all(cause.kind in ("busy", "unchecked") for cause in report.causes)
+        is_busy = report.blocked == sum(len(c.threads) for c in report.causes if c.kind == "busy")
         raise click.exceptions.Exit(Exit.BUSY if is_busy else Exit.FAILED)
 
 
@@ -141,8 +146,8 @@ def _print_json(report: "MigrationReport") -> None:
     def opened(source: object, *names: str) -> str:
         return json_text({name: getattr(source, name) for name in names}).removesuffix("}")
 
-    counts = "ok", "action", "threads", "unfinished", "skipped", "blocked", "changes"
-    say(opened(report, *counts) + ', "migrated":')
+    counts = "threads", "unfinished", "skipped", "blocked", "earlier", "new", "changes"
+    say(opened(report, "ok", "action", *counts) + ', "migrated":')
     say_json_array(report.migrated)
     say(', "causes": [')
     for number, cause in enumerate(report.causes):

@@ -423,7 +423,13 @@ class CompiledGraph:
         `recording` is an exported file, a log's file or an `EventLog`. `thread` may be left out
         for an export, and for a log that has only one.
         """
-        return self._drive(partial(self._replay, recording, thread, options))
+        flow = partial(self._replay, recording, thread, options)
+        report = self._drive(flow)
+        if (found := report.divergence) is not None and ONLY_ASYNC in found.summary:
+            again = run_blocking(adrive(flow(is_async=True)))
+            if again.divergence is None or again.divergence.offset > found.offset:
+                return again
+        return report
 
     async def areplay(
         self, recording: Recording, thread: object = None, **options: Unpack[ReplayArguments]
@@ -551,6 +557,10 @@ class CompiledGraph:
     async def aclear_cache(self, nodes: Collection[str] | None = None) -> None:
         """`clear_cache` for async code: forget the cached results of these nodes, or of all."""
         self.clear_cache(nodes)
+
+
+ONLY_ASYNC: Final = NotImplementedError.__name__
+"""What LangChain's tools and middleware raise if they are only async. Nothing shows that sooner."""
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -3,15 +3,19 @@
 A resume runs each of them again from its top, so this runs no code that a resume would not. It
 uses the rules of a live run on a copy of the thread, isolated as an experiment is. Finished calls
 are served, and the task is stopped at any other call, or once it has come to all that it had done.
+
+The body of a call is where real I/O belongs, and isolation cannot see all of that. So a body is run
+only as in any experiment: for the subgraph inside it. Whatever else it did stays *unchecked*.
 """
 
+import asyncio
 from collections.abc import Iterator
 from functools import partial
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from eventpregel.core.calls.decision import HANDLER, Call, Serve, decide
 from eventpregel.core.errors import GraphChangedError, LiveCallError, StoredTypeError
-from eventpregel.core.events import Body
+from eventpregel.core.events import Body, Origin
 from eventpregel.core.fold import fold
 from eventpregel.core.projection import (
     IMPORTED,
@@ -27,7 +31,7 @@ from eventpregel.core.values.trees import Tree
 from eventpregel.log.plain import brief
 from eventpregel.log.writer import Writer
 from eventpregel.runtime import bridge
-from eventpregel.runtime.control_flow import GraphInterrupt, Paused, Unrecorded
+from eventpregel.runtime.control_flow import Abort, GraphInterrupt, Paused
 from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.execution.changes import Problem
 from eventpregel.runtime.execution.ending import Result
@@ -36,7 +40,14 @@ from eventpregel.runtime.execution.node import run_attempt
 from eventpregel.runtime.execution.start import apply_pending_update
 from eventpregel.runtime.execution.subgraph import call_subgraph
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.recording.protocol import Answer, Position, RecordedResult, StartedCall
+from eventpregel.runtime.recording.ancestors import calls_around
+from eventpregel.runtime.recording.protocol import (
+    Answer,
+    CallOutcome,
+    Position,
+    RecordedResult,
+    StartedCall,
+)
 from eventpregel.runtime.recording.recorder import CallRecorder
 from eventpregel.runtime.recording.site import Site
 from eventpregel.runtime.state.attempt import Attempt
@@ -50,6 +61,10 @@ _CALL_CURE = (
     " call, or asks first if it may be a repeat: restore the code, or migrate with --force."
 )
 _QUESTION_CURE = "An answer holds only for the question that was shown. Restore it, or accept that."
+_UNCHECKED_CURE = (
+    "If a call there was renamed, a resume would repeat it: migrate with --rename-effect. Once you"
+    " have made sure of the names, give --allow-unchecked."
+)
 
 
 class _Scratch(Writer):
@@ -84,12 +99,20 @@ def rehearse(
     run.frame.last_step = run.frame.step + 2 + options.limit
     if (langchain := bridge.langchain()) is not None:
         run.observer = langchain.observe(run, None)
+    if is_async:
+        asyncio.get_running_loop().set_exception_handler(_report_unless_stopped)
     isolate_experiments()
     try:
         yield from _tasks(run, problems)
     finally:
         run.scheduler.close()
     return problems
+
+
+def _report_unless_stopped(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A stopped node leaves futures that nobody awaits. The loop is the rehearsal's own."""
+    if not isinstance(context.get("exception"), Abort | Paused):
+        loop.default_exception_handler(context)
 
 
 def _subgraph(problems: list[Problem], run: Run) -> Flow[Result]:
@@ -118,14 +141,14 @@ def _tasks(run: Run, problems: list[Problem]) -> Flow[None]:
         ending: BaseException | None = None
         try:
             yield from run_attempt(attempt)
-        except (Exception, SystemExit, Unrecorded, BaseExceptionGroup) as error:
+        except (Exception, SystemExit, BaseExceptionGroup) as error:
             ending = error
         if problem := next(_differences(recorder, run.frame, ending), None):
             problems.append(problem)
 
 
 class _Recorder(CallRecorder):
-    """It starts no call. What it was asked for instead, it compares with what was not come to."""
+    """It starts no call. It notes which new ones the node wants, and which old ones are left."""
 
     is_handling = False
     has_caught_up = False
@@ -137,6 +160,8 @@ class _Recorder(CallRecorder):
         self.new_subgraphs: list[str] = []
         self.earlier_subgraphs = dict(self.task.children)  # before a new call displaces one
         self._confirmed: set[str] = set()
+        self._released: set[str] = set()
+        self._entered: set[str] = set()  # the calls whose bodies run, for their subgraphs
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         yield from ()
@@ -147,11 +172,31 @@ class _Recorder(CallRecorder):
                     self._check_result(served.value)
                 if not self.is_through():
                     return served
+            elif self._waits_in_subgraph(call.id):
+                self._entered.add(call.id)
+                key = self.task.effects[call.id].idempotency_key
+                return StartedCall(call, key, 0, is_isolated=True)
             elif self._confirms(call) or call.id in self.task.effects:
                 self.has_caught_up = True
             else:
                 self.new_calls.append(call)
         self.stop(position)
+
+    def _waits_in_subgraph(self, call: str) -> bool:
+        record = self.task.effects.get(call)
+        return (record is not None and record.status == "suspended") and any(
+            call in calls_around(self.task, child.scope)
+            for child in self.earlier_subgraphs.values()
+            if child.values is None and not child.is_displaced
+        )
+
+    def end(self, started: StartedCall, ending: CallOutcome, origin: Origin = "live") -> Flow[None]:
+        """An entered call that did not pause has missed its subgraph. The node must not go on."""
+        yield from ()
+        if ending.outcome == "raised":
+            raise Abort(self.codec.decode_error(ending.value))
+        if ending.outcome != "suspended":
+            raise Abort(Paused())
 
     def _check_result(self, tree: Tree) -> None:
         try:
@@ -166,11 +211,18 @@ class _Recorder(CallRecorder):
         return answer
 
     def stop(self, position: Position) -> NoReturn:
-        """Code beside the node's own is only paused, so that its siblings come to their calls."""
+        """Stop this code, and let whatever runs beside it come to its own calls."""
         if position.in_order:
-            raise Unrecorded
+            raise Abort(Paused())  # which the node cannot catch
         self.activity.hold_back(pause := Paused())
         raise pause
+
+    def release(self, call: Call) -> None:
+        self._released.add(call.id)
+        super().release(call)
+
+    def has_come_to(self, call: str, scope: str) -> bool:
+        return call in self._released or self.calls.is_current(call, scope)
 
     def awaits_claims(self) -> bool:
         return not self.is_through()
@@ -191,23 +243,26 @@ class _Recorder(CallRecorder):
 
     # What the task had done, and this attempt has not come to
 
+    def runs(self, scope: str) -> bool:
+        """Whether this attempt runs the code of a scope."""
+        scope = scope.partition("/")[0]  # A subgraph that keeps no log is part of its caller.
+        return scope in self._entered or scope == (HANDLER if self.is_handling else "")
+
     def is_through(self) -> bool:
         with self.writer.lock:
             return not any(self.left())
 
     def left(self) -> Iterator[Done]:
-        """Newest first. The body of a call is not run, so what lies inside one does not count."""
-        own = HANDLER if self.is_handling else ""
+        """Newest first. What lies inside a call does not count, unless that was entered."""
         for asked in reversed(self.task.questions.values()):
-            if asked.scope.split(":", 2)[-1].partition("/")[0] == own and self._is_left(asked):
+            if self.runs(asked.scope.split(":", 2)[-1]) and self._is_left(asked):
                 yield asked
         for call, record in reversed(self.task.effects.items()):
-            is_claimed = self.calls.is_claimed(record.scope, call)
-            if record.scope.partition("/")[0] == own and not is_claimed:
+            if self.runs(record.scope) and not self.has_come_to(call, record.scope):
                 yield record
         for call in self.calls.unclaimed_subgraphs():
             child = self.earlier_subgraphs[call]
-            if child.scope == own and not (child.is_displaced or child.error):
+            if self.runs(child.scope) and not (child.is_displaced or child.error):
                 yield child
 
     def _is_left(self, asked: Question) -> bool:
@@ -219,13 +274,13 @@ class _Recorder(CallRecorder):
 def _differences(
     recorder: _Recorder, frame: Frame, ending: BaseException | None
 ) -> Iterator[Problem]:
-    """The most telling first."""
+    """The most telling first. `ending` is None if the node ran to its end."""
     task, left = recorder.task, list(recorder.left())[::-1]
     node, known = f"node {task.node!r}", {record.name for record in task.effects.values()}
     changes = [each for each in left if isinstance(each, EffectRecord) and not each.read_only]
     for call in (call for call in recorder.new_calls if call.name not in known):
         yield from (_changed_call(node, call, old) for old in changes if old.digest == call.digest)
-    is_stopped = isinstance(ending, GraphInterrupt | Unrecorded | BaseExceptionGroup)
+    is_stopped = isinstance(ending, GraphInterrupt | BaseExceptionGroup)
     if ending is not None and not is_stopped and not recorder.activity.causes(ending):
         yield _failure(node, ending)
 
@@ -239,18 +294,17 @@ def _differences(
             detail = f"It was {brief(was.value)}, and would be {brief(new.value)}."
             summary = f"has a question that {node} would now ask differently"
             yield Problem("question", summary, _QUESTION_CURE, detail)
-    if recorder.has_caught_up or any(each.id in task.questions for each in asked):
-        yield from _unseen(node, task)
-    elif ending is None:
+    has_caught_up = recorder.has_caught_up or any(each.id in task.questions for each in asked)
+    if not has_caught_up and ending is None:
         projection = recorder.writer.projection
         waiting = (each.question for each in projection.waiting(frame, task))  # at any depth
         for was in (each for each in waiting if each.edits == projection.edits):
             summary = f"waits on a question that {node} would no longer ask"
             yield Problem("question", summary, _QUESTION_CURE, f"It was {brief(was.value)}.")
-    elif not all(isinstance(each, EffectRecord) and each.read_only for each in left):
+        return
+    if not has_caught_up and not all(isinstance(e, EffectRecord) and e.read_only for e in left):
         yield from _detours(node, recorder, [r for r in left if isinstance(r, EffectRecord)])
-    else:
-        yield from _unseen(node, task)
+    yield from _unchecked(node, recorder)
 
 
 def _detours(node: str, recorder: _Recorder, calls: list[EffectRecord]) -> Iterator[Problem]:
@@ -265,14 +319,31 @@ def _detours(node: str, recorder: _Recorder, calls: list[EffectRecord]) -> Itera
         yield Problem("call", summary, "Give it the input and the name that it had.")
 
 
-def _unseen(node: str, task: Task) -> Iterator[Problem]:
-    """Changes that were made inside a call which has yet to return."""
-    scopes = {record.scope for record in task.effects.values() if not record.read_only}
-    scopes |= {child.scope for child in task.children.values() if child.changes}
-    for scope in sorted(scope.partition("/")[0] for scope in scopes):
-        if (outer := task.effects.get(scope)) is not None and not outer.settled:
-            summary = f"was not checked inside {outer.name}(), which {node} has yet to finish"
-            yield Problem("unchecked", summary, "Make sure that its calls are as they were.")
+def _unchecked(node: str, recorder: _Recorder) -> Iterator[Problem]:
+    """What the attempt has not come to, and a resume could repeat under another name."""
+    task, edits = recorder.task, recorder.writer.projection.edits
+    replaced = {record.replaces for record in task.effects.values()}
+    new_names = {call.name for call in recorder.new_calls}
+    at_stake = [
+        (call, record.scope, f"call of {record.name}()")
+        for call, record in task.effects.items()
+        if not (record.read_only or record.failed or record.idempotency_key in replaced)
+        if record.status not in ("forgotten", "suspended")
+        if record.edits == edits or record.name not in new_names  # An edit may change arguments.
+    ]
+    at_stake += [
+        (call, child.scope, "subgraph")
+        for call, child in recorder.earlier_subgraphs.items()
+        if (child.changes or child.values is None) and not (child.is_displaced or child.error)
+        if child.edits == edits or not recorder.new_subgraphs
+    ]
+    for call, scope, what in at_stake:
+        around = [task.effects[outer] for outer in calls_around(task, scope)]
+        is_own = recorder.runs(around[-1].scope if around else scope)
+        if is_own and not recorder.has_come_to(call, scope):
+            where = f"inside {around[0].name}() in {node}" if around else f"in {node}"
+            summary = f"has a {what} {where} that the check could not get to"
+            yield Problem("unchecked", summary, _UNCHECKED_CURE)
 
 
 def _changed_call(node: str, call: Call, old: EffectRecord) -> Problem:
@@ -284,10 +355,9 @@ def _changed_call(node: str, call: Call, old: EffectRecord) -> Problem:
 
 def _failure(node: str, error: BaseException) -> Problem:
     if isinstance(error, LiveCallError):
-        summary = f"was not checked in full, since {node} reaches out by itself"
-        return Problem(
-            "unchecked", summary, "Mark that as an @effect, or allow its host.", str(error)
-        )
+        summary = f"was not checked in full, since {node} does I/O outside an effect"
+        cure = "Allow the host, or go on without the rest of the check with --allow-unchecked."
+        return Problem("unchecked", summary, cure, str(error))
     if isinstance(error, GraphChangedError):
         summary = f"would be refused in a subgraph that {node} calls"
         return Problem("call", summary, "Restore the subgraph, or migrate the thread.", str(error))

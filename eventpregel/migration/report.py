@@ -71,6 +71,8 @@ class MigrationReport:
     """Those that were migrated, or in a dry run would be."""
     earlier: int = 0
     """How many had had a migration of this name already."""
+    new: int = 0
+    """How many kept their values, because the new code began them."""
     changes: Counter[str] = attrs.Factory(Counter)
     """For each change, such as `node review → approve`, in how many threads it was made."""
     _causes: dict[str, Cause] = attrs.field(factory=dict, init=False, repr=False)
@@ -106,11 +108,15 @@ class MigrationReport:
         skipped = ", ".join(f"{count:,} {which}" for which, count in self.skipped.items())
         others = skipped and f" Skipped {skipped}."
         if self.action == "check":
-            outcome = f"{self.blocked:,} could not go on" if self.blocked else "none is held up"
+            outcome = f"{self.blocked:,} did not pass" if self.blocked else "none is held up"
             return f"Checked {counted(self.unfinished, 'unfinished thread')}: {outcome}.{others}"
         verb = "Migrated" if self.action == "migrate" else "Would migrate"
-        left = f" {self.blocked:,} cannot be, for the reasons above." if self.blocked else ""
-        left = f" {self.earlier:,} had it already.{left}" if self.earlier else left
+        rest = {
+            "had it already": self.earlier,
+            "began under the new code": self.new,
+            "cannot be, for the reasons above": self.blocked,
+        }
+        left = "".join(f" {count:,} {words}." for words, count in rest.items() if count)
         return f"{verb} {len(self.migrated):,} of {counted(self.threads, 'thread')}.{left}{others}"
 
     def __str__(self) -> str:

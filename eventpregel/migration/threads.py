@@ -14,7 +14,8 @@ from eventpregel.core.events import GraphMigrated
 from eventpregel.core.joins import is_join
 from eventpregel.core.projection import IMPORTED, Projection
 from eventpregel.graph.arguments import as_names
-from eventpregel.graph.compiled import CompiledGraph, run_blocking
+from eventpregel.graph.compiled import ONLY_ASYNC, CompiledGraph, run_blocking
+from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, project, repository_of
 from eventpregel.log.metadata import encode_metadata
@@ -46,25 +47,28 @@ def check(
     log: Log = None,
     threads: Iterable[object] | None = None,
     *,
+    allow_unchecked: bool = False,
     context: Any = None,
     config: Config | None = None,
     allow_hosts: Collection[str] = (),
     progress: Progress | None = None,
 ) -> MigrationReport:
-    """Find the unfinished threads that `graph` could not continue. It makes no call and no write.
+    """Find the unfinished threads that `graph` could not continue. It writes nothing.
 
     Each interrupted node is run as far as it had got, with its finished calls served.
 
     Args:
         log: An `EventLog`, a path or a URL. By default, the graph's own.
         threads: By default, all of this graph's but the experiments.
+        allow_unchecked: Pass a thread that could be checked only in part. It is still listed.
         context: As for `invoke`, like `config` and `allow_hosts`.
         progress: Called with 1 for each thread.
     """
     compiled = _compiled(graph)
     options = compiled._options(config, {"context": context, "allow_hosts": allow_hosts})
     with _opened(compiled, log, readonly=True) as opened:
-        walk = _Walk(Migration(compiled._program), opened, threads, options, "check")
+        migration = Migration(compiled._program)
+        walk = _Walk(migration, opened, threads, options, "check", allow_unchecked)
         return walk.run(progress)
 
 
@@ -83,6 +87,7 @@ def migrate(
     dry_run: bool = False,
     force: bool = False,
     actor: str | None = None,
+    allow_unchecked: bool = False,
     context: Any = None,
     config: Config | None = None,
     allow_hosts: Collection[str] = (),
@@ -116,7 +121,7 @@ def migrate(
         raise ValueError("The migration changes nothing. Say what to rename, set or drop.")
     with _opened(compiled, log, readonly=dry_run) as opened:
         action = "dry run" if dry_run else "migrate"
-        walk = _Walk(migration, opened, threads, options, action, force=force, actor=actor)
+        walk = _Walk(migration, opened, threads, options, action, allow_unchecked, force, actor)
         migration.validate(walk.is_hidden)
         return walk.run(progress)
 
@@ -146,12 +151,13 @@ class _Walk:
         threads: Iterable[object] | None,
         options: Options,
         action: str,
-        *,
+        allow_unchecked: bool,
         force: bool = False,
         actor: str | None = None,
     ) -> None:
         self._migration, self._repository, self._options = migration, repository_of(log), options
         self._report, self._force = MigrationReport(action), force
+        self._allowed = {"unchecked"} if allow_unchecked else set()
         self._metadata = encode_metadata(
             {"actor": actor} if actor else None, migration.program.codec
         )
@@ -196,12 +202,13 @@ class _Walk:
             return
         report.threads += 1
         report.unfinished += before.root.has_work()
-        planned = plan(self._migration, before, is_new=self._is_new(before))
+        is_new = self._is_new(before)
+        planned = plan(self._migration, before, is_new=is_new)
         problems = planned.problems or self._rehearse(planned.after)
         # A plan that was refused, as when the transform raises, has nothing to force.
         is_forced = self._force and planned.after is not before
         is_forced = is_forced and all(each.kind not in ("node", "key") for each in problems)
-        if not is_forced and any(each.kind != "unchecked" for each in problems):
+        if not is_forced and any(each.kind not in self._allowed for each in problems):
             self._block(thread, problems)
         elif planned.events and self._queues.read(thread).open:
             self._block(thread, [_QUEUED])
@@ -209,10 +216,13 @@ class _Walk:
             self._block(thread, [_BUSY])
         else:
             report.note(thread, problems)
-            report.earlier += not planned.events and self._migration.name in before.migrations
             if planned.events:
                 report.migrated.add(thread)
                 report.changes.update(list(dict.fromkeys(_changes(planned))))
+            elif self._migration.name in before.migrations:
+                report.earlier += 1
+            elif is_new:
+                report.new += 1
 
     def _block(self, thread: str, problems: list[Problem]) -> None:
         self._report.blocked += 1
@@ -237,15 +247,21 @@ class _Walk:
         return shares_node or (shares_key and thread.root.has_work())
 
     def _is_new(self, thread: Projection) -> bool:
-        """Whether new code began it: it began with today's shape, and that shape is new."""
+        """Whether the new code began it, so that its values are in the new form already.
+
+        It must have had today's shape throughout. If a rename shows that shape to be new, that is
+        enough. Otherwise it must also have begun after this migration first ran.
+        """
         migration = self._migration
         program, shapes = migration.program, {next(iter(thread.graphs)), thread.root.graph}
         if not migration.changes_values or shapes != {program.declaration.graph}:
             return False
         if migration.nodes_in(program) or migration.keys_in(program):
             return True
-        first = self._first_applied
-        return first is not None and self._repository.locate(thread.thread, 0).at > first
+        if (first := self._first_applied) is None:
+            return False
+        *_, origin = ancestry(self._repository, thread.thread)  # A fork is as old as its source.
+        return self._repository.locate(origin.thread, 0).at > first
 
     @cached_property
     def _first_applied(self) -> str | None:
@@ -267,9 +283,11 @@ class _Walk:
         recorded = {"metadata": {key: decode(tree) for key, tree in thread.root.metadata.items()}}
         config = merge_configs(recorded, self._options.config, {"thread_id": thread.thread})
         flow = partial(rehearse, program, attrs.evolve(self._options, config=config), thread)
-        if any(each.needs_loop for each in self._migration.family):
-            return run_blocking(adrive(flow(is_async=True)))
-        return drive(flow(is_async=False))
+        if not any(each.needs_loop for each in self._migration.family):
+            problems = drive(flow(is_async=False))
+            if not any(ONLY_ASYNC in each.summary for each in problems):
+                return problems
+        return run_blocking(adrive(flow(is_async=True)))
 
     def _append(self, before: Projection, planned: Plan) -> bool:
         """In one commit. False if the thread is running, or has moved on since it was planned."""

@@ -1,7 +1,9 @@
 """How two recordings differ in meaning: a line-by-line comparison of their transcripts."""
 
+from bisect import bisect
+from collections import Counter
 from collections.abc import Iterator
-from difflib import SequenceMatcher
+from difflib import Match, SequenceMatcher
 from typing import Final
 
 import attrs
@@ -43,7 +45,7 @@ def diff_recordings(
         for each in (old, new)
     )
     changes = []
-    for group in SequenceMatcher(None, before, after).get_grouped_opcodes(_CONTEXT):
+    for group in _Matcher(before, after).get_grouped_opcodes(_CONTEXT):
         lines = _heading_above(before, group[0][1])
         for action, start, stop, new_start, new_stop in group:
             lines += (("  " if action == "equal" else "- ") + line for line in before[start:stop])
@@ -51,6 +53,44 @@ def diff_recordings(
                 lines += (f"+ {line}" for line in after[new_start:new_stop])
         changes.append(lines)
     return RecordingDiff(str(old), str(new), changes)
+
+
+class _Matcher(SequenceMatcher[str]):
+    """A patience diff. `difflib` alone takes time in the square of the number of changes."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        super().__init__(None, old, new)
+        self._old, self._new = old, new
+
+    def get_matching_blocks(self) -> list[Match]:
+        blocks, a, b = [Match(0, 0, 0)], 0, 0
+        end = len(self._old), len(self._new)
+        for next_a, next_b in *_anchors(self._old, self._new), end:
+            between = SequenceMatcher(None, self._old[a:next_a], self._new[b:next_b])
+            for i, j, size in between.get_matching_blocks()[:-1]:
+                last = blocks[-1]
+                if (last.a + last.size, last.b + last.size) == (a + i, b + j):
+                    blocks[-1] = last._replace(size=last.size + size)
+                else:
+                    blocks.append(Match(a + i, b + j, size))
+            a, b = next_a, next_b
+        return [*blocks, Match(*end, 0)]
+
+
+def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """Where the lines are that each side has once: as many of them as are in the same order."""
+    in_old, in_new = Counter(old), Counter(new)
+    places = {line: b for b, line in enumerate(new) if in_old[line] == in_new[line] == 1}
+    ends: list[tuple[int, int]] = []  # the best last pair for a sequence of each length
+    previous = {}
+    for pair in ((a, places[line]) for a, line in enumerate(old) if line in places):
+        length = bisect(ends, pair[1], key=lambda end: end[1])
+        previous[pair] = ends[length - 1 : length]
+        ends[length : length + 1] = [pair]
+    found = ends[-1:]
+    for pair in found:  # It grows.
+        found += previous[pair]
+    return found[::-1]
 
 
 def _heading_above(lines: list[str], start: int) -> list[str]:

@@ -43,7 +43,29 @@ def test_a_subagent_goes_on_after_its_node_and_a_call_in_its_tool_are_renamed(lo
     new = version("refunds", "pay")
     assert not eventpregel.check(new).ok
     renames = {"rename_nodes": {"agent": "refunds"}, "rename_effects": {"charge": "pay"}}
-    assert (report := eventpregel.migrate(new, **renames)).ok, str(report)
+    assert (report := eventpregel.migrate(new, allow_unchecked=True, **renames)).ok, str(report)
     assert invoke(new, Command(resume={question.id: "yes"}))["messages"][-1].content == "Done."
     assert sorted(world.calls) == ["look_up A", "model", "model", "paid"]
     assert new.replay(log).ok
+
+
+def test_an_agent_that_is_only_async_is_checked_and_replayed_from_blocking_code(log, tmp_path):
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import wrap_tool_call
+    from langchain.tools import tool
+    from langgraph.types import interrupt
+
+    @tool
+    async def refund(order: str) -> str:
+        """Refund an order."""
+        return interrupt("Refund?")
+
+    @wrap_tool_call
+    async def passing(request, handler):
+        return await handler(request)
+
+    model = World(tmp_path).model([("refund", {"order": "A"})], "Done.")
+    app = eventpregel.adopt(create_agent(model, [refund], middleware=[passing]), log)
+    invoke(app, ASK, is_async=True)
+    assert (report := eventpregel.check(app)).ok, str(report)
+    assert (report := eventpregel.replay_all(app, log)).ok, str(report)

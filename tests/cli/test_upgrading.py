@@ -23,7 +23,7 @@ def test_a_deploy():
     report = out("check", "agent:new", "agent.db", code=1)
     assert "Each of 2 threads is waiting to run node 'review'" in report
     assert "--rename-key total=NEW" in report
-    assert report.endswith("    a\n    b\n\nChecked 2 unfinished threads: 2 could not go on.\n")
+    assert report.endswith("    a\n    b\n\nChecked 2 unfinished threads: 2 did not pass.\n")
     causes = data("check", "agent:new", "agent.db", "b", code=1)["causes"]
     assert [(each["kind"], each["threads"]) for each in causes] == [("node", ["b"]), ("key", ["b"])]
 

@@ -145,10 +145,18 @@ class Deployed(Driver):
         return model.picture(as_first_named(self.log.state(thread)))
 
 
+def passing(function, driver, **arguments):
+    """Only a call inside `ask_in_effect` is out of a check's reach."""
+    report = function(driver.app, config=driver.extra_config, allow_unchecked=True, **arguments)
+    assert report.ok, str(report)
+    assert all("inside ask_in_effect" in cause.summary for cause in report.causes), str(report)
+    return report
+
+
 def untouched(function, driver, **arguments):
     """The report of something that must make no call and write nothing."""
     before, calls = rows(driver.log, "t"), list(driver.world.calls)
-    report = function(driver.app, config=driver.extra_config, **arguments)
+    report = passing(function, driver, **arguments)
     assert (rows(driver.log, "t"), driver.world.calls) == (before, calls)
     return report
 
@@ -158,13 +166,12 @@ def deploy(old, new):
     renames, calls = new.version.renames_from(old.version), list(old.world.calls)
     before, state = rows(log, "t"), old.state("t")
     waiting = [question.id for question in eventpregel.status(log, "t").waiting]
-    report = migrate(new.app, config=new.extra_config, **renames)
-    assert report.ok, str(report)
+    passing(migrate, new, **renames)
     assert (rows(log, "t")[: len(before)], new.world.calls) == (before, calls)
     assert new.state("t") == state
     assert [question.id for question in eventpregel.status(log, "t").waiting] == waiting
     assert not untouched(migrate, new, **renames).migrated
-    assert (report := untouched(check, new)).ok, str(report)
+    untouched(check, new)
 
 
 def cut_and_migrate(recording, versions, offset, pause_between):
@@ -172,7 +179,7 @@ def cut_and_migrate(recording, versions, offset, pause_between):
     with restore(EventLog(), recording.rows[: offset + 1]) as log:
         versions[0].app.checkpointer = log
         world.forget()
-        assert (report := untouched(check, versions[0])).ok, str(report)
+        untouched(check, versions[0])
         deploy(*versions[:2])
         if pause_between and any(map(is_turn, past)):
             versions[1].call("t", versions[1].reply("t"))

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from eventpregel import (
     START,
@@ -19,6 +21,7 @@ from eventpregel import (
     now,
     transcript,
 )
+from eventpregel.recordings.differences import _Matcher
 from tests.replay.shop import THREAD, line, shop
 
 
@@ -28,8 +31,8 @@ class State(TypedDict, total=False):
 
 
 def ran(app, *inputs):
-    for given in inputs or [{}]:
-        app.invoke(given, THREAD)
+    for each in inputs or [{}]:
+        app.invoke(each, THREAD)
     return app.checkpointer
 
 
@@ -192,3 +195,13 @@ def test_every_kind_of_recorded_thread_has_a_transcript(version):
     assert exports
     for path in exports:
         assert "the graph is given" in transcript(path)
+
+
+@given(*[st.lists(st.sampled_from("aaabcdefgh"), max_size=12)] * 2)
+def test_the_changes_lead_from_the_old_lines_to_the_new(old, new):
+    codes = _Matcher(old, new).get_opcodes()
+    assert [line for _, start, stop, _, _ in codes for line in old[start:stop]] == old
+    assert [
+        line for how, a, b, c, d in codes for line in (old[a:b] if how == "equal" else new[c:d])
+    ] == new
+    assert all(code[0] == "equal" for code in codes) == (old == new)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import socket
 from typing import Any, NotRequired, TypedDict
 
@@ -9,7 +10,7 @@ import pydantic
 import pytest
 
 from eventpregel import EventLog, check, effect, interrupt, migrate, task
-from tests.faults.support import T, on
+from tests.faults.support import Crash, T, on
 from tests.upgrades.support import YES, alone, claims, found, migrated, schema
 
 
@@ -109,19 +110,78 @@ def test_a_question_inside_a_call_that_is_no_longer_made(log, inside):
     ]
 
 
-def test_what_cannot_be_checked_is_said_and_fails_nothing(log, bank):
-    pay = effect(bank.pay)
-    checkout = task(name="checkout")(lambda: [pay(1), interrupt("Close?")])
-    app = alone(lambda _: checkout().result()).compile(log)
-    app.invoke({}, T)
-    assert (check(app).ok, found(app)[0][:45]) == (
-        True,
-        "unchecked: was not checked inside checkout(),",
-    )
+def test_a_call_inside_a_paused_call_passes_only_with_leave(log, bank):
+    entered = []
 
+    def version(name):
+        pay = effect(bank.pay, name=name)
+        checkout = task(name="checkout")(lambda: [entered.append(1), pay(1), interrupt("Close?")])
+        return alone(lambda _: {"out": checkout().result()}).compile(log)
+
+    version("charge").invoke({}, T)
+    new, renames = version("pay"), {"rename_effects": {"charge": "pay"}}
+    assert found(new)[0].startswith("unchecked: has a call of charge() inside checkout()")
+    assert not check(new).ok
+    assert not migrate(new, **renames).ok
+    assert check(new, allow_unchecked=True).ok
+    assert migrated(new, allow_unchecked=True, **renames) == ["t"]
+    assert entered == [1]
+    new.invoke(YES, T)
+    assert bank.calls == [1]
+
+
+def test_a_renamed_call_that_the_check_cannot_get_to_does_not_pass(log, bank):
+    claims(bank).compile(log).invoke({"amount": 5}, T)
+    pay = task(name="pay")(lambda cents: bank.pay(cents))
+
+    def kinds(node):
+        report = check(alone(node).compile(log))
+        assert not report.ok
+        return [cause.kind for cause in report.causes]
+
+    assert kinds(lambda _: [interrupt("Close?"), pay(500)]) == ["unchecked"]
+    assert kinds(lambda _: [pay(500), interrupt("Close?")]) == ["unchecked"]
     with socket.create_server(("127.0.0.1", 0)) as server:
-        app = alone(lambda _: socket.create_connection(server.getsockname())).compile(log)
-        assert (check(app).ok, "reaches out by itself" in found(app)[0]) == (True, True)
+        assert kinds(lambda _: socket.create_connection(server.getsockname())) == ["unchecked"]
+
+    claims(bank).compile(log).update_state(T, {"amount": 6})
+    assert found(claims(bank).compile(log)) == []
+    assert kinds(lambda _: pay(600).result()) == ["unchecked"]
+
+
+def test_a_subgraph_inside_a_paused_call_is_checked(log, bank):
+    def version(*names):
+        delegate = effect(lambda: claims(bank, *names).compile().invoke({"amount": 5}), name="ask")
+        return alone(lambda _: delegate(), "outer").compile(log)
+
+    version("review", "amount", "charge").invoke({}, T)
+    assert found(version("review", "amount", "charge")) == []
+    assert "pay() where it called charge()" in found(version("review", "amount", "pay"))[0]
+    new = version("approve", "amount", "pay")
+    assert "would be refused" in found(new)[0]
+    migrated(new, rename_nodes={"review": "approve"}, rename_effects={"charge": "pay"})
+    assert new.invoke(YES, T)["out"] == ["receipt 1", True]
+
+
+def test_a_call_beside_one_that_was_cut_off_raises_no_false_alarm(log, bank, caplog):
+    @task
+    async def pay():
+        bank.pay(1)
+
+    @effect(ignore=["payment"])
+    async def mail(payment):
+        await payment
+        raise Crash
+
+    async def node(state):
+        await mail(pay())
+
+    app = alone(node).compile(log)
+    with pytest.raises(Crash):
+        asyncio.run(app.ainvoke({}, T))
+    assert found(app) == []
+    gc.collect(1)
+    assert caplog.text == ""  # of a future that was left behind
 
 
 class Required(TypedDict):

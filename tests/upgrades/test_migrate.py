@@ -2,6 +2,8 @@
 
 import operator
 import shutil
+import subprocess
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
@@ -79,7 +81,50 @@ def test_a_killed_migration_is_finished_by_the_next(location, bank, key):
         new.invoke({"amount": 700}, on("new"))
         assert migrated(new, **how) == ["b", "c"]
         assert [log.state(name)["amount"] for name in log.threads()] == [500, 500, 500, 700]
-        assert migrate(new, **how).verdict == "Migrated 0 of 4 threads. 3 had it already."
+        assert migrate(new, **how).verdict == (
+            "Migrated 0 of 4 threads. 3 had it already. 1 began under the new code."
+        )
+
+
+KILLED = """
+import os, signal, sys
+from eventpregel import migrate
+from eventpregel.log.writer import LogWriter
+from tests.upgrades.support import alone
+
+def commit(writer, real=LogWriter.commit):
+    if writer.projection.thread == "b":
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(writer)
+
+LogWriter.commit = commit
+in_cents = lambda state: {"amount": state["amount"] * 100}
+migrate(alone(lambda _: None).compile(), sys.argv[1], transform=in_cents, name="cents")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGKILL.")
+def test_a_process_that_is_killed_with_a_thread_locked_leaves_it_to_the_next(path):
+    with EventLog(path, fsync=False) as log:
+        app = alone(lambda _: None).compile(log)
+        for name in "abc":
+            app.invoke({"amount": 5}, on(name))
+        child = subprocess.run([sys.executable, "-c", KILLED, path], cwd=Path(__file__).parents[2])
+        assert child.returncode == -9
+        assert migrated(app, transform=in_cents, name="cents") == ["b", "c"]
+        assert [log.state(name)["amount"] for name in "abc"] == [500] * 3
+
+
+def test_a_branch_from_before_a_migration_is_converted_by_the_next(log):
+    app, how = alone(ask).compile(log), {"transform": in_cents, "name": "cents"}
+    app.invoke({"amount": 5}, T)
+    paused = events(log, "run_ended")[-1].offset
+    migrated(app, **how)
+    log.fork("t", paused, into="before", live=True)
+    log.fork("t", into="after", live=True)
+    app.invoke(None, list(app.get_state_history(T))[-1].config)
+    assert migrated(app, **how) == ["before", "t"]
+    assert [log.state(name)["amount"] for name in log.threads()] == [500] * 3
 
 
 def test_a_thread_that_new_code_began_keeps_its_values(log):
@@ -307,7 +352,8 @@ def test_a_thread_of_format_1(tmp_path, monkeypatch, thread):
         keys = [event.idempotency_key for event in events(log, "effect_started", thread)]
         nodes, effects = ("inner", "pay"), ("call", "spawn", "keyed", "once", "checkout")
         nodes, effects = ({name: f"{name}2" for name in names} for names in (nodes, effects))
-        migrated(app, threads=[thread], rename_nodes=nodes, rename_effects=effects)
+        renames = {"rename_nodes": nodes, "rename_effects": effects}
+        migrated(app, threads=[thread], allow_unchecked=thread == "paused", **renames)
         result = app.invoke(Command(resume={asked[0].id: "two"}) if asked else None, on(thread))
         assert result["items"] == [*SERVED, f"{thread} 1"]
         assert [key == keys[-1] for _, key in calls] == [not asked]
