@@ -124,7 +124,7 @@ def _subgraph(problems: list[Problem], run: Run) -> Flow[Result]:
         recorder.has_caught_up = True
     else:
         recorder.new_subgraphs.append(run.program.name)
-    recorder.stop(run.caller.position)
+    recorder.stop(run.caller.path, run.caller.position.in_order)
 
 
 def _tasks(run: Run, problems: list[Problem]) -> Flow[None]:
@@ -180,7 +180,7 @@ class _Recorder(CallRecorder):
                 self.has_caught_up = True
             else:
                 self.new_calls.append(call)
-        self.stop(position)
+        self.stop(call.scope, position.in_order)
 
     def _waits_in_subgraph(self, call: str) -> bool:
         record = self.task.effects.get(call)
@@ -194,7 +194,9 @@ class _Recorder(CallRecorder):
         """An entered call that did not pause has missed its subgraph. The node must not go on."""
         yield from ()
         if ending.outcome == "raised":
-            raise Abort(self.codec.decode_error(ending.value))
+            error = self.codec.decode_error(ending.value)
+            assert isinstance(error, Exception)
+            self.activity.abort(error)
         if ending.outcome != "suspended":
             raise Abort(Paused())
 
@@ -207,12 +209,12 @@ class _Recorder(CallRecorder):
     def ask(self, scope: str, value: Tree, schema: Tree, *, bind: bool, aside: bool) -> Answer:
         answer = super().ask(scope, value, schema, bind=bind, aside=aside)
         if self.is_through():
-            self.stop(Position(0, not aside))
+            self.stop(scope, not aside)
         return answer
 
-    def stop(self, position: Position) -> NoReturn:
-        """Stop this code, and let whatever runs beside it come to its own calls."""
-        if position.in_order:
+    def stop(self, scope: str, in_order: bool) -> NoReturn:
+        """Code beside the node's own, such as a tool, only pauses, so that its siblings go on."""
+        if in_order and scope.partition("/")[0] not in self._entered:
             raise Abort(Paused())  # which the node cannot catch
         self.activity.hold_back(pause := Paused())
         raise pause

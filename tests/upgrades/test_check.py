@@ -243,3 +243,23 @@ def test_the_threads_of_another_graph_are_skipped(log, bank):
     claims(bank).compile(log, name="claims").invoke({"amount": 5}, T)
     for name, skipped in ("orders", {"of the graph 'claims'": 1}), ("claims", {}), (None, {}):
         assert check(claims(bank, "approve").compile(log, name=name)).skipped == skipped
+
+
+def test_subagents_in_tools_are_all_checked_one_at_a_time_or_async(log, bank):
+    tools = pytest.importorskip("langchain_core.tools")
+    from langchain_core.messages import AIMessage
+
+    from eventpregel import MessagesState, ToolNode
+
+    inner = claims(bank).compile()
+
+    @tools.tool
+    async def delegate(amount: int) -> str:
+        """Settle a claim."""
+        return str(await inner.ainvoke({"amount": amount}))
+
+    app = alone(ToolNode([delegate]), state=MessagesState).compile(log)
+    calls = [{"name": "delegate", "args": {"amount": n}, "id": str(n)} for n in range(3)]
+    asyncio.run(app.ainvoke({"messages": [AIMessage("", tool_calls=calls)]}, T))
+    assert found(app, config={"max_concurrency": 1}) == []
+    assert sorted(bank.calls) == [0, 1, 2]
