@@ -153,7 +153,7 @@ def test_a_reader_that_pins_the_wal_gets_a_warning(path, monkeypatch, rewrite_up
         grow(db, "t", 3)
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM events").fetchall()
-        with pytest.warns(UserWarning, match="a reader still pins the WAL"):
+        with pytest.warns(UserWarning, match="another connection still uses the WAL"):
             assert delete_threads(db, ["t"]) == ["t"]
 
 
@@ -185,6 +185,54 @@ def test_a_file_with_auto_vacuum_is_rewritten_since_its_maps_look_like_other_pag
         grow(db, "kept", 1)
         delete_threads(db, ["t"])
         assert db.query("SELECT * FROM pragma_freelist_count") == [(0,)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_users_own_tables_stay_as_they_are(path):
+    """VACUUM would renumber the first, and lacks the collation of the second."""
+    connect(path).close()
+    with closing(sqlite3.connect(path, isolation_level=None)) as theirs:
+        theirs.create_collation("theirs", lambda a, b: len(a) - len(b))
+        theirs.execute("CREATE TABLE notes (body)")
+        theirs.execute("CREATE TABLE names (name text COLLATE theirs UNIQUE)")
+        like_pages = [(kind, bytes([kind, 0, 0, 0, 1, 15, 0]) * 9000) for kind in (2, 5, 10, 13)]
+        theirs.executemany("INSERT INTO notes (rowid, body) VALUES (?, ?)", like_pages)
+        with closing(connect(path)) as db:
+            grow(db, "t", [{"s": "SECRET"}])
+            delete_threads(db, ["t"])
+        assert theirs.execute("SELECT rowid, body FROM notes").fetchall() == like_pages
+        assert theirs.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    assert b"SECRET" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_a_wipe_waits_for_a_program_that_writes_right_after_its_checkpoint(
+    path, monkeypatch, commits
+):
+    connect(path).close()
+    with closing(sqlite3.connect(path, isolation_level=None)) as theirs:
+        [page] = theirs.execute("SELECT rootpage FROM sqlite_master WHERE name = 'events'")
+        theirs.execute("CREATE TABLE notes (body)")
+    with open(path, "r+b") as file:
+        file.seek((page[0] - 1) * 4096 + 1000)
+        file.write(b"SECRET")
+
+    def overtaken_once(*arguments):
+        monkeypatch.undo()
+        theirs.execute("BEGIN IMMEDIATE")
+        theirs.execute("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", chained("t", 1)[0])
+        if commits:
+            theirs.commit()
+        try:
+            return db._wipe_in_turn(*arguments)
+        finally:
+            theirs.commit()
+
+    with closing(connect(path)) as db, closing(sqlite3.connect(path)) as theirs:
+        monkeypatch.setattr(db, "_wipe_in_turn", overtaken_once)
+        assert db.scrub() is None
+        assert verify(db).events == 1
+    assert b"SECRET" not in path.read_bytes()
 
 
 @needs_fork

@@ -27,6 +27,9 @@ LARGEST_REWRITE = 16 << 20
 
 _PAGES_AT_A_TIME = 1024
 
+_SIZES = """SELECT page_size, page_size * (page_count - freelist_count)
+FROM pragma_page_size, pragma_page_count, pragma_freelist_count"""
+
 
 class SqliteDatabase(sql.SqlDatabase):
     """One connection writes and another reads, so that no read waits for the disk to sync."""
@@ -107,25 +110,26 @@ class SqliteDatabase(sql.SqlDatabase):
     def scrub(self) -> str | None:
         if self._writer.path is None:
             return None
-        [(page_size, free, pages)] = self.query(
-            "SELECT * FROM pragma_page_size, pragma_freelist_count, pragma_page_count"
-        )
-        if (pages - free) * page_size <= LARGEST_REWRITE or not wiping.is_possible(self.query):
+        [(page_size, used)] = self.query(_SIZES)
+        # VACUUM can renumber the rows of a user's table, and fails on a collation that we lack.
+        may_rewrite = used <= LARGEST_REWRITE and not schema.other_tables(self.query)
+        if may_rewrite or not wiping.is_possible(self.query):
             self._run("VACUUM")
             is_done = self._wipe(page_size, [])
         else:
             is_done = all(self._wipe(page_size, some) for some in self._unclean(page_size))
-        return None if is_done else "a reader still pins the WAL. A later deletion wipes them"
+        return None if is_done else "another connection still uses the WAL. Run this again later"
 
     def _unclean(self, page_size: int) -> Iterator[list[int]]:
         """The pages to wipe, a few at a time, from one pass that holds up no writer."""
+
+        def look(pages: range, _: sqlite3.Connection) -> list[int]:
+            return wiping.unclean(self._reader.guard.fd(), page_size, pages)
+
         found: list[int] = []
         yield []  # Until the WAL has been emptied, the file is not up to date.
         for start in range(0, self.query("PRAGMA page_count")[0][0], _PAGES_AT_A_TIME):
-            pages = range(start, start + _PAGES_AT_A_TIME)
-            found += self._read(
-                lambda _, pages=pages: wiping.unclean(self._reader.guard.fd(), page_size, pages)  # type: ignore[misc]
-            )
+            found += self._read(partial(look, range(start, start + _PAGES_AT_A_TIME)))
             if len(found) >= _PAGES_AT_A_TIME:
                 yield found
                 found = []
@@ -133,14 +137,15 @@ class SqliteDatabase(sql.SqlDatabase):
         yield found
 
     def _wipe(self, page_size: int, pages: list[int]) -> bool:
-        """Empty the WAL, and then wipe these pages. Returns False if a reader prevents that."""
+        """Empty the WAL, and then wipe these pages. Returns False if others keep it in use."""
         for _ in sql.pauses(min(self._timeout, 5.0)):
             is_done = False
             for [(pinned, _, _)] in self._turn_after("PRAGMA wal_checkpoint(TRUNCATE)"):
                 try:
                     is_done = not pinned and (not pages or self._wipe_in_turn(page_size, pages))
                 except FAILURES as error:
-                    raise self._explain(error) from error
+                    if not errors.is_busy(error):  # Other programs do not wait for their turn.
+                        raise self._explain(error) from error
             if is_done:
                 return True
         return False

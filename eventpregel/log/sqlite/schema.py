@@ -29,6 +29,9 @@ _BRANCHES = """CREATE INDEX events_branched ON events (thread, "offset") WHERE k
 _MARKS = """SELECT application_id, user_version, (SELECT json_group_array(name) FROM sqlite_master)
 FROM pragma_application_id, pragma_user_version"""
 
+_OTHER_TABLES = """SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'
+AND name NOT IN ('events', 'snapshots', 'store_items', 'eventpregel_keys', 'archived_threads')"""
+
 
 def missing_tables(execute: ExecuteSql, name: str) -> set[str]:
     """The tables still to be made: both, in a blank file. Refuses any other file but a log."""
@@ -41,6 +44,11 @@ def missing_tables(execute: ExecuteSql, name: str) -> set[str]:
         )
     check_version(name, found)
     return set() if '"snapshots"' in objects else {"snapshots"}
+
+
+def other_tables(execute: ExecuteSql) -> list[str]:
+    """The tables of the user's own that share the file."""
+    return sorted(name for (name,) in execute(_OTHER_TABLES))
 
 
 def version(execute: ExecuteSql) -> int:

@@ -4,6 +4,8 @@ When SQLite moves rows between pages, it leaves their old bytes between a page's
 its cells (https://sqlite.org/fileformat.html#b_tree_pages). Deleting such a row later zeroes only
 the live copy. `VACUUM` drops the others, but stops every writer until the whole file is rewritten,
 and no other statement reaches them. SQLite never reads that space, so here it is zeroed in place.
+
+That needs no journal: a page that a power cut leaves half written has the same cells either way.
 """
 
 import os
