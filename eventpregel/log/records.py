@@ -3,6 +3,9 @@
 In an encrypted log a payload is `{"encrypted": ...}`, after the few fields that `verify` needs. The
 ciphertext is bound to those fields, to its row and to the hash before it, so that no event can be
 moved or changed by one who can only recompute the chain.
+
+A thread's first payload also has the hash of its data key. GCM alone lets whoever writes a
+ciphertext make it valid under two keys, and so show two readings of one sealed thread.
 """
 
 import re
@@ -26,8 +29,9 @@ MAX_EVENT_BYTES = 128 * 2**20
 NOT_AUTHENTIC: Final = "was not written there with its thread's key"
 
 _ENCRYPTED: Final = b'"encrypted":"'
+_KEY_HASH: Final = b'"key_hash":"%b",'
 _ENCRYPTED_FORM: Final = re.compile(
-    r'\{(?:"\w+":(?:\d+|true|"(?:[^"\\]|\\.)*+"),){0,6}"encrypted":"'
+    r'\{(?:"\w+":(?:\d+|true|"(?:[^"\\]|\\.)*+"),){0,7}"encrypted":"'
 )
 _OF_ROOT: Final = b'{"ns":"",'
 _VISIBLE: Final = {
@@ -64,6 +68,8 @@ def encrypted_row(
     visible = _visible(kind, data) if kind in _VISIBLE else b"{"
     if origin is not None:
         visible += b'"origin":"%b",' % cipher.encrypt(origin.encode(), b"origin\n%d" % offset)
+    if not offset:
+        visible += _KEY_HASH % cipher.key_hash()
     context = f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n".encode() + visible
     payload = b"".join((visible, _ENCRYPTED, cipher.encrypt(data, context), b'"}'))
     hashed = link(previous, thread, offset, kind, at, payload)
@@ -102,7 +108,10 @@ def _decrypt(row: Row, previous: str, stored: bytes, keys: Keyring) -> bytes:
     visible, found, text = stored.partition(_ENCRYPTED)
     if found and text.endswith(b'"}'):
         context = f"{previous}\n{thread}\n{offset}\n{kind}\n{at}\n".encode() + visible
-        if (data := keys.decrypt(thread, text[:-2], context)) is not None:
+        data = keys.decrypt(thread, text[:-2], context)
+        if data is not None and (
+            offset or visible.endswith(_KEY_HASH % keys.last_seen(thread).key_hash())
+        ):
             return data
     raise damaged(thread, offset, NOT_AUTHENTIC)
 

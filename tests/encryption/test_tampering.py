@@ -86,6 +86,22 @@ def test_an_event_of_another_history_of_the_same_thread_does_not_fit():
         assert not log.verify().ok
 
 
+def test_a_proof_is_read_only_with_the_key_that_its_first_event_names():
+    """GCM would let a dishonest owner make one ciphertext valid under a second key."""
+    ep.generate_signing_key("acme")
+    for is_honest in True, False:
+        with opened(None) as log:
+            with pytest.MonkeyPatch.context() as patch:
+                if not is_honest:
+                    patch.setattr("eventpregel.log.records._KEY_HASH", b'"key_hash":"%b0",')
+                run(log)
+            log.seal("seal", sign="acme")
+            log.export_proof("t", f"{is_honest}.jsonl", seal="seal", plain=True)
+    assert ep.verify_proof("True.jsonl", signer="acme.pub").ok
+    with pytest.raises(CorruptLogError, match="do not match the data key"):
+        ep.verify_proof("False.jsonl", signer="acme.pub")
+
+
 def test_a_thread_cannot_be_given_another_name():
     with opened() as log:
         run(log)

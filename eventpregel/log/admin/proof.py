@@ -71,7 +71,7 @@ def verify_proof(path: files.Path, *, signer: files.Path) -> Verification:
     """
     with closing(connect(None)) as nowhere:
         contents = inspect(nowhere, path)
-        if "data_keys" in contents.header:  # No hash covers them, but only the right ones decrypt.
+        if "data_keys" in contents.header:  # Loading holds each to its thread's `key_hash`.
             load(nowhere, path)
     head, proof = contents.head, contents.header.get("proof")
     counts = len({event.thread for event in contents.events}), len(contents.events)

@@ -26,7 +26,8 @@ from eventpregel.log.chain import EventRef, now
 from eventpregel.log.database import DELETIONS, Database, name_fault
 
 _CHECKPOINT: Final = re.compile(
-    r"(\S+)/eventpregel-seal/(\S+)Z\n(0|[1-9][0-9]{0,18})\n(\S{44})\n\n(?:— \S+ \S+\n){1,100}"
+    r"(\S+)/eventpregel-seal/([0-9T:.-]{26})Z\n(0|[1-9][0-9]{0,18})\n(\S{44})\n"
+    r"\n(?:— \S+ \S+\n){1,100}"
 )
 
 

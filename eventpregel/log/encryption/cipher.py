@@ -1,15 +1,16 @@
 """The ciphers, which are those of the `cryptography` package as they come.
 
-Every nonce is drawn from the operating system. One that was counted, or made from the offset,
-would come again after a commit that rolled back, a restored backup or an `os.fork`.
+A nonce is random, or within one run counted up from a random one (NIST SP 800-38D, 8.2.2). One that
+outlived the run, or was made from the offset, would come again after a commit that rolled back, a
+restored backup or an `os.fork`.
 """
 
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import chain, repeat
+from hashlib import sha256
+from itertools import count, repeat
 from os import urandom
-from struct import Struct
 from typing import Any, Final, NoReturn
 
 from eventpregel.core.errors import LogError
@@ -25,7 +26,6 @@ except ImportError as error:
     ) from error
 
 _NONCE_BYTES: Final = 12
-_NONCES: Final = Struct(f"{_NONCE_BYTES}s" * 32)
 
 
 class Cipher:
@@ -37,17 +37,21 @@ class Cipher:
         self._nonces: Iterator[bytes] = map(urandom, repeat(_NONCE_BYTES))
 
     def for_one_writer(self) -> "Cipher":
-        """A copy that draws its nonces many at a time, which saves 4% of a step.
+        """A copy that counts its nonces, and so makes no system call for each event.
 
-        A forked process would inherit those left, but a writer never commits in such a process.
+        A forked process would inherit the count, but a writer never commits in such a process.
         """
-        copy = object.__new__(Cipher)
+        copy, first = object.__new__(Cipher), int.from_bytes(urandom(_NONCE_BYTES))
         copy.secret, copy._gcm = self.secret, self._gcm
-        copy._nonces = chain.from_iterable(map(_NONCES.unpack, map(urandom, repeat(_NONCES.size))))
+        copy._nonces = map(int.to_bytes, count(first), repeat(_NONCE_BYTES))
         return copy
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A key cannot be pickled. Open the log in the process that needs it.")
+
+    def key_hash(self) -> bytes:
+        """What commits to this key, in hex."""
+        return sha256(b"eventpregel data key\n" + self.secret).hexdigest().encode()
 
     def encrypt(self, data: bytes, context: bytes) -> bytes:
         """The nonce, the ciphertext and the tag, in base64."""

@@ -58,15 +58,15 @@ class Keyring:
 
     def own(self) -> "Cipher":
         """The cipher for what belongs to no thread, such as the store."""
-        return self._last_seen(OWN)
+        return self.last_seen(OWN)
 
-    def _last_seen(self, thread: str) -> "Cipher":
+    def last_seen(self, thread: str) -> "Cipher":
         """The thread's cipher as last seen, which may be that of a deleted thread of that name."""
         return (self._cache.get(_owner(thread)) or self.stored(thread)).cipher
 
     def decrypt(self, thread: str, text: bytes | str, context: bytes) -> bytes | None:
         """None if the text is not what the thread's key encrypted in this context."""
-        data = self._last_seen(thread).decrypt(text, context)
+        data = self.last_seen(thread).decrypt(text, context)
         return self.stored(thread).cipher.decrypt(text, context) if data is None else data
 
     def stored(self, thread: str) -> DataKey:
