@@ -144,6 +144,10 @@ def test_an_archived_name_does_not_start_afresh(either):
     assert run(log, "t", "new") == {"text": "new!"}
     assert log.archive("old", before=NOW).archived == ["t", "u"]
     assert log.verify(archive="old").ok
+    with pytest.raises(LogError, match="lacks events of thread 't'"):
+        log.load("early.jsonl")  # the one that was erased
+    Path("old", f"._{file_of('t').name}").write_bytes(b"as macOS adds to a copy")
+    assert (log.load("old"), log.state("t")) == (["t", "u"], {"text": "new!"})
 
 
 def test_a_served_thread_moves_with_its_queue_unless_that_has_a_run_to_finish(log):
@@ -435,8 +439,16 @@ def test_delete_asks_where_the_archive_is_if_it_or_the_log_has_moved(log):
             log.delete_thread("t")
         assert log.delete_threads(["t"], archive="moved") == ["t"]
         assert held("moved") == ["u"]
-        with pytest.warns(UserWarning, match="'u', but an archived copy was not in the folders"):
+        with pytest.warns(UserWarning, match="'u', but an archived copy was not found"):
             log.delete_threads(["u"], archive="old")
+
+
+def test_delete_says_so_if_a_threads_file_was_taken_out_of_the_archive(log):
+    run(log, "t")
+    log.archive("old", before=NOW)
+    file_of("t").rename("cold storage")
+    with pytest.warns(UserWarning, match="'t', but an archived copy was not found"):
+        assert log.delete_thread("t") == ["t"]
 
 
 def test_an_encrypted_archive_comes_back_after_a_rotation_and_its_key_goes_with_it(where):

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from glob import escape, glob
 from hashlib import sha256
 from typing import Final, TypeAlias
 
@@ -107,8 +108,8 @@ class Archive:
         A fork's own file has only a part of each ancestor, which could pass for unfinished work.
         """
         if threads is None:
-            names = sorted(name for name in os.listdir(self.folder) if name.endswith(_SUFFIX))
-            paths = [os.path.join(self.folder, name) for name in names]
+            # This skips hidden files, such as the `._NAME` that macOS adds to a copy.
+            paths = sorted(glob(os.path.join(escape(self.folder), f"*{_SUFFIX}")))
         else:
             paths = [path for thread in threads for path in self._required(thread)]
         deletions, done = Deletions(database), set()

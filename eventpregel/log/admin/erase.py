@@ -54,7 +54,7 @@ def delete_threads(
         if erased and (obstacle := scrub(database)):
             _warn(erased, f"some bytes may remain on disk: {obstacle}")
     if erasure.not_found:
-        _warn(erasure.not_found, "an archived copy was not in the folders named, and may remain")
+        _warn(erasure.not_found, "an archived copy was not found, and may remain elsewhere")
     return erased
 
 
@@ -110,7 +110,8 @@ class _Erasure:
             archived.forget(execute, name)
         holders = list(map(self._holder, copies))
         touched = [each for each in (*self._named, *holders) if each and each.remove(name)]
-        if None in holders and not any(each in self._named for each in touched):
+        has_moved = None in holders and not any(each in self._named for each in touched)
+        if has_moved or not (head or touched):
             self.not_found.append(name)
         return touched
 

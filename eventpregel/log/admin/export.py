@@ -151,7 +151,8 @@ def load(
 
         @cache
         def claim(thread: str) -> None:
-            if not force and (erased := deletions.of(thread)):
+            # If it has been archived since, `_require_whole` lets in only the thread that was.
+            if not force and (erased := deletions.of(thread)) and not deletions.archiving(thread):
                 raise _was_erased(erased[-1], reader.name)
             leases.callback(database.lock(thread).release)
 
