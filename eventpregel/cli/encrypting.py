@@ -7,7 +7,8 @@ import click
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import progress, say_json, tell
+from eventpregel.cli.terminal import note, progress, say_json, tell
+from eventpregel.core.errors import first_few
 from eventpregel.log.database import RESERVED
 from eventpregel.log.encryption.keys import VARIABLE, services
 from eventpregel.log.eventlog import EventLog, repository_of
@@ -23,7 +24,8 @@ def encrypt(old: str, new: str, as_json: bool) -> None:
     The key is in EVENTPREGEL_KEY. NEW.db gets all of OLD.db or nothing, and records the heads
     that it came from. OLD.db stays as it is.
     """
-    from eventpregel.log.admin.encrypting import copy_log
+    from eventpregel.log.admin.encrypting import copy_log, other_copies
+    from eventpregel.log.sqlite.schema import other_tables
 
     if not services(None):
         raise Failure(f"Set {VARIABLE} to the new log's key, which `eventpregel keygen` prints.")
@@ -34,12 +36,21 @@ def encrypt(old: str, new: str, as_json: bool) -> None:
         target = stack.enter_context(logs.writing(new, create=True))
         with progress("Encrypting", lambda: logs.count_events(source)) as step:
             heads = copy_log(repository_of(source).database, repository_of(target).database, step)
-        old, new = logs.name_of(source), logs.name_of(target)
+        database, old, new = repository_of(source).database, *map(logs.name_of, (source, target))
+        copies, tables = (
+            other_copies(database),
+            other_tables(database.query) if database.files else [],
+        )
     if as_json:
-        say_json({"origins": [head._asdict() for head in heads]})
-    else:
-        threads = counted(sum(not head.thread.startswith(RESERVED) for head in heads), "thread")
-        tell(f"Copied {threads} into {new}. Seal it anew, and remove {old}, which is unchanged.")
+        origins = [head._asdict() for head in heads]
+        say_json({"origins": origins, "other_copies": copies, "tables_not_copied": tables})
+        return
+    threads = counted(sum(not head.thread.startswith(RESERVED) for head in heads), "thread")
+    tell(f"Copied {threads} into {new}. Seal it anew, and remove {old}, which is unchanged.")
+    for path in copies:
+        tell(f"Remove {path} with it, which holds its text too.")
+    if tables:
+        note(f"Warning: first move your own tables, which were not copied: {first_few(tables)}.")
 
 
 @command("rotate-key", "agent.db")

@@ -81,6 +81,11 @@ def _of_archived(database: Database) -> list[Copy]:
     return [copy for copy in found if not copy.thread.startswith(RESERVED)]
 
 
+def folders_used(database: Database) -> set[str]:
+    """Each folder that has a copy, even of a thread that has come back."""
+    return {copy.folder for copy in _select(database, "true")}
+
+
 def error(database: Database, thread: str) -> UnknownThreadError | None:
     """For a name that has no events in the log. An archived thread must not pass for a new one."""
     if not (found := copies(database, thread)):

@@ -87,6 +87,10 @@ class StoreTable:
         rows = self._query("SELECT DISTINCT namespace FROM store_items")
         return [self._labels(dotted) for (dotted,) in rows]
 
+    def last_change(self) -> list[Any]:
+        """A value that differs after any write."""
+        return self._query("SELECT count(*), max(updated_at) FROM store_items")
+
     def _pages(self, first: str, only: str, bounds: Sequence[str]) -> Iterator[StoredItem]:
         statement = (
             f"{_SELECT} WHERE (namespace, place) > (?, ?){only}"

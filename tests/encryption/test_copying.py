@@ -1,6 +1,7 @@
 """Threads that move between logs and files, encrypted or not."""
 
 import shutil
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.admin.encrypting import copy_log
 from eventpregel.log.records import peek
 from eventpregel.log.sql import all_threads
-from tests.cli.support import data, error, out
+from tests.cli.support import cli, data, error, out
 from tests.encryption.support import (
     KEY,
     OTHER,
@@ -81,11 +82,33 @@ def test_the_command_copies_the_store_and_can_give_an_encrypted_log_new_data_key
         assert run(log, "fork", "z") == ["x", "y", "z"]
 
 
+def test_the_command_names_what_it_leaves_plain_and_what_it_does_not_copy(monkeypatch):
+    with EventLog("old.db") as old:
+        run(old)
+        old.archive("cellar", before=timedelta(0))
+        old.load("cellar")
+        old.search("x")
+        with database_of(old).transaction() as execute:
+            execute("CREATE TABLE orders (id)")
+    monkeypatch.setenv("EVENTPREGEL_KEY", KEY)
+    said = cli("encrypt", "old.db", "new.db").output
+    assert all(each in said for each in ("old.db-tables with it", "cellar with it", "'orders'"))
+
+
 def test_a_copy_of_a_log_that_changes_meanwhile_is_undone(location):
+    def store_meanwhile(_):
+        ep.LogStore(old).put(("users",), "ann", {"n": 1})
+
     with EventLog() as old, opened(location) as new:
         family(old)
         with pytest.raises(ep.LogError, match="changed meanwhile"):
             copy_log(database_of(old), database_of(new), lambda _: run(old, "late"))
+        with pytest.raises(ep.LogError, match="changed meanwhile"):
+            copy_log(database_of(old), database_of(new), store_meanwhile)
+        lease = database_of(old).lock("t")
+        with pytest.raises(ep.LogError, match="'t' is running"):
+            new.copy_from(old)
+        lease.release()
         assert new.threads() == []
         new.copy_from(old)
         assert new.state("late") == old.state("late")

@@ -1,5 +1,6 @@
 """What is done to an encrypted log as a whole: filling it from another, and rotating its key."""
 
+import os
 import warnings
 from collections import defaultdict
 from contextlib import suppress
@@ -9,7 +10,7 @@ from eventpregel.log import archived, sql
 from eventpregel.log.admin.copying import copy_threads
 from eventpregel.log.chain import EventRef, damaged
 from eventpregel.log.database import Database, Progress, Row
-from eventpregel.log.derived import discard_encrypted_tables
+from eventpregel.log.derived import discard_encrypted_tables, has_tables, tables_file
 from eventpregel.log.encryption.keyring import Keyring
 from eventpregel.log.encryption.keys import VARIABLE, KeyService
 from eventpregel.log.records import origin_of
@@ -35,7 +36,9 @@ def copy_log(
             f"Cannot copy {source.name}: its threads in the archive {min(elsewhere.values())} would"
             " be left behind. Import them first, and archive them again from the new log."
         )
-    heads, items = _heads(source), StoreTable(source)
+    items = StoreTable(source)
+    heads, last_change = _heads(source), items.last_change()
+    _require_idle(source, heads)
     with target.transaction() as execute:
         if execute("SELECT 1 FROM events LIMIT 1") or any(StoreTable(target).namespaces()):
             raise LogError(f"Cannot copy into {target.name}: it is not empty. Name a new log.")
@@ -43,12 +46,31 @@ def copy_log(
         copy = StoreTable(target)
         for item in items.scan(()):
             copy.put(execute, item)
-        if _heads(source) != heads:
+        _require_idle(source, heads)
+        if (_heads(source), items.last_change()) != (heads, last_change):
             raise LogError(
                 f"Nothing was copied, since {source.name} changed meanwhile. Stop whatever writes"
                 " to it, and try again."
             )
     return heads
+
+
+def _require_idle(database: Database, heads: list[EventRef]) -> None:
+    """A run that is in a long call adds no event, and its copy would be recovered as crashed."""
+    for head in heads:
+        if database.is_locked(head.thread):
+            raise LogError(
+                f"Nothing was copied, since thread {head.thread!r} is running. Stop whatever writes"
+                f" to {database.name}, and try again."
+            )
+
+
+def other_copies(database: Database) -> list[str]:
+    """The files and folders that hold a log's text beside the log itself."""
+    tables = [tables_file(database)] if has_tables(database) else []
+    wals = [f"{path}-wal" for path in (*database.files[:1], *tables)]
+    paths = filter(None, [*tables, *wals, *archived.folders_used(database)])
+    return sorted(filter(os.path.exists, paths))
 
 
 def _heads(database: Database) -> list[EventRef]:
