@@ -293,6 +293,14 @@ def test_the_demo_names_commands_that_work_and_ends_with_the_inbox(folder, monke
     assert "receipt" not in data("state", "demo.db", "refund-1-declined")
 
 
+def test_without_the_server_the_demo_and_the_live_page_name_its_extra(monkeypatch):
+    with monkeypatch.context() as patch:
+        for name in "starlette", "eventpregel.server.app":
+            patch.setitem(sys.modules, name, None)
+        assert 'pip install ".[serve]"' in out("demo")
+        assert "[serve]" in error("view", "demo.db", "--live")
+
+
 def test_a_second_demo_adds_to_the_first():
     first, second = data("demo"), data("demo")
     assert second["threads"][0]["thread"] == "refund-2"

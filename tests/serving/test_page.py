@@ -160,11 +160,13 @@ async def test_lists_come_a_page_at_a_time(log, monkeypatch):
         assert ([row["thread"] for row in inbox["rows"]], inbox["total"]) == (["t/d", "t/e"], 4)
 
 
+@pytest.mark.filterwarnings("ignore:.*PostgreSQL keeps")
 @in_a_loop
-async def test_following_sends_only_what_is_new(log):
+async def test_following_sends_only_what_is_new(two_logs):
+    log, served = two_logs
     graph = APPROVAL.copy({"checkpointer": log})
     graph.invoke({}, on("t"))
-    async with calling(create_app(APPROVAL, log)) as http:
+    async with calling(create_app(APPROVAL, served)) as http:
 
         def after(had):
             return {
