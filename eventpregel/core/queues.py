@@ -6,7 +6,7 @@ for the moment of an append. This module folds them. The run itself is logged in
 as any other is, with its id as `run_id` in its metadata.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple, Self
 
 import attrs
@@ -45,29 +45,58 @@ class Queue:
     updated_at: str = ""
     description: Mapping[str, Tree] = ev.EMPTY
     """The metadata of the thread itself."""
-    runs: dict[str, QueuedRun] = attrs.Factory(dict)
     open: list[str] = attrs.Factory(list)
     """The ids of the runs that are not settled, oldest first. Only the first can have begun."""
+    _unsettled: dict[str, QueuedRun] = attrs.Factory(dict)
+    _count: int = 0
+    # An entry of these never changes, so copies share them, and a copy costs nothing for old runs.
+    _settled: dict[str, QueuedRun] = attrs.Factory(dict)
+    _id_by_number: dict[int, str] = attrs.Factory(dict)
+    _id_by_key: dict[tuple[str, str], str] = attrs.Factory(dict)
 
     def copy(self) -> Self:
-        return attrs.evolve(self, runs=dict(self.runs), open=list(self.open))
+        return attrs.evolve(self, open=list(self.open), unsettled=dict(self._unsettled))
+
+    def __getitem__(self, run_id: str) -> QueuedRun:
+        return self._unsettled.get(run_id) or self._settled[run_id]
+
+    def get(self, run_id: str) -> QueuedRun | None:
+        return self._unsettled.get(run_id) or self._settled.get(run_id)
+
+    def with_key(self, key: str, actor: Tree) -> QueuedRun | None:
+        """The run that this actor started with this idempotency key."""
+        return self.get(self._id_by_key.get((key, repr(actor)), ""))
+
+    def newest_first(self) -> Iterator[QueuedRun]:
+        return (self[self._id_by_number[number]] for number in reversed(range(self._count)))
+
+    @property
+    def runs(self) -> dict[str, QueuedRun]:
+        """All of them by id, oldest first."""
+        return {run.accepted.id: run for run in reversed([*self.newest_first()])}
 
     def fold(self, event: ev.Body, at: str) -> None:
         self.created_at, self.updated_at = self.created_at or at, at
         self.description = {**self.description, **description_in(event)}
+        unsettled = self._unsettled
         match event:
             case ev.RunAccepted():
-                self.runs[event.id] = QueuedRun(event, at, at, event.after)
+                unsettled[event.id] = QueuedRun(event, at, at, event.after)
                 self.open.append(event.id)
+                self._id_by_number[self._count] = event.id
+                self._count += 1
+                if event.key:
+                    self._id_by_key[event.key, repr(event.metadata.get("actor"))] = event.id
             case ev.CancelRequested():
-                self.runs[event.id] = self.runs[event.id]._replace(is_cancelling=True)
+                unsettled[event.id] = unsettled[event.id]._replace(is_cancelling=True)
             case ev.RunSettled():
-                run = self.runs[event.id]
-                accepted = attrs.evolve(run.accepted, input=None)
-                self.runs[event.id] = run._replace(accepted=accepted, updated_at=at, settled=event)
+                run = unsettled.pop(event.id)
+                run = run._replace(accepted=attrs.evolve(run.accepted, input=None))
+                self._settled[event.id] = run._replace(updated_at=at, settled=event)
                 self.open.remove(event.id)
-                for other in self.open if event.last is not None else ():
-                    self.runs[other] = self.runs[other]._replace(after=event.last or 0)
+                if event.last is not None:
+                    for other in self.open:
+                        unsettled[other] = unsettled[other]._replace(after=event.last)
 
 
 @attrs.define

@@ -53,6 +53,10 @@ class Queues:
             self._cache[thread] = queue
         return queue
 
+    def exists(self, thread: str) -> bool:
+        """Whether the thread has an event, of its own or in its queue."""
+        return any(map(self.repository.head, (QUEUES + thread, thread)))
+
     @contextmanager
     def changing(self, thread: str) -> Iterator[tuple[Queue, LogWriter]]:
         """The queue, which nobody else can change meanwhile. All appends commit, or none."""

@@ -1,6 +1,5 @@
 """Taking a run into its thread's queue, or refusing it. All of it blocks."""
 
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,19 +11,21 @@ from eventpregel.core.errors import (
     QueueFullError,
     RunRefusedError,
     UnknownInterruptError,
+    UnknownThreadError,
     UnstorableValueError,
 )
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import Projection
-from eventpregel.core.queues import RUN_ID, Progress, Queue, QueuedRun
+from eventpregel.core.queues import RUN_ID, Progress, Queue, QueuedRun, description_in
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.secrets import hide_credentials
-from eventpregel.core.values.trees import Tree
+from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.log import checkpoints
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.queues import Queues
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.writer import LogWriter
+from eventpregel.runs.withholding import loggable_input, loggable_options
 from eventpregel.runtime.calls.interrupts import addressed, match_answers
 from eventpregel.runtime.program import Program
 
@@ -34,6 +35,7 @@ LONGEST_QUEUE: Final = 100
 
 
 class Request(NamedTuple):
+    id: str
     thread: str
     assistant: str
     input: Any
@@ -44,6 +46,8 @@ class Request(NamedTuple):
     modes: Sequence[str]
     subgraphs: bool
     key: str | None
+    scope: Mapping[str, str]
+    log_context: bool
 
 
 def progress_of(repository: ThreadRepository, thread: str, run: QueuedRun) -> tuple[Progress, str]:
@@ -56,15 +60,21 @@ def progress_of(repository: ThreadRepository, thread: str, run: QueuedRun) -> tu
 
 
 def accept(
-    queues: Queues, program: Program, request: Request, keep: Callable[[str, Request], None]
+    queues: Queues, program: Program, request: Request, keep: Callable[[Request], None]
 ) -> str:
-    """Log the run and return its id. If part of it cannot be logged, `keep` is given all."""
+    """Log the run, and return its id or that of the run it repeats.
+
+    If part of it cannot be logged, `keep` is given all.
+    """
     repository, thread, codec = queues.repository, request.thread, program.codec
-    given, options, is_partial = _loggable(program, request)
+    given, is_whole = loggable_input(program, request.input)
+    options, has_all_options = loggable_options(codec, request.options, request.log_context)
+    is_partial = not (is_whole and has_all_options)
     metadata = encode_metadata(request.metadata, codec)
-    fingerprint = request.key and digest([request.assistant, codec.encode(given), options])
+    fingerprint = request.key and _fingerprint(codec, request, given)
     with queues.changing(thread) as (queue, writer):
-        if request.key and (earlier := _repeated(queue, request, metadata, fingerprint)):
+        _apply_scope(queues, request, queue, writer, metadata)
+        if earlier := _repeated(queue, request, metadata, fingerprint):
             return earlier
         waiting = _unfinished(repository, thread, queue)
         _check_room(repository, request, queue, waiting)
@@ -77,16 +87,28 @@ def accept(
             request = request._replace(input=replace(request.input, resume=answers))
         if request.if_busy == "interrupt":
             request_cancel(queue, writer, [run.accepted.id for run in waiting], metadata)
-        run_id = str(uuid.uuid4())
         packed, lane = writer.pack(codec.encode(given), slot("accepted"))
-        about = run_id, request.assistant, projection.offset, request.if_busy, list(request.modes)
-        more = request.subgraphs, is_partial, request.key, fingerprint
-        writer.append(
-            ev.RunAccepted(*about, options, packed, *more, metadata | {RUN_ID: run_id}, lane)
+        accepted = ev.RunAccepted(
+            id=request.id,
+            assistant=request.assistant,
+            after=projection.offset,
+            if_busy=request.if_busy,
+            modes=list(request.modes),
+            options=options,
+            input=packed,
+            subgraphs=request.subgraphs,
+            partial=is_partial,
+            key=request.key,
+            digest=fingerprint,
+            metadata=metadata | {RUN_ID: request.id},
+            lane=lane,
         )
+        if not has_scope({**request.scope, **description_in(accepted)}, request.scope):
+            raise RunRefusedError(f"The graph {request.assistant!r} is outside the caller's scope.")
+        writer.append(accepted)
         if is_partial:
-            keep(run_id, request)
-    return run_id
+            keep(request)
+    return request.id
 
 
 def request_cancel(
@@ -94,46 +116,52 @@ def request_cancel(
 ) -> None:
     """The first run of a queue may be under way, so it is settled by whoever holds the thread."""
     for run_id in ids:
-        if run_id in queue.open and not queue.runs[run_id].is_cancelling:
+        if run_id in queue.open and not queue[run_id].is_cancelling:
             writer.append(ev.CancelRequested(run_id, metadata))
             if run_id != queue.open[0]:
                 writer.append(ev.RunSettled(run_id, "cancelled"))
 
 
-def _loggable(program: Program, request: Request) -> tuple[Any, Tree, bool]:
-    """The input and options without what must not or cannot be logged; and whether any was."""
-    options, found = hide_credentials(request.options)
-    trees, given = {}, request.input
-    for name, value in options.items():
+def has_scope(description: Mapping[str, Tree], scope: Mapping[str, str]) -> bool:
+    return all(description.get(key) == value for key, value in scope.items())
+
+
+def _apply_scope(
+    queues: Queues, request: Request, queue: Queue, writer: LogWriter, metadata: Mapping[str, Tree]
+) -> None:
+    """A new thread gets the scope in the run's own commit, so a refusal leaves no thread behind."""
+    if has_scope(queue.description, request.scope):
+        return
+    if queues.exists(request.thread):
+        raise UnknownThreadError(f"There is no thread {request.thread!r} in this scope.")
+    actor = {key: tree for key, tree in metadata.items() if key == "actor"}
+    writer.append(ev.ThreadDescribed(dict(request.scope), actor))
+
+
+def _fingerprint(codec: Codec, request: Request, given: Any) -> str:
+    """Tells one request from another. A credential is no part of it, so it may be renewed."""
+    trees = {}
+    for name, value in hide_credentials(request.options)[0].items():
         with suppress(UnstorableValueError):
-            trees[name] = program.codec.encode(value)
-    if isinstance(given, Command):
-        writes = () if given.update is None else program.updates(given.update)
-    else:
-        writes = () if given is None else program.accept(given)
-    if any(key in program.topology.untracked for key, _ in writes):
-        return replace(given, update=None) if isinstance(given, Command) else None, trees, True
-    return given, trees, bool(found) or len(trees) < len(options)
+            trees[name] = codec.encode(value)
+    return digest([request.assistant, codec.encode(given), trees])
 
 
 def _repeated(
     queue: Queue, request: Request, metadata: Mapping[str, Tree], fingerprint: str | None
 ) -> str | None:
-    for run in queue.runs.values():
-        earlier = run.accepted
-        if earlier.key == request.key and earlier.metadata.get("actor") == metadata.get("actor"):
-            if earlier.digest != fingerprint:
-                raise RunRefusedError(
-                    f"The idempotency key {request.key!r} was used for another request, which"
-                    f" started run {earlier.id}. Give each request a key of its own."
-                )
-            return earlier.id
-    return None
+    earlier = queue.with_key(request.key, metadata.get("actor")) if request.key else None
+    if earlier is not None and earlier.accepted.digest != fingerprint:
+        raise RunRefusedError(
+            f"The idempotency key {request.key!r} was used for another request, which started"
+            f" run {earlier.accepted.id}. Give each request a key of its own."
+        )
+    return None if earlier is None else earlier.accepted.id
 
 
 def _unfinished(repository: ThreadRepository, thread: str, queue: Queue) -> list[QueuedRun]:
     """The open runs, less one whose end a caller may have seen just before it is settled."""
-    runs = [queue.runs[run_id] for run_id in queue.open]
+    runs = [queue[run_id] for run_id in queue.open]
     return runs[1:] if runs and progress_of(repository, thread, runs[0])[0].ended else runs
 
 

@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
 
 def find(queues: Queues, thread: str, run_id: str) -> QueuedRun:
-    if (run := queues.read(thread).runs.get(run_id)) is None:
+    if (run := queues.read(thread).get(run_id)) is None:
         raise UnknownRunError(f"Thread {thread!r} has no run {run_id!r}. List its runs.")
     return run
 

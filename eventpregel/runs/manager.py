@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextvars import Context
 from typing import Any, Final, Literal, Self, TypeAlias, get_args
@@ -67,6 +68,8 @@ class Runs:
         log: Where all is kept. By default, the log that the first graph was compiled with.
         concurrency: How many runs this process executes at once. With 0, it leaves all to others.
         grace: How many seconds `drain` waits for the runs to reach a barrier.
+        log_context: Whether a run's `context` and `configurable` are logged, less credentials.
+            If not, a run that has any is executed by this process, and fails if that stops.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Runs:
         *,
         concurrency: int = 256,
         grace: float = 25.0,
+        log_context: bool = False,
     ) -> None:
         named = graphs if isinstance(graphs, Mapping) else {DEFAULT_NAME: graphs}
         compiled = {name: _compiled(name, graph) for name, graph in named.items()}
@@ -89,6 +93,7 @@ class Runs:
         self.queues, self._board = Queues(repository_of(chosen)), Board()
         self._worker = Worker(self.queues, self._board, self.graphs, concurrency)
         self.grace, self.blocking = grace, self._board.blocking
+        self._log_context = log_context
         self._watcher: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -146,6 +151,7 @@ class Runs:
         graph: str | None = None,
         if_busy: IfBusy = "enqueue",
         idempotency_key: str | None = None,
+        scope: Mapping[str, str] | None = None,
         stream_mode: StreamMode | Sequence[StreamMode] = "values",
         subgraphs: bool = False,
         context: Any = None,
@@ -157,7 +163,8 @@ class Runs:
         `if_busy` says what to do if the thread has unfinished runs: wait for them, raise
         `RunRefusedError`, or cancel them. A second call with the same `idempotency_key`, thread
         and actor gives the first one's run. An answer to a question that is not open, or that has
-        an accepted answer, raises `UnknownInterruptError`.
+        an accepted answer, raises `UnknownInterruptError`. `scope` is metadata that a new thread
+        is given, and without which an old one raises `UnknownThreadError`.
         """
         self.open()
         if self._worker.is_draining:
@@ -180,11 +187,27 @@ class Runs:
         metadata = merged.pop("metadata", {})
         merged["configurable"].pop("thread_id", None)
         options = {"config": merged} | {k: v for k, v in arguments.items() if v is not None}
-        how = if_busy, modes, subgraphs, idempotency_key
-        request = Request(thread, name, native(input), options, metadata, *how)
+        request = Request(
+            id=str(uuid.uuid4()),
+            thread=thread,
+            assistant=name,
+            input=native(input),
+            options=options,
+            metadata=metadata,
+            if_busy=if_busy,
+            modes=modes,
+            subgraphs=subgraphs,
+            key=idempotency_key,
+            scope=scope or {},
+            log_context=self._log_context,
+        )
 
         def log() -> QueuedRun:
-            run_id = accept(self.queues, chosen._program, request, self._worker.keep)
+            try:
+                run_id = accept(self.queues, chosen._program, request, self._worker.keep)
+            except BaseException:
+                self._worker.forget(request.id)
+                raise
             return find(self.queues, thread, run_id)
 
         handle = RunHandle(self, thread, await self.blocking(log))

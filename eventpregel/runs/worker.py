@@ -7,6 +7,7 @@ it or only settles it. That one rule covers a first start, a restart and another
 
 import asyncio
 import logging
+import threading
 from collections.abc import Mapping
 from contextlib import aclosing, closing, suppress
 from contextvars import Context
@@ -19,6 +20,7 @@ from eventpregel.core import events as ev
 from eventpregel.core.commands import MISSING, Command
 from eventpregel.core.errors import (
     CorruptLogError,
+    DrainingError,
     EventPregelError,
     LogError,
     ThreadBusyError,
@@ -65,6 +67,7 @@ class Worker:
         self._queues, self._board, self._graphs = queues, board, graphs
         self._database, self._concurrency = queues.repository.database, concurrency
         self._kept: dict[str, tuple[Request, Lease]] = {}
+        self._keeping = threading.Lock()  # So that nothing is kept once `drain` has let go.
         self._ready: dict[str, None] = {}  # The threads to look at next, in order.
         self._elsewhere: set[str] = set()  # Those with a run that could not be taken.
         self._working: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
@@ -75,14 +78,28 @@ class Worker:
     def backlog(self) -> int:
         return len(self._ready)
 
-    def keep(self, run_id: str, request: Request) -> None:
+    def keep(self, request: Request) -> None:
         """Hold what the log lacks of a run. The lock tells other processes to leave it to us."""
         if not self._concurrency:
             raise ValueError(
-                "The run has a credential or a value that cannot be logged, which no other process"
-                " can be handed. Start it where it is to be executed."
+                "Part of the run is not logged, so no other process can execute it: a credential,"
+                " a value that cannot be stored, or, without log_context=True, its `context` or"
+                " `configurable`. Start it where it is to be executed."
             )
-        self._kept[run_id] = request, self._database.lock(_KEEPER + run_id)
+        with self._keeping:
+            if self.is_draining:
+                raise DrainingError("This process is shutting down. Send the run again.")
+            self._kept[request.id] = request, self._database.lock(_KEEPER + request.id)
+
+    def forget(self, run_id: str) -> None:
+        """Undo `keep`, if it was called. It blocks."""
+        if (kept := self._kept.pop(run_id, None)) is not None:
+            kept[1].release()
+
+    def _forget_all(self) -> None:
+        with self._keeping:
+            for run_id in list(self._kept):
+                self.forget(run_id)
 
     def offer(self, thread: str) -> None:
         """The thread's queue may have changed."""
@@ -114,7 +131,7 @@ class Worker:
             for execution in self._executing:
                 execution.cancel()
             await asyncio.wait(tasks)
-        await self._board.blocking(self._kept.clear)
+        await self._board.blocking(self._forget_all)
 
     async def _work(self, thread: str, changed: asyncio.Event) -> None:
         leases: list[Lease] = []
@@ -155,11 +172,10 @@ class Worker:
         return job
 
     def _forget_settled(self, thread: str) -> None:
-        for run_id, (request, lease) in self._kept.copy().items():
-            run = self._queues.read(thread).runs.get(run_id) if request.thread == thread else None
+        for run_id, (request, _) in self._kept.copy().items():
+            run = self._queues.read(thread).get(run_id) if request.thread == thread else None
             if run is not None and run.settled is not None:
-                self._kept.pop(run_id, None)
-                lease.release()
+                self.forget(run_id)
 
     def settle_if_idle(self, thread: str) -> None:
         """Carry out a cancellation at once, if no process is working on the thread. It blocks."""
@@ -173,7 +189,7 @@ class Worker:
     def _settle_finished(self, thread: str, error: Exception | None) -> _Job | None:
         """Settle the runs that need no more work, and return the first that does."""
         while (queue := self._queues.read(thread)).open:
-            run = queue.runs[queue.open[0]]
+            run = queue[queue.open[0]]
             progress, head = progress_of(self._queues.repository, thread, run)
             ended, last = progress.ended or self._verdict(run, progress, error), progress.last
             if ended is None:
@@ -207,7 +223,7 @@ class Worker:
             )
         if error is None and accepted.partial and not self._is_kept(accepted.id):
             error = EventPregelError(
-                "The run was given a credential, or a value that cannot be logged, and the only"
+                "Part of the run was not logged, such as a credential or its context, and the only"
                 " process that had it has stopped. Send it again, with no input if it had begun."
             )
         return None if error is None else ev.RunEnded("", "failed", self._stored(run, error))
@@ -247,7 +263,7 @@ class Worker:
             except LogError:
                 self._elsewhere.add(thread)  # That brings us back here shortly.
                 continue
-            run = queue.runs.get(job.run.accepted.id)
+            run = queue.get(job.run.accepted.id)
             if (run is None or run.is_cancelling) and not execution.cancelling():
                 execution.cancel()
 

@@ -12,6 +12,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eventpregel.core.errors import did_you_mean
+from eventpregel.core.values.secrets import hide_credentials
+from eventpregel.runs.accepting import has_scope
 
 Action: TypeAlias = Literal["read", "run", "answer", "edit", "delete"]
 
@@ -43,10 +45,12 @@ class Caller:
             raise ValueError(f"A caller cannot be allowed to {action!r}. {hint}")
         if not all(type(value) is str and value for value in self.scope.values()):
             raise TypeError(f"Each value of a caller's scope is text, unlike in {self.scope!r}.")
+        if hide_credentials(self.scope)[1]:
+            raise ValueError("A caller's scope is logged, so it cannot hold a credential.")
 
     def sees(self, metadata: Mapping[str, Any]) -> bool:
         """Whether a thread with this metadata is within their scope."""
-        return all(metadata.get(key) == value for key, value in self.scope.items())
+        return has_scope(metadata, self.scope)
 
 
 Authenticate: TypeAlias = Callable[[Request], Caller | Awaitable[Caller | None] | None]

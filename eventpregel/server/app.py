@@ -47,7 +47,7 @@ def create_app(
         largest_body: The most bytes that a request may send.
     """
     _check(auth, hosts, origins)
-    served = Runs(graphs, log, concurrency=concurrency, grace=grace)
+    served = Runs(graphs, log, concurrency=concurrency, grace=grace, log_context=True)
     stores = (graph.store for graph in served.graphs.values() if graph.store is not None)
     shared = next(stores, LogStore(served.log))
     for graph in served.graphs.values():

@@ -93,7 +93,7 @@ class Config(Body):
     metadata: Object = {}
     tags: list[str] | None = None
     run_name: str | None = None
-    recursion_limit: int | None = None
+    recursion_limit: Annotated[int, Field(le=10**9)] | None = None
     max_concurrency: int | None = None
 
 

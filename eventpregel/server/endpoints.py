@@ -108,12 +108,13 @@ class Call:
     async def thread(self, name: str | None = None) -> tuple[str, Queue]:
         """The thread that the path names. One that the caller may not see is not there."""
         name = thread_name(name or self.request.path_params["thread"])
-        return name, await self.runs.blocking(self._queue, name)
+        return name, await self.runs.blocking(self.queue_of, name)
 
-    def _queue(self, name: str) -> Queue:
+    def queue_of(self, name: str) -> Queue:
+        """The queue of a thread that the caller may see. It blocks."""
         queues = self.runs.queues
         queue = queues.read(name)
-        exists = queue.offset >= 0 or queues.repository.head(name) is not None
+        exists = queue.offset >= 0 or queues.exists(name)
         if not (exists and self.caller.sees(queue.description)):
             raise HTTPException(404, f"There is no thread {name!r}. Create it first.")
         return queue
@@ -141,6 +142,9 @@ def route(method: str, path: str, action: Action | None, endpoint: Endpoint) -> 
             return result if isinstance(result, Response) else as_json(result)
         except HTTPException as refusal:
             return as_json({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+        except errors.UnknownThreadError:  # Its own message may say where an archive is.
+            name = request.path_params.get("thread", "")
+            return as_json({"detail": f"There is no thread {name!r} in use here."}, 404)
         except ClientDisconnect:
             return Response(status_code=400)
         except Exception as error:

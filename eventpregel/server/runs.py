@@ -9,6 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eventpregel.core.ids import uuid_text
+from eventpregel.log import checkpoints
+from eventpregel.log.records import thread_name
 from eventpregel.runs import RunHandle
 from eventpregel.server import bodies, shapes, streams, threads
 from eventpregel.server.endpoints import Call, as_json, route
@@ -20,6 +22,7 @@ _STATUSES: Final = {
     "cancelled": "interrupted",
 }
 _MODES: Final = "langgraph_stream_mode"
+_RESERVED: Final = ("__", "langgraph_")
 
 
 def _check_rights(call: Call, asked: bodies.NewRun) -> None:
@@ -32,24 +35,46 @@ def _check_rights(call: Call, asked: bodies.NewRun) -> None:
     is_answer = command is not None and command.resume is not None
     if is_answer:
         call.require("answer")
-    if not is_answer or any(extras) or asked.config != bodies.Config():
+    cancels = asked.multitask_strategy == "interrupt"
+    if not is_answer or cancels or any(extras) or asked.config != bodies.Config():
         call.require("run")
     for key in asked.config.configurable:
-        if key.startswith(("__", "langgraph_")):
+        if key.startswith(_RESERVED):
             raise HTTPException(422, f"config.configurable.{key} is the server's. Leave it out.")
+    for key in (*asked.config.metadata, *asked.metadata):
+        if key.startswith("langgraph_auth") or key == "recovered":
+            raise HTTPException(422, f"metadata.{key} is the server's. Leave it out.")
+
+
+def _check_thread(call: Call, asked: bodies.NewRun, name: str, *, may_be_new: bool) -> None:
+    """The rights that depend on what the thread has done so far. It blocks."""
+    queues = call.runs.queues
+    if may_be_new and not queues.exists(name):
+        return
+    queue, graph = call.queue_of(name), call.graph(asked.assistant_id)
+    if "run" not in call.caller.may and threads.graph_of(call.runs, name, queue) is not graph:
+        call.require("run")  # An answer goes to the graph that asked.
+    place = {**asked.config.configurable, **asked.place()}
+    ns, wanted = place.get("checkpoint_ns") or "", place.get("checkpoint_id")
+    if ns or wanted is not None:
+        now = queues.repository.latest(name).projection
+        # A checkpoint that is the newest now will not be so after the runs that are ahead.
+        if queue.open or not checkpoints.is_newest(now, ns, wanted):
+            threads.require_right_to_repeat(call, name)
 
 
 async def _start(call: Call, asked: bodies.NewRun) -> RunHandle:
     _check_rights(call, asked)
     call.graph(asked.assistant_id)
-    actor, key = call.caller.name, call.request.headers.get("idempotency-key")
-    name = call.request.path_params.get("thread")
-    if name is None or asked.if_not_exists == "create":
+    actor, scope = call.caller.name, call.caller.scope
+    key, name = call.request.headers.get("idempotency-key"), call.request.path_params.get("thread")
+    may_be_new = name is None or asked.if_not_exists == "create"
+    if name is None:  # A repeated request must find the thread that the first one made.
+        name = uuid_text(repr((actor, sorted(scope.items()), key))) if key else str(uuid.uuid4())
+    if may_be_new:
         call.require("run")
-        # A repeated request must find the thread that the first one made.
-        name = name or (uuid_text(repr((actor, key))) if key else str(uuid.uuid4()))
-        await call.runs.blocking(threads.describe, call, name, {}, only_if_new=True)
-    name, _ = await call.thread(name)
+        threads.valid_name(name)
+    await call.runs.blocking(_check_thread, call, asked, thread_name(name), may_be_new=may_be_new)
     config = asked.config.model_dump(exclude_none=True, exclude={"configurable", "metadata"})
     own = {"thread_id": name, "langgraph_auth_user_id": actor, _MODES: asked.stream_mode}
     config["configurable"] = {**asked.config.configurable, **asked.place(), **own}
@@ -60,6 +85,7 @@ async def _start(call: Call, asked: bodies.NewRun) -> RunHandle:
         graph=asked.assistant_id,
         if_busy=asked.multitask_strategy,
         idempotency_key=key,
+        scope=scope,
         stream_mode=streams.engine_modes(asked.stream_mode),
         subgraphs=asked.stream_subgraphs,
         context=asked.context,
@@ -146,9 +172,10 @@ async def get(call: Call) -> Any:
 
 
 async def list_(call: Call) -> Any:
-    asked, (name, _) = call.query(bodies.RunList), await call.thread()
+    asked, (name, queue) = call.query(bodies.RunList), await call.thread()
     found: list[Any] = []
-    for run in reversed(await call.runs.of(name)):
+    for record in queue.newest_first():
+        run = RunHandle(call.runs, name, record)
         if len(found) == asked.offset + asked.limit:
             break
         if asked.status in (None, (described := await _described(run))["status"]):

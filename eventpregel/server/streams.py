@@ -122,6 +122,8 @@ class _Names:
             data = part.data
             if part.mode in ("values", "updates") and isinstance(data, dict) and INTERRUPT in data:
                 data = data | {INTERRUPT: shapes.questions(data[INTERRUPT])}
+            elif part.mode == "tools" and data.get("event") == "tool-error":
+                data = data | {"message": shapes.without_secrets(data["message"])}
             yield part.mode + suffix, data
             return
         # LangChain copies a config's settings into the metadata, the graph's own among them.

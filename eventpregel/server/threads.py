@@ -2,15 +2,19 @@
 
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Final
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eventpregel.audit.threads import status
+from eventpregel.core.errors import UnknownThreadError
+from eventpregel.core.events import InterruptAnswered, ThreadDescribed
 from eventpregel.core.queues import Queue
 from eventpregel.graph.compiled import CompiledGraph
-from eventpregel.log import sql
+from eventpregel.log import checkpoints, sql
 from eventpregel.log.records import thread_name
 from eventpregel.runs import Runs
 from eventpregel.runs.manager import described
@@ -57,39 +61,68 @@ def _thread(call: Call, name: str) -> dict[str, Any]:
     }
 
 
-def describe(call: Call, name: str, metadata: Mapping[str, Any], *, only_if_new: bool) -> bool:
-    """Add metadata, and the caller's scope on top. False if nothing was added. It blocks."""
+def valid_name(name: str) -> str:
+    """For a thread that may be new. A client must be able to put it in a path."""
     if len(name) > LONGEST_NAME or "/" in name:
         raise ValueError(f"A thread's id has no slash, and at most {LONGEST_NAME} characters.")
+    return thread_name(name)
+
+
+def require_right_to_repeat(call: Call, name: str) -> None:
+    """A copy or a rewind can do again what an answer allowed, such as a payment. It blocks."""
+    if "answer" in call.caller.may:
+        return
+    repository = call.runs.queues.repository
+    for part in checkpoints.ancestry(repository, name):
+        if next(repository.database.read(*part, kind=InterruptAnswered.kind), None):
+            raise HTTPException(
+                403,
+                f"Thread {name!r} has had an answer, which a copy or an earlier checkpoint could"
+                f" act on again. {call.caller.name!r} is not allowed to answer.",
+            )
+
+
+def _description(call: Call, metadata: Mapping[str, Any]) -> ThreadDescribed:
+    """The caller's scope goes on top, so that no thread of theirs lacks it."""
+    return described({**metadata, **call.caller.scope}, call.caller.name)
+
+
+def _claim(call: Call, name: str, metadata: Mapping[str, Any]) -> bool:
+    """Make the thread, unless its name is taken, if only by an archived one. It blocks."""
     queues = call.runs.queues
-    with queues.changing(thread_name(name)) as (queue, writer):
-        if only_if_new and (queue.offset >= 0 or queues.repository.head(name) is not None):
-            return False
-        writer.append(described({**metadata, **call.caller.scope}, call.caller.name))
-    return True
+    with suppress(UnknownThreadError), queues.changing(name) as (queue, writer):
+        if queue.offset < 0 and queues.repository.latest(name).projection.offset < 0:
+            writer.append(_description(call, metadata))
+            return True
+    return False
 
 
 async def create(call: Call) -> Any:
     asked = await call.body(bodies.NewThread)
-    name = asked.thread_id or str(uuid.uuid4())
+    name = valid_name(asked.thread_id or str(uuid.uuid4()))
     if asked.supersteps:
         call.require("edit")
-    if not await call.runs.blocking(describe, call, name, asked.metadata, only_if_new=True):
+    if not await call.runs.blocking(_claim, call, name, asked.metadata):
         queue = await call.runs.blocking(call.runs.queues.read, name)
         if asked.if_exists == "raise" or not call.caller.sees(queue.description):
             raise HTTPException(409, f"Thread {name!r} exists already. Choose another id.")
         call.require("read")
     elif asked.supersteps:
-        graph = await call.runs.blocking(graph_of, call.runs, *await call.thread(name))
-        steps = [
-            [
-                StateUpdate(u.command.native() if u.command else u.values, u.as_node)
-                for u in s.updates
-            ]
-            for s in asked.supersteps
-        ]
-        await graph.abulk_update_state(_config(call, name), steps)
+        try:
+            await _fill(call, name, asked.supersteps)
+        except Exception:  # The request is refused whole, so that it can be mended and sent again.
+            await lengthy(partial(call.runs.log.delete_thread, name, actor=call.caller.name))
+            raise
     return await call.runs.blocking(_thread, call, name)
+
+
+async def _fill(call: Call, name: str, supersteps: list[bodies.Superstep]) -> None:
+    graph = await call.runs.blocking(graph_of, call.runs, *await call.thread(name))
+    steps = [
+        [StateUpdate(u.command.native() if u.command else u.values, u.as_node) for u in s.updates]
+        for s in supersteps
+    ]
+    await graph.abulk_update_state(_config(call, name), steps)
 
 
 async def get(call: Call) -> Any:
@@ -100,7 +133,13 @@ async def get(call: Call) -> Any:
 
 async def update(call: Call) -> Any:
     asked, (name, _) = await call.body(bodies.Describing), await call.thread()
-    await call.runs.blocking(describe, call, name, asked.metadata, only_if_new=False)
+
+    def describe() -> None:
+        with call.runs.queues.changing(name) as (_, writer):
+            call.queue_of(name)  # It may have been deleted since, and made again by another.
+            writer.append(_description(call, asked.metadata))
+
+    await call.runs.blocking(describe)
     if call.request.headers.get("prefer") == "return=minimal" or "read" not in call.caller.may:
         return Response(status_code=204)
     return await call.runs.blocking(_thread, call, name)
@@ -124,12 +163,15 @@ async def count(call: Call) -> Any:
 async def copy(call: Call) -> Any:
     call.require("read")
     (source, queue), name = await call.thread(), str(uuid.uuid4())
+    _require_idle(source, queue)  # The copy would pass for a crashed run, and be recovered.
 
     def fork() -> Any:
+        require_right_to_repeat(call, source)
         if call.runs.queues.repository.head(source) is not None:
             call.runs.log.fork(source, into=name, live=True, metadata={"actor": call.caller.name})
         metadata = {key: shapes.CODEC.decode(tree) for key, tree in queue.description.items()}
-        describe(call, name, metadata, only_if_new=False)
+        with call.runs.queues.changing(name) as (_, writer):
+            writer.append(_description(call, metadata))
         return _thread(call, name)
 
     return await call.runs.blocking(fork)

@@ -4,6 +4,7 @@ import os
 from typing import TypedDict
 
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.tools import tool
 
 from eventpregel import (
     START,
@@ -23,8 +24,14 @@ async def reply(state):
     return {"messages": [await model.ainvoke(state["messages"])]}
 
 
-def fail(state):
+@tool
+def charge():
+    """It always fails."""
     raise ValueError(f"declined by postgresql://bank:hunter2-hunter2@db/x for {os.getenv('A_KEY')}")
+
+
+def fail(state):
+    charge.invoke({"type": "tool_call", "id": "1", "name": "charge", "args": {}})
 
 
 class Context(TypedDict, total=False):

@@ -6,6 +6,7 @@ from tests.serving import servers  # noqa: F401
 import asyncio
 import sys
 from contextlib import asynccontextmanager
+from datetime import timedelta
 
 import httpx
 import pytest
@@ -14,7 +15,8 @@ from starlette.routing import Mount
 
 from eventpregel import Caller, create_app
 from tests.serving.served import GRAPHS
-from tests.serving.support import chain, in_a_loop
+from tests.serving.support import ask, begin, chain, in_a_loop
+from tests.support import database_of
 
 CALLERS = {
     "ada": Caller("ada", scope={"owner": "ada"}, namespace=["users", "ada"]),
@@ -128,12 +130,69 @@ async def test_a_caller_does_only_what_they_may_and_is_the_actor(log):
             ("approver", "runs", ASK),
             ("approver", "runs", answer | {"command": {"resume": "yes", "update": {"note": 1}}}),
             ("approver", "runs", answer | {"context": {"limit": 9000}}),
+            ("approver", "runs", answer | {"multitask_strategy": "interrupt"}),
+            ("approver", "runs", answer | {"assistant_id": "nested"}),
             ("approver", "copy", {}),
         ]:
             assert (await http.post(f"/threads/t/{path}", json=body, **by(name))).status_code == 403
         assert (await http.delete("/threads/t", **by("intern"))).status_code == 403
         await http.post("/threads/t/runs/wait", json=answer | forged, **by("approver"))
     assert [e.actor for e in log.events("t") if e.actor] == ["intern", "approver", "approver"]
+
+
+@in_a_loop
+async def test_only_a_caller_who_may_answer_can_repeat_what_an_answer_allowed(log):
+    async def post(name, path, **body):
+        body |= {"assistant_id": "agent"} if "runs" in path else {}
+        return await http.post(f"/threads/{path}", json=body, **by(name))
+
+    async with calling(create_app(chain(ask, begin), log, auth=TOKENS)) as http:
+        await post("intern", "t/runs/wait", input={}, if_not_exists="create")
+        first = (await post("intern", "t/history")).json()[-1]["checkpoint"]
+        assert (await post("intern", "t/runs/wait", checkpoint=first)).status_code == 200
+        assert (await post("intern", "t/copy")).status_code == 200
+        await post("approver", "t/runs/wait", command={"resume": "yes"})
+        newest, approved, *_ = (e["checkpoint"] for e in (await post("intern", "t/history")).json())
+        for how in {"checkpoint": approved}, {"config": {"configurable": approved}, "input": {}}:
+            assert (await post("intern", "t/runs/wait", **how)).status_code == 403
+        assert (await post("intern", "t/copy")).status_code == 403
+        assert (await post("intern", "t/runs/wait", checkpoint=newest, input={})).status_code == 200
+
+
+@in_a_loop
+async def test_a_request_that_is_refused_leaves_no_thread(log):
+    async with calling(create_app(GRAPHS, log, auth=TOKENS)) as http:
+        for path in "/runs", "/threads/new/runs":
+            for wrong in [
+                {"interrupt_before": ["nowhere"]},
+                {"input": "text"},
+                {"input": None, "command": {"resume": True}},
+                {"checkpoint_id": "7"},
+                {"metadata": {"recovered": True}},
+                {"config": {"metadata": {"langgraph_auth_user_id": "ceo"}}},
+                {"config": {"configurable": {"__eventpregel_tool_kinds": {}}}},
+            ]:
+                body = ASK | {"if_not_exists": "create"} | wrong
+                assert (await http.post(path, json=body, **by("ada"))).is_client_error
+        assert database_of(log).query("SELECT * FROM events") == []
+        for node, status in ("nowhere", 422), ("reply", 200):
+            made = {"thread_id": "t", "supersteps": [{"updates": [{"as_node": node}]}]}
+            assert (await http.post("/threads", json=made, **by("ada"))).status_code == status
+
+
+@in_a_loop
+async def test_the_name_of_an_archived_thread_cannot_be_claimed(log, tmp_path):
+    chain(begin).copy({"checkpointer": log}).invoke({}, {"thread_id": "never served"})
+    async with calling(create_app(GRAPHS, log, auth=TOKENS)) as http:
+        await http.post("/threads", json={"thread_id": "adas"}, **by("ada"))
+        log.archive(tmp_path / "archive", before=timedelta(0))
+        for name in "never served", "adas":
+            made = await http.post("/threads", json={"thread_id": name}, **by("bob"))
+            body = ASK | {"if_not_exists": "create"}
+            ran = await http.post(f"/threads/{name}/runs", json=body, **by("bob"))
+            assert (made.status_code, ran.status_code) == (409, 404)
+            assert str(tmp_path) not in made.text + ran.text
+    assert list(database_of(log).queues()) == []
 
 
 @in_a_loop

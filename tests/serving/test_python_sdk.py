@@ -260,6 +260,8 @@ def test_strategies_for_a_second_message_and_cancelling(client, thread, gate):
         send("reject")
     with pytest.raises(ConflictError, match="unfinished run"):
         client.threads.update_state(thread, {})
+    with pytest.raises(ConflictError, match="unfinished run"):
+        client.threads.copy(thread)
     queued = send("enqueue")
     [pending] = client.runs.list(thread, limit=1, select=["run_id", "status", "kwargs"])
     assert (pending["status"], pending["kwargs"]["input"]) == ("pending", {"note": str(gate)})
@@ -286,7 +288,11 @@ def test_a_run_needs_no_thread_and_one_key_starts_one(client):
 def test_a_failure_reaches_the_client_without_its_secrets(client, thread, monkeypatch):
     monkeypatch.setenv("A_KEY", "sk-from-the-environment")
     message = "declined by postgresql://bank:[hidden]@db/x for [hidden]"
-    parts = list(client.runs.stream(thread, "failing", input={}, stream_mode=["debug", "events"]))
+    modes = ["debug", "events", "tools"]
+    parts = list(client.runs.stream(thread, "failing", input={}, stream_mode=modes))
+    assert [
+        part.data["message"] for part in parts if part.event == "tools" and "message" in part.data
+    ] == [message]
     assert parts[-1][:2] == ("error", {"error": "ValueError", "message": message})
     state = client.threads.get_state(thread)
     assert state["tasks"][0]["error"] == f"ValueError: {message}"

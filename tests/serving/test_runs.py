@@ -1,6 +1,7 @@
 """The run handle: what is accepted, and that each accepted run is finished exactly once."""
 
 import asyncio
+import functools
 import threading
 
 import pytest
@@ -16,6 +17,7 @@ from eventpregel import (
     UnknownInterruptError,
     UnknownOffsetError,
     UnknownRunError,
+    UnknownThreadError,
     UnstorableValueError,
     effect,
     interrupt,
@@ -266,7 +268,7 @@ async def test_an_answer_that_goes_stale_in_the_queue_does_not_take_the_thread_b
 async def test_an_encrypted_log_shows_nothing_of_a_queue(tmp_path):
     pytest.importorskip("cryptography")
     with EventLog(tmp_path / "log.db", key=generate_key(), fsync=False) as log:
-        async with Runs(chain(ask), log) as runs:
+        async with Runs(chain(ask), log, log_context=True) as runs:
             await runs.describe("t", {"about": "private"})
             run = await runs.start({"note": "private"}, on("t"), context={"user": "private"})
             assert (await collect(run.follow()))[0].data["note"] == "private"
@@ -327,12 +329,93 @@ async def test_a_credential_reaches_the_run_and_never_the_log(two_logs):
         gated.gate.clear()
         await other.start({}, on("t"), graph="gated")
         lost = await one.start({}, config, graph="use")
+        held = [lease for _, lease in one._worker._kept.values()]  # So that none is collected.
         await one.drain()
+        assert held
+        assert not database_of(two_logs[1]).is_locked(f"$keeper/{lost.id}")
         gated.gate.set()
         assert "only process that had it" in str(
             (await (await other.get("t", lost.id)).join()).error
         )
     assert "sk-0123" not in str(database_of(two_logs[0]).query("SELECT * FROM events"))
+
+
+def use_context(state, runtime, config):
+    return {"trail": [len(str(runtime.context)), config["configurable"].get("user")]}
+
+
+@in_a_loop
+async def test_context_and_configurable_stay_out_of_the_log_as_with_invoke(log):
+    async with Runs(chain(use_context), log) as runs:
+        run = await runs.start({}, {"thread_id": "t", "user": 7, "x": "private"}, context="private")
+        assert (await run.join()).value == {"trail": [7, 7]}
+    assert "private" not in str(database_of(log).query("SELECT * FROM events"))
+    async with Runs(chain(use_context), log, concurrency=0) as runs:
+        with pytest.raises(ValueError, match="log_context=True"):
+            await runs.start({}, on("t"), context="private")
+
+
+@in_a_loop
+async def test_a_logged_context_reaches_the_next_process(log):
+    context = {"max_tokens": 9, "sort_key": "name"}
+    async with Runs(chain(use_context), log, concurrency=0, log_context=True) as runs:
+        run = await runs.start({}, {"thread_id": "t", "user": "ada"}, context=context)
+    async with Runs(chain(use_context), log) as runs:
+        result = await (await runs.get("t", run.id)).join()
+    assert result.value == {"trail": [len(str(context)), "ada"]}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"github_token": "private-0123456789"},
+        {"stripeKey": "private-0123456789"},
+        {"keys": {"bank": "private-0123456789"}},
+        {"servers": [{}] * 40 + [{"url": "https://me:private@example"}]},
+        functools.reduce(lambda inner, _: {"in": inner}, range(20), {"password": "private"}),
+    ],
+)
+@in_a_loop
+async def test_a_logged_context_has_nothing_that_looks_like_a_credential(log, settings):
+    async with Runs(chain(use_context), log, log_context=True) as runs:
+        run = await runs.start({}, {"thread_id": "t", **settings}, context=settings)
+        assert (await run.join()).value == {"trail": [len(str(settings)), None]}
+    assert "private" not in str(database_of(log).query("SELECT * FROM events"))
+
+
+@in_a_loop
+async def test_an_error_does_not_quote_a_credential_of_the_context(log):
+    def refuse(state, runtime):
+        raise ValueError(f"{runtime.context['api_key']} was refused")
+
+    async with Runs(chain(refuse), log) as runs:
+        run = await runs.start({}, on("t"), context={"api_key": "sk-0123456789"})
+        assert str((await run.join()).error) == "[hidden] was refused"
+    assert "sk-0123" not in str(database_of(log).query("SELECT * FROM events"))
+
+
+@in_a_loop
+async def test_a_scope_is_given_to_a_new_thread_and_asked_of_an_old_one(two_logs):
+    async with Runs(chain(ask), two_logs[0]) as one, Runs(chain(ask), two_logs[1]) as other:
+        starts = (r.start({}, on("t"), scope={"owner": n}) for r, n in [(one, "a"), (other, "b")])
+        outcomes = await asyncio.gather(*starts, return_exceptions=True)
+        [refused] = [n for n, each in enumerate(outcomes) if isinstance(each, UnknownThreadError)]
+        assert one.queues.read("t").description["owner"] == "ba"[refused]
+        with pytest.raises(RunRefusedError, match="outside"):
+            await one.start({}, on("u"), scope={"graph_id": "another"})
+        assert not one.queues.exists("u")
+
+
+@in_a_loop
+async def test_an_export_hands_no_run_to_the_log_that_imports_it(log, tmp_path):
+    async with Runs(chain(ask), log) as runs:
+        await (await runs.start({}, on("t"))).join()
+    async with Runs(chain(ask), log, concurrency=0) as runs:
+        await runs.start(Command(resume="yes"), on("t"))
+    log.export("t", tmp_path / "t.jsonl")
+    with EventLog() as other:
+        other.load(tmp_path / "t.jsonl")
+        assert (status(other, "t").status, await Runs({}, other).of("t")) == ("paused", [])
 
 
 @in_a_loop

@@ -60,6 +60,15 @@ def hide_credentials(named: Mapping[str, Any]) -> tuple[dict[str, Any], list[str
     return {name: _hide(value, name, found, 0) for name, value in named.items()}, found
 
 
+def credentials_in(settings: Any) -> list[str]:
+    """Those that a mapping or an instance holds directly. It looks no deeper, so it is quick."""
+    found: list[str] = []
+    for _, name, item in _items(settings, None):
+        if type(item) is str:
+            _hide(item, name, found, 0)
+    return found
+
+
 def _hide(value: Any, name: Any, found: list[str], depth: int) -> Any:
     if type(value) in _SCALARS or depth > _DEEPEST:
         return value

@@ -17,7 +17,7 @@ from eventpregel.core.errors import (
 from eventpregel.core.events import Branched, InterruptAnswered, RunStarted, VersionsBumped
 from eventpregel.core.packing import Packer, slot
 from eventpregel.core.projection import Waiting
-from eventpregel.core.values.secrets import hide_credentials
+from eventpregel.core.values.secrets import credentials_in
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.writer import LogWriter
@@ -37,8 +37,8 @@ JOIN_KEY: Final = "__eventpregel_join"
 def caller_metadata(run: Run) -> dict[str, Tree]:
     if not run.writer.durable or run.caller is not None:
         return {}
-    for named in run.config.get("metadata") or {}, run.configurable:
-        for secret in hide_credentials({k: v for k, v in named.items() if type(v) is str})[1]:
+    for settings in run.config.get("metadata"), run.configurable, run.context:
+        for secret in credentials_in(settings) if settings is not None else ():
             run.writer.secrets.learn(secret)
     return encode_metadata(run.config.get("metadata"), run.codec)
 
