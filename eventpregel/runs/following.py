@@ -12,9 +12,10 @@ from eventpregel.core.errors import DrainingError, UnknownOffsetError, UnknownRu
 from eventpregel.core.projection import Projection
 from eventpregel.core.queues import Progress, QueuedRun
 from eventpregel.log.queues import Queues
-from eventpregel.runs.derived import Deriver, Logged, Position, message_id
-from eventpregel.runs.live import Board
+from eventpregel.runs.live import Broker
+from eventpregel.runs.logged_chunks import ChunkReader, Logged, Position
 from eventpregel.runtime.program import Program
+from eventpregel.runtime.views.messages import message_id
 
 _PAGE: Final = 64
 _PAST_EVERY_SLOT: Final = 10**9
@@ -40,8 +41,8 @@ def find(queues: Queues, thread: str, run_id: str) -> QueuedRun:
     return run
 
 
-def require_open(board: Board, run_id: str) -> None:
-    if board.is_closed:
+def require_open(broker: Broker, run_id: str) -> None:
+    if broker.is_closed:
         raise DrainingError(
             f"This process is shutting down. Run {run_id} goes on in another, or after a restart."
         )
@@ -51,16 +52,16 @@ class Follower:
     def __init__(
         self,
         queues: Queues,
-        board: Board,
+        broker: Broker,
         thread: str,
         run: QueuedRun,
         program: Program | None,
         modes: Collection[str],
         after: int | str | None,
     ) -> None:
-        self._queues, self._board, self._thread, self._id = queues, board, thread, run.accepted.id
-        self._run, self._modes, self._live = run, modes, board.run(self._id)
-        self._deriver = Deriver(program, modes, run.accepted.subgraphs)
+        self._queues, self._broker, self._thread, self._id = queues, broker, thread, run.accepted.id
+        self._run, self._modes, self._live = run, modes, broker.run(self._id)
+        self._reader = ChunkReader(program, modes, run.accepted.subgraphs)
         self._progress = Progress(self._id)
         self._projection: Projection | None = None
         self._whole: set[str | None] = set()  # the messages that were sent from the log
@@ -77,13 +78,13 @@ class Follower:
             self._since = self._next = self._live.oldest + earlier
 
     async def parts(self) -> AsyncGenerator[Part, None]:
-        signal, seen, is_last = self._board.signal(self._thread), -1, False
+        topic, seen, is_last = self._broker.topic(self._thread), -1, False
         while not is_last:
-            news, chunks, has_more = signal.event, list[Logged](), False
-            is_closed = self._board.is_closed
-            if seen != signal.logged and not self._is_level():
-                seen = signal.logged
-                chunks, has_more, is_last = await self._board.blocking(self._read)
+            news, chunks, has_more = topic.event, list[Logged](), False
+            is_closed = self._broker.is_closed
+            if seen != topic.logged and not self._is_level():
+                seen = topic.logged
+                chunks, has_more, is_last = await self._broker.blocking(self._read)
             for chunk in chunks:
                 for part in self._unlogged(chunk.position[0] - 1):
                     yield part
@@ -96,7 +97,7 @@ class Follower:
                 seen = -1
             elif not is_last:
                 if is_closed:
-                    require_open(self._board, self._id)
+                    require_open(self._broker, self._id)
                 await news.wait()
 
     def _is_level(self) -> bool:
@@ -119,7 +120,7 @@ class Follower:
         for row, event, after in repository.scan(self._thread, start, stop, onto=self._projection):
             self._projection = after
             if self._progress.see(row.offset, event):
-                made = self._deriver.chunks(event, after, self._position[0])
+                made = self._reader.chunks(event, after, self._position[0])
                 chunks += (chunk for chunk in made if chunk.position > self._position)
         has_more = self._projection.offset == stop != end
         return chunks, has_more, run.settled is not None and not has_more

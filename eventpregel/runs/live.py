@@ -49,12 +49,12 @@ class LiveRun:
         self.count += 1
 
 
-class Signal:
-    """News of one thread. Take `event` before looking, and wait for it afterwards."""
+class Topic:
+    """Wakes whoever waits on one thread. To miss nothing, take `event` before reading the log."""
 
     def __init__(self) -> None:
         self.event = asyncio.Event()
-        self.logged = 0  # Counts the news that is in the log.
+        self.logged = 0  # How many notifications were for logged events.
 
     def notify(self, *, logged: bool) -> None:
         self.logged += logged
@@ -62,12 +62,12 @@ class Signal:
         self.event = asyncio.Event()
 
 
-class Board:
-    """Where workers and followers meet, on one event loop. An entry lasts while one holds it."""
+class Broker:
+    """Publishes from workers to followers, on one event loop. An entry lasts while one holds it."""
 
     def __init__(self) -> None:
         self._runs: WeakValueDictionary[str, LiveRun] = WeakValueDictionary()
-        self._signals: WeakValueDictionary[str, Signal] = WeakValueDictionary()
+        self._topics: WeakValueDictionary[str, Topic] = WeakValueDictionary()
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
         self.is_closed = False
 
@@ -80,15 +80,15 @@ class Board:
     def run(self, run_id: str) -> LiveRun:
         return self._runs.get(run_id) or self._runs.setdefault(run_id, LiveRun())
 
-    def signal(self, thread: str) -> Signal:
-        return self._signals.get(thread) or self._signals.setdefault(thread, Signal())
+    def topic(self, thread: str) -> Topic:
+        return self._topics.get(thread) or self._topics.setdefault(thread, Topic())
 
     def notify(self, thread: str, *, logged: bool = True) -> None:
-        if (signal := self._signals.get(thread)) is not None:
-            signal.notify(logged=logged)
+        if (topic := self._topics.get(thread)) is not None:
+            topic.notify(logged=logged)
 
     def notify_all(self) -> None:
-        for thread in list(self._signals):
+        for thread in list(self._topics):
             self.notify(thread)
 
     def close(self) -> None:

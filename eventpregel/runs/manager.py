@@ -25,7 +25,7 @@ from eventpregel.log.queues import Queues
 from eventpregel.log.records import thread_name
 from eventpregel.runs.accepting import IfBusy, Request, accept, progress_of, request_cancel
 from eventpregel.runs.following import Follower, Part, find, require_open
-from eventpregel.runs.live import Board
+from eventpregel.runs.live import Broker
 from eventpregel.runs.worker import Worker, logger
 from eventpregel.runtime import bridge
 from eventpregel.runtime.foreign import native
@@ -90,9 +90,9 @@ class Runs:
         self.graphs = {
             name: graph.copy({"checkpointer": chosen}) for name, graph in compiled.items()
         }
-        self.queues, self._board = Queues(repository_of(chosen)), Board()
-        self._worker = Worker(self.queues, self._board, self.graphs, concurrency)
-        self.grace, self.blocking = grace, self._board.blocking
+        self.queues, self._broker = Queues(repository_of(chosen)), Broker()
+        self._worker = Worker(self.queues, self._broker, self.graphs, concurrency)
+        self.grace, self.blocking = grace, self._broker.blocking
         self._log_context = log_context
         self._watcher: asyncio.Task[None] | None = None
 
@@ -106,7 +106,7 @@ class Runs:
     async def drain(self) -> None:
         """Accept no more, and stop each run at its next barrier, for another process to go on."""
         await self._worker.drain(self.grace)
-        self._board.close()
+        self._broker.close()
         if self._watcher is not None:
             await self._watcher
 
@@ -118,7 +118,7 @@ class Runs:
     async def _watch(self) -> None:
         """Learn what other processes have logged."""
         cursor, retried = None, time.monotonic()
-        while not self._board.is_closed:
+        while not self._broker.is_closed:
             try:
                 names, is_complete, cursor = await self.blocking(self._news, cursor)
             except Exception as error:  # Nothing else would find work, so it must go on.
@@ -126,9 +126,9 @@ class Runs:
                 await asyncio.sleep(_RETRY)
                 continue
             if not is_complete:
-                self._board.notify_all()
+                self._broker.notify_all()
             for name in names:
-                self._board.notify(name.removeprefix(QUEUES))
+                self._broker.notify(name.removeprefix(QUEUES))
                 if name.startswith(QUEUES):
                     self._worker.offer(name.removeprefix(QUEUES))
             if time.monotonic() - retried > _RETRY:
@@ -211,7 +211,7 @@ class Runs:
             return find(self.queues, thread, run_id)
 
         handle = RunHandle(self, thread, await self.blocking(log))
-        self._board.notify(thread)
+        self._broker.notify(thread)
         self._worker.offer(thread)
         return handle
 
@@ -244,7 +244,7 @@ class RunHandle:
     def __init__(self, runs: Runs, thread: str, run: QueuedRun) -> None:
         self.thread, self.id, self.graph = thread, run.accepted.id, run.accepted.assistant
         self._runs, self.record, self.queues = runs, run, runs.queues
-        self._live = runs._board.run(self.id)  # It keeps the run's tokens for `follow`.
+        self._live = runs._broker.run(self.id)  # It keeps the run's tokens for `follow`.
 
     def __repr__(self) -> str:
         return f"<RunHandle {self.id} of thread {self.thread!r}>"
@@ -280,21 +280,21 @@ class RunHandle:
         """
         self._runs.open()
         modes = self.record.accepted.modes if stream_mode is None else _modes(stream_mode)
-        where = self.queues, self._runs._board, self.thread, self.record
+        where = self.queues, self._runs._broker, self.thread, self.record
         return Follower(*where, self._program, modes, after).parts()
 
     async def join(self) -> RunResult:
         """Wait until the run has ended, however it does. Cancelling the wait leaves it alone."""
         self._runs.open()
-        board = self._runs._board
-        signal = board.signal(self.thread)
+        broker = self._runs._broker
+        topic = broker.topic(self.thread)
         while self.record.settled is None:
-            news, is_closed = signal.event, board.is_closed
+            news, is_closed = topic.event, broker.is_closed
             if self._live.offset is None:  # Otherwise it is under way here.
                 self.record = await self._runs.blocking(find, self.queues, self.thread, self.id)
             if self.record.settled is None:
                 if is_closed:
-                    require_open(board, self.id)
+                    require_open(broker, self.id)
                 await news.wait()
         return await self._runs.blocking(self._result)
 
@@ -326,7 +326,7 @@ class RunHandle:
             self._runs._worker.settle_if_idle(self.thread)
 
         await self._runs.blocking(log)
-        self._runs._board.notify(self.thread)
+        self._runs._broker.notify(self.thread)
         self._runs._worker.offer(self.thread)
 
 

@@ -34,13 +34,14 @@ from eventpregel.log.database import Lease
 from eventpregel.log.queues import Queues
 from eventpregel.log.writer import LogWriter
 from eventpregel.runs.accepting import Request, progress_of
-from eventpregel.runs.derived import message_id
-from eventpregel.runs.live import Board, LiveRun, Unlogged
+from eventpregel.runs.live import Broker, LiveRun, Unlogged
 from eventpregel.runtime.drivers.flows import Cancelled, aiterate
 from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import merge_configs
 from eventpregel.runtime.state.streams import INTERRUPT, Listener
+from eventpregel.runtime.views.messages import message_id
+from eventpregel.runtime.views.payloads import HANDLER_PREFIX
 
 logger = logging.getLogger("eventpregel")
 
@@ -48,7 +49,7 @@ MOST_RESTARTS: Final = 10
 """A run that is taken up this often without finishing a step is what kills its process."""
 
 _WORKER: Final = "$worker/"
-_KEEPER: Final = "$keeper/"
+_KEEPER: Final = "$keeper/"  # Locked, with a run's id, by the process that has its unlogged part.
 _UNLOGGED: Final = ("custom", "messages", "tools")
 _OF_TASK_CALLS: Final = ("updates", "tasks", "debug")
 _CODEC: Final = ValueCodec()
@@ -61,10 +62,12 @@ class _Job(NamedTuple):
 
 
 class Worker:
+    """Executes the runs of up to `concurrency` threads at once, on one event loop."""
+
     def __init__(
-        self, queues: Queues, board: Board, graphs: Mapping[str, CompiledGraph], concurrency: int
+        self, queues: Queues, broker: Broker, graphs: Mapping[str, CompiledGraph], concurrency: int
     ) -> None:
-        self._queues, self._board, self._graphs = queues, board, graphs
+        self._queues, self._broker, self._graphs = queues, broker, graphs
         self._database, self._concurrency = queues.repository.database, concurrency
         self._kept: dict[str, tuple[Request, Lease]] = {}
         self._keeping = threading.Lock()  # So that nothing is kept once `drain` has let go.
@@ -131,14 +134,14 @@ class Worker:
             for execution in self._executing:
                 execution.cancel()
             await asyncio.wait(tasks)
-        await self._board.blocking(self._forget_all)
+        await self._broker.blocking(self._forget_all)
 
     async def _work(self, thread: str, changed: asyncio.Event) -> None:
         leases: list[Lease] = []
         try:
             error = None
-            while job := await self._board.blocking(self._next, thread, leases, error):
-                self._board.notify(thread)
+            while job := await self._broker.blocking(self._next, thread, leases, error):
+                self._broker.notify(thread)
                 error = await self._supervise(thread, job, changed)
         except ThreadBusyError:
             self._elsewhere.add(thread)
@@ -146,9 +149,9 @@ class Worker:
             logger.warning("Cannot work on thread %r for now: %s", thread, failure)
             self._elsewhere.add(thread)
         finally:
-            self._board.notify(thread)
+            self._broker.notify(thread)
             if leases:
-                await self._board.blocking(leases[0].release)
+                await self._broker.blocking(leases[0].release)
             del self._working[thread]
         if changed.is_set():
             self._ready[thread] = None
@@ -259,7 +262,7 @@ class Worker:
             if execution.done():
                 return None if execution.cancelled() else execution.result()
             try:
-                queue = await self._board.blocking(self._queues.read, thread)
+                queue = await self._broker.blocking(self._queues.read, thread)
             except LogError:
                 self._elsewhere.add(thread)  # That brings us back here shortly.
                 continue
@@ -269,7 +272,7 @@ class Worker:
 
     async def _execute(self, thread: str, job: _Job) -> Exception | None:
         accepted, graph = job.run.accepted, self._graphs[job.run.accepted.assistant]
-        live = self._board.run(accepted.id)
+        live = self._broker.run(accepted.id)
         live.offset = start = job.run.after if job.progress.last is None else job.progress.last
         try:
             given, arguments = self._arguments(thread, job, graph._program)
@@ -324,7 +327,7 @@ class Worker:
                 live.add(Unlogged(live.offset or 0, mode, ns, data), name)
                 if live.count % 256 == 0:
                     await asyncio.sleep(0)  # Let readers keep up with a burst.
-            self._board.notify(thread, logged=mode == "events")
+            self._broker.notify(thread, logged=mode == "events")
 
 
 class _NothingToDo(Exception):
@@ -340,7 +343,5 @@ def _is_unlogged(
         return True
     # The log does not tell a `@task` call from any other effect.
     name = next(iter(data)) if mode == "updates" else data.get("payload", data).get("name")
-    is_node = (
-        not name or name == INTERRUPT or name.removeprefix("__error_handler__") in program.nodes
-    )
+    is_node = not name or name == INTERRUPT or name.removeprefix(HANDLER_PREFIX) in program.nodes
     return not (ns or is_node)

@@ -137,12 +137,14 @@ def _canceller(call: Call, run: RunHandle, is_wanted: bool) -> Any:
 def _stream(call: Call, run: RunHandle, modes: list[str], after: str | None, cancels: bool) -> Any:
     headers = _headers(run, "stream?" + urlencode({"stream_mode": modes}, doseq=True))
     events = streams.events(run, modes, after)
-    return streams.Lasting(events, streams.EVENT_STREAM, headers, _canceller(call, run, cancels))
+    return streams.KeepAliveResponse(
+        events, streams.EVENT_STREAM, headers, _canceller(call, run, cancels)
+    )
 
 
 def _outcome(call: Call, run: RunHandle, cancels: bool) -> Any:
     how = _headers(run, "join"), _canceller(call, run, cancels)
-    return streams.Lasting(streams.outcome(run), "application/json", *how)
+    return streams.KeepAliveResponse(streams.outcome(run), "application/json", *how)
 
 
 async def create(call: Call) -> Any:

@@ -11,15 +11,15 @@ from starlette.types import Receive, Scope, Send
 from eventpregel.core.errors import DrainingError, LogError, UnknownRunError
 from eventpregel.core.values.secrets import hide_credentials
 from eventpregel.runs import Part, RunHandle
-from eventpregel.runs.derived import message_id
 from eventpregel.runtime.state.streams import INTERRUPT
+from eventpregel.runtime.views.messages import message_id
 from eventpregel.server import shapes
 
 HEARTBEAT: Final = 5.0
 EVENT_STREAM: Final = "text/event-stream"
 
 
-class Lasting(Response):
+class KeepAliveResponse(Response):
     """Sends a body as it comes, with a sign of life in the silences so that no proxy hangs up."""
 
     def __init__(

@@ -77,6 +77,16 @@ class _CustomWriter(Injected):
         self._attempt.run.emit("custom", lambda _: chunk)
 
 
+def task_metadata(task: Task, step: int, ns: str) -> dict[str, Any]:
+    """Where a task is, under LangGraph's names."""
+    return {
+        "langgraph_step": step,
+        "langgraph_node": task.node,
+        "langgraph_triggers": trigger_names(task),
+        "langgraph_checkpoint_ns": ns,
+    }
+
+
 def node_config(attempt: Attempt) -> dict[str, Any]:
     if attempt.config is not None:
         return attempt.config
@@ -85,10 +95,7 @@ def node_config(attempt: Attempt) -> dict[str, Any]:
     config["configurable"] = {**run.configurable, "checkpoint_ns": ns, SCOPE_KEY: Scope.of(attempt)}
     config["metadata"] = {
         **run.metadata,
-        "langgraph_step": attempt.step,
-        "langgraph_node": node.name,
-        "langgraph_triggers": trigger_names(attempt.task),
-        "langgraph_checkpoint_ns": ns,
+        **task_metadata(attempt.task, attempt.step, ns),
         **node.metadata,
     }
     if node.tags:

@@ -1,6 +1,5 @@
 """What a run tells its streams' listeners as it goes, in each mode."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,16 +14,13 @@ from eventpregel.runtime.control_flow import GraphInterrupt
 from eventpregel.runtime.drivers.flows import Commit, Deliver, Flow
 from eventpregel.runtime.program import InputSpec
 from eventpregel.runtime.state.attempt import Attempt
-from eventpregel.runtime.state.injection import trigger_names
 from eventpregel.runtime.state.inputs import Reader, shape
 from eventpregel.runtime.state.run import Run
 from eventpregel.runtime.state.streams import INTERRUPT, Listener
+from eventpregel.runtime.views import payloads
 from eventpregel.runtime.views.messages import mark_shown, stream_written
 from eventpregel.runtime.views.snapshots import (
     SnapshotBuilder,
-    StateSnapshot,
-    task_result,
-    task_update,
 )
 
 
@@ -112,16 +108,7 @@ def _checkpoint_payload(run: Run, listener: Listener) -> dict[str, Any]:
         snapshot = viewer.latest(projection, run.frame, preview=False)
     if listener.version == "v2" and run.program.shown.build is not None:
         snapshot = snapshot._replace(values=typed(run.program.shown, snapshot.values))
-    return checkpoint_payload(snapshot)
-
-
-def checkpoint_payload(snapshot: StateSnapshot) -> dict[str, Any]:
-    tasks = [
-        {"id": t.id, "name": t.name, "interrupts": _plain(t.interrupts), "state": t.state}
-        for t in snapshot.tasks
-    ]
-    fields = {key: getattr(snapshot, key) for key in ("config", "parent_config", "values")}
-    return fields | {"metadata": snapshot.metadata, "next": [*snapshot.next], "tasks": tasks}
+    return payloads.checkpoint(snapshot)
 
 
 def resumed(run: Run) -> None:
@@ -150,9 +137,7 @@ def tasks_started(run: Run, tasks: Sequence[Task]) -> None:
 
 def _task_started(run: Run, attempt: Attempt) -> None:
     def payload(_: Listener) -> dict[str, Any]:
-        task = attempt.task
-        about = {"id": task.id, "name": task.node}
-        return about | {"input": attempt.input(), "triggers": trigger_names(task)}
+        return payloads.task_started(attempt.task, attempt.input())
 
     run.emit_detail("tasks", "task", attempt.step, payload)
 
@@ -169,13 +154,8 @@ def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> Non
     def payload(_: Listener) -> dict[str, Any]:
         with run.writer.lock:
             asked = listed(run.writer.projection, run.frame, run.codec, task)
-        return {
-            "id": task.id,
-            "name": task.node,
-            "error": None if isinstance(outcome, GraphInterrupt) else outcome,
-            "result": task_result(task, run.program.shown, run.codec),
-            "interrupts": list(_plain(asked)),
-        }
+        error = None if isinstance(outcome, GraphInterrupt) else outcome
+        return payloads.task_ended(task, run.program.shown, run.codec, error, asked)
 
     at_breakpoint = isinstance(outcome, GraphInterrupt) and not outcome.args[0]
     if not (at_breakpoint or task.to_parent):
@@ -187,13 +167,9 @@ def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> Non
 def _update(run: Run, task: Task, *, cached: bool) -> None:
     if task.node == START:
         return
-    name = f"__error_handler__{task.node}" if task.handling else task.node
-    extra = {"__metadata__": {"cached": True}} if cached else {}
-
-    def update(listener: Listener) -> dict[str, Any]:
-        return {name: task_update(task, _reads(run, listener), run.codec), **extra}
-
-    run.emit("updates", update)
+    run.emit(
+        "updates", lambda each: payloads.update(task, _reads(run, each), run.codec, cached=cached)
+    )
 
 
 def paused(run: Run, changed: Mapping[str, Tree]) -> None:
@@ -220,7 +196,3 @@ def typed(reads: InputSpec, state: dict[str, Any]) -> Any:
         return shape(reads, state) if reads.build is None else reads.build(state)
     except (TypeError, ValueError):
         return state
-
-
-def _plain(interrupts: Sequence[Interrupt]) -> tuple[dict[str, Any], ...]:
-    return tuple(dataclasses.asdict(each) for each in interrupts)

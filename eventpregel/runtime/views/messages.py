@@ -1,11 +1,12 @@
 """`stream_mode="messages"`, for the messages that a node writes. Tokens come from the bridge."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from eventpregel.core.commands import Overwrite
-from eventpregel.core.values.trees import Tree
+from eventpregel.core.projection import Task
+from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.injection import node_config
 from eventpregel.runtime.state.run import Run
@@ -35,6 +36,21 @@ def messages_in(value: Any, *, dicts: bool) -> Iterator[Any]:
             yield item
 
 
+def message_id(message: Any) -> str | None:
+    name = message.get("id") if isinstance(message, dict) else getattr(message, "id", None)
+    return name if isinstance(name, str) else None
+
+
+def written_by(task: Task, codec: Codec, chats: Container[str]) -> list[Any]:
+    """The messages in a task's writes. A plain dict is one only under the keys in `chats`."""
+    return [
+        message
+        for key, tree in task.writes or ()
+        for message in messages_in(codec.decode(tree), dicts=key in chats)
+        if not is_removal(message)
+    ]
+
+
 def _given_ids(attempt: Attempt) -> set[Any]:
     """The ids of the messages that were there before the task ran."""
     run, task = attempt.run, attempt.task
@@ -47,8 +63,8 @@ def _given_ids(attempt: Attempt) -> set[Any]:
 
 
 def _ids_in(values: Iterable[Any]) -> set[str]:
-    ids = (field(message, "id") for value in values for message in messages_in(value, dicts=True))
-    return {each for each in ids if isinstance(each, str)}
+    ids = (message_id(message) for value in values for message in messages_in(value, dicts=True))
+    return {each for each in ids if each is not None}
 
 
 def mark_shown(run: Run, trees: Iterable[Tree]) -> None:
@@ -80,13 +96,7 @@ def stream_written(attempt: Attempt) -> None:
     run, task = attempt.run, attempt.task
     if HIDDEN in attempt.node.tags:
         return
-    chats = run.program.topology.tree_reducers
-    written = [
-        message
-        for key, tree in task.writes or ()
-        for message in messages_in(run.codec.decode(tree), dicts=key in chats)
-        if not is_removal(message)
-    ]
+    written = written_by(task, run.codec, run.program.topology.tree_reducers)
     given = _given_ids(attempt) if written else ()
     for message in written:
         if field(message, "id") not in given:

@@ -1,10 +1,11 @@
 """The chunks of each stream mode, read from a run's events instead of from the run.
 
-They are those that `astream(version="v2")` yields, which a test holds them to. Each event has a
-fixed row of slots, whichever modes are wanted, so a chunk's place is the same for every reader.
+They are those that `astream(version="v2")` yields, which a test holds them to. This module says
+which event gives which chunks, and `runtime/views/payloads.py` what they hold. An event's possible
+chunks are numbered, as *slots*, whichever modes are wanted, so a chunk's position is the same for
+every reader.
 """
 
-import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -18,12 +19,12 @@ from eventpregel.graph.subgraphs import locate
 from eventpregel.log.event import view
 from eventpregel.runtime.calls.interrupts import listed
 from eventpregel.runtime.program import InputSpec, Program
-from eventpregel.runtime.state.injection import trigger_names
+from eventpregel.runtime.state.injection import task_metadata
 from eventpregel.runtime.state.inputs import Reader, shape
 from eventpregel.runtime.state.streams import INTERRUPT
-from eventpregel.runtime.views.chunks import checkpoint_payload
-from eventpregel.runtime.views.messages import HIDDEN, is_removal, messages_in
-from eventpregel.runtime.views.snapshots import SnapshotBuilder, task_result, task_update
+from eventpregel.runtime.views import payloads
+from eventpregel.runtime.views.messages import HIDDEN, message_id, written_by
+from eventpregel.runtime.views.snapshots import SnapshotBuilder
 
 Position: TypeAlias = tuple[int, int, int]
 """The event's offset, the slot, and the chunk's number within the slot."""
@@ -41,8 +42,8 @@ class Logged(NamedTuple):
     data: Any
 
 
-class Deriver:
-    """Is shown each event of one run in order. With no `program`, it goes by the log alone."""
+class ChunkReader:
+    """Turns a run's events, in order, into chunks. With no `program`, it goes by the log alone."""
 
     def __init__(self, program: Program | None, modes: Collection[str], subgraphs: bool) -> None:
         self._program, self._modes, self._subgraphs = program, modes, subgraphs
@@ -56,7 +57,7 @@ class Deriver:
         slots: list[Slot] = [("events", lambda: [view(event, after, self._codec())])]
         if ns in after.frames and (self._subgraphs or not ns):
             program = self._program and locate(self._program, after, ns)
-            slots += self._slots(event, _Frame(after, after.frames[ns], program))
+            slots += self._slots(event, _FrameView(after, after.frames[ns], program))
         for number, (mode, make) in enumerate(slots):
             # Messages are always made, since each depends on those before it.
             if mode in self._modes and (after.offset >= since or mode == "messages"):
@@ -66,7 +67,7 @@ class Deriver:
     def _codec(self) -> Any:
         return self._program.reading_codec if self._program else _PLAIN_CODEC
 
-    def _slots(self, event: ev.Body, at: "_Frame") -> Iterator[Slot]:
+    def _slots(self, event: ev.Body, at: "_FrameView") -> Iterator[Slot]:
         frame = at.frame
         match event:
             case ev.RunStarted():
@@ -96,7 +97,7 @@ class Deriver:
             case ev.RunEnded(status="paused"):
                 yield from at.paused()
 
-    def _messages(self, at: "_Frame", task: Task) -> Iterator[Any]:
+    def _messages(self, at: "_FrameView", task: Task) -> Iterator[Any]:
         node = at.program.nodes.get(task.node) if at.program else None
         if node is not None and HIDDEN in node.tags:
             return
@@ -106,23 +107,14 @@ class Deriver:
         metadata = {
             **{key: at.codec.decode(tree) for key, tree in at.frame.metadata.items()},
             "thread_id": at.projection.thread,
-            "langgraph_step": at.frame.step + 1,
-            "langgraph_node": task.node,
-            "langgraph_triggers": trigger_names(task),
-            "langgraph_checkpoint_ns": at.frame.child_ns(task),
+            **task_metadata(task, at.frame.step + 1, at.frame.child_ns(task)),
             **(node.metadata if node else {}),
         }
-        for key, tree in task.writes or ():
-            for message in messages_in(at.codec.decode(tree), dicts=key in chats):
-                name = message_id(message)
-                if not (is_removal(message) or name in known or name in self._shown):
-                    self._shown.update([name] if name else ())
-                    yield message, dict(metadata)
-
-
-def message_id(message: Any) -> str | None:
-    name = message.get("id") if isinstance(message, dict) else getattr(message, "id", None)
-    return name if isinstance(name, str) else None
+        for message in written_by(task, at.codec, chats):
+            name = message_id(message)
+            if name not in known and name not in self._shown:
+                self._shown.update([name] if name else ())
+                yield message, dict(metadata)
 
 
 def _message_ids(trees: Iterable[Tree]) -> Iterator[str]:
@@ -133,7 +125,7 @@ def _message_ids(trees: Iterable[Tree]) -> Iterator[str]:
                 yield name
 
 
-class _Frame:
+class _FrameView:
     """What can be said of one namespace, just after an event."""
 
     def __init__(self, projection: Projection, frame: Frame, program: Program | None) -> None:
@@ -151,9 +143,8 @@ class _Frame:
         state = Reader(self.frame, self.codec).read(self.reads)
         return [shape(self.reads, state)] if state else []
 
-    def update(self, task: Task, **extra: Any) -> dict[str, Any]:
-        name = f"__error_handler__{task.node}" if task.handling else task.node
-        return {name: task_update(task, self.reads, self.codec), **extra}
+    def update(self, task: Task, *, cached: bool = False) -> dict[str, Any]:
+        return payloads.update(task, self.reads, self.codec, cached=cached)
 
     def _detail(self, mode: str, kind: str, make: Callable[[], Iterable[Any]]) -> list[Slot]:
         step = self.frame.step + (kind != "checkpoint")
@@ -162,7 +153,7 @@ class _Frame:
 
     def checkpoint(self) -> list[Slot]:
         def payload() -> Iterator[Any]:
-            yield checkpoint_payload(
+            yield payloads.checkpoint(
                 self._snapshots.latest(self.projection, self.frame, preview=False)
             )
 
@@ -172,7 +163,7 @@ class _Frame:
         done = [task for task in self.frame.finished() if task.node != START]
         yield from self.checkpoint()
         yield "values", self.values
-        yield "updates", lambda: (self.update(t, __metadata__={"cached": True}) for t in done)
+        yield "updates", lambda: (self.update(task, cached=True) for task in done)
         yield from self.started()
 
     def started(self) -> list[Slot]:
@@ -183,8 +174,7 @@ class _Frame:
                 given = self.codec.decode(task.arg)
             else:
                 given = shape(reads, Reader(self.frame, self.codec).read(reads))
-            about = {"id": task.id, "name": task.node}
-            return about | {"input": given, "triggers": trigger_names(task)}
+            return payloads.task_started(task, given)
 
         tasks = [task for task in self.frame.unfinished() if task.node != START]
         return self._detail("tasks", "task", lambda: map(payload, tasks))
@@ -194,13 +184,7 @@ class _Frame:
 
     def ended(self, task: Task, error: BaseException | None = None) -> list[Slot]:
         def payload() -> Iterator[Mapping[str, Any]]:
-            yield {
-                "id": task.id,
-                "name": task.node,
-                "error": error,
-                "result": task_result(task, self.reads, self.codec),
-                "interrupts": [dataclasses.asdict(each) for each in self._asked(task)],
-            }
+            yield payloads.task_ended(task, self.reads, self.codec, error, self._asked(task))
 
         return self._detail("tasks", "task_result", payload)
 
