@@ -122,10 +122,12 @@ if TYPE_CHECKING:
     from eventpregel.integrations.langgraph.adoption import adopt as adopt
     from eventpregel.integrations.langgraph_import import ImportReport, import_langgraph
     from eventpregel.integrations.ray import RayExecutor as RayExecutor
-    from eventpregel.log.admin.archiving import ArchiveReport
-    from eventpregel.log.admin.proof import verify_proof
-    from eventpregel.log.admin.signing import generate_signing_key as generate_signing_key
-    from eventpregel.log.admin.verify import Verification
+    from eventpregel.log.admin.retention.archiving import ArchiveReport
+    from eventpregel.log.admin.verification.proof import verify_proof
+    from eventpregel.log.admin.verification.report import Verification
+    from eventpregel.log.admin.verification.signing import (
+        generate_signing_key as generate_signing_key,
+    )
     from eventpregel.log.stores import (
         BaseStore,
         InMemoryStore,
@@ -153,10 +155,10 @@ _LAZY = {
     "task": "runtime.calls.tasks",
     **dict.fromkeys(("Pregel", "NodeBuilder"), "graph.pregel"),
     **dict.fromkeys(("Divergence", "ReplayReport"), "replay.report"),
-    "Verification": "log.admin.verify",
-    "ArchiveReport": "log.admin.archiving",
-    "verify_proof": "log.admin.proof",
-    "generate_signing_key": "log.admin.signing",
+    "Verification": "log.admin.verification.report",
+    "ArchiveReport": "log.admin.retention.archiving",
+    "verify_proof": "log.admin.verification.proof",
+    "generate_signing_key": "log.admin.verification.signing",
     **dict.fromkeys(("why", "diff", "status", "Explanation", "StateDiff", "ThreadStatus"), "audit"),
     "UnknownKeyError": "audit.causes",
     **dict.fromkeys(("replay_all", "ReplaySummary"), "recordings.suite"),

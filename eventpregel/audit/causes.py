@@ -15,10 +15,10 @@ from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import Projection, Trigger
 from eventpregel.log.checkpoints import migrations_behind
 from eventpregel.log.database import Progress
-from eventpregel.log.eventlog import EventLog, project, repository_of, shown
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name
-from eventpregel.log.repository import ThreadRepository
+from eventpregel.log.repository import ThreadRepository, project, shown
 
 DEPTH: Final = 100
 WIDTH: Final = 200

@@ -61,8 +61,8 @@ def verify(
     a chain rewritten from its start, and a thread that was deleted and run again. With --signer
     and no seal, DB is a file from `export --proof`.
     """
-    from eventpregel.log.admin.proof import verify_proof
-    from eventpregel.log.admin.verify import verify
+    from eventpregel.log.admin.verification.proof import verify_proof
+    from eventpregel.log.admin.verification.verify import verify
 
     try:
         if signer is not None and seal is None:
@@ -124,7 +124,7 @@ def seal(db: str, file: str | None, output: str | None, sign: str | None, as_jso
     Keep it where those who can write the log cannot, and give it to `verify --seal` later. With no
     FILE, it goes to standard output.
     """
-    from eventpregel.log.admin.seal import seal
+    from eventpregel.log.admin.verification.seal import seal
 
     with logs.reading(db) as log, progress("Sealing"):
         write = partial(seal, repository_of(log).database, sign=sign)
@@ -183,8 +183,8 @@ def export(
 
     A fork comes with its ancestry. With no FILE, it goes to standard output.
     """
-    from eventpregel.log.admin.export import export
-    from eventpregel.log.admin.proof import export_proof
+    from eventpregel.log.admin.exports.writing import export
+    from eventpregel.log.admin.verification.proof import export_proof
 
     with (
         logs.reading(db, thread) as log,

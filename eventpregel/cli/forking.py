@@ -18,7 +18,9 @@ from eventpregel.cli.terminal import say, say_json, tell
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.subgraphs import needs_loop
-from eventpregel.log.eventlog import EventLog, open_effect, project, repository_of
+from eventpregel.log.admin.forking import open_effect
+from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.repository import project
 
 
 @command(

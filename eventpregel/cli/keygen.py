@@ -16,7 +16,7 @@ def keygen(signing: str | None, as_json: bool) -> None:
     Without it, nobody can read the log.
     """
     if signing is not None:
-        from eventpregel.log.admin.signing import generate_signing_key
+        from eventpregel.log.admin.verification.signing import generate_signing_key
 
         public = generate_signing_key(signing)
         if as_json:

@@ -18,7 +18,7 @@ LARGEST_IN_MEMORY: Final = 8 << 20
 def reading(location: str, thread: str | None = None, *others: str) -> Iterator[EventLog]:
     """If a command names a thread, no more of an archive is read than that and `others`."""
     if is_archive(location):
-        from eventpregel.log.admin.archive import Archive
+        from eventpregel.log.admin.retention.archive import Archive
 
         wanted = [thread, *filter(Archive(location).has, others)] if thread else None
         with _scratch(location, is_large=not wanted) as log:
@@ -68,7 +68,7 @@ def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[s
 
 
 def load(log: EventLog, export: str, *, force: bool = False, scratch: bool = False) -> list[str]:
-    from eventpregel.log.admin.export import load
+    from eventpregel.log.admin.exports.loading import load
 
     total = (lambda: _count_lines(export)) if os.path.isfile(export) else None
     with progress(f"Reading {os.path.basename(export)}", total) as advance:

@@ -34,9 +34,10 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.derived import has_tables
-from eventpregel.log.eventlog import EventLog, project, repository_of, shown
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import plain, printable
+from eventpregel.log.repository import project, shown
 from eventpregel.log.sql import all_threads, heads
 from eventpregel.log.widths import pad, width_of
 

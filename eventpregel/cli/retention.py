@@ -49,7 +49,7 @@ def archive(
     and so do those with a fork that stays. If this is cut short, run it again. Exits with 1 if a
     thread stays because it is damaged.
     """
-    from eventpregel.log.admin.archiving import archive
+    from eventpregel.log.admin.retention.archiving import archive
 
     with logs.writing(db) as log, progress("Archiving") as step:
         report = archive(
@@ -144,7 +144,7 @@ def delete(
 
 def _require_known(database: Database, threads: Sequence[str]) -> None:
     """A mistyped name stops everything. One that an interrupted run has erased does not."""
-    from eventpregel.log.admin.erase import exists
+    from eventpregel.log.admin.retention.erase import exists
 
     record = Deletions(database)
     for name in threads:

@@ -22,8 +22,9 @@ from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.subgraphs import needs_loop
-from eventpregel.log.eventlog import EventLog, project, repository_of, shown
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import counted, plain
+from eventpregel.log.repository import project, shown
 from eventpregel.runtime.state.options import merge_configs
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -19,9 +19,9 @@ from eventpregel.cli.terminal import document_stream, progress, say, say_json, t
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import RunStarted
 from eventpregel.graph.drawing import Drawing, brief_json, draw
-from eventpregel.log.admin import jsonlines
-from eventpregel.log.eventlog import EventLog, project, repository_of
-from eventpregel.log.repository import ThreadRepository
+from eventpregel.log.admin.exports import jsonlines
+from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.repository import ThreadRepository, project
 from eventpregel.replay.report import ReplayReport
 
 

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 
 from eventpregel.cli import logs
 from eventpregel.cli.failures import Failure
-from eventpregel.log.admin import jsonlines
+from eventpregel.log.admin.exports import jsonlines
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import printable
 from eventpregel.viewer import render

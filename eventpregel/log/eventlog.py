@@ -3,34 +3,26 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from eventpregel.codec import ValueCodec
-from eventpregel.core.errors import LogError, UnknownOffsetError
-from eventpregel.core.events import Branched, EffectFinished
-from eventpregel.core.ids import new_seed
-from eventpregel.core.packing import slot
-from eventpregel.core.projection import Projection
-from eventpregel.core.values.trees import Tree
+from eventpregel.core.errors import UnknownOffsetError
 from eventpregel.log import archived
-from eventpregel.log.chain import GENESIS, EventRef, now
+from eventpregel.log.chain import EventRef
 from eventpregel.log.connect import connect
-from eventpregel.log.database import DELETIONS, WRITE, Batch
+from eventpregel.log.database import DELETIONS, WRITE
 from eventpregel.log.derived import Parameters, query_tables
 from eventpregel.log.encryption.keys import Key, Keys, one_service
 from eventpregel.log.event import Event, view
 from eventpregel.log.files import Path, is_archive
-from eventpregel.log.metadata import encode_metadata
-from eventpregel.log.records import row_of, thread_name
-from eventpregel.log.repository import ThreadRepository, snapshot_faults
-from eventpregel.log.writer import LogWriter
+from eventpregel.log.records import thread_name
+from eventpregel.log.repository import ThreadRepository, project, shown, snapshot_faults
 
 if TYPE_CHECKING:
-    from eventpregel.log.admin.archiving import ArchiveReport
-    from eventpregel.log.admin.verify import Verification
+    from eventpregel.log.admin.retention.archiving import ArchiveReport
+    from eventpregel.log.admin.verification.report import Verification
 
 
 class EventLog:
@@ -157,27 +149,9 @@ class EventLog:
         fork is a real thread, whose calls are made.
         """
         sys.audit(WRITE, "forks a thread")
-        repository, name = self._repository, thread_name(into)
-        cut = repository.locate(thread_name(thread), at)
-        about = encode_metadata(metadata, ValueCodec())
-        if live and project(repository, cut.thread).is_experiment:
-            raise ValueError(
-                f"Thread {cut.thread!r} is an experiment, whose results may be pretended, so no"
-                " fork of it can be live. Fork the real thread that it came from."
-            )
-        event = Branched(cut.thread, cut.offset, cut.hash, new_seed(), "cut", about, not live)
-        key = repository.database.keys.new(name) if repository.database.keys else None
-        row = row_of(GENESIS, name, 0, now(), event, key.cipher if key else None)
-        lease = repository.database.lock(name)
-        try:
-            if repository.database.head(name) is not None:
-                raise LogError(f"Thread {name!r} already exists. Fork into a new name.")
-            if elsewhere := archived.error(repository.database, name):
-                raise elsewhere
-            repository.committer.wait(repository.committer.enqueue(Batch(lease, [row], key=key)))
-        finally:
-            lease.release()
-        return name
+        from eventpregel.log.admin.forking import fork
+
+        return fork(self._repository, thread_name(thread), at, thread_name(into), live, metadata)
 
     def replace_result(
         self,
@@ -193,18 +167,9 @@ class EventLog:
         is only one. Typically used on a fork cut at the effect's own event.
         """
         sys.audit(WRITE, "replaces a result in a log")
-        name, codec = thread_name(thread), ValueCodec()
-        self._repository.locate(name)
-        with closing(LogWriter(self._repository, name)) as writer:
-            place, call, effect = open_effect(writer.projection, effect)
-            packed, lane = writer.pack(codec.encode(result), slot("result", place[3], effect))
-            about = encode_metadata(metadata, codec), lane
-            writer.append(
-                EffectFinished(
-                    *place, call, effect, "returned", 0, packed, None, "replaced", *about
-                )
-            )
-            writer.commit()
+        from eventpregel.log.admin.forking import replace_result
+
+        replace_result(self._repository, thread_name(thread), result, effect, metadata)
 
     def verify(
         self,
@@ -221,7 +186,7 @@ class EventLog:
             signer: The file of the public key that must have signed the seal.
             archive: Also check the archived threads, in this folder or these.
         """
-        from eventpregel.log.admin.verify import verify
+        from eventpregel.log.admin.verification.verify import verify
 
         database, name = self._repository.database, None if thread is None else thread_name(thread)
         faults = partial(snapshot_faults, self._repository)
@@ -234,7 +199,7 @@ class EventLog:
 
         `sign` is the file of a private key from `generate_signing_key`.
         """
-        from eventpregel.log.admin.seal import seal
+        from eventpregel.log.admin.verification.seal import seal
 
         seal(self._repository.database, path, sign=sign)
 
@@ -243,7 +208,7 @@ class EventLog:
 
         The export of an encrypted log is encrypted too, unless it is `plain`.
         """
-        from eventpregel.log.admin.export import export
+        from eventpregel.log.admin.exports.writing import export
 
         return export(
             self._repository.database,
@@ -267,7 +232,7 @@ class EventLog:
         the events that it rests on. That of an encrypted log can be read without the log's key only
         if it is `plain`: it then holds the thread's data key. Returns the event count.
         """
-        from eventpregel.log.admin.proof import export_proof
+        from eventpregel.log.admin.verification.proof import export_proof
 
         database = self._repository.database
         return export_proof(
@@ -283,9 +248,9 @@ class EventLog:
         It adds no events under the name of a thread that was erased here, unless given `force`.
         """
         sys.audit(WRITE, "imports into a log")
-        from eventpregel.log.admin.archive import Archive
-        from eventpregel.log.admin.export import load
-        from eventpregel.log.admin.selecting import selected
+        from eventpregel.log.admin.exports.loading import load
+        from eventpregel.log.admin.retention.archive import Archive
+        from eventpregel.log.admin.retention.selecting import selected
 
         database = self._repository.database
         names = None if threads is None else selected(database, threads)
@@ -306,7 +271,7 @@ class EventLog:
         A thread leaves the log only once its file is verified and synced. Those that wait or run
         stay, and so do those with a fork that stays. If this is cut short, call it again.
         """
-        from eventpregel.log.admin.archiving import archive
+        from eventpregel.log.admin.retention.archiving import archive
 
         sys.audit(WRITE, "archives threads")
         try:
@@ -336,8 +301,8 @@ class EventLog:
             archive: Where the archive is now, if it or the log has been moved.
             dry_run: Only return the names, or raise what the deletion would.
         """
-        from eventpregel.log.admin.erase import delete_threads
-        from eventpregel.log.admin.selecting import selected
+        from eventpregel.log.admin.retention.erase import delete_threads
+        from eventpregel.log.admin.retention.selecting import selected
 
         sys.audit(WRITE, "deletes a thread")
         database = self._repository.database
@@ -414,43 +379,3 @@ def repository_of(log: EventLog) -> ThreadRepository:
             f"Expected an EventLog, not {type(log).__name__}. Open one with EventLog(path)."
         )
     return log._repository
-
-
-def project(repository: ThreadRepository, thread: str, at: int | None = None) -> Projection:
-    """A thread that must exist, as of an offset that must exist. Not to be changed."""
-    repository.locate(thread, at)
-    return repository.latest(thread).projection if at is None else repository.project(thread, at)
-
-
-def shown(projection: Projection, ns: str = "") -> dict[str, Tree]:
-    """A namespace's state, without the channels that only serve the engine."""
-    frame = projection.frames.get(ns)
-    if frame is None:
-        raise UnknownOffsetError(
-            f"At offset {projection.offset}, thread {projection.thread!r} has no open namespace"
-            f" {ns!r}. It has {list(projection.frames)}."
-        )
-    keys = projection.graphs[frame.graph].outline["keys"] if frame.graph else ()
-    return {key: frame.values[key] for key in keys if key in frame.values}
-
-
-def open_effect(
-    projection: Projection, wanted: str | None
-) -> tuple[tuple[str, int, str, str], str, str]:
-    calls = [
-        ((frame.ns, frame.step + 1, task.id, task.node), call, record.name)
-        for frame in projection.frames.values()
-        for task in frame.tasks.values()
-        if task.writes is None
-        for call, record in task.effects.items()
-    ]
-    matching = [found for found in calls if wanted is None or wanted in found[1:]]
-    if len(matching) == 1:
-        return matching[0]
-    if not calls:
-        raise LogError(
-            f"No unfinished task of thread {projection.thread!r} has called an effect."
-            " To replace a result, fork at the effect's own event first."
-        )
-    listed = ", ".join(f"{name} (call {call})" for _, call, name in calls)
-    raise LogError(f"Name just one of the effects open in thread {projection.thread!r}: {listed}.")

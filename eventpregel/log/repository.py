@@ -20,6 +20,7 @@ from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
 from eventpregel.core.projection import Projection
 from eventpregel.core.values.list_cache import KnownList
+from eventpregel.core.values.trees import Tree
 from eventpregel.log import archived, snapshots
 from eventpregel.log.chain import GENESIS, damaged
 from eventpregel.log.committer import Committer
@@ -257,6 +258,24 @@ class ThreadRepository:
     def _is_in_log(self, projection: Projection) -> bool:
         row = self.row(projection.thread, projection.offset)
         return row is not None and row.hash == projection.hash
+
+
+def project(repository: ThreadRepository, thread: str, at: int | None = None) -> Projection:
+    """A thread that must exist, as of an offset that must exist. Not to be changed."""
+    repository.locate(thread, at)
+    return repository.latest(thread).projection if at is None else repository.project(thread, at)
+
+
+def shown(projection: Projection, ns: str = "") -> dict[str, Tree]:
+    """A namespace's state, without the channels that only serve the engine."""
+    frame = projection.frames.get(ns)
+    if frame is None:
+        raise UnknownOffsetError(
+            f"At offset {projection.offset}, thread {projection.thread!r} has no open namespace"
+            f" {ns!r}. It has {list(projection.frames)}."
+        )
+    keys = projection.graphs[frame.graph].outline["keys"] if frame.graph else ()
+    return {key: frame.values[key] for key in keys if key in frame.values}
 
 
 def advance(projection: Projection, row: Row, body: Body) -> None:

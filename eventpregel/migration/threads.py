@@ -17,10 +17,11 @@ from eventpregel.graph.arguments import as_names
 from eventpregel.graph.compiled import ONLY_ASYNC, CompiledGraph, run_blocking
 from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.database import Progress
-from eventpregel.log.eventlog import EventLog, project, repository_of
+from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.queues import Queues
 from eventpregel.log.records import thread_name
+from eventpregel.log.repository import project
 from eventpregel.log.writer import LogWriter
 from eventpregel.migration.plan import Plan, places, plan
 from eventpregel.migration.rehearsal import interrupted, rehearse

@@ -45,8 +45,8 @@ class Archives:
         return scratch, head
 
     def _holding(self, copy: archived.Copy) -> ThreadRepository:
-        from eventpregel.log.admin.archive import Archive
-        from eventpregel.log.admin.export import load
+        from eventpregel.log.admin.exports.loading import load
+        from eventpregel.log.admin.retention.archive import Archive
 
         path, sizes = Archive(copy.folder).path(copy.thread), self._sizes
         if self._scratch is not None and path in sizes:

@@ -17,7 +17,7 @@ from eventpregel.core.renaming import Renames
 from eventpregel.core.values.deltas import same
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.event import resolve
-from eventpregel.log.eventlog import shown
+from eventpregel.log.repository import shown
 from eventpregel.viewer.links import is_fresh, links
 from eventpregel.viewer.values import TableValue, Values
 

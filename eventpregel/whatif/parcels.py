@@ -11,8 +11,9 @@ from itertools import count
 from typing import Final, NamedTuple
 
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
-from eventpregel.log.admin.copying import Copier
-from eventpregel.log.admin.export import ancestry, export, load
+from eventpregel.log.admin.exports.copying import Copier
+from eventpregel.log.admin.exports.loading import load
+from eventpregel.log.admin.exports.writing import ancestry, export
 from eventpregel.log.database import Database, Row
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.sql import PAGE_BYTES

@@ -17,7 +17,7 @@ from eventpregel.core.errors import GraphRecursionError
 from eventpregel.core.projection import Frame, Projection, Question, Task
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.eventlog import shown
+from eventpregel.log.repository import shown
 from eventpregel.replay.comparison import failure_of
 from eventpregel.runtime.recording.ancestors import calls_around
 

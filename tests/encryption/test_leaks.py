@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import eventpregel as ep
-from eventpregel.log.admin.export import export
+from eventpregel.log.admin.exports.writing import export
 from eventpregel.log.sql import all_threads
 from tests.audit.support import config
 from tests.cli.support import cli, data, error, out

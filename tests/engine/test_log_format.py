@@ -23,7 +23,8 @@ from eventpregel import (
 )
 from eventpregel.core import fold
 from eventpregel.core.events import EMPTY, KINDS
-from eventpregel.log.eventlog import repository_of, shown
+from eventpregel.log.eventlog import repository_of
+from eventpregel.log.repository import shown
 from tests.engine import reader
 from tests.engine.support import AT_ONCE, THREAD, checkpoint_before, failing, graph, on
 from tests.engine.test_channels import Mean

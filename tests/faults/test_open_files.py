@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import pytest
 
 import eventpregel as ep
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Batch
 from eventpregel.log.sqlite import byte_locks

@@ -3,8 +3,8 @@ from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
 from eventpregel import START, Command, StateGraph, effect, interrupt
-from eventpregel.log.admin.archive import Archive
-from eventpregel.log.admin.export import load
+from eventpregel.log.admin.exports.loading import load
+from eventpregel.log.admin.retention.archive import Archive
 from eventpregel.log.connect import connect
 from eventpregel.query.reading import reading
 from eventpregel.query.schema import TABLES

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import orjson
 import pytest
 
-from eventpregel.log.admin.erase import delete_threads
+from eventpregel.log.admin.retention.erase import delete_threads
 from eventpregel.log.chain import GENESIS, link
 from eventpregel.log.database import Batch, Row
 

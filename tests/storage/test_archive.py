@@ -14,9 +14,9 @@ import pytest
 from eventpregel import START, Command, EventLog, Runs, StateGraph, generate_key, interrupt
 from eventpregel.core.errors import EncryptionKeyError, LogError, UnknownThreadError
 from eventpregel.log import files
-from eventpregel.log.admin import archive as archive_module
-from eventpregel.log.admin import erase
-from eventpregel.log.admin.archive import Archive
+from eventpregel.log.admin.retention import archive as archive_module
+from eventpregel.log.admin.retention import erase
+from eventpregel.log.admin.retention.archive import Archive
 from tests.storage.support import chained, child, needs_fork, rewrite
 from tests.support import database_of
 

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from eventpregel.core.errors import LogBusyError, LogError
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.committer import Committer
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Batch

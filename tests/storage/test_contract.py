@@ -10,7 +10,7 @@ import pytest
 
 from eventpregel.core.errors import LogBusyError, LogError, ThreadBusyError, UnknownThreadError
 from eventpregel.log import sql
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, SNAPSHOTS_KEPT, Batch, Snapshot
 from tests.storage.support import (

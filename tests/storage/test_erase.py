@@ -11,10 +11,11 @@ import pytest
 
 from eventpregel import EventLog
 from eventpregel.core.errors import LogError, ThreadBusyError
-from eventpregel.log.admin import erase as erasing
-from eventpregel.log.admin.erase import delete_threads
-from eventpregel.log.admin.export import export, load
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.exports.loading import load
+from eventpregel.log.admin.exports.writing import export
+from eventpregel.log.admin.retention import erase as erasing
+from eventpregel.log.admin.retention.erase import delete_threads
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Snapshot
 from eventpregel.log.sqlite import database as sqlite

@@ -7,8 +7,9 @@ from contextlib import closing
 import pytest
 
 from eventpregel.core.errors import CorruptLogError, LogError, ThreadBusyError, UnknownThreadError
-from eventpregel.log.admin.export import export, load
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.exports.loading import load
+from eventpregel.log.admin.exports.writing import export
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from tests.storage.support import branch, chained, grow, tamper, write
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from eventpregel.core.errors import LogError
-from eventpregel.log.admin.export import export, load
-from eventpregel.log.admin.seal import seal
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.exports.loading import load
+from eventpregel.log.admin.exports.writing import export
+from eventpregel.log.admin.verification.seal import seal
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from tests.storage.support import branch, chained, erase, grow, tamper, write
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from eventpregel.core.errors import LogError, ThreadBusyError
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from tests.storage.postgres_server import PASSWORD, free_port, unavailable
 from tests.storage.support import erase, eventually, grow

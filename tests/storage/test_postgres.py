@@ -12,8 +12,8 @@ from functools import partial
 import pytest
 
 from eventpregel.core.errors import LogError
-from eventpregel.log.admin.erase import delete_threads
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.retention.erase import delete_threads
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import DELETIONS, Batch
 from tests.storage.postgres_server import PASSWORD

@@ -10,18 +10,18 @@ import pytest
 
 from eventpregel import EventLog, verify_proof
 from eventpregel.core.errors import CorruptLogError, LogError
-from eventpregel.log.admin import merkle
-from eventpregel.log.admin.export import export
-from eventpregel.log.admin.proof import export_proof
-from eventpregel.log.admin.seal import seal
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.exports.writing import export
+from eventpregel.log.admin.verification import merkle
+from eventpregel.log.admin.verification.proof import export_proof
+from eventpregel.log.admin.verification.seal import seal
+from eventpregel.log.admin.verification.verify import verify
 from tests.storage.support import branch, chained, erase, grow, rewrite
 from tests.support import database_of
 from tests.test_docs import ROOT, blocks
 
 InvalidSignature = pytest.importorskip("cryptography.exceptions").InvalidSignature
 
-from eventpregel.log.admin import signing  # noqa: E402
+from eventpregel.log.admin.verification import signing  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import pytest
 
 from eventpregel.core.errors import CorruptLogError, LogBusyError, LogError, ThreadBusyError
 from eventpregel.log import sql
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Batch
 from tests.storage.support import branch, chained, child, grow, needs_fork

@@ -4,8 +4,8 @@ import tracemalloc
 import pytest
 
 from eventpregel.core.errors import LogError, UnknownThreadError
-from eventpregel.log.admin.seal import seal
-from eventpregel.log.admin.verify import verify
+from eventpregel.log.admin.verification.seal import seal
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.database import DELETIONS
 from tests.storage.support import branch, chained, erase, grow, rewrite, tamper, write
 

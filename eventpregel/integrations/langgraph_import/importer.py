@@ -15,8 +15,8 @@ from eventpregel.graph.subgraphs import program_of
 from eventpregel.integrations.langgraph_import.source import DAMAGE, Source, Uncarried, open_file
 from eventpregel.integrations.langgraph_import.type_check import check_fit
 from eventpregel.log import snapshots
-from eventpregel.log.admin.copying import copy_threads
 from eventpregel.log.admin.deletions import Deletions
+from eventpregel.log.admin.exports.copying import copy_threads
 from eventpregel.log.chain import EventRef
 from eventpregel.log.database import Batch, Progress
 from eventpregel.log.eventlog import EventLog, repository_of

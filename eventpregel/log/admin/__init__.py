@@ -1,1 +1,1 @@
-"""Verifies, seals, proves, exports, archives and erases threads, without decoding any value."""
+"""What is done to a log apart from running graphs in it. Each part loads on first use."""

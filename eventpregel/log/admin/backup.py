@@ -10,7 +10,8 @@ from functools import partial
 
 from eventpregel.core.errors import CorruptLogError, LogError
 from eventpregel.log import files
-from eventpregel.log.admin.verify import Verification, verify
+from eventpregel.log.admin.verification.report import Verification
+from eventpregel.log.admin.verification.verify import verify
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Database, Progress
 from eventpregel.log.repository import ThreadRepository, snapshot_faults

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from eventpregel.core.errors import EncryptionKeyError, LogError
 from eventpregel.log import archived, sql
-from eventpregel.log.admin.copying import copy_threads
+from eventpregel.log.admin.exports.copying import copy_threads
 from eventpregel.log.chain import EventRef, damaged
 from eventpregel.log.database import Database, Progress, Row
 from eventpregel.log.derived import discard_encrypted_tables, has_tables, tables_file

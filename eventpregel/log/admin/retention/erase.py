@@ -14,8 +14,14 @@ from typing import Final
 from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import archived, sql
-from eventpregel.log.admin.archive import Archive, Folders, holder, named_archives, parts_of
 from eventpregel.log.admin.deletions import Deletions
+from eventpregel.log.admin.retention.archive import (
+    Archive,
+    Folders,
+    holder,
+    named_archives,
+    parts_of,
+)
 from eventpregel.log.chain import GENESIS, now
 from eventpregel.log.database import DELETIONS, Database, ExecuteSql
 from eventpregel.log.derived import erase_from_tables

@@ -18,8 +18,10 @@ import attrs
 from eventpregel.core.errors import CorruptLogError, LogError, UnknownThreadError
 from eventpregel.log import archived, files
 from eventpregel.log.admin.deletions import Deletions
-from eventpregel.log.admin.export import Contents, export, inspect, load
-from eventpregel.log.admin.jsonlines import JsonLinesReader
+from eventpregel.log.admin.exports.jsonlines import JsonLinesReader
+from eventpregel.log.admin.exports.loading import load
+from eventpregel.log.admin.exports.parsing import Contents, inspect
+from eventpregel.log.admin.exports.writing import export
 from eventpregel.log.database import QUEUES, RESERVED, Database
 
 Folders: TypeAlias = files.Path | Sequence[files.Path]

@@ -20,8 +20,8 @@ import attrs
 from eventpregel.core.errors import CorruptLogError, LogError, ThreadBusyError, UnknownThreadError
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import archived, files, sql
-from eventpregel.log.admin import erase
-from eventpregel.log.admin.archive import Archive, parts_of
+from eventpregel.log.admin.retention import erase
+from eventpregel.log.admin.retention.archive import Archive, parts_of
 from eventpregel.log.chain import EventRef
 from eventpregel.log.database import QUEUES, Progress, Row
 from eventpregel.log.queues import Queues

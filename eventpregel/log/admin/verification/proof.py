@@ -9,10 +9,14 @@ from typing import Any
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import files, sql
-from eventpregel.log.admin import jsonlines, merkle
-from eventpregel.log.admin.export import Contents, ancestry, export, inspect, load
-from eventpregel.log.admin.jsonlines import File
-from eventpregel.log.admin.seal import (
+from eventpregel.log.admin.exports import jsonlines
+from eventpregel.log.admin.exports.jsonlines import File
+from eventpregel.log.admin.exports.loading import load
+from eventpregel.log.admin.exports.parsing import Contents, inspect
+from eventpregel.log.admin.exports.writing import ancestry, export
+from eventpregel.log.admin.verification import merkle
+from eventpregel.log.admin.verification.report import Problem, Verification
+from eventpregel.log.admin.verification.seal import (
     Checkpoint,
     is_salt,
     leaf_hash,
@@ -20,7 +24,6 @@ from eventpregel.log.admin.seal import (
     read_seal,
     signature_fault,
 )
-from eventpregel.log.admin.verify import Problem, Verification
 from eventpregel.log.chain import EventRef, damaged
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Database, Progress

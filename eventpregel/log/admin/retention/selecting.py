@@ -5,8 +5,8 @@ from contextlib import closing
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import archived
-from eventpregel.log.admin.archive import Archive, Folders, holder, named_archives
-from eventpregel.log.admin.export import load
+from eventpregel.log.admin.exports.loading import load
+from eventpregel.log.admin.retention.archive import Archive, Folders, holder, named_archives
 from eventpregel.log.connect import connect
 from eventpregel.log.database import Database
 from eventpregel.log.derived import query_tables

@@ -19,9 +19,10 @@ from typing import Final, NamedTuple
 
 from eventpregel.core.errors import LogError
 from eventpregel.log import archived, files, sql
-from eventpregel.log.admin import jsonlines, merkle
 from eventpregel.log.admin.deletions import Deletions
-from eventpregel.log.admin.jsonlines import File, JsonLinesReader
+from eventpregel.log.admin.exports import jsonlines
+from eventpregel.log.admin.exports.jsonlines import File, JsonLinesReader
+from eventpregel.log.admin.verification import merkle
 from eventpregel.log.chain import EventRef, now
 from eventpregel.log.database import DELETIONS, Database, name_fault
 
@@ -59,7 +60,7 @@ def seal(database: Database, path: File, *, sign: files.Path | None = None) -> i
     _refuse_thread(database, path)
     signer = None
     if sign is not None:
-        from eventpregel.log.admin.signing import read_signer
+        from eventpregel.log.admin.verification.signing import read_signer
 
         signer = read_signer(sign)
         jsonlines.refuse_target(path, sign, f"{sign}.pub")
@@ -157,7 +158,7 @@ def parse_checkpoint(note: object) -> Checkpoint | None:
 
 def signature_fault(file: str, checkpoint: Checkpoint | None, signer: files.Path) -> str | None:
     """Why a file's checkpoint is not that of the public key in `signer`, if it is not."""
-    from eventpregel.log.admin.signing import read_verifier
+    from eventpregel.log.admin.verification.signing import read_verifier
 
     verifier = read_verifier(signer)
     if checkpoint is None:
