@@ -11,6 +11,7 @@ import pytest
 
 from eventpregel import EventLog
 from eventpregel.core.errors import LogError, ThreadBusyError
+from eventpregel.log import sql
 from eventpregel.log.admin.exports.loading import load
 from eventpregel.log.admin.exports.writing import export
 from eventpregel.log.admin.retention import erase as erasing
@@ -283,6 +284,21 @@ def test_many_threads_go_with_one_wipe_or_none_goes(db, monkeypatch):
     assert (len(list(db.threads())), db.head(DELETIONS), wipes) == (6, None, [])
     assert delete_threads(db, wanted) == planned == ["a", "b", "d", "fork", "c"]
     assert (list(db.threads()), wipes, verify(db).events) == (["kept"], [1], 6)
+
+
+def test_the_forks_are_looked_at_no_more_often_when_there_are_ten_times_as_many(monkeypatch):
+    monkeypatch.setattr(erasing, "BATCH", 2)
+    monkeypatch.setattr(erasing, "_FORKS_A_THREAD", 2)
+    monkeypatch.setattr(sql, "forks", lambda run, forks=sql.forks: looks.append(1) or forks(run))
+    counts = []
+    for size in 4, 40:
+        with closing(connect(None)) as db:
+            for n in range(size):
+                branch(db, f"fork {n}", grow(db, str(n), 1)[0])
+            looks = []
+            assert len(delete_threads(db, map(str, range(size)), forks=True)) == 2 * size
+        counts.append(len(looks))
+    assert counts[0] == counts[1]
 
 
 def test_a_deletion_that_was_killed_before_its_wipe_is_finished_by_another(path, monkeypatch):

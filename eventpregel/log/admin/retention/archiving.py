@@ -58,7 +58,7 @@ def archive(
     if dry_run:
         return attrs.evolve(mover.report, archived=sorted(due))
     mover.archive.create()
-    for batch in erase.batches(due):
+    for batch in erase.batches(repository.database, due):
         mover.move(batch)
         if progress:
             progress(len(batch))

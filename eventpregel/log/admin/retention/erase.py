@@ -28,6 +28,8 @@ from eventpregel.log.derived import erase_from_tables
 from eventpregel.log.records import row_of
 
 BATCH: Final = 100
+_LARGEST_BATCH: Final = 2000  # Its threads are all locked, and PostgreSQL has room for 12,800.
+_FORKS_A_THREAD: Final = 25  # To look at this many takes about as long as to remove a thread.
 
 
 def delete_threads(
@@ -54,7 +56,7 @@ def delete_threads(
     erased: list[str] = []
     allowed = None if forks else set(doomed)
     try:
-        for batch in batches(doomed):
+        for batch in batches(database, doomed):
             erased += erasure.erase(batch, allowed)
     finally:
         if erased and (obstacle := scrub(database)):
@@ -169,11 +171,16 @@ def remove(database: Database, execute: ExecuteSql, event: ThreadDeleted) -> Non
         database.keys.forget(execute, event.name)
 
 
-def batches(names: Sequence[str]) -> Iterator[Sequence[str]]:
-    for start in range(0, len(names), BATCH):
+def batches(database: Database, names: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Each batch looks at all of the log's forks, so with many of those, batches are larger."""
+    size = BATCH
+    if len(names) > BATCH:
+        forks = len(list(sql.forks(database.query))) + len(archived.forks(database))
+        size = min(max(size, forks // _FORKS_A_THREAD), _LARGEST_BATCH)
+    for start in range(0, len(names), size):
         if start:
             time.sleep(sql.GIVE_WAY)
-        yield names[start : start + BATCH]
+        yield names[start : start + size]
 
 
 def scrub(database: Database) -> str:
