@@ -11,6 +11,7 @@ Nothing here runs user code or needs the graph.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from sys import getrefcount
 from typing import Any, Final
 
 from eventpregel.core import events as ev
@@ -458,12 +459,25 @@ def _change_channels(frame: Frame, event: ev.VersionsBumped, authors: Sequence[T
 
 
 def _change(values: dict[str, Tree], key: str, change: Any, writes: Sequence[Tree]) -> None:
-    if change == "extend":
+    if change == "extend" and _is_unshared(values, key):
+        for write in writes:
+            values[key] += write
+    elif change == "extend":
         values[key] = extended(values[key], writes)
     elif change == "clear":
         values.pop(key, None)
     else:
         values[key] = apply(values.get(key), [_with_write(op, writes) for op in change])
+
+
+def _is_unshared(values: dict[str, Tree], key: str) -> bool:
+    """Whether only `values` holds this list, so that nobody could see it grow in place.
+
+    Copying it at each step would make reading a long thread quadratic. What the count is for a list
+    with one holder depends on Python's version, so it is compared with that of such a list.
+    """
+    unshared: dict[str, Tree] = {key: []}
+    return type(values[key]) is list and getrefcount(values[key]) == getrefcount(unshared[key])
 
 
 def extended(old: list[Tree], writes: Sequence[Tree]) -> list[Tree]:

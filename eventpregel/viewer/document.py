@@ -108,7 +108,10 @@ class Reader:
         return {"name": thread, "first": first, "count": len(own), "tokens": tokens, **about}
 
     def _scan(self, thread: str, start: int, head: int) -> None:
-        for row, body, after in self._repository.scan(thread, start, head):
+        events = self._repository.scan(
+            thread, start, head, before=lambda _, body, __: self.cursor.release(body)
+        )
+        for row, body, after in events:
             if type(body) is Branched:
                 cut = self._cuts.get((body.source, body.source_offset))
                 if cut is None:

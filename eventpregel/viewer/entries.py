@@ -19,7 +19,7 @@ from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.event import resolve
 from eventpregel.log.repository import shown
 from eventpregel.viewer.links import is_fresh, links
-from eventpregel.viewer.values import TableValue, Values
+from eventpregel.viewer.values import Prefix, TableValue, Values
 
 Entry: TypeAlias = dict[str, Any]
 Shown: TypeAlias = tuple[str, str, int]
@@ -60,12 +60,10 @@ class _Mirror:
     state: TableValue | None = None
     due: int = 0  # the length of its agenda
     plan: int = -1  # the number of the event that planned its open step
-    sent: Mapping[str, TableValue] = attrs.Factory(
-        dict
-    )  # by task of that step: its Send's argument
-    unsent: dict[int, TableValue] = attrs.Factory(
-        dict
-    )  # arguments since then, by their tree's `id`
+    sent: Mapping[str, TableValue] = attrs.Factory(dict)
+    """By task of that step, its Send's argument."""
+    unsent: dict[int, TableValue] = attrs.Factory(dict)
+    """The arguments of the Sends since then, by their tree's `id`."""
 
     def copy(self) -> "_Mirror":
         # The arguments that wait are left out: a branch is folded anew, into other objects.
@@ -80,10 +78,20 @@ class Cursor:
     values: Values
     _mirrors: dict[str, _Mirror] = attrs.Factory(dict)
     _recent: dict[tuple[Any, ...], TableValue] = attrs.Factory(dict)
+    _extending: dict[str, Prefix] = attrs.Factory(dict)  # by key, from `release` until `entry`
 
     def copy(self) -> Self:
         mirrors = {ns: mirror.copy() for ns, mirror in self._mirrors.items()}
-        return attrs.evolve(self, mirrors=mirrors, recent=dict(self._recent))
+        return attrs.evolve(self, mirrors=mirrors, recent=dict(self._recent), extending={})
+
+    def release(self, body: ev.Body) -> None:
+        """Before an event is folded, let go of the lists it extends, to spare the fold a copy."""
+        if type(body) is ev.VersionsBumped and (mirror := self._mirrors.get(body.ns)):
+            for key, (_, change) in body.channels.items():
+                if change == "extend" and (old := mirror.channels.pop(key, None)):
+                    self._extending[key] = Prefix(old.number, len(old.tree), old.size)
+                    if self._recent.get(name := ("channel", mirror.graph, key)) is old:
+                        del self._recent[name]
 
     def entry(self, number: int, body: ev.Body, after: Projection) -> Entry:
         """The entry of the event that `after` has just folded."""
@@ -179,8 +187,8 @@ class Cursor:
         if mirror is None or is_fresh(body, frame):
             mirror = self._mirrors[frame.ns] = _Mirror()
         changes = body.channels if type(body) is ev.VersionsBumped else {}
-        for key, (_, change) in changes.items():
-            self._change(mirror, key, frame, number, extends=change == "extend")
+        for key in changes:
+            self._change(mirror, key, frame, number)
         adopted = mirror.graph != frame.graph
         if adopted:
             for key in frame.values.keys() - frame.versions.keys():
@@ -197,9 +205,7 @@ class Cursor:
             state[f".{key}"] = [mirror.channels[key].number, *mirror.changed.get(key, [-1])]
         mirror.graph, mirror.state = frame.graph, self.values.add(state, mirror.state)
 
-    def _change(
-        self, mirror: _Mirror, key: str, frame: Frame, number: int, *, extends: bool = False
-    ) -> None:
+    def _change(self, mirror: _Mirror, key: str, frame: Frame, number: int) -> None:
         mirror.changed[key] = [number]
         old = mirror.channels.pop(key, None)
         if key not in frame.values:
@@ -208,8 +214,8 @@ class Cursor:
         tree, name = frame.values[key], ("channel", frame.graph, key)
         last = self._recent.get(name)
         others = mirror.written.get(key), None if last is old else last
-        if extends and old is not None and type(tree) is list:
-            held = self.values.extend(tree, old, *others)
+        if (prefix := self._extending.pop(key, None)) and type(tree) is list:
+            held = self.values.extend(tree, prefix, *others)
         else:
             held = self.values.add(tree, old, *others)
         mirror.channels[key] = self._recent[name] = held

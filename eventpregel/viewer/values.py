@@ -25,6 +25,14 @@ class TableValue(NamedTuple):
     size: int  # no less than its length as JSON
 
 
+class Prefix(NamedTuple):
+    """A list in the table that is about to be extended. It is known only by its length."""
+
+    number: int
+    length: int
+    size: int
+
+
 class Values:
     def __init__(self) -> None:
         self.texts: list[str] = []
@@ -50,20 +58,19 @@ class Values:
         text = orjson.dumps(tree)
         return TableValue(self._store(-1, text), tree, len(text))
 
-    def extend(self, tree: list[Tree], base: TableValue, *others: TableValue | None) -> TableValue:
+    def extend(self, tree: list[Tree], base: Prefix, *others: TableValue | None) -> TableValue:
         """Store a list that is known to start with `base`, without comparing the two.
 
         If much of it is new, as when a subgraph's empty list takes in a whole chat, one of `others`
         may hold that already.
         """
-        start = len(base.tree)
-        splice: Op = ["splice", [], start, 0, tree[start:]]
+        splice: Op = ["splice", [], base.length, 0, tree[base.length :]]
         text = orjson.dumps([splice])
         if len(text) > max(base.size // _CLOSE, WORTH_A_DELTA):
-            return self.add(tree, base, *others)
+            return self.add(tree, TableValue(base.number, tree[: base.length], base.size), *others)
         return self._delta(tree, base, text)
 
-    def _delta(self, tree: Tree, base: TableValue, text: bytes) -> TableValue:
+    def _delta(self, tree: Tree, base: TableValue | Prefix, text: bytes) -> TableValue:
         number = base.number if text == b"[]" else self._store(base.number, text)
         return TableValue(number, tree, base.size + len(text))
 

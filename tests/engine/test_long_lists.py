@@ -1,10 +1,10 @@
 """Long lists pass between graphs as trees, and are cached. A program must not be able to tell."""
 
 import gc
+import operator
 import weakref
 from enum import StrEnum
-from operator import is_
-from typing import TypedDict
+from typing import Annotated, TypedDict
 from unittest import mock
 
 import pytest
@@ -71,7 +71,24 @@ def test_a_snapshot_holds_a_list_once_and_shares_it_again(log):
     assert snapshot.body.count('{"n":7}') == 1
     outer, nested = (frame.values["rows"] for frame in snapshots.restore(snapshot).frames.values())
     assert outer == ROWS
-    assert all(map(is_, outer, nested))
+    assert all(map(operator.is_, outer, nested))
+
+
+def test_a_list_grows_in_place_only_while_nobody_else_holds_it(log):
+    class Notes(TypedDict):
+        notes: Annotated[list, operator.add]
+
+    nodes = dict.fromkeys("abcdef", lambda state: {"notes": [len(state["notes"])]})
+    graph("START a b c d e f", schema=Notes, **nodes).compile(log).invoke({"notes": []}, on("t"))
+    lists, projections = {}, {}
+    for _, body, after in repository_of(log).scan("t"):
+        if body.kind == "step_planned" and body.step in (2, 4):
+            lists[body.step] = after.root.values["notes"]
+        elif body.kind == "step_planned" and body.step == 6:
+            projections[body.step] = after.copy()
+    assert lists == {2: [0], 4: [0, 1, 2]}
+    assert projections[6].root.values["notes"] == [0, 1, 2, 3, 4]
+    assert after.root.values["notes"] == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_snapshot_takes_names_that_are_enums(log):
