@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeVar, get_args
 
 import click
 
+from eventpregel.audit.threads import Standing
 from eventpregel.log.records import thread_name
 from eventpregel.replay.tolerance import compile_mask
 
@@ -138,6 +139,14 @@ namespace = click.option(
     "--ns", default="", metavar="NS", help="A subgraph that is open at that offset, by namespace."
 )
 csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+statuses = click.option(
+    "--status",
+    "statuses",
+    type=click.Choice(get_args(Standing)),
+    metavar="STATUS",
+    multiple=True,
+    help=f"Only threads that are: {', '.join(get_args(Standing))}. Repeatable.",
+)
 actor = click.option("--actor", metavar="NAME", help="Who is doing this, for the record.")
 output = click.option("-o", "--output", metavar="FILE", help="The file to write.")
 ignore = click.option(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
-from typing import Any, Final, NamedTuple, get_args
+from typing import Any, Final, NamedTuple
 
 import attrs
 import click
@@ -14,7 +14,6 @@ from eventpregel import audit
 from eventpregel.audit.causes import DEPTH, WIDTH, explain, explanation_lines
 from eventpregel.audit.summaries import actor_of
 from eventpregel.audit.text import moment
-from eventpregel.audit.threads import Standing
 from eventpregel.audit.timeline import Entry, Filter, Timeline
 from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure
@@ -89,14 +88,7 @@ class _Listed(NamedTuple):
     "agent.db --waiting 1d --metadata customer=42",
 )
 @parameters.database
-@click.option(
-    "--status",
-    "statuses",
-    type=click.Choice(get_args(Standing)),
-    metavar="STATUS",
-    multiple=True,
-    help=f"Only these: {', '.join(get_args(Standing))}. Repeatable.",
-)
+@parameters.statuses
 @click.option("--older-than", type=time_of, metavar="TIME", help="Only with no event since then.")
 @click.option("--newer-than", type=time_of, metavar="TIME", help="Only with an event since then.")
 @click.option(

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from eventpregel.audit.threads import Standing, status
+from eventpregel.audit.threads import status
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.graphs import load_graph
@@ -122,14 +122,7 @@ def write_page(log: EventLog, documents: Sequence[dict[str, Any]], target: str) 
 )
 @parameters.database
 @parameters.any_thread
-@click.option(
-    "--status",
-    "statuses",
-    type=click.Choice(get_args(Standing)),
-    metavar="STATUS",
-    multiple=True,
-    help=f"Only threads that are: {', '.join(get_args(Standing))}. Repeatable.",
-)
+@parameters.statuses
 @click.option(
     "--since",
     type=parameters.time_of,
@@ -154,7 +147,7 @@ def view(
     """Look at a log in the browser.
 
     Writes one HTML file that needs no server, network or code, and opens it unless -o is given.
-    With --live it serves the page instead, read only, for a log of any size.
+    With --live it serves the page instead, read only, for any number of threads.
     """
     if live and (statuses or since or output or plain):
         raise click.UsageError("--live writes no file, so it takes no option but --port.")
@@ -173,11 +166,7 @@ def view(
         try:
             found = read_document(log, thread, only=only)
         except PageTooLargeError as error:
-            raise Failure(
-                f"{error} Show fewer threads: name one, or choose them with --status failed or"
-                " --since 1d. --live loads them one at a time. For a part of one long thread, use"
-                " `eventpregel log --from N --to N`."
-            ) from error
+            raise Failure(f"{error} {_how_to_see_less(log, thread, only)}") from error
         if only is not None and not found["threads"]:
             raise Failure("No thread passes these filters. `eventpregel threads` lists them all.")
         target = output or _private_file()
@@ -189,6 +178,24 @@ def view(
         say_json({"file": target, "opened": opened})
     else:
         tell(f"Wrote {target}" + (", and opened it." if opened else ". Open it in a browser."))
+
+
+def _how_to_see_less(log: EventLog, thread: str | None, only: set[str] | None) -> str:
+    from eventpregel.viewer.family import family
+
+    names = family(repository_of(log).database, thread, only)
+    if len(names) > 1:
+        choose = "choose them" if thread else "name one, or choose them"
+        return (
+            f"Show fewer than these {len(names):,} threads: {choose} with --status failed or"
+            " --since 1d. --live loads them one at a time."
+        )
+    start = max(0, logs.count_events(log, names[0]) - 100)
+    return (
+        f"That is thread {names[0]!r} alone, and a page shows a thread whole. Read a part of it"
+        f" with `eventpregel log DB THREAD --from {start}`, which also takes --to, --since, --node"
+        " and --kind, and its values with `eventpregel state` and `eventpregel why`."
+    )
 
 
 def _view_live(db: str, thread: str | None, port: int, as_json: bool) -> None:

@@ -6,12 +6,14 @@ import re
 from base64 import b64decode
 from importlib.resources import files
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
 
 from eventpregel import END, START, EventLog, MessagesState, Send, StateGraph, UnknownThreadError
 from eventpregel.cli.visualize import view as view_command
+from eventpregel.core import fold
 from eventpregel.viewer import document, limits, live_page, page, render
 from tests.viewer import scenes
 from tests.viewer.scenes import chat_with_a_subgraph, text
@@ -139,6 +141,15 @@ def test_the_file_grows_linearly(scene):
     assert weight(60) < 3.3 * weight(20)
 
 
+def test_a_list_that_only_grows_is_not_copied_at_each_step(log, monkeypatch):
+    builder = StateGraph(scenes.Notes).add_node("add", scenes.note("a")).add_edge(START, "add")
+    builder.add_conditional_edges("add", lambda state: END if len(state["notes"]) > 30 else "add")
+    builder.compile(log).invoke({"notes": []}, {**scenes.config("t"), "recursion_limit": 40})
+    monkeypatch.setattr(fold, "extended", copying := Mock(wraps=fold.extended))
+    render(log)
+    assert copying.call_count < 5  # The first list is shared with the graph's declaration.
+
+
 def test_too_much_for_a_page_is_refused_with_a_filter_that_works(tmp_path, monkeypatch):
     db, file = str(tmp_path / "log.db"), tmp_path / "page.html"
     with EventLog(db, fsync=False) as log:
@@ -157,7 +168,9 @@ def test_too_much_for_a_page_is_refused_with_a_filter_that_works(tmp_path, monke
     assert threads_in(file.read_text("utf-8")) == ["failures"]
     assert "No thread passes" in view("--since", "2999-01-01").output
     monkeypatch.setattr(limits, "MOST_BYTES", 10_000)
-    assert "0.01 MB of values" in view("series").output
+    alone = " ".join(view("series").output.split())
+    assert re.search("0.01 MB of values.*'series' alone.*log DB THREAD --from 0", alone)
+    assert "--status" not in alone  # It would not help.
 
 
 def test_a_filtered_fork_brings_its_ancestors_only(full_log):
