@@ -282,7 +282,7 @@ def batch(log, width=200):
         paths = (f"documents/archive/of/last/year/{number}" for number in range(width))
         return [Send("summarize", {**common, "document": path}) for path in paths]
 
-    builder = StateGraph(Notes).add_conditional_edges(START, scatter, ["summarize"])
+    builder = StateGraph(Notes).add_conditional_edges(START, scatter)
     builder.add_node(summarize, retry_policy=RetryPolicy(initial_interval=0.001, jitter=False))
     app = builder.compile(checkpointer=log)
     with suppress(ValueError):
@@ -325,6 +325,14 @@ def right_to_left(log):
     app = builder.add_edge(START, "ask").compile(checkpointer=log)
     said = [{"role": "user", "content": HEBREW}, {"role": "assistant", "content": f"Hi\n{HEBREW}"}]
     app.invoke({"topic": HEBREW, "notes": said}, config("hebrew", HEBREW))
+
+
+def long_right_to_left(log):
+    def ask(state):
+        return {"verdict": interrupt({"reason": f"{HEBREW} {'מאוד ' * 25}", "amount": 80})}
+
+    app = StateGraph(Notes).add_node(ask).add_edge(START, "ask").compile(checkpointer=log)
+    app.invoke({"topic": ""}, config("long"))
 
 
 def tall(log):

@@ -38,6 +38,7 @@ def site():
         desk = render(log, source="desk.db")
         for scene in scenes.batch, scenes.prompts, scenes.twins, scenes.right_to_left, scenes.tall:
             scene(log)
+        scenes.long_right_to_left(log)
         yield Site(log, render(log, source="agent.db"), desk)
 
 
@@ -228,6 +229,38 @@ def right_to_left_text_keeps_its_order(viewer, site):
         assert found == [True] * max(len(found), least), control
 
 
+# Whether the word is what the reader sees at the place where it is laid out in the element.
+IS_IN_SIGHT = """([selector, word]) => {
+  const texts = document.createTreeWalker(document.querySelector(selector), NodeFilter.SHOW_TEXT);
+  let text;
+  while (!(text = texts.nextNode()).data.includes(word));
+  const range = new Range(), at = text.data.indexOf(word);
+  range.setStart(text, at);
+  range.setEnd(text, at + word.length);
+  const {x, y, width, height} = range.getBoundingClientRect();
+  return document.elementFromPoint(x + width / 2, y + height / 2) === text.parentElement;
+}"""
+
+
+@check
+def a_right_to_left_quote_is_cut_at_its_end(viewer, site):
+    first = scenes.HEBREW.split()[0]
+    for link, line in ("thread=long", ".card .line.ask"), ("view=threads&q=long", ".note.ask"):
+        page = viewer(site.page, link).page
+        assert page.evaluate(IS_IN_SIGHT, [line, "reason"])
+        assert page.evaluate(IS_IN_SIGHT, [line, first])
+
+
+@check
+def an_id_is_found_by_its_start_but_not_by_chance(viewer, site):
+    asked = find(site.log, "order-3", "interrupt_raised")
+    question = list(site.log.events("order-3"))[asked].id
+    view = viewer(site.page, f"thread=order-3&tab=events&q={question[:8]}")
+    assert asked in view.offsets("#timeline .line")
+    view.page.fill("#search", question[:7])
+    assert view.offsets("#timeline .line") == []
+
+
 @check
 def a_phone_shows_it_all(viewer, site):
     view = viewer(site.page, width=390)
@@ -248,6 +281,7 @@ def a_phone_shows_it_all(viewer, site):
     badge = "[data-node=summarize] .badge"
     picture, count = view.each(f"#graph svg, {badge}", "e.getBoundingClientRect().right")
     assert (view.text(badge).endswith("/200"), count <= picture) == (True, True)
+    assert max(view.each("#graph .edge", "e.getBoundingClientRect().right")) <= picture
     view.open("thread=tall")
     view.page.evaluate("() => scrollTo(0, 0)")
     steps = offsets_of(site.log, "tall", "step_planned")

@@ -56,6 +56,13 @@ def test_every_event_has_one_place_in_the_timeline_and_is_scrolled_to(
         assert view.sweep(thread, offsets, read) == [[offset] for offset in offsets], thread
 
 
+def test_a_subgraph_is_declared_before_it_runs(viewer, full_log, full_page):
+    view = viewer(full_page, "thread=steering&at=12")
+    declared = offsets_of(full_log, "steering", "graph_declared")[1]
+    shown = view.offsets("#timeline .line")
+    assert shown[shown.index(declared) + 1] == declared + 1
+
+
 def test_the_graph_lights_the_active_nodes(viewer, full_log, full_page):
     view = viewer(full_page, "thread=chat")
 

@@ -4,6 +4,7 @@
 const RIGHT_TO_LEFT =
   /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
 const ISOLATED = /[\u2066\u2067][^\u2069]*\u2069/g;
+const RIGHT_TO_LEFT_QUOTE = /(\u2067[^\u2066\u2067\u2069]*\u2069)/;
 const WORD = /\p{L}[\p{L}\p{M}]*/gu;
 
 /** "rtl" if the first word or most words run that way. A browser would ask only the first. */

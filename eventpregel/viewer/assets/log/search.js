@@ -8,6 +8,9 @@ const KIND_GROUPS = new Map([
   ["Edits and branches", (event) => outline(event).tone === "edit"],
 ]);
 
+const IDS = ["task", "call", "idempotency_key", "id", "graph", "hash"];
+const SHORTEST_PART_OF_ID = 8; // A shorter text, such as 137, would be in some id by chance.
+
 function findEvents(thread, search, { kind, node, actor }) {
   const tests = [
     kind && (KIND_GROUPS.get(kind) ?? ((event) => event.kind === kind)),
@@ -30,10 +33,10 @@ class Search {
 
   matches(event) {
     const { title, detail } = outline(event);
-    const words = [title, detail, event.kind, pathOf(event), event.task, event.idempotency_key];
+    const words = [title, detail, event.kind, pathOf(event)];
     if (words.some((word) => word && this.pattern.test(word))) return true;
     const holds = ([, name, number]) => this.pattern.test(name) || this.#inValue(number);
-    return event.hash === this.text || shownValues(event).some(holds);
+    return IDS.some((name) => this.#isId(event[name])) || shownValues(event).some(holds);
   }
 
   /** The first text among the event's values that matches, cut into before, match and after. */
@@ -46,6 +49,10 @@ class Search {
       const before = `${from ? "…" : ""}${text.slice(from, index).toWellFormed()}`;
       return [before, found, clip(text.slice(end), 60)];
     }
+  }
+
+  #isId(id = "") {
+    return this.text.length < SHORTEST_PART_OF_ID ? id === this.text : this.pattern.test(id);
   }
 
   #inValue(number) {

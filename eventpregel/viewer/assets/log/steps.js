@@ -36,8 +36,12 @@ function groupSteps(events) {
       open.get(event.ns).barrier = event;
       open.delete(event.ns);
     } else {
-      if (event.caller)
+      if (event.caller) {
         homes.set(event.ns, nestUnder(open.get(event.caller[0]), home(event.caller[0])));
+        // A subgraph's declaration has no namespace, and would come after all that the step did.
+        if (event.before.kind === "graph_declared" && top.at(-1).event === event.before)
+          home(event.ns).push({ ...top.pop(), ns: event.ns });
+      }
       if (event.kind === "branched" || (event.kind === "run_started" && !event.ns)) {
         open.clear();
         homes.clear();

@@ -1,5 +1,7 @@
 // Building elements. Text only ever becomes a text node, so nothing in a log is read as markup.
 
+const MOST_STRETCHES = 64; // A preview has fewer. A browser limits how deep elements nest.
+
 const byId = (id) => document.getElementById(id);
 
 /** `h("button.quiet", {onclick}, "Close")`. Children that are false or missing are left out. */
@@ -29,10 +31,27 @@ function fill(element, ...children) {
 function appendLines(element, text) {
   for (const line of text.split(/(\n)/).filter(Boolean)) {
     const dir = RIGHT_TO_LEFT.test(line) && directionOf(line);
-    element.append(
-      dir ? Object.assign(document.createElement("bdi"), { dir, textContent: line }) : line,
-    );
+    element.append(dir === "ltr" ? inStretches(line) : dir ? bdi(dir, line) : line);
   }
+}
+
+const bdi = (dir, textContent) =>
+  Object.assign(document.createElement("bdi"), { dir, textContent });
+
+/**
+ * A left-to-right line, with an element for each right-to-left quote in it. Where the line is cut
+ * short, the quote then loses its end, on the left, and not its start. Each stretch is nested with
+ * those after it, so that it has the room which those before it leave.
+ */
+function inStretches(line) {
+  const parts = line.split(RIGHT_TO_LEFT_QUOTE);
+  if (parts.length === 1 || parts.length > MOST_STRETCHES) return bdi("ltr", line);
+  const nest = (rest, text, at) => {
+    const stretches = h("span.stretches");
+    stretches.append(bdi(at % 2 ? "rtl" : "ltr", text), rest);
+    return stretches;
+  };
+  return parts.reduceRight(nest, "");
 }
 
 /** JSON or a diff in pieces, so that each string in it has its own direction. */

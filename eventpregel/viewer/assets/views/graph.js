@@ -3,6 +3,7 @@
 const NODE_HEIGHT = 30;
 const SMALLEST_SCALE = 0.6;
 const MOST_EDGES = 300; // Laying out more would hold the page up for seconds.
+const MARGIN = 14;
 const NO_GRAPH = { nodes: [START], edges: [] }; // for events before the first declaration
 
 const isTerminal = (id) => [START, END].includes(id.split(":").at(-1));
@@ -23,7 +24,7 @@ function textWidth(text, size) {
 
 function layOut({ nodes, edges }) {
   const graph = new dagre.graphlib.Graph({ compound: true });
-  graph.setGraph({ nodesep: 22, edgesep: 14, ranksep: 30, marginx: 14, marginy: 14 });
+  graph.setGraph({ nodesep: 22, edgesep: 14, ranksep: 30, marginx: MARGIN, marginy: MARGIN });
   // dagre keeps ids as the keys of plain objects, so it gets numbered ones.
   const keys = new Map();
   const add = (id, shape) => {
@@ -107,10 +108,19 @@ function drawNode({ id, x, y, width, height, isGroup }) {
   );
 }
 
+/** The left side and the width of the picture. dagre's own leave out the bends of edges. */
+function extent(graph) {
+  const bends = graph.edges().flatMap((ends) => (ends.v === ends.w ? [] : graph.edge(ends).points));
+  const left = bends.reduce((least, { x }) => Math.min(least, x - MARGIN), 0);
+  const right = bends.reduce((most, { x }) => Math.max(most, x + MARGIN), graph.graph().width);
+  return { left, width: right - left };
+}
+
 function drawGraph(drawing) {
   const crowded = drawing.edges.length > MOST_EDGES;
   const graph = crowded ? layOutInRows(drawing) : layOut(drawing);
-  const { width, height } = graph.graph();
+  const { left, width } = extent(graph);
+  const { height } = graph.graph();
   const laid = graph.nodes().map((key) => graph.node(key));
   const byLayer = [
     ...laid.filter((node) => node.isGroup).sort((a, b) => a.id.length - b.id.length),
@@ -137,7 +147,7 @@ function drawGraph(drawing) {
     );
   const picture = svg(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, role: "img" },
+    { viewBox: `${left} 0 ${width} ${height}`, role: "img" },
     svg("defs", {}, arrow("arrow"), arrow("arrow-taken")),
     [...nodes.values()],
     edges.map(([, element]) => element),

@@ -149,7 +149,7 @@ class Overview {
         { title: note },
         row.divergences.length > 0 && h("span.pill.bad", "diverged"),
         row.matches > 0 && h("span.pill.found", countMatches(row.matches)),
-        note,
+        h("span", note),
       ),
       h("time.age", { title: row.at ? clock(row.at) : "" }, row.at && age(row.at)),
       h("span.events", amount(row.count, "event")),
