@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import click
 
-from eventpregel.cli import (
+from eventpregel.cli.commands import (
     admin,
     demo,
     diffing,

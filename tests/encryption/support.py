@@ -4,7 +4,7 @@ from eventpregel import EventLog, generate_key
 from eventpregel.log.eventlog import repository_of
 from tests.audit.support import config, line
 
-KEY, OTHER = generate_key(), generate_key()
+KEY, OTHER = "epk1_" + "0123456789abcdef" * 4, "epk1_" + "fedcba9876543210" * 4
 
 on_postgres_bytes_remain = pytest.mark.filterwarnings("ignore:.*PostgreSQL keeps")
 

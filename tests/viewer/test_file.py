@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from eventpregel import END, START, EventLog, MessagesState, Send, StateGraph, UnknownThreadError
-from eventpregel.cli.visualize import view as view_command
+from eventpregel.cli.commands.visualize import view as view_command
 from eventpregel.core import fold
 from eventpregel.viewer import document, limits, live_page, page, render
 from tests.viewer import scenes

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from eventpregel import START, EventLog, RetryPolicy, StateGraph
-from eventpregel.cli.replaying import replay
+from eventpregel.cli.commands.replaying import replay
 from eventpregel.viewer import document, entries, render
 from eventpregel.viewer import page as page_of
 from tests.viewer import scenes

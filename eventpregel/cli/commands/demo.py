@@ -13,9 +13,9 @@ from eventpregel.audit import diff, status
 from eventpregel.audit.comparing import diff_lines
 from eventpregel.audit.timeline import Timeline
 from eventpregel.cli import logs
+from eventpregel.cli.commands.running import drive, narrator
 from eventpregel.cli.graphs import on_log
 from eventpregel.cli.parameters import command
-from eventpregel.cli.running import drive, narrator
 from eventpregel.cli.terminal import command_line, note, paint, say, say_json, tell
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import EncryptionKeyError, LogError

@@ -16,6 +16,7 @@ from eventpregel.audit.summaries import actor_of
 from eventpregel.audit.text import moment
 from eventpregel.audit.timeline import Entry, Filter, Timeline
 from eventpregel.cli import logs, parameters, terminal
+from eventpregel.cli.commands.querying import tables_of
 from eventpregel.cli.failures import Exit, Failure
 from eventpregel.cli.formatting import (
     MEASURED_ROWS,
@@ -27,7 +28,6 @@ from eventpregel.cli.formatting import (
     remarks,
 )
 from eventpregel.cli.parameters import command, time_of
-from eventpregel.cli.querying import tables_of
 from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS

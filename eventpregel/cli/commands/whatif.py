@@ -63,7 +63,7 @@ def whatif(
     are served, and changed read-only ones are made. Any other stops its thread. DB is never
     written to.
     """
-    from eventpregel.cli.whatif_page import Page
+    from eventpregel.cli.commands.whatif_page import Page
     from eventpregel.whatif.bulk import try_threads
 
     if as_json and as_csv:

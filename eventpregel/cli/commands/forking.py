@@ -9,11 +9,11 @@ import click
 
 from eventpregel.audit import status
 from eventpregel.cli import logs, parameters
+from eventpregel.cli.commands.running import resume_line
 from eventpregel.cli.failures import Exit, Failure, describe
 from eventpregel.cli.formatting import remarks
 from eventpregel.cli.graphs import load_graph, on_log, prints_aside
 from eventpregel.cli.parameters import assignment_of, command, given_value, thread_of
-from eventpregel.cli.running import resume_line
 from eventpregel.cli.terminal import say, say_json, tell
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import attrs
 import click
 
-from eventpregel.cli import logs, parameters, terminal, updating
+from eventpregel.cli import logs, parameters, terminal
+from eventpregel.cli.commands import updating
+from eventpregel.cli.commands.visualize import ReplayPage
 from eventpregel.cli.failures import Exit, failure_of, in_a_shell
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.parameters import command, thread_of
 from eventpregel.cli.terminal import note, progress, say, tell, tell_lines
-from eventpregel.cli.visualize import ReplayPage
 from eventpregel.core.errors import LogError
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_export

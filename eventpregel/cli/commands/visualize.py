@@ -203,7 +203,7 @@ def _view_live(db: str, thread: str | None, port: int, as_json: bool) -> None:
     import webbrowser
     from urllib.parse import urlencode
 
-    from eventpregel.cli.serving import serve_viewer
+    from eventpregel.cli.commands.serving import serve_viewer
 
     def announce(url: str) -> None:
         url += "/" if thread is None else f"/#{urlencode({'thread': thread})}"

@@ -1,0 +1,1 @@
+"""The commands, by purpose. `cli.main` lists them, and the rest of `cli` is what they share."""
