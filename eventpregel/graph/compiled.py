@@ -66,6 +66,7 @@ class CompiledGraph:
 
     stream_mode: StreamMode = "updates"
     debug = False
+    _on_open: Callable[[Any], None] | None = None  # set on the graph of a what-if's branch
 
     def __init__(
         self,
@@ -199,6 +200,7 @@ class CompiledGraph:
             self.step_timeout,
             is_closure=self._is_closure,
             allow_hosts=(*(outer.allow_hosts if outer else ()), *calls.hosts(arguments)),
+            on_open=self._on_open,
         )
 
     def _parent(self, config: Config | None) -> Scope | None:

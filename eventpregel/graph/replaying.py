@@ -56,11 +56,13 @@ def replay(
     *,
     is_async: bool,
     watch: Watcher | None = None,
+    minds_settings: bool = False,
 ) -> Flow[ReplayReport]:
     known = ReplayArguments.__annotations__
     refuse("replay", {key: value for key, value in given.items() if key not in known}, known)
     stub = frozenset(as_names(given.get("stub")))
-    replayer = Replayer(stub, Tolerance.of(given.get("ignore"), given.get("mask")), watch)
+    tolerance = Tolerance.of(given.get("ignore"), given.get("mask"))
+    replayer = Replayer(stub, attrs.evolve(tolerance, minds_settings=minds_settings), watch)
     options = attrs.evolve(options, checkpointer=None)
     scheduler = new_scheduler(options, is_async=is_async)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 
 from eventpregel.core import events as ev
 from eventpregel.core.calls.decision import Call, Evidence, Serve, decide
-from eventpregel.core.calls.identity import differences
+from eventpregel.core.calls.identity import changed_settings, differences
 from eventpregel.core.calls.matcher import is_inside
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import LiveCallError
@@ -103,6 +103,11 @@ class ReplayRecorder:
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         found = self._find(call, position)
         record = self.task.effects[found]
+        if self.tolerance.minds_settings:
+            for name in changed_settings(call, record, self.writer.projection.counters):
+                summary = f"{name} of a call of {call.name}() changed"
+                self.comparison.differ("effect", summary, moment=self.check.effects.get(found))
+                raise Unrecorded
         if record.traits is not None and found in self.check.effects:  # Format 1 has no strands.
             began = record.began if record.starts == 1 else None
             turn = _Turn(f"{record.name}()", began, self.check.effects[found])

@@ -26,6 +26,7 @@ _NOT_TEXT: Final = ("int", "float", "decimal", "bytes", "bytearray", "numpy", "e
 class Tolerance:
     keys: frozenset[str] = frozenset()
     masks: Sequence[re.Pattern[str]] = ()
+    minds_settings: bool = False  # A what-if also compares a call's `changed_settings`.
 
     @classmethod
     def of(cls, ignore: Names = None, mask: Masks = None) -> Self:

@@ -9,6 +9,7 @@ people did to the thread.
 | `trace` | follows a thread's events, in the same way for a recording and for its branch |
 | `script` | reads from a recording where to cut it, and the inputs, edits and answers after that |
 | `calls` | serves the branch the recorded results, and holds the limit and the fakes |
+| `matching` | says which recorded result is that of a call |
 | `answers` | pairs the branch's questions with recorded answers |
 | `messages` | pairs its messages with the recorded ones |
 | `rerun` | runs the branch |

@@ -13,7 +13,7 @@ from eventpregel.core.ids import new_seed
 from eventpregel.graph.arguments import as_names, refuse
 from eventpregel.graph.calls import Recording
 from eventpregel.graph.replaying import open_recording
-from eventpregel.graph.subgraphs import needs_loop
+from eventpregel.graph.subgraphs import family, needs_loop
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.records import thread_name
@@ -101,7 +101,8 @@ def settings_for(graph: Any, options: Mapping[str, Any]) -> tuple[Settings, int]
     is_async = given.pop("use_async", False) or needs_loop(app._program)
     answer, stub = given.pop("answer", MISSING), as_names(given.get("stub"))
     make = graph if is_factory else None
-    return Settings(app, compare, fake, answer, stub, given, is_async, make_graph=make), most
+    nodes = {node for program in family(app._program) for node in program.nodes}
+    return Settings(app, compare, fake, answer, stub, given, is_async, nodes, (), make), most
 
 
 def try_threads(

@@ -6,9 +6,11 @@ attempts included, and then those that earlier branches paid for.
 """
 
 import inspect
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any, Protocol
 
 import attrs
@@ -20,13 +22,13 @@ from eventpregel.core.calls.identity import Redigest
 from eventpregel.core.calls.matcher import CallMatcher, is_inside
 from eventpregel.core.errors import LiveCallError, UnstorableValueError
 from eventpregel.core.projection import EffectRecord, Projection, Question, Task
-from eventpregel.core.values.trees import Codec
+from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.log.plain import brief
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.stores.overlay import OverlayStore
+from eventpregel.runtime.calls.effects import is_async_callable
 from eventpregel.runtime.control_flow import Paused
 from eventpregel.runtime.recording.ancestors import (
-    Ancestor,
     Events,
     PastResult,
     calls_around,
@@ -37,6 +39,7 @@ from eventpregel.runtime.recording.protocol import CallOutcome, RecordedResult
 from eventpregel.runtime.recording.recorder import CallRecorder
 from eventpregel.runtime.recording.site import Site
 from eventpregel.runtime.state.scope import require_scope
+from eventpregel.whatif.matching import Recorded, given_to
 from eventpregel.whatif.report import Calls
 
 
@@ -61,19 +64,26 @@ class Results(Fork):
     """One branch's `Fork`, for all its runs. It is filled while the recording is read."""
 
     def __init__(
-        self, repository: ThreadRepository, codec: Codec, budget: Budget, fakes: Mapping[str, Any]
+        self,
+        repository: ThreadRepository,
+        codec: Codec,
+        nodes: Collection[str],
+        budget: Budget,
+        fakes: Mapping[str, Any],
     ) -> None:
         super().__init__(repository, list, None)
-        self._codec, self._budget, self._fakes = codec, budget, fakes
+        self._codec, self._nodes, self._budget, self._fakes = codec, nodes, budget, fakes
         self.overlay, self._unforeseen = OverlayStore(None), OverlayStore(None)
         self.calls = Calls()
-        self.faked: list[str] = []
+        self.changed: set[str] = set()  # the names of faked calls and new writes to the store
         self.served = 0
         self.waits_to_retry = False  # Only a call that has just failed live needs time to pass.
         self.may_ask = True  # Else a changed call that could change the world is refused.
         self.questions: dict[tuple[str, str], list[Question]] = {}  # by task and call
         self._by_turn: defaultdict[int, list[PastResult]] = defaultdict(list)
-        self._paid_for: list[Ancestor] = []
+        self._given: defaultdict[int, dict[tuple[str, ...], Tree]] = defaultdict(dict)
+        self._paid_for: list[Recorded] = []
+        self._clock: tuple[str, float] | None = None  # a recorded time, and when it was set
         self._tokens: Counter[str] = Counter()  # by idempotency key, with those of inner calls
         self._made: set[str] = set()
 
@@ -88,9 +98,13 @@ class Results(Fork):
             if body.origin == "replaced":
                 results[:] = (earlier for earlier in results if earlier.path != result.path)
             results.append(result)
+            frame = after.frames[body.ns]
+            self._given[turn][result.path] = given_to(after, frame, frame.tasks[body.task])
         elif type(body) is ev.RunEnded and not body.ns:
-            for task in {each.task.id: each.task for each in after.waiting(after.root)}.values():
-                self._by_turn[turn] += _pauses(task)
+            for frame, task, _ in {w.task.id: w for w in after.waiting(after.root)}.values():
+                for result in _pauses(task):
+                    self._by_turn[turn].append(result)
+                    self._given[turn][result.path] = given_to(after, frame, task)
 
     def _result(self, body: ev.EffectFinished, after: Projection) -> PastResult:
         task = after.frames[body.ns].tasks[body.task]
@@ -108,6 +122,7 @@ class Results(Fork):
             if record.settled and len(path) == 2:
                 self._count_reuse(record)
         self._by_turn.clear()
+        self._given.clear()
 
     def add_paid_for(self, events: Events) -> None:
         """Take in the results that an earlier branch got live, and can be sure of."""
@@ -119,27 +134,40 @@ class Results(Fork):
             if not body.failed
         ]
         reads = [each for each in results if each.record.read_only and not is_on_store(each.record)]
-        self._paid_for.append(Ancestor(reads, may_have_moved=True))
+        self._paid_for.append(Recorded(reads, self._nodes, {}))
 
     # Running the branch
 
     def enter(self, turn: int) -> None:
-        recorded = Ancestor(self._by_turn.pop(turn, []), may_have_moved=True)
-        self._ancestors = [recorded, *self._paid_for]
+        results, given = self._by_turn.pop(turn, []), self._given.pop(turn, {})
+        self.recorded = Recorded(results, self._nodes, given)
+        self._ancestors = [self.recorded, *self._paid_for]
+
+    def set_clock(self, at: str) -> None:
+        """A new call of `now()` gets the time of the recording, which runs on from `at`."""
+        if self._clock is None or self._clock[0] != at:
+            self._clock = at, time.monotonic()
 
     def add_evidence(
         self, call: Call, seen: Evidence, calls: CallMatcher, redigest: Redigest, codec: Codec
     ) -> Evidence:
-        if is_on_store(call) and call.kind != "read_only":
+        if self.recorded.has_guessed_wrong(call):
+            reason = "has a result in the recording, but a call with other credentials has got it."
+            require_scope(call.name).abort(LiveCallError(f"{call.name}() {reason}"))
+        is_write = is_on_store(call) and call.kind != "read_only"
+        if is_write:
             assert self._unforeseen is not None
             # The recorded reads have seen a write that the recording made too.
             if self._reusable(call, calls, redigest) is None or self._offered is None:
+                self.changed.add(call.name)
                 with suppress(TypeError, ValueError):  # The store itself is about to refuse it.
                     self._unforeseen.apply(call.name, codec.decode(call.args))
             else:
                 self._offered[0].take(self._offered[1])
         seen = super().add_evidence(call, seen, calls, redigest, codec)
-        if seen.reusable is not None and seen.reusable.status == "suspended":
+        if seen.reusable is None and not is_write:
+            self.recorded.depart(calls)
+        elif seen.reusable is not None and seen.reusable.status == "suspended":
             self.questions[calls.task.id, call.id] = seen.reusable.value
         # No person has let this branch make a call, whatever it has paused on.
         return seen._replace(is_allowed=False)
@@ -157,24 +185,16 @@ class Results(Fork):
             self.calls.reused_tokens += self._tokens.pop(record.idempotency_key, 0)
 
     def stand_in(self, call: Call, codec: Codec) -> CallOutcome | None:
-        if call.name not in self._fakes:
-            return None
-        self.calls.faked += 1
-        if call.kind != "read_only":
-            self.faked.append(call.name)
-        fake, args = self._fakes[call.name], codec.decode(call.args)
-        try:
-            if not callable(fake):
-                return CallOutcome("returned", codec.encode(fake))
-            inspect.signature(fake).bind(**args)
-        except (TypeError, UnstorableValueError) as error:
-            # The node must not catch a mistake in the fake, and take it for a failed call.
-            scope = require_scope(call.name)
-            scope.abort(TypeError(f"The fake does not fit {call.name}({', '.join(args)}): {error}"))
-        try:
-            return CallOutcome("returned", codec.encode(fake(**args)))
-        except Exception as error:
-            return CallOutcome("raised", codec.encode_error(error))
+        if call.name in self._fakes:
+            self.calls.faked += 1
+            if call.kind != "read_only":
+                self.changed.add(call.name)
+            return _faked(self._fakes[call.name], call, codec)
+        if call.name == "now" and self._clock is not None:
+            at, since = self._clock
+            now = datetime.fromisoformat(at) + timedelta(seconds=time.monotonic() - since)
+            return CallOutcome("returned", codec.encode(now))
+        return None
 
     def admit(self, call: Call) -> None:
         if not _costs(call):
@@ -197,6 +217,24 @@ class Results(Fork):
             self.waits_to_retry = body.origin == "live"
         if body.origin == "live" and body.call in self._made:
             self.calls.live_tokens += _tokens(body, after)
+
+
+def _faked(fake: Any, call: Call, codec: Codec) -> CallOutcome:
+    args, value = codec.decode(call.args), fake
+    try:
+        if callable(fake):
+            if is_async_callable(fake):
+                raise TypeError("it is async. Give a plain function, even for an async effect.")
+            inspect.signature(fake).bind(**args)
+            try:
+                value = fake(**args)
+            except Exception as error:
+                return CallOutcome("raised", codec.encode_error(error))
+        return CallOutcome("returned", codec.encode(value))
+    except (TypeError, UnstorableValueError) as error:
+        # The node must not catch a mistake in the fake, and take it for a failed call.
+        mistake = TypeError(f"The fake does not fit {call.name}({', '.join(args)}): {error}")
+        require_scope(call.name).abort(mistake)
 
 
 def changed_call(name: str, args: Any) -> str:

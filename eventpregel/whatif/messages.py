@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
+from eventpregel.core.commands import MISSING
+from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import canonical
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -31,6 +33,17 @@ def renamed(tree: Tree, ids: Mapping[str, str] | None) -> Tree:
     if (fields := _fields(tree)) is None:
         return {key: renamed(item, ids) for key, item in tree.items()}
     return _with_id(tree, None if ids is None else ids.get(fields["id"], fields["id"]))
+
+
+def meaning(tree: Tree) -> bytes:
+    """Equal for trees that differ only in the ids of messages."""
+    return b"" if tree is MISSING else canonical(renamed(tree, None))
+
+
+def is_alike(old: Tree, new: Tree) -> bool:
+    """Whether two trees, of which either may be `MISSING`, have the same meaning."""
+    is_equal = old is new or (old is not MISSING and new is not MISSING and same(old, new))
+    return is_equal or meaning(old) == meaning(new)
 
 
 def _messages(tree: Tree) -> Iterator[dict[str, Any]]:

@@ -44,7 +44,8 @@ class Calls:
 class Difference:
     """One thing that differs, with `old` and `new` as plain JSON values, None if it is absent.
 
-    `key` is a key of the state, "(ending)" or "(calls)". `summary` is such as "pay → review".
+    `key` is a key of the state, "(ending)", "(questions)" or "(calls)". `summary` is such as
+    "pay → review".
     """
 
     key: str

@@ -19,6 +19,7 @@ from eventpregel.core.errors import LiveCallError
 from eventpregel.core.planner import upcoming
 from eventpregel.core.projection import Frame, Projection
 from eventpregel.core.values.trees import Codec, Tree
+from eventpregel.graph.arguments import as_names
 from eventpregel.graph.calls import CallArguments
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog, repository_of
@@ -26,7 +27,6 @@ from eventpregel.log.plain import brief
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.drivers.flows import Cancelled, Flow
 from eventpregel.runtime.execution.node import call_of
-from eventpregel.runtime.execution.start import JOIN_KEY
 from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.program import LoggedWrites, Node, NodeCallable
 from eventpregel.runtime.state.attempt import Attempt
@@ -54,6 +54,7 @@ class Settings:
     stub: Collection[str]
     replay: Any  # the keywords of `CompiledGraph.replay`
     is_async: bool
+    nodes: Collection[str]  # of the graph and its subgraphs
     keep: Collection[Outcome] = ()  # the outcomes whose branches are wanted
     make_graph: Callable[[], Any] | None = None  # for a worker that cannot be sent the graph
 
@@ -97,7 +98,7 @@ class Rerun:
         self.app = copy.copy(settings.graph)
         """The graph, with each of its runs and edits made a part of this branch."""
         self.app.checkpointer, self.app.debug = log, False
-        self.app.config = merge_configs(self.app.config, {JOIN_KEY: self._join})
+        self.app._on_open = self._join
         stub = settings.stub
         self.app._executor = _Stubs(stub, self._recorded_output) if stub else None
         self._seen_as = self._run.thread
@@ -118,6 +119,8 @@ class Rerun:
             )
         run.session = attrs.evolve(run.session, fork=self._results, recorder=BranchRecorder)
         run.configurable["thread_id"] = self._seen_as  # Its lock is taken, under its own name.
+        if hosts := as_names(self._settings.replay.get("allow_hosts")):
+            run.options = attrs.evolve(run.options, allow_hosts=(*run.options.allow_hosts, *hosts))
         if self._run.steps is not None:  # Subgraphs take theirs from `run.config`.
             steps = {"recursion_limit": max(self._run.steps, 1)}
             run.options = attrs.evolve(run.options, config=run.config | steps)
@@ -229,6 +232,8 @@ class Rerun:
         else:
             was_passed = any(m.kind == "resume" and m.due and m.due & now.due for m in turn.moves)
             goes_on = (was_passed or has_answer) and self._is_at_new_breakpoint(turn, now)
+            if goes_on and not was_passed:  # A person would have had to let it go on.
+                self.trace.answered[self.projection.offset] = min(now.due)
         if goes_on:
             self._invoke(plain, None)
         return goes_on
@@ -238,7 +243,12 @@ class Rerun:
         move = next((each for each in pending if _is_displaced_by(each, new)), plain)
         move.was_displaced, answer = True, self._settings.answer
         values = {question.id: self._codec.decode(question.value) for _, question in new}
-        answers = {key: answer(v) if callable(answer) else answer for key, v in values.items()}
+        try:
+            answers = {key: answer(v) if callable(answer) else answer for key, v in values.items()}
+        except Exception as error:
+            cause = f"{type(error).__name__} in the function for answers"
+            raise CutOff("failed", f"{cause}: {error}", cause) from error
+        self._results.recorded.departed.update(self.projection.root.tasks)
         self._answer(move, pending, answers, actor="whatif")  # No person gave these.
 
     def _is_at_new_breakpoint(self, turn: Turn, now: Standing) -> bool:
@@ -277,6 +287,7 @@ class Rerun:
     def _config(self, move: Move, ns: str = "") -> dict[str, Any]:
         """Nodes see the recorded thread's name and metadata, under whatever the caller supplies."""
         self._seen_as, decode = move.thread, self.app._program.reading_codec.decode
+        self._results.set_clock(move.at)
         metadata = {key: decode(tree) for key, tree in move.metadata.items()}
         recorded = {"metadata": metadata, "recursion_limit": move.limit}
         own = {"thread_id": self._name, "checkpoint_ns": ns}
@@ -292,12 +303,17 @@ class Rerun:
         return LoggedWrites(given.items())
 
     def _invoke(self, move: Move, given: Any) -> None:
-        app, nodes, more = self.app, self.app._program.nodes, self._settings.arguments
-        app.interrupt_before_nodes = [name for name in move.before if name in (*nodes, "*")]
-        app.interrupt_after_nodes = [name for name in move.after if name in (*nodes, "*")]
+        app, graph, more = self.app, self._settings.graph, self._settings.arguments
+        app.interrupt_before_nodes = self._breakpoints(move.before, graph.interrupt_before_nodes)
+        app.interrupt_after_nodes = self._breakpoints(move.after, graph.interrupt_after_nodes)
         self._run, self._has_run, self._failed_node = move, True, None
         method = app.ainvoke if self._settings.is_async else app.invoke
         self._call(method, given, self._config(move), durability="exit", output_keys=(), **more)
+
+    def _breakpoints(self, recorded: Sequence[str], today: Collection[str]) -> list[str]:
+        """The recorded ones stay, since they may have been the caller's."""
+        names = dict.fromkeys((*recorded, *today))
+        return [name for name in names if name == "*" or name in self.app._program.nodes]
 
     def _edit(self, move: Move) -> None:
         if (frame := self._frame(move)) is None:

@@ -13,11 +13,11 @@ from typing import Any, Literal, NamedTuple
 import attrs
 
 from eventpregel.core import events as ev
-from eventpregel.core.barrier import Barrier
 from eventpregel.core.commands import END
 from eventpregel.core.joins import is_join
-from eventpregel.core.projection import Frame, Projection, Task
-from eventpregel.core.values.trees import Tree
+from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
+from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
 from eventpregel.log.repository import ThreadRepository
@@ -64,6 +64,7 @@ class Move:
     thread: str
     due: frozenset[str] | None
     """None if it came straight after the move before it, with no run between them."""
+    at: str = ""
     had_failed: bool = False
     values: Mapping[str, Tree] = ev.EMPTY  # the state that it was made on
     metadata: Mapping[str, Tree] = ev.EMPTY
@@ -109,12 +110,13 @@ class Script:
         thread: str,
         start: Position | None,
         results: Results,
-        barrier: Barrier,
+        graph: CompiledGraph,
         stub: Collection[str],
     ) -> None:
         self.thread, self.start, self._results, self._stub = thread, start, results, stub
         self.cut = Position("", -1)
-        self.trace = self.branch_trace = Trace(barrier)
+        self._graph, program = graph, graph._program
+        self.trace = self.branch_trace = Trace(program.barrier(program.codec))
         self.turns = [Turn(0)]
         self._has_started = False
         self._marks: dict[Position, Mark] = {}
@@ -154,13 +156,16 @@ class Script:
         self, kind: Any, row: Row, metadata: Any, before: Projection, frame: Frame | None = None
     ) -> Move:
         root, frame = before.root, frame or before.root
-        where = due(root) if self._has_run else None, root.status == "failed", dict(frame.values)
-        self._opened = Move(kind, row.thread, *where, metadata, path_of(before, frame))
+        when = due(root) if self._has_run else None, row.at, root.status == "failed"
+        where = dict(frame.values), metadata, path_of(before, frame)
+        self._opened = Move(kind, row.thread, *when, *where)
         return self._opened
 
     def _after(self, position: Position, body: ev.Body, after: Projection) -> None:
         self._last, turn = position, self.turns[-1]
-        if not self._has_started and (position == self.start or escapes_replay(body, after)):
+        if not self._has_started and (
+            position == self.start or escapes_replay(body, after, self._graph)
+        ):
             self._has_started, self.start = True, position
         mark = self.trace.see(body, after)
         if self._opened is not None:
@@ -191,7 +196,7 @@ class Script:
             )
         self._results.see(body, after, turn.number)
         if self.cut.offset < 0 or (not self._has_started and _can_cut_after(body, after.root)):
-            self._cut_at(position, after.root)
+            self._cut_at(position, after.root, after.at)
 
     def _add(self, move: Move, body: ev.Body, after: Projection) -> None:
         moves, root = self.turns[-1].moves, after.root
@@ -251,7 +256,7 @@ class Script:
         self.turns.append(Turn(self.trace.turn + 1))
         self._has_run = False
 
-    def _cut_at(self, position: Position, root: Frame) -> None:
+    def _cut_at(self, position: Position, root: Frame, at: str) -> None:
         """Today's code has repeated all so far, so none of that belongs in the script."""
         self.cut, self.branch_trace = position, self.trace.cut()
         self.turns, self._marks = [Turn(self.trace.turn)], {}
@@ -259,7 +264,7 @@ class Script:
         self._is_running = self._has_run = False
         if root.status == "running":
             run = self._run
-            rest = Move("resume", run.thread, None, metadata=run.metadata, limit=run.limit)
+            rest = Move("resume", run.thread, None, at, metadata=run.metadata, limit=run.limit)
             rest.before, rest.after, rest.steps = run.before, run.after, _steps_left(root)
             self._begin_run(rest, root)
 
@@ -276,12 +281,26 @@ def _can_cut_after(body: ev.Body, root: Frame) -> bool:
     return type(body) is ev.RunEnded and not body.ns
 
 
-def escapes_replay(body: ev.Body, after: Projection) -> bool:
-    """A replay runs no graph that is called inside an effect."""
-    if type(body) is not ev.RunStarted or not body.caller:
+def escapes_replay(body: ev.Body, after: Projection, graph: CompiledGraph) -> bool:
+    """Whether a run begins that today's graph may do otherwise, though it replays.
+
+    A replay runs no graph that is called inside an effect. And it takes as given where a run
+    paused, and which keys its input could set.
+    """
+    if type(body) is not ev.RunStarted:
         return False
-    ns, task, _, scope = body.caller
-    return any(calls_around(after.frames[ns].tasks[task], scope))
+    if body.caller:
+        ns, task, _, scope = body.caller
+        return any(calls_around(after.frames[ns].tasks[task], scope))
+    if IMPORTED in after.graphs[body.graph].outline:
+        return False
+    given = resolve(body, after)["input"] if body.mode == "input" else None
+    keys = given if type(given) is dict and TAG not in given else ()
+    return not (
+        all(key in graph._program.input_keys for key in keys)
+        and {*graph.interrupt_before_nodes} <= {*body.before}
+        and {*graph.interrupt_after_nodes} <= {*body.after}
+    )
 
 
 def _updates(body: ev.StateEdited, frame: Frame) -> list[Update]:

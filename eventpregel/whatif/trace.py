@@ -59,6 +59,10 @@ class Standing(NamedTuple):
     failure: Failure | None
     calls: Counter[str]
     """Those of this turn that could change the world, by name."""
+    answers: Counter[str]
+    """How many questions have been answered in this turn, by node."""
+    sends: list[Tree]
+    """The arguments of the Sends that are due."""
 
 
 def path_of(projection: Projection, frame: Frame, task: Task | None = None) -> Path:
@@ -116,6 +120,7 @@ class Trace:
         self._times: Counter[object] = Counter()
         self._failure: Failure | None = None
         self._calls: Counter[str] = Counter()
+        self.answered: dict[object, str] = {}  # the node that asked each question of this turn
         self._writes: list[tuple[Task, str, int]] = []
 
     def cut(self) -> Self:
@@ -124,11 +129,13 @@ class Trace:
         twin = type(self)(self._barrier)
         twin.turn, twin.last_barrier, twin._failure = self.turn, self.last_barrier, self._failure
         twin._times, twin._calls = self._times.copy(), self._calls.copy()
+        twin.answered = dict(self.answered)
         return twin
 
     def next_turn(self) -> None:
         self.turn += 1
         self.last_barrier, self._times, self._calls = Mark(self.turn), Counter(), Counter()
+        self.answered = {}
 
     def see(self, body: ev.Body, after: Projection) -> Mark | None:
         """Take in an event, and return its mark if it has one."""
@@ -153,6 +160,9 @@ class Trace:
                 and not any(calls_around(task, record.scope))
             ):
                 self._calls[record.name] += 1
+        elif type(body) is ev.InterruptAnswered:
+            if not after.frames[body.ns].tasks[body.task].questions[body.id].is_confirmation:
+                self.answered[body.id] = body.node
         elif type(body) is ev.RunStarted and body.mode == "input" and not body.ns:
             self.next_turn()
         elif type(body) is ev.RunEnded and not body.ns:
@@ -175,7 +185,9 @@ class Trace:
                 keys = projection.graphs[root.graph].outline["keys"]
                 values |= {k: v for k, v in pending.items() if k in keys and v is not MISSING}
             values |= _inside(projection)
-        return Standing(values, due(root), questions, failed, self._calls.copy())
+        counts = self._calls.copy(), Counter(self.answered.values())
+        sends = [each.arg for each in (*root.tasks.values(), *root.agenda) if each.sent]
+        return Standing(values, due(root), questions, failed, *counts, sends)
 
     def writes(self, key: str) -> Iterator[Written]:
         """The writes of tasks to this key since the cut, in any subgraph too."""

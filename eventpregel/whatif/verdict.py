@@ -6,21 +6,15 @@ from typing import Final
 
 from eventpregel.audit.summaries import names
 from eventpregel.core.commands import MISSING
-from eventpregel.core.values.deltas import same
-from eventpregel.core.values.digest import canonical
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.plain import brief, plain
-from eventpregel.whatif.messages import renamed
+from eventpregel.whatif.messages import is_alike, meaning
 from eventpregel.whatif.report import Difference, Flip
 from eventpregel.whatif.script import Turn
 from eventpregel.whatif.trace import Standing, Trace, Written, own_key
 
 _WIDEST: Final = 40
 """A longer value is not spelled out in a summary."""
-
-
-def _meaning(tree: Tree) -> bytes:
-    return b"" if tree is MISSING else canonical(renamed(tree, None))
 
 
 def _state_changes(
@@ -31,8 +25,7 @@ def _state_changes(
         if not is_in_both or (keys and own_key(key) not in keys):
             continue
         was, now = old.get(key, MISSING), new.get(key, MISSING)
-        is_alike = was is now or (MISSING not in (was, now) and same(was, now))
-        if not is_alike and _meaning(was) != _meaning(now):
+        if not is_alike(was, now):
             values = (None if tree is MISSING else plain(tree) for tree in (was, now))
             yield Difference(key, next(values), next(values), _summary(was, now))
 
@@ -47,21 +40,36 @@ def _summary(old: Tree, new: Tree) -> str:
 
 
 def changes(
-    turn: Turn, now: Standing, keys: Collection[str], faked: Sequence[str]
+    turn: Turn, now: Standing, keys: Collection[str], called: Collection[str]
 ) -> Iterator[Difference]:
-    """How the branch differs in `keys`. With none, also in how it ended, and in what it called."""
+    """How the branch differs in `keys`. With none, also in its ending, questions and calls.
+
+    `called` names its calls that could change the world, and that the recording does not hold.
+    """
     was = turn.ending
     yield from _state_changes(was.values, now.values, keys)
-    if keys or turn.is_cut_short:
+    if keys:
         return
-    if (old := _ending(was)) != (new := _ending(now)):
-        yield Difference("(ending)", old, new, f"{old} → {new}")
-    # How far the tasks beside a failed one got is a matter of chance.
-    dropped = Counter() if was.failure else was.calls - now.calls
-    if dropped or faked:
-        said = [f"no longer {name}()" for name in sorted(dropped) if name not in faked]
-        said += [f"new or changed {name}()" for name in sorted(set(faked))]
+    if not turn.is_cut_short:
+        yield from _ending_change(was, now)
+    # How far the tasks beside a failed or cancelled one got is a matter of chance.
+    is_whole = not (turn.is_cut_short or was.failure)
+    fewer, more = was.answers - now.answers if is_whole else (), now.answers - was.answers
+    said = [f"{node} asks less" for node in sorted(fewer)]
+    if said := said + [f"{node} asks more" for node in sorted(more)]:
+        yield Difference("(questions)", dict(was.answers), dict(now.answers), ", ".join(said))
+    dropped = was.calls - now.calls if is_whole else ()
+    said = [f"no longer {name}()" for name in sorted(dropped) if name not in called]
+    if said := said + [f"new or changed {name}()" for name in sorted(called)]:
         yield Difference("(calls)", dict(was.calls), dict(now.calls), ", ".join(said))
+
+
+def _ending_change(was: Standing, now: Standing) -> Iterator[Difference]:
+    old, new = _ending(was), _ending(now)
+    if old == new and sorted(map(meaning, was.sends)) != sorted(map(meaning, now.sends)):
+        new += ", with other Sends"
+    if old != new:
+        yield Difference("(ending)", old, new, f"{old} → {new}")
 
 
 def changes_so_far(
@@ -100,9 +108,9 @@ def first_flip(keys: Iterable[str], recording: Trace, branch: Trace, otherwise: 
 
 
 def _first_unmatched(writes: Sequence[Written], others: Sequence[Written]) -> list[Written]:
-    left = Counter(_meaning(each.tree) for each in others)
+    left = Counter(meaning(each.tree) for each in others)
     for write in writes:
-        if not left[meaning := _meaning(write.tree)]:
+        if not left[value := meaning(write.tree)]:
             return [write]
-        left[meaning] -= 1
+        left[value] -= 1
     return []

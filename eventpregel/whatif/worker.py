@@ -10,6 +10,7 @@ import attrs
 from eventpregel.core.errors import LogError, StoredTypeError
 from eventpregel.core.events import Body, RunStarted
 from eventpregel.core.projection import IMPORTED, Projection
+from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.replaying import replay
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.writer import Watcher
@@ -38,12 +39,13 @@ class _Repeated:
     """What a replay has passed. Most threads are the same, and are then read only this once."""
 
     results: Results
-    is_whole: bool = True  # the replay has skipped no graph
+    graph: CompiledGraph
+    is_whole: bool = True  # nothing has escaped the replay
     is_imported: bool = False  # up to its last run
 
     def see(self, body: Body, after: Projection) -> None:
         self.results.see(body, after, 0)
-        self.is_whole &= not escapes_replay(body, after)
+        self.is_whole &= not escapes_replay(body, after, self.graph)
         if type(body) is RunStarted and not body.ns:
             self.is_imported = IMPORTED in after.graphs[body.graph].outline
 
@@ -79,7 +81,7 @@ class Worker:
         if case.damage:
             raise LogError(case.damage)
         parcels.unpack(log, case.rows)
-        repeated = _Repeated(self._results(log))
+        repeated = _Repeated(self._results(log), self.settings.graph)
         found = self.divergence(log, case.thread, repeated.see)
         if repeated.is_imported:
             reason = "Its steps were imported, and hold no calls or edits to feed the new code."
@@ -103,19 +105,28 @@ class Worker:
     def divergence(
         self, log: EventLog, thread: str, watch: Watcher | None = None
     ) -> Divergence | None:
+        """An update has no `watch`, and leaves alone whatever a plain replay accepts."""
         graph, given, is_async = self.settings.graph, self.settings.replay, self.settings.is_async
         options = graph._options(given.get("config"), self.settings.arguments)
-        flow = replay(graph._program, options, log, thread, given, is_async=is_async, watch=watch)
+        flow = replay(
+            graph._program,
+            options,
+            log,
+            thread,
+            given,
+            is_async=is_async,
+            watch=watch,
+            minds_settings=watch is not None,
+        )
         return (self.wait(adrive(flow)) if is_async else drive(flow)).divergence
 
     def _results(self, log: EventLog) -> Results:
-        codec = self.settings.graph._program.codec
-        return Results(repository_of(log), codec, self._budget, self.settings.fake)
+        codec, nodes = self.settings.graph._program.codec, self.settings.nodes
+        return Results(repository_of(log), codec, nodes, self._budget, self.settings.fake)
 
     def read(self, log: EventLog, thread: str, start: Position | None) -> tuple[Script, Results]:
-        results, program = self._results(log), self.settings.graph._program
-        barrier, stub = program.barrier(program.codec), self.settings.stub
-        return Script(repository_of(log), thread, start, results, barrier, stub), results
+        results, graph, stub = self._results(log), self.settings.graph, self.settings.stub
+        return Script(repository_of(log), thread, start, results, graph, stub), results
 
     def rerun(
         self, script: Script, results: Results, found: Divergence | None, log: EventLog, name: str
@@ -139,8 +150,10 @@ class Worker:
                 so_far = verdict.changes_so_far(turn, now, keys, script.trace, branch.trace)
                 changes |= {each.key: each for each in so_far}
                 break
-            changes |= {each.key: each for each in verdict.changes(turn, now, keys, results.faked)}
-            results.faked.clear()
+            changes |= {
+                each.key: each for each in verdict.changes(turn, now, keys, results.changed)
+            }
+            results.changed.clear()
         if outcome.outcome == "same" and not changes:
             return attrs.evolve(outcome, skipped_edits=branch.skipped_edits)
         return attrs.evolve(

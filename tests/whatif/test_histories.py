@@ -211,7 +211,7 @@ def test_a_change_to_a_graph_inside_an_effect_is_noticed():
 
     build(100, log := EventLog()).invoke({}, T)
     assert (one(build(100), log).outcome, MADE) == ("same", [])
-    assert one(build(50), log, answer=True).summary == "given: pay → review"
+    assert one(build(50), log, answer=True).changes[0].summary == "pay → review"
 
 
 def test_a_new_step_changes_no_message_and_an_edit_finds_the_one_that_it_replaces():

@@ -68,6 +68,16 @@ def is_same(call: Call, record: EffectRecord, counters: Counters, *, edited: boo
     return not (edited and (call.is_closure or unexplained))
 
 
+def changed_settings(call: Call, record: EffectRecord, counters: Counters) -> list[str]:
+    """The public variables and attributes among the hints that now have another value."""
+    return [
+        name
+        for name in sorted(differences(record.hints, call.hints, counters))
+        if name in record.hints and name in call.hints
+        if "." in name and not name.rpartition(".")[2].startswith("_")
+    ]
+
+
 def varying(old: Tree, new: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree, Tree]]:
     """The innermost places at which two trees differ, each with its two values."""
     if type(old) is type(new) is dict and old.keys() == new.keys():

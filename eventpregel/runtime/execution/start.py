@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from typing import Any, Final
+from typing import Any
 
 import attrs
 
@@ -29,9 +29,6 @@ from eventpregel.runtime.recording.forks import Fork, WhatIf
 from eventpregel.runtime.state.run import Phase, Run
 from eventpregel.runtime.state.writes import Output, encode
 from eventpregel.runtime.views import chunks
-
-JOIN_KEY: Final = "__eventpregel_join"
-"""In `configurable`: a function that is handed the run, and gives it a `Fork` of its own making."""
 
 
 def caller_metadata(run: Run) -> dict[str, Tree]:
@@ -67,8 +64,8 @@ def open_root(run: Run, given: Any) -> None:
 
 def meet_ancestors(run: Run, head: int) -> None:
     """`head` is the thread's last committed offset."""
-    if (join := run.configurable.pop(JOIN_KEY, None)) is not None:
-        join(run)
+    if run.options.on_open is not None:
+        run.options.on_open(run)
         return
     writer, what_if = run.writer, run.options.what_if
     if not isinstance(what_if, WhatIf | None):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from eventpregel.core.calls.decision import MODULE, Call
+from eventpregel.core.calls.decision import Call
 from eventpregel.core.calls.identity import (
     Counters,
     Redigest,
@@ -13,7 +13,7 @@ from eventpregel.core.calls.identity import (
     has_same_args,
     is_same,
 )
-from eventpregel.core.calls.matcher import enclosing, is_inside
+from eventpregel.core.calls.matcher import CallMatcher, enclosing, is_inside
 from eventpregel.core.events import Branched, EffectFinished, TaskFailed
 from eventpregel.core.projection import EffectRecord, Projection, Task
 from eventpregel.core.values.deltas import same
@@ -78,14 +78,9 @@ def results_in(events: Events) -> list[PastResult]:
 
 
 class Ancestor:
-    """Each result is served once. To serve a call also uses up those inside it and around it.
+    """Each result is served once. To serve a call also uses up those inside it and around it."""
 
-    With `may_have_moved`, other code got these results. As in a replay, a function's module then
-    only chooses among equal calls.
-    """
-
-    def __init__(self, results: list[PastResult], *, may_have_moved: bool = False) -> None:
-        self._may_have_moved = may_have_moved
+    def __init__(self, results: list[PastResult]) -> None:
         self._results = dict(enumerate(results))  # those that are left
         self._by_args: dict[tuple[str, str], dict[int, None]] = {}
         self._redigested: set[str] = set()
@@ -101,32 +96,36 @@ class Ancestor:
                 if self._served.isdisjoint(around):
                     yield number, result
 
-    def find(self, call: Call, task: Task, counters: Counters, redigest: Redigest) -> int | None:
+    def find(
+        self, call: Call, calls: CallMatcher, counters: Counters, redigest: Redigest
+    ) -> int | None:
         """The same caller's result if there is one, so that no race decides who gets it."""
         if (call.name, call.digest) not in self._by_args and call.name not in self._redigested:
             self._redigested.add(call.name)
             for number, (record, *_) in self._results.items():
                 if record.name == call.name:
                     self._by_args.setdefault((call.name, redigest(record)), {})[number] = None
-        caller, answers = _caller(task, call.scope), _answers(task, call.id)
+        caller, answers = _caller(calls.task, call.scope), _answers(calls.task, call.id)
         distances: dict[int, tuple[bool, int]] = {}
         for args in digests_of(call):
-            for number, (record, its_caller, _, its_answers, *_) in self._with_args(
-                call.name, args
-            ):
-                moved = record
-                if self._may_have_moved and MODULE in record.hints and MODULE in call.hints:
-                    moved = record._replace(hints={**record.hints, MODULE: call.hints[MODULE]})
-                # A fork may differ from its parent in anything, as after an edit.
-                is_alike = its_answers == answers and is_same(call, moved, counters, edited=True)
-                # Another key may be another tenant's, and a reused result cannot be taken back.
-                is_alike = is_alike and not has_other_credentials(call, record)
-                if is_alike and has_same_args(call, record, redigest):
+            for number, result in self._with_args(call.name, args):
+                record = result.record
+                is_alike = result.answers == answers and has_same_args(call, record, redigest)
+                if is_alike and self._fits(call, number, calls, counters):
                     hints = differences(record.hints, call.hints, counters)
-                    distances[number] = its_caller != caller, len(hints)
+                    distances[number] = result.caller != caller, len(hints)
                     if not any(distances[number]):
                         return number
         return min(distances, key=distances.__getitem__, default=None)
+
+    def _fits(self, call: Call, number: int, calls: CallMatcher, counters: Counters) -> bool:
+        """Whether a result with the call's name and arguments is of this very call."""
+        record = self.record(number)
+        # Another key may be another tenant's, and a reused result cannot be taken back.
+        if has_other_credentials(call, record):
+            return False
+        # A fork may differ from its parent in anything, as after an edit.
+        return is_same(call, record, counters, edited=True)
 
     def record(self, number: int) -> EffectRecord:
         return self._results[number].record

@@ -201,7 +201,7 @@ class Fork:
             n: [*own.get(n, ()), *self._counters.get(n, ())] for n in {*own, *self._counters}
         }
         for ancestor in self._ancestors:
-            if (number := ancestor.find(call, calls.task, counters, redigest)) is not None:
+            if (number := ancestor.find(call, calls, counters, redigest)) is not None:
                 self._offered = ancestor, number
                 return ancestor.record(number)
         return None

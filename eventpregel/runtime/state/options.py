@@ -72,6 +72,7 @@ class Options:
     only_at: str | None = None  # the hash that the thread's head must still have
     allow_hosts: Collection[str] = ()  # that an experiment may reach outside any effect
     should_stop: Callable[[], bool] | None = None  # asked at each barrier; if true, it is cancelled
+    on_open: Callable[[Any], None] | None = None  # is handed the root `Run`, to give it a `Fork`
 
     @durability.validator
     def _check_durability(self, _: object, value: str) -> None:
