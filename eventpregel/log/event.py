@@ -127,7 +127,7 @@ def _migrated(entry: Mapping[str, Any], after: Projection) -> dict[str, Any]:
 
 def resolve(body: ev.Body, after: Projection) -> dict[str, Any]:
     """The event's fields as whole trees, read from the projection that has just folded it."""
-    fields = attrs.asdict(body, recurse=False)
+    fields = {each.name: getattr(body, each.name) for each in body.__attrs_attrs__}  # `asdict`
     lane = fields.pop("lane", 0)
 
     def last(*names: Any) -> Tree:

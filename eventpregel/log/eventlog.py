@@ -12,7 +12,7 @@ from eventpregel.core.errors import UnknownOffsetError
 from eventpregel.log import archived
 from eventpregel.log.chain import EventRef
 from eventpregel.log.connect import connect
-from eventpregel.log.database import DELETIONS, WRITE
+from eventpregel.log.database import DELETIONS, WRITE, Database
 from eventpregel.log.derived import Parameters, query_tables
 from eventpregel.log.encryption.keys import Key, Keys, one_service
 from eventpregel.log.event import Event, view
@@ -49,7 +49,9 @@ class EventLog:
         readonly: bool = False,
         key: Keys = None,
     ) -> None:
-        database = connect(path, fsync=fsync, timeout=timeout, readonly=readonly, key=key)
+        self._open(connect(path, fsync=fsync, timeout=timeout, readonly=readonly, key=key))
+
+    def _open(self, database: Database) -> None:
         self._repository = ThreadRepository(database)
         self._codec = ValueCodec(mode="read")
 
@@ -370,6 +372,13 @@ class EventLog:
         return await asyncio.to_thread(
             self.delete_thread, thread, forks=forks, actor=actor, reason=reason
         )
+
+
+def log_of(database: Database) -> EventLog:
+    """A log on a database that is open already."""
+    log = EventLog.__new__(EventLog)
+    log._open(database)
+    return log
 
 
 def repository_of(log: EventLog) -> ThreadRepository:

@@ -85,7 +85,7 @@ class Replayer:
             for check in () if are_attempts else group:
                 if isinstance(check.body, ev.RunStarted):
                     _new_turn(base, check, config)
-                else:
+                elif not _is_planned_alike(base, check):
                     comparison = Comparison(check, self.tolerance)
                     yield from self._frame(self._stage(base, comparison), comparison)
                     self.found += comparison.found
@@ -255,6 +255,12 @@ class Replayer:
                 _barrier(run, comparison, source)
             case ev.WritesRejected():
                 _barrier(run, comparison, "loop")
+
+
+def _is_planned_alike(base: Run, check: Check) -> bool:
+    """A plan depends on no code, only on the frame and on the graph's shape."""
+    is_plan = type(check.body) is ev.StepPlanned
+    return is_plan and check.frame.graph == base.program.declaration.graph
 
 
 def _new_turn(base: Run, check: Check, config: Any) -> None:

@@ -14,7 +14,7 @@ people did to the thread.
 | `messages` | pairs its messages with the recorded ones |
 | `rerun` | runs the branch |
 | `verdict`, `report` | compare it with the recording, and add up the outcomes |
-| `worker` | does all that for one thread, in a log in memory |
+| `worker`, `scratch` | do all that for one thread, in a log in memory |
 | `parcels`, `pools`, `bulk` | take a log's threads to workers, and keep their branches |
 | `updating` | writes the branch over its recording, to accept a change |
 """

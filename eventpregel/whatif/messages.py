@@ -7,6 +7,7 @@ from eventpregel.core.commands import MISSING
 from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import canonical
 from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.recordings.rendering import Essences
 
 _LANGCHAIN: Final = "langchain_core.messages"
 
@@ -20,24 +21,24 @@ def _fields(tree: Tree) -> dict[str, Any] | None:
     return fields if ("role" in fields if kind is None else _LANGCHAIN in kind) else None
 
 
-def _with_id(message: Tree, new: str | None) -> Tree:
+def _with_id(message: Tree, new: str) -> Tree:
     return message | ({"v": message["v"] | {"id": new}} if TAG in message else {"id": new})
 
 
-def renamed(tree: Tree, ids: Mapping[str, str] | None) -> Tree:
-    """The tree with its messages' ids replaced by `ids`, or with None all left out."""
-    if type(tree) is list or type(tree) is tuple:
+def renamed(tree: Tree, ids: Mapping[str, str]) -> Tree:
+    """The tree with its messages' ids replaced by `ids`."""
+    if type(tree) is list:
         return [renamed(item, ids) for item in tree]
     if type(tree) is not dict:
         return tree
     if (fields := _fields(tree)) is None:
         return {key: renamed(item, ids) for key, item in tree.items()}
-    return _with_id(tree, None if ids is None else ids.get(fields["id"], fields["id"]))
+    return _with_id(tree, ids.get(fields["id"], fields["id"]))
 
 
 def meaning(tree: Tree) -> bytes:
-    """Equal for trees that differ only in the ids of messages."""
-    return b"" if tree is MISSING else canonical(renamed(tree, None))
+    """Equal for trees that differ only in the ids and accounting of messages and tool calls."""
+    return b"" if tree is MISSING else canonical(Essences().of(tree))
 
 
 def is_alike(old: Tree, new: Tree) -> bool:

@@ -87,18 +87,6 @@ def plain_rows(database: Database, thread: str) -> list[Row]:
     return [row for end in ends for row in database.read(end.thread, 0, end.offset)]
 
 
-def unpack(log: EventLog, rows: Iterable[Row]) -> None:
-    """Add to a log in memory those of the rows that it lacks. Forks share their ancestors'."""
-    database, heads, new = repository_of(log).database, {}, []
-    for row in rows:
-        if row.thread not in heads:
-            heads[row.thread] = head.offset if (head := database.head(row.thread)) else -1
-        if row.offset > heads[row.thread]:
-            new.append(row)
-    with database.transaction() as execute:
-        database.append(execute, new)
-
-
 def exported(log: EventLog, thread: str) -> str:
     export(repository_of(log).database, thread, text := io.StringIO(), plain=True)
     return text.getvalue()

@@ -50,8 +50,7 @@ def here(
     settings: Settings, max_live_calls: int, cases: Iterable[Case]
 ) -> Generator[Done, None, None]:
     with closing(Worker(settings, Allowance(max_live_calls))) as worker:
-        for parcel in parcels(cases, 1):
-            yield from worker.work(parcel)
+        yield from worker.work(cases)
 
 
 def spread(

@@ -6,14 +6,13 @@ that still replays is not touched at all.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, Self, Unpack
 
 import attrs
 
 from eventpregel.core.errors import EventPregelError, LiveCallError, LogError
-from eventpregel.core.values.digest import canonical
+from eventpregel.core.values.trees import Tree
 from eventpregel.graph.calls import ReplayArguments
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.database import Row
@@ -21,11 +20,12 @@ from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.files import Path, is_export
 from eventpregel.whatif import parcels
 from eventpregel.whatif.bulk import ChangeArguments, settings_for
-from eventpregel.whatif.messages import renamed
+from eventpregel.whatif.messages import meaning
 from eventpregel.whatif.pools import Allowance
 from eventpregel.whatif.report import Calls
 from eventpregel.whatif.rerun import Rerun
-from eventpregel.whatif.script import Position, Script
+from eventpregel.whatif.scratch import scratch_log
+from eventpregel.whatif.script import Position, Script, Update
 from eventpregel.whatif.worker import Worker
 
 
@@ -38,7 +38,7 @@ class UpdateError(EventPregelError):
 
 
 @attrs.frozen
-class Update:
+class Updated:
     """Whether a recording was written anew, and the calls that this took."""
 
     has_changed: bool
@@ -67,46 +67,44 @@ class Updater:
     def __exit__(self, *exc_info: object) -> None:
         self._worker.close()
 
-    def update(self, path: Path) -> Update:
+    def update(self, path: Path) -> Updated:
         """Run the recording's own inputs, edits and answers in today's code, if it diverges."""
-        with _opened(path) as old, EventLog() as log:
-            if (found := self._worker.divergence(old.log, old.thread)) is None:
-                return Update(False)
-            start = Position(found.thread, found.offset)
-            script, results = self._worker.read(old.log, old.thread, start)
-            _copy_to_cut(old, script, log)
-            outcome = self._worker.rerun(script, results, found, log, old.thread)
-            if outcome.outcome in ("stopped", "failed"):
-                raise UpdateError(f"Cannot update {os.fspath(path)}. {outcome.reason}")
-            self._replace(old, log)
-            return Update(True, outcome.calls)
+        old = _read(path)
+        if (found := self._worker.divergence(old.log, old.thread)) is None:
+            return Updated(False)
+        start = Position(found.thread, found.offset)
+        script, results = self._worker.read(old.log, old.thread, start)
+        log = _up_to_cut(old, script)
+        outcome = self._worker.rerun(script, results, found, log, old.thread)
+        if outcome.outcome in ("stopped", "failed"):
+            raise UpdateError(f"Cannot update {os.fspath(path)}. {outcome.reason}")
+        self._replace(old, log)
+        return Updated(True, outcome.calls)
 
-    def update_by(self, path: Path, scenario: Callable[[CompiledGraph, Any], Any]) -> Update:
+    def update_by(self, path: Path, scenario: Callable[[CompiledGraph, Any], Any]) -> Updated:
         """Like `update`, but the moves are a scenario's, which may itself have changed."""
-        with _opened(path) as old, EventLog() as log:
-            first = Position(old.rows[0].thread, 0)
-            replays = self._worker.divergence(old.log, old.thread) is None
-            script, results = self._worker.read(old.log, old.thread, first)
-            _copy_to_cut(old, script, log)
-            results.may_ask = False  # A scenario would not know what to answer.
-            branch = Rerun(
-                self._worker.settings, script, results, log, old.thread, self._worker.wait
-            )
-            refusal = None
-            try:
-                outcome = scenario(branch.app, {"configurable": {"thread_id": old.thread}})
-                if hasattr(outcome, "__await__"):
-                    self._worker.wait(outcome)
-            except LiveCallError as error:
-                refusal = error
-            was, now = _moves(script), _moves(self._worker.read(log, old.thread, first)[0])
-            # A replay overlooks some calls that a branch may not make, such as a masked one.
-            if replays and now == (was[: len(now)] if refusal else was):
-                return Update(False, results.calls)
-            if refusal is not None:
-                raise UpdateError(f"Cannot update {os.fspath(path)}. {refusal}") from refusal
-            self._replace(old, log)
-            return Update(True, results.calls)
+        old = _read(path)
+        first = Position(old.rows[0].thread, 0)
+        replays = self._worker.divergence(old.log, old.thread) is None
+        script, results = self._worker.read(old.log, old.thread, first)
+        log = _up_to_cut(old, script)
+        results.may_ask = False  # A scenario would not know what to answer.
+        branch = Rerun(self._worker.settings, script, results, log, old.thread, self._worker.wait)
+        refusal = None
+        try:
+            outcome = scenario(branch.app, {"configurable": {"thread_id": old.thread}})
+            if hasattr(outcome, "__await__"):
+                self._worker.wait(outcome)
+        except LiveCallError as error:
+            refusal = error
+        was, now = _moves(script), _moves(self._worker.read(log, old.thread, first)[0])
+        # A replay overlooks some calls that a branch may not make, such as a masked one.
+        if replays and now == (was[: len(now)] if refusal else was):
+            return Updated(False, results.calls)
+        if refusal is not None:
+            raise UpdateError(f"Cannot update {os.fspath(path)}. {refusal}") from refusal
+        self._replace(old, log)
+        return Updated(True, results.calls)
 
     def _replace(self, old: _Recording, log: EventLog) -> None:
         if (found := self._worker.divergence(log, old.thread)) is not None:
@@ -139,25 +137,28 @@ def require_export(path: Path) -> None:
         )
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[_Recording]:
+def _read(path: Path) -> _Recording:
     require_export(path)
-    with EventLog() as stored, EventLog() as log:
+    with EventLog() as stored:
         thread, database = stored.load(path)[-1], repository_of(stored).database
-        parcels.unpack(log, rows := parcels.plain_rows(database, thread))
-        yield _Recording(
-            path, log, thread, rows, database.keys.services if database.keys else False
-        )
+        rows, key = parcels.plain_rows(database, thread), database.keys and database.keys.services
+        return _Recording(path, scratch_log(rows), thread, rows, key or False)
 
 
-def _copy_to_cut(old: _Recording, script: Script, log: EventLog) -> None:
-    parcels.unpack(log, old.rows[: [row[:2] for row in old.rows].index(script.cut) + 1])
+def _up_to_cut(old: _Recording, script: Script) -> EventLog:
+    return scratch_log(old.rows[: [row[:2] for row in old.rows].index(script.cut) + 1])
 
 
 def _moves(script: Script) -> list[bytes]:
     """What was done to the thread, whatever the code made of it."""
-    moves = []
-    for move in (move for turn in script.turns for move in turn.moves):
-        updates, answers = [each[:3] for each in move.updates], [tree for _, tree in move.answers]
-        moves.append(canonical(renamed([move.kind, move.input, updates, answers], None)))
-    return moves
+    return [
+        meaning(
+            [move.kind, move.input, [tree for _, tree in move.answers], *map(_edit, move.updates)]
+        )
+        for turn in script.turns
+        for move in turn.moves
+    ]
+
+
+def _edit(update: Update) -> Tree:
+    return [[list(part) for part in (*update.writes, *update.goto)], update.as_node]

@@ -1,6 +1,6 @@
 """Trying today's code on one thread: replay it, run a branch from the first difference, compare."""
 
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -21,6 +21,7 @@ from eventpregel.whatif.calls import Budget, Results
 from eventpregel.whatif.parcels import Case
 from eventpregel.whatif.report import Difference, Flip, ThreadOutcome
 from eventpregel.whatif.rerun import CutOff, Rerun, Settings, cut_branch
+from eventpregel.whatif.scratch import scratch_log
 from eventpregel.whatif.script import Position, Script, escapes_replay
 
 if TYPE_CHECKING:
@@ -67,20 +68,19 @@ class Worker:
         self._runner = self._runner or asyncio.Runner(loop_factory=asyncio.new_event_loop)
         return _off_the_loop(partial(self._runner.run, coroutine))
 
-    def work(self, parcel: Sequence[Case]) -> Iterator[Done]:
-        with EventLog() as log:
-            for case in parcel:
-                try:
+    def work(self, cases: Iterable[Case]) -> Iterator[Done]:
+        for case in cases:
+            try:
+                with scratch_log(case.rows) as log:
                     done = self._try(log, case)
-                except (LogError, StoredTypeError) as error:
-                    cause = "the recording cannot be read"
-                    done = Done(ThreadOutcome(case.thread, "failed", str(error), cause=cause))
-                yield done
+            except (LogError, StoredTypeError) as error:
+                cause = "the recording cannot be read"
+                done = Done(ThreadOutcome(case.thread, "failed", str(error), cause=cause))
+            yield done
 
     def _try(self, log: EventLog, case: Case) -> Done:
         if case.damage:
             raise LogError(case.damage)
-        parcels.unpack(log, case.rows)
         repeated = _Repeated(self._results(log), self.settings.graph)
         found = self.divergence(log, case.thread, repeated.see)
         if repeated.is_imported:

@@ -172,6 +172,18 @@ def test_a_new_look_at_the_clock_sees_the_time_of_the_recording():
     assert lag.new < -0.19
 
 
+def test_the_ids_and_accounting_of_a_model_s_reply_do_not_count():
+    messages = pytest.importorskip("langchain_core.messages")
+
+    def replying(number, order=1):
+        call = {"name": "look", "args": {"order": order}, "id": f"call_{number}"}
+        reply = messages.AIMessage("", tool_calls=[call], response_metadata={"id": number})
+        return graph(lambda s: {"out": [reply]})
+
+    assert tried(replying(1), replying(2)).outcome == "same"
+    assert tried(replying(1), replying(1, order=2)).outcome == "changed"
+
+
 def test_a_mistake_in_a_stand_in_fails_the_thread_whatever_the_node_catches():
     def catching(state):
         try:

@@ -66,7 +66,8 @@ def ancestry(database: Database, head: Row | EventRef) -> list[EventRef]:
         # A branch points only to its own thread or up the line, so this thread's end is final.
         for row in database.read(thread, 0, ends[thread].offset, kind="branched"):
             source = source_of(row)
-            if not sql.has_event(database.query, source):
+            found = next(database.read(source.thread, source.offset, source.offset), None)
+            if found is None or found.hash != source.hash:
                 raise damaged(
                     thread, row.offset, "branches from an event that is missing or changed"
                 )
