@@ -186,7 +186,8 @@ class Trace:
                 values |= {k: v for k, v in pending.items() if k in keys and v is not MISSING}
             values |= _inside(projection)
         counts = self._calls.copy(), Counter(self.answered.values())
-        sends = [each.arg for each in (*root.tasks.values(), *root.agenda) if each.sent]
+        sends = [task.arg for task in root.tasks.values() if task.sent]
+        sends += (trigger.arg for trigger in root.agenda if trigger.sent)
         return Standing(values, due(root), questions, failed, *counts, sends)
 
     def writes(self, key: str) -> Iterator[Written]:

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Final
+from operator import is_
+from typing import Any, Final
 
 from eventpregel.audit.summaries import names
 from eventpregel.core.commands import MISSING
@@ -17,17 +18,63 @@ _WIDEST: Final = 40
 """A longer value is not spelled out in a summary."""
 
 
-def _state_changes(
-    old: Mapping[str, Tree], new: Mapping[str, Tree], keys: Collection[str]
-) -> Iterator[Difference]:
-    for key in {**old, **new}:
-        is_in_both = key == own_key(key) or (key in old and key in new)  # A subgraph may be over.
-        if not is_in_both or (keys and own_key(key) not in keys):
-            continue
-        was, now = old.get(key, MISSING), new.get(key, MISSING)
-        if not is_alike(was, now):
-            values = (None if tree is MISSING else plain(tree) for tree in (was, now))
-            yield Difference(key, next(values), next(values), _summary(was, now))
+class Verdict:
+    """For each key, how it differed at the last turn that ended with a difference in it.
+
+    With no `keys` all count, and so do a turn's ending, questions and calls.
+    """
+
+    def __init__(self, keys: Collection[str]) -> None:
+        self._keys = keys
+        self._values: dict[str, tuple[Tree, Tree]] = {}
+        self._others: dict[str, Difference] = {}
+        self._alike: dict[str, tuple[list[Tree], list[Tree]]] = {}  # the last such pair of lists
+
+    def compare(self, turn: Turn, now: Standing, called: Collection[str]) -> None:
+        """`called` names the branch's new or changed calls that could change the world."""
+        self._values |= self._differing(turn.ending.values, now.values)
+        if not self._keys:
+            self._others |= {each.key: each for each in _other_changes(turn, now, called)}
+
+    def compare_so_far(self, turn: Turn, now: Standing, recording: Trace, branch: Trace) -> None:
+        """For a branch that was cut off. What it has not come to write is no change."""
+        for key, pair in self._differing(turn.ending.values, now.values):
+            if _first_unmatched([*branch.writes(key)], [*recording.writes(key)]):
+                self._values[key] = pair
+
+    def changes(self) -> list[Difference]:
+        return [
+            Difference(key, _plain(old), _plain(new), _summary(old, new))
+            for key, (old, new) in self._values.items()
+        ] + list(self._others.values())
+
+    def _differing(
+        self, old: Mapping[str, Tree], new: Mapping[str, Tree]
+    ) -> Iterator[tuple[str, tuple[Tree, Tree]]]:
+        for key in {**old, **new}:
+            is_in_both = key == own_key(key) or (key in old and key in new)  # A subgraph may end.
+            if is_in_both and (not self._keys or own_key(key) in self._keys):
+                pair = old.get(key, MISSING), new.get(key, MISSING)
+                if not self._is_alike(key, *pair):
+                    yield key, pair
+
+    def _is_alike(self, key: str, old: Tree, new: Tree) -> bool:
+        """Of a conversation, only the messages that are new in this turn are compared."""
+        if type(old) is not list or type(new) is not list:
+            return is_alike(old, new)
+        if len(old) != len(new):
+            return False
+        was, now = self._alike.get(key, ([], []))
+        has_grown = all(map(is_, was, old)) and all(map(is_, now, new))
+        same = len(was) if has_grown else 0
+        while same < len(old) and is_alike(old[same], new[same]):
+            same += 1
+        self._alike[key] = old[:same], new[:same]
+        return same >= len(old)
+
+
+def _plain(tree: Tree) -> Any:
+    return None if tree is MISSING else plain(tree)
 
 
 def _summary(old: Tree, new: Tree) -> str:
@@ -39,17 +86,8 @@ def _summary(old: Tree, new: Tree) -> str:
     return f"{was} → {now}"
 
 
-def changes(
-    turn: Turn, now: Standing, keys: Collection[str], called: Collection[str]
-) -> Iterator[Difference]:
-    """How the branch differs in `keys`. With none, also in its ending, questions and calls.
-
-    `called` names its calls that could change the world, and that the recording does not hold.
-    """
+def _other_changes(turn: Turn, now: Standing, called: Collection[str]) -> Iterator[Difference]:
     was = turn.ending
-    yield from _state_changes(was.values, now.values, keys)
-    if keys:
-        return
     if not turn.is_cut_short:
         yield from _ending_change(was, now)
     # How far the tasks beside a failed or cancelled one got is a matter of chance.
@@ -70,15 +108,6 @@ def _ending_change(was: Standing, now: Standing) -> Iterator[Difference]:
         new += ", with other Sends"
     if old != new:
         yield Difference("(ending)", old, new, f"{old} → {new}")
-
-
-def changes_so_far(
-    turn: Turn, now: Standing, keys: Collection[str], recording: Trace, branch: Trace
-) -> Iterator[Difference]:
-    """Those of a branch that was cut off. What it has not come to write is no change."""
-    for change in _state_changes(turn.ending.values, now.values, keys):
-        if _first_unmatched([*branch.writes(change.key)], [*recording.writes(change.key)]):
-            yield change
 
 
 def _ending(standing: Standing) -> str:

@@ -16,13 +16,14 @@ from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.writer import Watcher
 from eventpregel.replay.report import Divergence
 from eventpregel.runtime.drivers.flows import adrive, current_task, drive
-from eventpregel.whatif import parcels, verdict
+from eventpregel.whatif import parcels
 from eventpregel.whatif.calls import Budget, Results
 from eventpregel.whatif.parcels import Case
-from eventpregel.whatif.report import Difference, Flip, ThreadOutcome
+from eventpregel.whatif.report import Flip, ThreadOutcome
 from eventpregel.whatif.rerun import CutOff, Rerun, Settings, cut_branch
 from eventpregel.whatif.scratch import scratch_log
 from eventpregel.whatif.script import Position, Script, escapes_replay
+from eventpregel.whatif.verdict import Verdict, first_flip
 
 if TYPE_CHECKING:
     import asyncio
@@ -132,35 +133,33 @@ class Worker:
         self, script: Script, results: Results, found: Divergence | None, log: EventLog, name: str
     ) -> ThreadOutcome:
         """Run the script as the branch `name` of `log`, which has the events up to the cut."""
-        keys = self.settings.compare
         branch = Rerun(self.settings, script, results, log, name, self.wait)
         assert script.start is not None
         start = Flip(*script.start, branch.projection.offset, found.node if found else None)
-        changes: dict[str, Difference] = {}
+        verdict = Verdict(self.settings.compare)
         reason = f"In {found.node or 'the graph'}, {found.summary}." if found else ""
         outcome = ThreadOutcome(script.thread, "same", reason, calls=results.calls)
         for turn in script.turns:
             try:
                 now = branch.play(turn)
             except CutOff as end:
-                outcome = attrs.evolve(
-                    outcome, outcome=end.outcome, reason=end.reason, cause=end.cause
-                )
+                # Where no argument has changed, only the replay can say what has.
+                hint = f" {reason}" if found and found.what == "effect" and not found.diff else ""
+                why = end.reason if end.reason.removesuffix(".") in hint else end.reason + hint
+                outcome = attrs.evolve(outcome, outcome=end.outcome, reason=why, cause=end.cause)
                 now = branch.trace.standing(branch.projection)
-                so_far = verdict.changes_so_far(turn, now, keys, script.trace, branch.trace)
-                changes |= {each.key: each for each in so_far}
+                verdict.compare_so_far(turn, now, script.trace, branch.trace)
                 break
-            changes |= {
-                each.key: each for each in verdict.changes(turn, now, keys, results.changed)
-            }
+            verdict.compare(turn, now, results.changed)
             results.changed.clear()
+        changes = verdict.changes()
         if outcome.outcome == "same" and not changes:
             return attrs.evolve(outcome, skipped_edits=branch.skipped_edits)
         return attrs.evolve(
             outcome,
             outcome="changed" if outcome.outcome == "same" else outcome.outcome,
-            changes=list(changes.values()),
-            flip=verdict.first_flip(changes, script.trace, branch.trace, start),
+            changes=changes,
+            flip=first_flip([each.key for each in changes], script.trace, branch.trace, start),
             skipped_edits=branch.skipped_edits,
         )
 

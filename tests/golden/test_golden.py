@@ -101,7 +101,7 @@ def test_requests_store_calls_and_a_caught_subgraph_are_served(log):
 def test_a_recording_replays(log):
     calls = []
     assert graphs.payments(calls).compile().replay(log, "paused").ok
-    assert what_if(graphs.payments(calls), log, "paused").outcomes["same"] == 1
+    assert what_if(graphs.payments(calls, die=True), log, "paused").outcomes["same"] == 1
     assert calls == []
 
 

@@ -152,6 +152,7 @@ def test_a_live_result_a_new_answer_and_a_subgraph_s_result_are_given_too():
 
 def test_another_tenant_or_other_terms_are_no_rotated_key():
     old = graph(charging(Bank()))
+    assert "Bank.terms of a call" in tried(old, graph(charging(Bank(fee=1)))).reason
     assert tried(old, graph(charging(Bank(fee=1)))).outcome == "stopped"
     both = graph(charging(Bank(key="b"), Bank()))
     assert "other credentials" in tried(old, both, fake={"Bank.charge": 0}).reason
