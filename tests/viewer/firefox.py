@@ -133,6 +133,7 @@ class Page:
         _until(lambda: self.evaluate("() => location.href").endswith(pattern.lstrip("*")))
 
     def click(self, selector):
+        self.wait_for_selector(selector, "attached")
         press = [{"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp")]
         self._act("pointer", [{"type": "pointerMove", **self.evaluate(_CENTRE, selector)}, *press])
 

@@ -247,6 +247,7 @@ def a_right_to_left_quote_is_cut_at_its_end(viewer, site):
     first = scenes.HEBREW.split()[0]
     for link, line in ("thread=long", ".card .line.ask"), ("view=threads&q=long", ".note.ask"):
         page = viewer(site.page, link).page
+        page.wait_for_selector(line, state="attached")
         assert page.evaluate(IS_IN_SIGHT, [line, "reason"])
         assert page.evaluate(IS_IN_SIGHT, [line, first])
 
