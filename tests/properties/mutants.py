@@ -141,8 +141,8 @@ MUTANTS = [
     Mutant(
         "a cached projection shares its tasks with its copies",
         "core/projection.py",
-        "{key: task.copy() for key, task in self.tasks.items()}",
-        "dict(self.tasks)",
+        "{task.id: task.copy() for task in tasks}",
+        "{task.id: task for task in tasks}",
         "histories",
     ),
     Mutant(
@@ -295,8 +295,8 @@ MUTANTS = [
     Mutant(
         "an experiment is served another receiver's result",
         "runtime/recording/ancestors.py",
-        " and is_same(call, record, counters, edited=True)",
-        "",
+        "return is_same(call, record, counters, edited=True)",
+        "return True",
         "world",
     ),
     Mutant(

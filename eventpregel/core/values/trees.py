@@ -1,7 +1,7 @@
 """Trees: the JSON form in which events and projections hold every value.
 
-A tree is never changed once made, so trees share their parts freely. User code only ever sees
-what a codec decodes from one, which is always a fresh copy. A dict with a "$" key is a tagged
+A tree never changes while anybody holds it, so trees share their parts freely. User code only ever
+sees what a codec decodes from one, which is always a fresh copy. A dict with a "$" key is a tagged
 value; docs/value-format.md lists the tags.
 """
 
