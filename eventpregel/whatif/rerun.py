@@ -172,7 +172,8 @@ class Rerun:
             known = recorded_as(now.questions, pending, turn.ending)
             new = [each for each in now.questions if each[1].id not in known]
             if self._has_run and not _fails_as_recorded(turn, now):
-                _stop_for_call(new)
+                # The recording may have paused at the same call, for an edit that changed it.
+                _stop_for_call([each for each in new if each[0] not in turn.asked])
             if (move := _first_to_fit(pending, following.get(last), now, known, new)) is not None:
                 self._make(last := move, pending, known)
                 continue

@@ -89,6 +89,7 @@ class Turn:
     number: int
     moves: list[Move] = attrs.Factory(list)
     halts: set[Mark] = attrs.Factory(set)
+    asked: set[Asked] = attrs.Factory(set)  # whatever it has waited on, answered or not
     failures: set[Failure] = attrs.Factory(set)
     last_failures: set[Failure] = attrs.Factory(set)  # those of its last run
     outputs: defaultdict[Path, deque[Update]] = attrs.Factory(lambda: defaultdict(deque))
@@ -189,6 +190,7 @@ class Script:
                 turn.failures.add(failed := failure(body.error))
                 turn.last_failures.add(failed)
         if type(body) is ev.RunEnded and not body.ns:
+            turn.asked.update(asked(after, *each) for each in after.waiting(after.root))
             # An update as "__input__" is logged as a run that pauses before it has begun.
             is_update = self._run.kind == "input" and not self._has_planned
             self._is_running &= body.status == "cancelled" or (

@@ -175,6 +175,19 @@ def test_a_rewind_with_another_answer_is_repeated_or_stops_the_thread():
     assert "rewind" in one(claims(limit=500), log, fake={"pay": "x"}).reason
 
 
+def test_an_edit_that_settled_a_question_about_a_call_is_repeated():
+    send = effect(lambda amount: amount, name="send", at_most_once=True)
+
+    def node(state):
+        return {"out": [send(state["given"])]}
+
+    app = after_a_prompt("old", node, log=(log := EventLog()))
+    app.invoke({"given": 1}, T)
+    assert "__interrupt__" in app.invoke(None, list(app.get_state_history(T))[1].config)
+    assert app.invoke(Command(update={"given": 2}), T)["out"] == [2]
+    assert one(after_a_prompt("new", node), log).outcome == "same"
+
+
 def test_an_edit_of_a_paused_subgraph_is_repeated():
     inner = claims()
 
