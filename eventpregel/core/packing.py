@@ -14,7 +14,7 @@ from eventpregel.core.errors import LogError
 from eventpregel.core.events import Route, Write
 from eventpregel.core.projection import Frame, Task
 from eventpregel.core.values.deltas import apply, diff, spelled, weight
-from eventpregel.core.values.lanes import Held, choose, held_in, lane_of
+from eventpregel.core.values.lanes import Held, choose, held_in, lane_of, resembles
 from eventpregel.core.values.list_cache import is_long
 from eventpregel.core.values.trees import TAG, Tree
 
@@ -24,6 +24,7 @@ WORTH_A_DELTA: Final = 160
 WORTH_A_LANE: Final = 2048
 """A lighter value shares lane 0 with all the others of its slot."""
 
+_ALWAYS_TRIED: Final = 512
 _LIGHT_DELTA: Final = 16_384
 
 
@@ -47,7 +48,11 @@ class Packer:
         return self._in_lane(tree, spelled(tree), name)
 
     def _in_lane(self, tree: Tree, text: bytes, name: str) -> tuple[Tree, int]:
-        lane, is_akin = choose(text, self._recent, name) if len(text) > WORTH_A_LANE else (0, True)
+        if len(text) > WORTH_A_LANE:
+            lane, is_akin = choose(text, self._recent, name)
+        else:  # One message is seldom like the last, and finding that out by a diff is slow.
+            last = self._recent.get(name) if len(text) > _ALWAYS_TRIED else None
+            lane, is_akin = 0, last is None or resembles(spelled(last[0]), text)
         packed = tree
         if is_akin and (held := self._recent.get(lane_of(name, lane))):
             packed = _refer(tree, len(text), held[0], {"of": "recent"})

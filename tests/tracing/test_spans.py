@@ -129,7 +129,9 @@ def test_which_runs_are_sent(receiver):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("golden/v*/*.jsonl")), ids=lambda path: path.stem
+    "path",
+    sorted(Path(__file__).parents[1].glob("golden/v[0-9]/*.jsonl")),
+    ids=lambda path: path.stem,
 )
 def test_every_kind_of_thread_gives_whole_traces(receiver, path):
     log = EventLog()

@@ -60,6 +60,11 @@ def choose(text: bytes, recent: Mapping[str, Held], name: str) -> tuple[int, boo
     return lane, bool(found.get(lane))
 
 
+def resembles(old: bytes, new: bytes) -> bool:
+    """Whether a fair part of one spelled value is found in another."""
+    return 4 * _samples_found(old, new) > _SAMPLES
+
+
 def _has_grown(old: bytes, new: bytes, found: int) -> bool:
     return found >= _SAMPLES - 1 and 2 * len(old) > len(new)
 

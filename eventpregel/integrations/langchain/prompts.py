@@ -4,13 +4,15 @@ Some models keep state in their fields, as a fake one counts its calls. State di
 call and its repetition, so it must not tell them apart. It is known by changing during a call.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from threading import RLock
 from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary, finalize
 
 from langchain_core.messages import BaseMessage
+from pydantic import BaseModel
 
 from eventpregel.core.errors import UnstorableValueError
 from eventpregel.core.values.list_cache import LONG_LIST
@@ -67,11 +69,24 @@ def _prompt(codec: Codec | None, messages: list[BaseMessage]) -> Any:
     return [said(each) for each in messages]
 
 
+def _sampling(model: Any) -> dict[str, Any]:
+    """Only those that it may have, since pydantic is slow to find that an attribute is missing."""
+    own = vars(model).keys() | (model.__pydantic_extra__ or {})
+    in_class = _sampling_in(type(model))  # type: ignore[arg-type]
+    return {n: getattr(model, n, None) for n in _SAMPLING if n in own or n in in_class}
+
+
+@lru_cache(maxsize=256)
+def _sampling_in(cls: Any) -> Collection[str]:
+    forwards = cls.__getattr__ is not vars(BaseModel)["__getattr__"]
+    return _SAMPLING if forwards else frozenset(_SAMPLING).intersection(dir(cls))
+
+
 def describe_call(
     model: Any, messages: list[BaseMessage], options: Mapping[str, Any], codec: Codec | None = None
 ) -> Description:
     given = {name: value for name, value in options.items() if value is not None}
-    chosen = {name: getattr(model, name, None) for name in _SAMPLING} | given
+    chosen = _sampling(model) | given
     name = model._get_ls_params().get("ls_model_name") or type(model).__name__
     args = {"model": name, "messages": _prompt(codec, messages)} | outline(
         {key: value for key, value in chosen.items() if value is not None and key not in _NOT_SENT}

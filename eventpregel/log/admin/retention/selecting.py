@@ -21,7 +21,10 @@ def selected(
     """`threads` are names, or the rows of a search or a query."""
     if isinstance(threads, str | bytes | Mapping):
         raise TypeError(f"Expected a list of threads, not one {type(threads).__name__}.")
-    names = [thread_name(each["thread"] if isinstance(each, Mapping) else each) for each in threads]
+    names = [
+        thread_name(each.get("thread", each) if isinstance(each, Mapping) else each)
+        for each in threads
+    ]
     if search is not None:
         found = _holding(database, search)
         found.update(_holding_in_archives(database, search, named_archives(archive)))
