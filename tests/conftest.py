@@ -6,6 +6,7 @@ as it finds one.
 """
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,9 @@ os.environ["LANGCHAIN_TRACING_V2"] = "false"
 
 os.environ.pop("PYTEST_ADDOPTS", None)  # It is for this suite, and not for those that tests run.
 os.environ.pop("EVENTPREGEL_KEY", None)  # It would encrypt every test's log.
+
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # No deadlines and no speed checks: a busy machine must not fail a test.
 _patient = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow], print_blob=True)
