@@ -1,10 +1,11 @@
-from eventpregel import EventLog, adopt, diff_recordings, replay_all, transcript
+import eventpregel
+from eventpregel import EventLog, diff_recordings, replay_all, transcript
 from tests.adoption.agents import ASK, LOOK, World, create_agent, create_supervisor
 
 
 def recorded(graph):
     log = EventLog()
-    adopt(graph, log).invoke(ASK, {"configurable": {"thread_id": "t"}})
+    eventpregel.adopt(graph, log).invoke(ASK, {"configurable": {"thread_id": "t"}})
     return log
 
 
