@@ -6,7 +6,7 @@ over several *lanes* of their slot. This is what keeps a log linear when each st
 conversation.
 """
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from copy import copy
 from typing import Final
 
@@ -42,7 +42,8 @@ class Packer:
 
     def value(self, tree: Tree, name: str) -> tuple[Tree, int]:
         """The packed value, and its lane in the slot."""
-        for lane, base in held_in(self._recent, name) if _long_lists(tree) else ():
+        has_long_list = type(tree) in (dict, list) and _long_lists(tree)
+        for lane, base in held_in(self._recent, name) if has_long_list else ():
             if packed := _extension(tree, base, {"of": "recent"}):
                 return self._held(packed, tree, name, lane)
         return self._in_lane(tree, spelled(tree), name)
@@ -74,16 +75,13 @@ class Packer:
         return packed
 
     def _write(self, key: str, tree: Tree, frame: Frame, arg: Tree) -> Write:
-        bases: list[tuple[Tree, Tree]] = [(_given(arg, key), {"of": "input"})]
-        if version := frame.versions.get(key):  # An initial value changes with the graph.
-            bases.append((frame.values.get(key), {"of": "channel", "version": version}))
-        for base, which in bases if is_long(tree) else ():
+        for base, which in _bases(key, frame, arg) if is_long(tree) else ():
             if packed := _extension(tree, base, which):
                 return key, packed
         text, packed = spelled(tree), tree
         if (size := len(text)) <= WORTH_A_DELTA:
             return key, tree
-        for base, which in bases:
+        for base, which in _bases(key, frame, arg):
             # Comparing costs as much as the base weighs, so a far shorter value is not tried.
             if packed is tree and type(base) is type(tree) and len(base) <= 4 * len(tree):
                 packed = _refer(tree, size, base, which)
@@ -131,8 +129,11 @@ def _extension(tree: Tree, base: Tree, which: Mapping[str, Tree]) -> Tree:
     return None
 
 
-def _given(arg: Tree, key: str) -> Tree:
-    return arg.get(key) if type(arg) is dict else None
+def _bases(key: str, frame: Frame, arg: Tree) -> Iterator[tuple[Tree, Tree]]:
+    """What a write may refer to, each with the fields of such a reference."""
+    yield arg.get(key) if type(arg) is dict else None, {"of": "input"}
+    if version := frame.versions.get(key):  # An initial value changes with the graph.
+        yield frame.values.get(key), {"of": "channel", "version": version}
 
 
 def _hold(recent: MutableMapping[str, Held], name: str, tree: Tree, is_delta: bool) -> None:
