@@ -165,3 +165,18 @@ def cold_copy(log, thread):
 def snapshots_at_every_commit(wanted=True):
     with mock.patch.object(snapshots, "is_due", return_value=wanted):
         yield
+
+
+def assert_each_call_is_made_once(past, world, expected):
+    """`past` is the events before a cut, and `world` has seen only what came after it."""
+    calls, returned = {}, Counter()
+    for each in past:
+        if each.kind == "effect_started":
+            calls[each.task, each.call] = each
+        elif each.kind == "effect_finished" and each.outcome == "returned":
+            started = calls.pop((each.task, each.call))
+            returned[started.name, started.args["name"]] += 1
+            assert started.idempotency_key not in world.calls
+    assert returned + world.effects == expected.effects
+    for started in calls.values():  # A call whose outcome was lost is made with the same key.
+        assert started.name == "refused" or started.idempotency_key in world.calls

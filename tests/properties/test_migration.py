@@ -1,6 +1,5 @@
 """A thread that is cut anywhere and migrated ends as it would have, and does nothing twice."""
 
-from collections import Counter
 from types import SimpleNamespace
 from typing import TypedDict
 
@@ -13,6 +12,7 @@ from tests.properties import model
 from tests.properties.building import Builder
 from tests.properties.driving import (
     Driver,
+    assert_each_call_is_made_once,
     is_turn,
     restore,
     rows,
@@ -188,17 +188,7 @@ def cut_and_migrate(recording, versions, offset, pause_between):
         assert last.play("t", begun=sum(map(is_turn, past))) == expected.ending
         assert log.verify().ok
 
-        started, returned = {}, Counter()
-        for each in past:
-            if each.kind == "effect_started":
-                started[each.task, each.call] = each
-            elif each.kind == "effect_finished" and each.outcome == "returned":
-                call = started.pop((each.task, each.call))
-                returned[call.name, call.args["name"]] += 1
-                assert call.idempotency_key not in world.calls
-        assert returned + world.effects == expected.effects
-        for call in started.values():
-            assert call.name == "refused" or call.idempotency_key in world.calls
+        assert_each_call_is_made_once(past, world, expected)
         last.check_replay("t")
         assert why(log, "t", last.version.name("fuel")).causes[-1].kind == "run_started"
 

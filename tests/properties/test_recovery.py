@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from eventpregel import START, EventLog
 from tests.properties.driving import (
     Driver,
+    assert_each_call_is_made_once,
     count_breakpoints,
     is_turn,
     restore,
@@ -62,17 +63,7 @@ class Recording:
         assert Counter(e.node for e in wrote) == expected.tasks
         assert world.seen.keys().isdisjoint(e.task for e in past if e.kind == "task_wrote")
 
-        calls, returned = {}, Counter()
-        for each in past:
-            if each.kind == "effect_started":
-                calls[each.task, each.call] = each
-            elif each.kind == "effect_finished" and each.outcome == "returned":
-                started = calls.pop((each.task, each.call))
-                returned[started.name, started.args["name"]] += 1
-                assert started.idempotency_key not in world.calls
-        assert returned + world.effects == expected.effects
-        for started in calls.values():  # A call whose outcome was lost is made with the same key.
-            assert started.name == "refused" or started.idempotency_key in world.calls
+        assert_each_call_is_made_once(past, world, expected)
 
         assert count_breakpoints(past + since) == expected.breakpoints
 

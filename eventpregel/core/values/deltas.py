@@ -9,14 +9,15 @@ Each operation sees the result of the one before. docs/value-format.md has the d
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import compress, count
-from operator import is_, is_not
+from itertools import compress
+from operator import is_not
 from typing import Any, Final, TypeAlias
 from zlib import crc32
 
 import orjson
 
 from eventpregel.core.errors import CorruptLogError
+from eventpregel.core.values.list_cache import in_common
 from eventpregel.core.values.shared_objects import SharedObject, identity
 from eventpregel.core.values.text_diff import Gap, gaps, spell
 from eventpregel.core.values.trees import TAG, Tree
@@ -160,10 +161,7 @@ def _diff_lists(old: list[Tree], new: list[Tree], path: _Path) -> list[Op]:
 
 def _common_head(old: list[Tree], new: list[Tree]) -> int:
     room = min(len(old), len(new))
-    if all(map(is_, old, new)):
-        return room
-    head = next(compress(count(), map(is_not, old, new)))
-    stride = room
+    head, stride = in_common(old, new), room
     while stride := min(stride, room - head):
         if same(old[head : head + stride], new[head : head + stride]):
             head += stride

@@ -42,9 +42,9 @@ def starts_with(items: Sequence[Any], head: Sequence[Any]) -> bool:
     return items is head or (len(items) >= len(head) and all(map(is_, items, head)))
 
 
-def _in_common(one: list[Any], other: list[Any]) -> int:
+def in_common(one: list[Any], other: list[Any]) -> int:
     """How many of their first items are the very same objects."""
-    if one[0] is not other[0]:
+    if not (one and other and one[0] is other[0]):
         return 0
     if one is other or all(map(is_, one, other)):
         return min(len(one), len(other))
@@ -138,7 +138,7 @@ class ListCache:
     def find(self, items: list[Any]) -> KnownList:
         """A list that is not empty, with all that still holds of the list that it comes from."""
         lists, known, replaced = self.lists, KnownList(items), None
-        commons = [_in_common(old.items, items) for old in lists]
+        commons = [in_common(old.items, items) for old in lists]
         common = max(commons, default=0)
         if 2 * common >= LONG_LIST:
             old = lists[commons.index(common)]

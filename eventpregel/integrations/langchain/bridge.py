@@ -19,7 +19,7 @@ from eventpregel.runtime.drivers.flows import Execute, Flow, Request, adrive, dr
 from eventpregel.runtime.hooks import Config, Observer
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.injection import node_config
-from eventpregel.runtime.state.passing import as_value, is_passed
+from eventpregel.runtime.state.passing import as_values
 from eventpregel.runtime.state.run import Run
 
 # What a chain of several branches streams, and so what a node that adds the chunks up may write.
@@ -140,10 +140,7 @@ class _Tracer(_Carrier):
     def open(self) -> Request:
         run = self._run
         name, run_id = run.config.get("run_name") or run.program.name, run.config.get("run_id")
-        given = self._given
-        given = self._copy(
-            {k: as_value(v) for k, v in given.items()} if is_passed(given) else given
-        )
+        given = self._copy(as_values(self._given))
         return self._request(self._start(run, self._manager, given, name=name, run_id=run_id))
 
     def _copy(self, value: Any) -> Any:

@@ -25,7 +25,7 @@ from eventpregel.runtime.execution.subgraph import call_subgraph
 from eventpregel.runtime.foreign import native
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import Options
-from eventpregel.runtime.state.passing import as_value, is_passed
+from eventpregel.runtime.state.passing import as_values, is_passed
 from eventpregel.runtime.state.run import Caller, Phase, Run, Session
 from eventpregel.runtime.state.scope import Scope
 from eventpregel.runtime.state.streams import Listener
@@ -63,7 +63,7 @@ def launch(
     if caller is not None and is_passed(given):
         has_keys = START in program.nodes and not program.shown.bare  # as a `StateGraph` has
         run.passes_output = has_keys and not (run.observer and run.observer.reads_output)
-        given = given if run.passes_output else {key: as_value(v) for key, v in given.items()}
+        given = given if run.passes_output else as_values(given)
     try:
         if run.observer is not None and (request := run.observer.open()):
             yield request

@@ -25,6 +25,10 @@ def as_value(value: Any) -> Any:
     return value.codec.decode(value.tree) if type(value) is Encoded else value
 
 
+def as_values(state: Any) -> Any:
+    return {key: as_value(value) for key, value in state.items()} if is_passed(state) else state
+
+
 def arrives_unchanged(
     passed: Encoded, codec: Codec, where: Hashable, prepare: Callable[[list[Any]], Any]
 ) -> bool:
