@@ -57,7 +57,6 @@ from eventpregel.graph.builder import (
 from eventpregel.graph.calls import GraphOutput
 from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.graph.messages import REMOVE_ALL_MESSAGES, MessagesState, add_messages
-from eventpregel.graph.recovery import Recovery
 from eventpregel.graph.schemas import IsLastStep, RemainingSteps
 from eventpregel.log.encryption.keys import KeyService, generate_key
 from eventpregel.log.event import Event
@@ -90,6 +89,7 @@ if TYPE_CHECKING:
     from eventpregel.audit.causes import UnknownKeyError
     from eventpregel.graph.functional import entrypoint
     from eventpregel.graph.pregel import NodeBuilder, Pregel
+    from eventpregel.graph.recovery import Recovery
     from eventpregel.graph.typing_names import (
         All,
         CheckpointPayload,
@@ -152,6 +152,7 @@ if TYPE_CHECKING:
 # Loaded on first use: they are slow to import, or need an optional extra.
 _LAZY = {
     "entrypoint": "graph.functional",
+    "Recovery": "graph.recovery",
     "task": "runtime.calls.tasks",
     **dict.fromkeys(("Pregel", "NodeBuilder"), "graph.pregel"),
     **dict.fromkeys(("Divergence", "ReplayReport"), "replay.report"),

@@ -17,6 +17,7 @@ from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
 from eventpregel.runtime.bridge import adopted, is_langgraph
+from eventpregel.runtime.drivers.flows import run_blocking
 
 
 def load_graph(reference: str) -> CompiledGraph:
@@ -135,8 +136,4 @@ def _call_factory(factory: Any, reference: str) -> Any:
             " needs no argument other than `checkpointer` or `log`."
         )
     made = factory(**dict.fromkeys(required))  # `on_log` gives it the log.
-    if inspect.iscoroutine(made):
-        import asyncio
-
-        return asyncio.run(made)
-    return made
+    return run_blocking(made) if inspect.iscoroutine(made) else made

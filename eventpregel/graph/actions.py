@@ -1,15 +1,18 @@
-"""From what a user gives as a node or a router to something that the runtime can call."""
+"""From what a user gives as a node or a router to something that the runtime can call.
+
+That may be one of LangChain's Runnables. LangChain is not imported for a graph that has none.
+"""
 
 import functools
 import inspect
 import re
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType
 from typing import Any, Final, Literal, get_args, get_origin
 
 from eventpregel.core.commands import Command
 from eventpregel.core.hints import function_hints, signature_of
-from eventpregel.graph.runnables import is_runnable
 from eventpregel.runtime.calls.effects import is_async_callable
 from eventpregel.runtime.program import NodeCallable
 from eventpregel.runtime.state.injection import NodeError
@@ -92,3 +95,64 @@ def may_command(function: Any) -> bool:
         return True
     code = getattr(inspect.unwrap(function), "__code__", None)
     return type(code) is not CodeType or "Command" in (*code.co_names, *code.co_freevars)
+
+
+# Inside a Runnable
+
+
+def is_runnable(thing: Any) -> bool:
+    """A callable must have the methods in its class, since a `Mock` has every attribute."""
+    holder = thing.__class__ if callable(thing) else thing
+    return not isinstance(thing, type) and hasattr(holder, "invoke") and hasattr(holder, "ainvoke")
+
+
+def coerced(thing: Any) -> Any:
+    """A dict of functions or Runnables stands for the Runnable that calls them side by side."""
+    if not _is_parallel(thing):
+        return thing
+    from langchain_core.runnables import RunnableParallel
+
+    return RunnableParallel(thing)
+
+
+def _is_parallel(thing: Any) -> bool:
+    parts = thing.values() if isinstance(thing, Mapping) else ()
+    return bool(parts) and all(callable(p) or is_runnable(p) or _is_parallel(p) for p in parts)
+
+
+def _is_a(thing: Any, name: str) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("langchain_core.runnables.base"), name, ()))
+
+
+def parts_of(thing: Any) -> Iterator[Any]:
+    """What a chain, a parallel or a wrapper always runs, at any depth. Anything else is itself."""
+    if _is_a(thing, "RunnableBindingBase"):
+        inner = [thing.bound]
+    elif _is_a(thing, "RunnableSequence"):
+        inner = thing.steps
+    elif _is_a(thing, "RunnableParallel"):
+        inner = list(thing.steps__.values())
+    else:
+        yield thing
+        return
+    for part in inner:
+        yield from parts_of(part)
+
+
+def functions_of(part: Any) -> list[Any]:
+    """The functions that a `RunnableLambda` wraps."""
+    names = ("func", "afunc") if _is_a(part, "RunnableLambda") else ()
+    return [getattr(part, name) for name in names if hasattr(part, name)]
+
+
+def blocks(thing: Any) -> bool:
+    """Whether awaiting it runs blocking code on a thread, where nothing can cancel it."""
+    return any(map(_has_no_async_form, parts_of(thing)))
+
+
+def _has_no_async_form(part: Any) -> bool:
+    if _is_a(part, "RunnableLambda"):
+        return not hasattr(part, "afunc")
+    if not _is_a(part, "Runnable"):
+        return False
+    return type(part).ainvoke is sys.modules["langchain_core.runnables.base"].Runnable.ainvoke

@@ -1,6 +1,6 @@
 """Refusing the arguments that eventpregel does not support, rather than ignoring them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Final
 
 from eventpregel.core.errors import did_you_mean
@@ -23,10 +23,10 @@ def as_names(given: Iterable[str] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
 
 
-def refuse(where: str, given: Mapping[str, Any], known: Iterable[str] = ()) -> None:
-    """Raise for the first of `given`, unless it merely switches off what we do not have."""
+def refuse(where: str, given: Mapping[str, Any], known: Collection[str] = ()) -> None:
+    """Raise for the first that is not `known`, unless it only switches off what we do not have."""
     for name, value in given.items():
-        if name in _INSTEAD and any(value is off for off in _OFF):
+        if name in known or (name in _INSTEAD and any(value is off for off in _OFF)):
             continue
         cure = _INSTEAD.get(name) or (did_you_mean(name, known) if known else "Leave it out.")
         raise TypeError(f"{where} does not support the argument {name!r}. {cure}")

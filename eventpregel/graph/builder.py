@@ -11,10 +11,10 @@ from eventpregel.core.channels import LastValue
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import GraphWarning
 from eventpregel.graph import actions, validation
+from eventpregel.graph.actions import coerced
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.graph.compiler import compile_spec
-from eventpregel.graph.runnables import coerced
 from eventpregel.graph.schemas import Channel, Schema, has_keys, read_schema, same_rule
 from eventpregel.graph.spec import BranchSpec, GraphSpec, NodeSpec, Policies
 from eventpregel.runtime import bridge

@@ -1,4 +1,7 @@
-"""The arguments of `invoke`, `stream` and `batch`, and the shapes of what they return."""
+"""The arguments of `invoke`, `stream` and `batch`, and the shapes of what they return.
+
+A call that is made inside a task is a subgraph of it, or a run of its own: see `parent_of`.
+"""
 
 import os
 import re
@@ -10,6 +13,7 @@ from typing_extensions import TypeVar
 
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import did_you_mean
+from eventpregel.core.values.trees import Tree
 from eventpregel.graph.arguments import as_names
 from eventpregel.graph.schemas import has_keys
 from eventpregel.log.eventlog import EventLog
@@ -19,6 +23,7 @@ from eventpregel.runtime.program import InputSpec, Program
 from eventpregel.runtime.recording.forks import WhatIf
 from eventpregel.runtime.state.inputs import shape
 from eventpregel.runtime.state.options import Durability, merge_configs
+from eventpregel.runtime.state.scope import SCOPE_KEY, Scope, enclosing
 from eventpregel.runtime.state.streams import INTERRUPT, Listener, StreamMode
 from eventpregel.runtime.views.chunks import typed
 
@@ -140,6 +145,14 @@ def as_context(schema: Any, given: Any) -> Any:
     return given
 
 
+def as_recorded(
+    program: Program, metadata: Mapping[str, Tree], limit: int | None, *configs: Config | None
+) -> dict[str, Any]:
+    """The config of a recorded run, under whatever the caller supplies."""
+    decoded = {key: program.reading_codec.decode(tree) for key, tree in metadata.items()}
+    return merge_configs({"metadata": decoded, "recursion_limit": limit}, *configs)
+
+
 def spread(inputs: Sequence[Any], config: Configs) -> tuple[Sequence[Config | None], int | None]:
     """A config for each input of a batch, and how many of them may run at once."""
     configs = config if isinstance(config, Sequence) else [config] * len(inputs)
@@ -156,3 +169,35 @@ def gathered(outcomes: Sequence[list[Any] | BaseException], return_exceptions: b
         ):
             raise outcome
     return [outcome[0] if isinstance(outcome, list) else outcome for outcome in outcomes]
+
+
+def parent_of(log: object, bound: Config | None, config: Config | None) -> Scope | None:
+    """The task whose subgraph a call is, unless it names a thread in a log of its own."""
+    parent = enclosing(config)
+    if parent is None or not parent.attempt.is_task:
+        return None
+    if not isinstance(log, EventLog):
+        return parent
+    if parent.attempt.is_over:
+        return None
+    outer = parent.attempt.run
+    thread = merge_configs(bound, config)["configurable"].get("thread_id")
+    its_own = not outer.writer.durable or thread != outer.configurable.get("thread_id")
+    return None if thread is not None and its_own else parent
+
+
+def leave_task(configurable: dict[str, Any], given: Config | None) -> None:
+    """A root run that starts inside a task must not take over that task's place in its thread."""
+    if configurable.pop(SCOPE_KEY, None) is not None:
+        own = (given or {}).get("configurable") or {}
+        for key in ("checkpoint_ns", "checkpoint_id"):
+            if SCOPE_KEY in own or key not in own:
+                configurable.pop(key, None)
+
+
+def refuse_in_experiment(config: Config | None, action: str) -> None:
+    """Another thread is no part of the experiment, so what is done to it would be real."""
+    if (scope := enclosing(config)) is not None and scope.is_isolated:
+        from eventpregel.runtime.calls.isolation import refuse
+
+        refuse(scope, action)

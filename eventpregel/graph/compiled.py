@@ -9,32 +9,29 @@ from collections.abc import (
     AsyncGenerator,
     Callable,
     Collection,
-    Coroutine,
     Generator,
     Iterator,
     Mapping,
     Sequence,
 )
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Final, Self, TypeAlias, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Final, Self, TypeAlias, Unpack
 
 import attrs
 
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.projection import Projection
-from eventpregel.graph import calls, json_schemas, recovery, validation
+from eventpregel.graph import calls, json_schemas, validation
 from eventpregel.graph.arguments import missing_attribute, refuse
 from eventpregel.graph.calls import CallArguments, Configs, Recording, ReplayArguments
-from eventpregel.graph.recovery import Recovery
-from eventpregel.graph.subgraphs import graphs_in, locate, needs_loop
+from eventpregel.graph.subgraphs import ONLY_ASYNC, drive_as_needed, graphs_in, locate
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.runtime import bridge
 from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.calls.descriptions import is_closure
 from eventpregel.runtime.calls.store import recorded
-from eventpregel.runtime.drivers.flows import Flow, adrive, aiterate, current_task, drive, iterate
+from eventpregel.runtime.drivers.flows import Flow, adrive, aiterate, drive, iterate, run_blocking
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS, ThreadScheduler
 from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.execution.update_state import StateUpdate, edit
@@ -43,16 +40,16 @@ from eventpregel.runtime.policies import seconds
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.injection import node_config
 from eventpregel.runtime.state.options import Options, merge_configs
-from eventpregel.runtime.state.scope import SCOPE_KEY, Scope, enclosing
+from eventpregel.runtime.state.scope import SCOPE_KEY, Scope
 from eventpregel.runtime.state.streams import StreamMode
 from eventpregel.runtime.views.history import History
 from eventpregel.runtime.views.snapshots import StateSnapshot
 
 if TYPE_CHECKING:
     from eventpregel.graph.drawing import Drawing
+    from eventpregel.graph.recovery import Recovery
     from eventpregel.replay.report import ReplayReport
 
-T = TypeVar("T")
 Checkpointer: TypeAlias = EventLog | bool | None
 _ARGUMENTS = frozenset(CallArguments.__annotations__)
 _SETTABLE = (
@@ -166,8 +163,7 @@ class CompiledGraph:
         self, config: Config | None, arguments: CallArguments, parent: Scope | None = None
     ) -> Options:
         if not _ARGUMENTS.issuperset(arguments):
-            unknown = {key: value for key, value in arguments.items() if key not in _ARGUMENTS}
-            refuse("A call of a graph", unknown, _ARGUMENTS)
+            refuse("A call of a graph", arguments, _ARGUMENTS)
         self._check_parts()
         program = self._program
         outer = parent.attempt.run.options if parent else None
@@ -177,8 +173,10 @@ class CompiledGraph:
         )
         merged = merge_configs(ambient or None, self.config, config)
         if parent is None:
-            _refuse_in_experiment(config, f"runs the graph {self.name!r} on a thread of its own")
-            _leave_task(merged["configurable"], config)
+            calls.refuse_in_experiment(
+                config, f"runs the graph {self.name!r} on a thread of its own"
+            )
+            calls.leave_task(merged["configurable"], config)
             if self.checkpointer is True:
                 raise RuntimeError("checkpointer=True is for a subgraph. Give an EventLog instead.")
         context, what_if = arguments.get("context"), arguments.get("what_if")
@@ -203,25 +201,11 @@ class CompiledGraph:
             on_open=self._on_open,
         )
 
-    def _parent(self, config: Config | None) -> Scope | None:
-        """The task whose subgraph this call is, unless it names a thread in a log of its own."""
-        parent = enclosing(config)
-        if parent is None or not parent.attempt.is_task:
-            return None
-        if not isinstance(self.checkpointer, EventLog):
-            return parent
-        if parent.attempt.is_over:
-            return None
-        outer = parent.attempt.run
-        thread = merge_configs(self.config, config)["configurable"].get("thread_id")
-        its_own = not outer.writer.durable or thread != outer.configurable.get("thread_id")
-        return None if thread is not None and its_own else parent
-
     def _invoke(
         self, given: Any, config: Config | None, arguments: CallArguments, *, is_async: bool
     ) -> Flow[Any]:
-        parent, version = self._parent(config), calls.version_of(arguments)
-        options = self._options(config, arguments, parent)
+        parent = calls.parent_of(self.checkpointer, self.config, config)
+        version, options = calls.version_of(arguments), self._options(config, arguments, parent)
         program, printed = self._program, calls.printed_modes(arguments, self.debug)
         printer = calls.listener_for(program, arguments, None, printed) if printed else None
         result = yield from launch(program, options, given, printer, parent, is_async=is_async)
@@ -230,7 +214,7 @@ class CompiledGraph:
     def _stream(
         self, given: Any, config: Config | None, arguments: CallArguments, *, is_async: bool
     ) -> Flow[Any]:
-        parent = self._parent(config)
+        parent = calls.parent_of(self.checkpointer, self.config, config)
         options = self._options(config, arguments, parent)
         # Given a node's own config, it is being streamed as that node: its value is what counts.
         default = (
@@ -377,7 +361,7 @@ class CompiledGraph:
         self, config: Config, supersteps: Sequence[Sequence[StateUpdate]], *, is_async: bool
     ) -> Flow[dict[str, Any]]:
         _, options = self._thread(config, "update_state")
-        _refuse_in_experiment(config, f"edits thread {options.thread!r}")
+        calls.refuse_in_experiment(config, f"edits thread {options.thread!r}")
         return edit(self._program, options, supersteps, self._program_in, is_async=is_async)
 
     def _program_in(self, projection: Projection, ns: str) -> Program:
@@ -426,7 +410,7 @@ class CompiledGraph:
         for an export, and for a log that has only one.
         """
         flow = partial(self._replay, recording, thread, options)
-        report = self._drive(flow)
+        report = drive_as_needed(self._program, flow)
         if (found := report.divergence) is not None and ONLY_ASYNC in found.summary:
             again = run_blocking(adrive(flow(is_async=True)))
             if again.divergence is None or again.divergence.offset > found.offset:
@@ -440,39 +424,28 @@ class CompiledGraph:
         return await adrive(self._replay(recording, thread, options, is_async=True))
 
     def _replay(
-        self, recording: Recording, thread: object, given: ReplayArguments, *, is_async: bool
+        self, recording: Recording, thread: object, given: ReplayArguments, **how: Any
     ) -> "Flow[ReplayReport]":
         from eventpregel.graph.replaying import replay
 
         context, hosts = given.get("context"), given.get("allow_hosts")
         options = self._options(given.get("config"), {"context": context, "allow_hosts": hosts})
-        return replay(self._program, options, recording, thread, given, is_async=is_async)
+        return replay(self._program, options, recording, thread, given, **how)
 
     def recover(
         self, *, context: Any = None, config: Config | None = None, experiments: bool = False
-    ) -> list[Recovery]:
+    ) -> "list[Recovery]":
         """Finish the runs whose process died, side by side. Paused and live ones are left alone.
 
         Any number of processes may do this at once: each thread is taken up by one of them.
         Experiments are left alone too, unless `experiments` is true.
         """
-        log, _ = self._thread(config or {}, "recover")
-        _refuse_in_experiment(config, "recovers a log's threads")
-        options = self._options(config, {"context": context})
-        if named := options.configurable.keys() & {"thread_id", "checkpoint_id", "checkpoint_ns"}:
-            raise ValueError(
-                f"recover takes up every crashed thread, so its config cannot have a {min(named)}."
-                " To finish one thread, call invoke(None, config)."
-            )
-        return recovery.recover(
-            self._program, options, repository_of(log), self._drive, experiments=experiments
-        )
+        from eventpregel.graph.recovery import recover
 
-    def _drive(self, make: Callable[..., Flow[T]]) -> T:
-        """Run a flow to its end from blocking code, on an event loop if the graph needs one."""
-        if needs_loop(self._program):
-            return run_blocking(adrive(make(is_async=True)))
-        return drive(make(is_async=False))
+        log, _ = self._thread(config or {}, "recover")
+        calls.refuse_in_experiment(config, "recovers a log's threads")
+        options = self._options(config, {"context": context})
+        return recover(self._program, options, repository_of(log), experiments=experiments)
 
     # The graph's parts
 
@@ -561,40 +534,9 @@ class CompiledGraph:
         self.clear_cache(nodes)
 
 
-ONLY_ASYNC: Final = NotImplementedError.__name__
-"""What LangChain's tools and middleware raise if they are only async. Nothing shows that sooner."""
-
-
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, even from code that an event loop is running."""
-    import asyncio
-
-    if current_task() is None:
-        return asyncio.run(coroutine)
-    with ThreadPoolExecutor(1) as pool:  # This thread's own loop is busy running the caller.
-        return pool.submit(asyncio.run, coroutine).result()
-
-
-def _refuse_in_experiment(config: Config | None, action: str) -> None:
-    """Another thread is no part of the experiment, so what is done to it would be real."""
-    if (scope := enclosing(config)) is not None and scope.is_isolated:
-        from eventpregel.runtime.calls.isolation import refuse
-
-        refuse(scope, action)
-
-
 OWN_INVOKE: Final = CompiledGraph.invoke, CompiledGraph.ainvoke
 """The two methods as they are before any program can replace them."""
 
 
 def _or(own: Any, inherited: Any) -> Any:
     return inherited if own is None else own
-
-
-def _leave_task(configurable: dict[str, Any], given: Config | None) -> None:
-    """A root run that starts inside a task must not take over that task's place in its thread."""
-    if configurable.pop(SCOPE_KEY, None) is not None:
-        own = (given or {}).get("configurable") or {}
-        for key in ("checkpoint_ns", "checkpoint_id"):
-            if SCOPE_KEY in own or key not in own:
-                configurable.pop(key, None)

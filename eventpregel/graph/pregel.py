@@ -10,11 +10,10 @@ from eventpregel.core.commands import END, START
 from eventpregel.core.errors import InvalidUpdateError, did_you_mean
 from eventpregel.core.joins import is_join
 from eventpregel.core.topology import Topology
-from eventpregel.graph.actions import to_action
+from eventpregel.graph.actions import coerced, to_action
 from eventpregel.graph.arguments import refuse
 from eventpregel.graph.compiled import Checkpointer, CompiledGraph
 from eventpregel.graph.compiler import tree_reducers, value_types
-from eventpregel.graph.runnables import coerced
 from eventpregel.graph.schemas import items_of
 from eventpregel.graph.validation import check_name
 from eventpregel.runtime.calls.cache import InMemoryCache

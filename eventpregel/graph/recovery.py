@@ -1,9 +1,9 @@
 """Finishing the runs whose process died."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 
@@ -11,6 +11,8 @@ from eventpregel.core.errors import EventPregelError, GraphChangedError, ThreadB
 from eventpregel.core.events import GraphDeclared, GraphMigrated, RunStarted
 from eventpregel.core.projection import Projection
 from eventpregel.core.renaming import Renames
+from eventpregel.graph.calls import as_recorded
+from eventpregel.graph.subgraphs import drive_as_needed
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.derived import maybe_unended
 from eventpregel.log.records import ends_root_run
@@ -18,10 +20,9 @@ from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.sql import heads
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS
 from eventpregel.runtime.execution.changes import has_grown_from
-from eventpregel.runtime.execution.ending import Result
 from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.state.options import Options, merge_configs
+from eventpregel.runtime.state.options import Options
 
 
 @attrs.frozen
@@ -34,13 +35,13 @@ class Recovery:
 
 
 def recover(
-    program: Program,
-    options: Options,
-    repository: ThreadRepository,
-    drive: Callable[[Any], Result],
-    *,
-    experiments: bool,
+    program: Program, options: Options, repository: ThreadRepository, *, experiments: bool
 ) -> list[Recovery]:
+    if named := options.configurable.keys() & {"thread_id", "checkpoint_id", "checkpoint_ns"}:
+        raise ValueError(
+            f"recover takes up every crashed thread, so its config cannot have a {min(named)}."
+            " To finish one thread, call invoke(None, config)."
+        )
 
     def finish(name: str) -> Recovery | None:
         projection = repository.latest(name).projection
@@ -50,9 +51,12 @@ def recover(
         fork = _fork_from_end(repository, projection, forked)
         if reason := reason_to_skip(program, projection, start, fork):
             return Recovery(name, "skipped", reason)
-        result = drive(
-            partial(launch, program, as_it_ran(program, options, projection, start), None, None)
+        metadata = {**start.metadata, "recovered": True}
+        config = as_recorded(program, metadata, start.limit, options.config, {"thread_id": name})
+        as_it_ran = attrs.evolve(
+            options, config=config, before=start.before, after=start.after, only_at=projection.hash
         )
+        result = drive_as_needed(program, partial(launch, program, as_it_ran, None, None))
         return Recovery(name, "paused" if result.paused else "done")
 
     def try_to_finish(name: str) -> Recovery | None:
@@ -124,20 +128,4 @@ def reason_to_skip(
         f"{left} It was run by another graph, named {theirs['name']!r}. Recover it with that graph,"
         " or invoke it with None. A graph that is compiled with a name also takes up the runs of"
         " its versions with fewer nodes or keys."
-    )
-
-
-def as_it_ran(
-    program: Program, options: Options, projection: Projection, start: RunStarted
-) -> Options:
-    """The options of the dead run, with whatever the caller supplies on top."""
-    decode = program.reading_codec.decode
-    metadata: dict[str, Any] = {key: decode(tree) for key, tree in start.metadata.items()}
-    config = merge_configs(
-        {"recursion_limit": start.limit, "metadata": metadata | {"recovered": True}},
-        options.config,
-        {"configurable": {"thread_id": projection.thread}},
-    )
-    return attrs.evolve(
-        options, config=config, before=start.before, after=start.after, only_at=projection.hash
     )

@@ -58,8 +58,7 @@ def replay(
     watch: Watcher | None = None,
     minds_settings: bool = False,
 ) -> Flow[ReplayReport]:
-    known = ReplayArguments.__annotations__
-    refuse("replay", {key: value for key, value in given.items() if key not in known}, known)
+    refuse("replay", given, ReplayArguments.__annotations__)
     stub = frozenset(as_names(given.get("stub")))
     tolerance = Tolerance.of(given.get("ignore"), given.get("mask"))
     replayer = Replayer(stub, attrs.evolve(tolerance, minds_settings=minds_settings), watch)

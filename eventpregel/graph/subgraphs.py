@@ -1,15 +1,18 @@
-"""Finding the graphs that a graph's nodes run."""
+"""Finding the graphs that a graph's nodes run, and whether any of them needs an event loop."""
 
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Final, TypeVar
 
 from eventpregel.core.projection import Projection
-from eventpregel.graph.runnables import functions_of, is_runnable, parts_of
+from eventpregel.graph.actions import functions_of, is_runnable, parts_of
 from eventpregel.runtime import bridge
+from eventpregel.runtime.drivers.flows import Flow, adrive, drive, run_blocking
 from eventpregel.runtime.program import Node, Program
+
+T = TypeVar("T")
 
 
 def program_of(thing: Any) -> Program | None:
@@ -131,3 +134,14 @@ def family(program: Program) -> list[Program]:
 def needs_loop(program: Program) -> bool:
     """Whether any code of the graph or of its subgraphs is async, which `invoke` cannot run."""
     return any(each.needs_loop for each in family(program))
+
+
+ONLY_ASYNC: Final = NotImplementedError.__name__
+"""What LangChain's tools and middleware raise if they are only async. Nothing shows that sooner."""
+
+
+def drive_as_needed(program: Program, make: Callable[..., Flow[T]]) -> T:
+    """Run a flow to its end from blocking code, on an event loop if the graph needs one."""
+    if needs_loop(program):
+        return run_blocking(adrive(make(is_async=True)))
+    return drive(make(is_async=False))

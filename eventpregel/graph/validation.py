@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from eventpregel.core.commands import END, START
 from eventpregel.core.errors import did_you_mean
+from eventpregel.graph.actions import blocks
 from eventpregel.graph.arguments import as_names
-from eventpregel.graph.runnables import blocks
 from eventpregel.graph.spec import GraphSpec
 from eventpregel.runtime.program import Node
 

@@ -10,12 +10,13 @@ from typing import Any
 import pytest
 
 from eventpregel.graph.builder import StateGraph
-from eventpregel.graph.compiled import CompiledGraph, run_blocking
+from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.plain import counted, printable
 from eventpregel.recordings.causes import cause_of
 from eventpregel.recordings.suite import compiled
 from eventpregel.replay.report import ReplayReport
+from eventpregel.runtime.drivers.flows import run_blocking
 
 _OPTION = "--eventpregel-record"
 _THREAD = "recording"

@@ -14,7 +14,9 @@ from eventpregel.core.events import GraphMigrated
 from eventpregel.core.joins import is_join
 from eventpregel.core.projection import IMPORTED, Projection
 from eventpregel.graph.arguments import as_names
-from eventpregel.graph.compiled import ONLY_ASYNC, CompiledGraph, run_blocking
+from eventpregel.graph.calls import as_recorded
+from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.graph.subgraphs import ONLY_ASYNC
 from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, repository_of
@@ -28,11 +30,11 @@ from eventpregel.migration.rehearsal import interrupted, rehearse
 from eventpregel.migration.report import MigrationReport
 from eventpregel.migration.spec import Migration, Transform
 from eventpregel.runtime.bridge import adopted
-from eventpregel.runtime.drivers.flows import adrive, drive
+from eventpregel.runtime.drivers.flows import adrive, drive, run_blocking
 from eventpregel.runtime.execution.changes import Problem
 from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.program import UNNAMED
-from eventpregel.runtime.state.options import Options, merge_configs
+from eventpregel.runtime.state.options import Options
 
 Log = EventLog | str | os.PathLike[str] | None
 
@@ -280,9 +282,8 @@ class _Walk:
         if not interrupted(thread):
             return []
         program = self._migration.program
-        decode = program.reading_codec.decode
-        recorded = {"metadata": {key: decode(tree) for key, tree in thread.root.metadata.items()}}
-        config = merge_configs(recorded, self._options.config, {"thread_id": thread.thread})
+        own = {"thread_id": thread.thread}
+        config = as_recorded(program, thread.root.metadata, None, self._options.config, own)
         flow = partial(rehearse, program, attrs.evolve(self._options, config=config), thread)
         if not any(each.needs_loop for each in self._migration.family):
             problems = drive(flow(is_async=False))

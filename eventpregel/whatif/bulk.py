@@ -113,8 +113,7 @@ def try_threads(
     keep: Collection[Outcome] = (),
 ) -> Generator[Done, None, None]:
     """Each thread's outcome as it comes, with its branch if the outcome is one to `keep`."""
-    known = WhatIfArguments.__annotations__
-    refuse("what_if", {key: value for key, value in options.items() if key not in known}, known)
+    refuse("what_if", options, WhatIfArguments.__annotations__)
     given = dict(options)
     target, jobs, cluster = (
         given.pop("into", None),

@@ -20,7 +20,7 @@ from eventpregel.core.planner import upcoming
 from eventpregel.core.projection import Frame, Projection
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.graph.arguments import as_names
-from eventpregel.graph.calls import CallArguments
+from eventpregel.graph.calls import as_recorded
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import brief
@@ -30,7 +30,6 @@ from eventpregel.runtime.execution.node import call_of
 from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.program import LoggedWrites, Node, NodeCallable
 from eventpregel.runtime.state.attempt import Attempt
-from eventpregel.runtime.state.options import merge_configs
 from eventpregel.runtime.state.run import Run
 from eventpregel.whatif.answers import Open, recorded_as
 from eventpregel.whatif.calls import BranchRecorder, Results, changed_call
@@ -57,14 +56,6 @@ class Settings:
     nodes: Collection[str]  # of the graph and its subgraphs
     keep: Collection[Outcome] = ()  # the outcomes whose branches are wanted
     make_graph: Callable[[], Any] | None = None  # for a worker that cannot be sent the graph
-
-    @property
-    def arguments(self) -> CallArguments:
-        """Those of each run."""
-        return {
-            "context": self.replay.get("context"),
-            "allow_hosts": self.replay.get("allow_hosts"),
-        }
 
 
 class CutOff(Exception):
@@ -287,12 +278,11 @@ class Rerun:
 
     def _config(self, move: Move, ns: str = "") -> dict[str, Any]:
         """Nodes see the recorded thread's name and metadata, under whatever the caller supplies."""
-        self._seen_as, decode = move.thread, self.app._program.reading_codec.decode
+        self._seen_as = move.thread
         self._results.set_clock(move.at)
-        metadata = {key: decode(tree) for key, tree in move.metadata.items()}
-        recorded = {"metadata": metadata, "recursion_limit": move.limit}
+        given = self._settings.replay.get("config")
         own = {"thread_id": self._name, "checkpoint_ns": ns}
-        return merge_configs(recorded, self._settings.replay.get("config"), own)
+        return as_recorded(self.app._program, move.metadata, move.limit, given, own)
 
     def _given(self, move: Move) -> Any:
         edit = move.input if move.kind == "input" else [each.writes for each in move.updates]
@@ -304,7 +294,8 @@ class Rerun:
         return LoggedWrites(given.items())
 
     def _invoke(self, move: Move, given: Any) -> None:
-        app, graph, more = self.app, self._settings.graph, self._settings.arguments
+        app, graph = self.app, self._settings.graph
+        more = {name: self._settings.replay.get(name) for name in ("context", "allow_hosts")}
         app.interrupt_before_nodes = self._breakpoints(move.before, graph.interrupt_before_nodes)
         app.interrupt_after_nodes = self._breakpoints(move.after, graph.interrupt_after_nodes)
         self._run, self._has_run, self._failed_node = move, True, None

@@ -1,7 +1,6 @@
 """Trying today's code on one thread: replay it, run a branch from the first difference, compare."""
 
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Coroutine, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -11,11 +10,10 @@ from eventpregel.core.errors import LogError, StoredTypeError
 from eventpregel.core.events import Body, RunStarted
 from eventpregel.core.projection import IMPORTED, Projection
 from eventpregel.graph.compiled import CompiledGraph
-from eventpregel.graph.replaying import replay
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.writer import Watcher
 from eventpregel.replay.report import Divergence
-from eventpregel.runtime.drivers.flows import adrive, current_task, drive
+from eventpregel.runtime.drivers.flows import adrive, drive, off_the_loop
 from eventpregel.whatif import parcels
 from eventpregel.whatif.calls import Budget, Results
 from eventpregel.whatif.parcels import Case
@@ -61,13 +59,13 @@ class Worker:
 
     def close(self) -> None:
         if self._runner is not None:
-            _off_the_loop(self._runner.close)
+            off_the_loop(self._runner.close)
 
     def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         import asyncio
 
         self._runner = self._runner or asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        return _off_the_loop(partial(self._runner.run, coroutine))
+        return off_the_loop(partial(self._runner.run, coroutine))
 
     def work(self, cases: Iterable[Case]) -> Iterator[Done]:
         for case in cases:
@@ -107,18 +105,9 @@ class Worker:
         self, log: EventLog, thread: str, watch: Watcher | None = None
     ) -> Divergence | None:
         """An update has no `watch`, and leaves alone whatever a plain replay accepts."""
-        graph, given, is_async = self.settings.graph, self.settings.replay, self.settings.is_async
-        options = graph._options(given.get("config"), self.settings.arguments)
-        flow = replay(
-            graph._program,
-            options,
-            log,
-            thread,
-            given,
-            is_async=is_async,
-            watch=watch,
-            minds_settings=watch is not None,
-        )
+        settings, is_async = self.settings, self.settings.is_async
+        how = {"is_async": is_async, "watch": watch, "minds_settings": watch is not None}
+        flow = settings.graph._replay(log, thread, settings.replay, **how)
         return (self.wait(adrive(flow)) if is_async else drive(flow)).divergence
 
     def _results(self, log: EventLog) -> Results:
@@ -162,11 +151,3 @@ class Worker:
             flip=first_flip([each.key for each in changes], script.trace, branch.trace, start),
             skipped_edits=branch.skipped_edits,
         )
-
-
-def _off_the_loop(function: Callable[[], T]) -> T:
-    """A loop cannot run in a thread whose own loop is busy running the caller."""
-    if current_task() is None:
-        return function()
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()

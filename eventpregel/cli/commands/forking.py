@@ -21,6 +21,7 @@ from eventpregel.graph.subgraphs import needs_loop
 from eventpregel.log.admin.forking import open_effect
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.repository import project
+from eventpregel.runtime.drivers.flows import run_blocking
 
 
 @command(
@@ -132,9 +133,7 @@ def _edit(
     config = {"configurable": {"thread_id": thread}, "metadata": metadata}
     try:
         if needs_loop(graph._program):
-            import asyncio
-
-            asyncio.run(graph.aupdate_state(config, values or None, as_node))
+            run_blocking(graph.aupdate_state(config, values or None, as_node))
         else:
             graph.update_state(config, values or None, as_node)
     except (Exception, SystemExit) as error:

@@ -25,6 +25,7 @@ from eventpregel.graph.subgraphs import needs_loop
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import counted, plain
 from eventpregel.log.repository import project, shown
+from eventpregel.runtime.drivers.flows import run_blocking
 from eventpregel.runtime.state.options import merge_configs
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -184,9 +185,7 @@ def drive(
 
     try:
         if needs_loop(graph._program):
-            import asyncio
-
-            asyncio.run(awaited())
+            run_blocking(awaited())
         else:
             with closing(graph.stream(given, config, stream_mode="events", **more)) as events:
                 for _ in events:

@@ -6,8 +6,8 @@ has to wait, and is sent the outcome. A driver carries the requests out, by bloc
 
 import sys
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
@@ -257,3 +257,18 @@ def current_task() -> Any:
         return asyncio and asyncio.current_task()
     except RuntimeError:
         return None
+
+
+def off_the_loop(function: Callable[[], T]) -> T:
+    """Call what runs an event loop. It cannot on a thread whose own loop is running the caller."""
+    if current_task() is None:
+        return function()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, even from code that an event loop is running."""
+    import asyncio
+
+    return off_the_loop(lambda: asyncio.run(coroutine))
