@@ -4,6 +4,8 @@ import re
 import shlex
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
 from typing import Final
@@ -83,6 +85,15 @@ def failure_of(error: Exception | SystemExit, code: Exit = Exit.MISTAKE) -> Fail
     failure = Failure(describe(error), code)
     failure.__cause__ = error
     return failure
+
+
+@contextmanager
+def mistakes(kinds: tuple[type[Exception], ...] = (ValueError, TypeError)) -> Iterator[None]:
+    """Around a call of the library that may refuse an argument, such as a node to stub."""
+    try:
+        yield
+    except kinds as error:
+        raise failure_of(error) from error
 
 
 def describe(error: BaseException) -> str:

@@ -3,7 +3,8 @@
 import inspect
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -27,18 +28,11 @@ def load_graph(reference: str) -> CompiledGraph:
     where, colon, name = reference.rpartition(":")
     if not colon:
         where, name = reference, ""
-    with output_aside():
-        try:
-            found = _attribute(_module(where), where, name)
-            if callable(found) and not isinstance(found, CompiledGraph | type):
-                found = _call_factory(found, reference)
-            found = adopted(found)
-            if isinstance(found, StateGraph):
-                found = found.compile()
-        except Failure:
-            raise
-        except (Exception, SystemExit) as error:
-            raise Failure(f"Cannot load {reference}: {describe(error)}") from error
+    with output_aside(), _loading(reference):
+        found = _attribute(_module(where), where, name)
+        if callable(found) and not isinstance(found, CompiledGraph | type):
+            found = _call_factory(found, reference)
+        found = found.compile() if isinstance(found, StateGraph) else adopted(found)
     if not isinstance(found, CompiledGraph):
         raise Failure(
             f"{reference} gives a {type(found).__module__}.{type(found).__name__}. Name an"
@@ -51,12 +45,8 @@ def load_function(reference: str) -> Any:
     where, _, name = reference.rpartition(":")
     if not where:
         raise Failure(f"Name a function as MODULE:FUNCTION, not {reference!r}.")
-    try:
+    with _loading(reference):
         found = _attribute(_module(where), where, name)
-    except Failure:
-        raise
-    except Exception as error:
-        raise Failure(f"Cannot load {reference}: {describe(error)}") from error
     if not callable(found):
         raise Failure(f"{reference} is a {type(found).__name__}. Name a function.")
     return found
@@ -64,14 +54,22 @@ def load_function(reference: str) -> Any:
 
 def on_log(graph: CompiledGraph, log: EventLog) -> CompiledGraph:
     """A copy of the graph that uses this log, in place of any that it was compiled with."""
-    bound = graph.with_config()
-    bound.checkpointer = log
-    return bound
+    return graph.copy({"checkpointer": log})
 
 
 def prints_aside(as_json: bool) -> AbstractContextManager[object]:
     """What nodes print must not end up in the middle of JSON."""
     return output_aside() if as_json else nullcontext()
+
+
+@contextmanager
+def _loading(reference: str) -> Iterator[None]:
+    try:
+        yield
+    except Failure:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Failure(f"Cannot load {reference}: {describe(error)}") from error
 
 
 def _module(where: str) -> ModuleType:

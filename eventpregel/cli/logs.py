@@ -1,13 +1,14 @@
 """Opening a command's DB: a SQLite file, a PostgreSQL URL, an export or an archive."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Final
 
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.terminal import note, progress
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.database import Progress
+from eventpregel.log.eventlog import EventLog, database_of, repository_of
 from eventpregel.log.files import is_archive, is_export
 
 LARGEST_IN_MEMORY: Final = 8 << 20
@@ -23,7 +24,7 @@ def reading(location: str, thread: str | None = None, *others: str) -> Iterator[
         wanted = [thread, *filter(Archive(location).has, others)] if thread else None
         with _scratch(location, is_large=not wanted) as log:
             with progress(f"Reading {location}"):
-                Archive(location).restore(repository_of(log).database, wanted, scratch=True)
+                Archive(location).restore(database_of(log), wanted, scratch=True)
             yield log
     elif is_export(location):
         with unpacked(location) as (log, _):
@@ -49,22 +50,21 @@ def _scratch(name: str, *, is_large: bool) -> Iterator[EventLog]:
 
             scratch = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log.db")
         log = stack.enter_context(EventLog(scratch, fsync=False, key=False))
-        repository_of(log).database.name = name
+        database_of(log).name = name
         yield log
 
 
 @contextmanager
-def chosen(location: str, thread: str | None) -> Iterator[tuple[EventLog, list[str]]]:
-    """The log, and `thread` or by default all of its threads; of an export, the exported one."""
+def recording(
+    location: str, thread: str | None = None
+) -> Iterator[tuple[EventLog, list[str] | None]]:
+    """The log, and the thread that is meant, if one is: `thread`, or else the exported one."""
     if thread is None and is_export(location):
         with unpacked(location) as (log, exported):
             yield log, [exported]
     else:
         with reading(location, thread) as log:
-            yield (
-                log,
-                log.threads() if thread is None else [repository_of(log).locate(thread).thread],
-            )
+            yield log, None if thread is None else [repository_of(log).locate(thread).thread]
 
 
 def load(log: EventLog, export: str, *, force: bool = False, scratch: bool = False) -> list[str]:
@@ -72,9 +72,7 @@ def load(log: EventLog, export: str, *, force: bool = False, scratch: bool = Fal
 
     total = (lambda: _count_lines(export)) if os.path.isfile(export) else None
     with progress(f"Reading {os.path.basename(export)}", total) as advance:
-        return load(
-            repository_of(log).database, export, force=force, scratch=scratch, progress=advance
-        )
+        return load(database_of(log), export, force=force, scratch=scratch, progress=advance)
 
 
 def _count_lines(path: str) -> int:
@@ -95,20 +93,25 @@ def writing(location: str, *, create: bool = False) -> EventLog:
 
 
 def count_events(log: EventLog, thread: str | None = None) -> int:
-    database = repository_of(log).database
+    database = database_of(log)
     heads = map(database.head, database.threads() if thread is None else [thread])
     return sum(head.offset + 1 for head in heads if head)
 
 
-def check_target(target: str, *sources: str) -> None:
-    for source in sources:
-        if os.path.isfile(source) and os.path.exists(target) and os.path.samefile(source, target):
-            raise Failure(f"Will not write over {target}, which is being read. Choose another.")
+def count_threads(log: EventLog) -> int:
+    return sum(1 for _ in database_of(log).threads())
+
+
+def thread_progress(
+    label: str, log: EventLog, named: Sequence[str] = (), *, hidden: bool = False
+) -> AbstractContextManager[Progress]:
+    """For a command that goes through the threads named, or else through all."""
+    return progress(label, lambda: len(named) or count_threads(log), hidden=hidden)
 
 
 def require_plain(log: EventLog, plain: bool) -> None:
     """Before a page or a copy of the tables is written, since neither can be encrypted."""
-    if repository_of(log).database.keys and not plain:
+    if database_of(log).keys and not plain:
         raise Failure(
             f"{name_of(log)} is encrypted, and the file to write would not be. Add --plain to write"
             " it all the same."
@@ -123,4 +126,4 @@ def note_archived(log: EventLog) -> None:
 
 def name_of(log: EventLog) -> str:
     """Where the log is, with no password."""
-    return repository_of(log).database.name
+    return database_of(log).name

@@ -11,6 +11,7 @@ from dotenv import dotenv_values
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.graphs import load_graph
 from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.log.admin.exports.parsing import unique_keys
 
 _HONOURED: Final = {"graphs", "env", "dependencies"}
 _FOR_AN_IMAGE: Final = {
@@ -29,7 +30,7 @@ def load_project(file: str) -> dict[str, CompiledGraph]:
     """Its paths are taken from its own folder. A section that would be ignored is refused."""
     folder = Path(file).resolve().parent
     try:
-        project = json.loads(Path(file).read_bytes(), object_pairs_hook=_without_repeats)
+        project = json.loads(Path(file).read_bytes(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise Failure(f"Cannot read {file} as JSON: {error}.") from None
     if not isinstance(project, dict) or not isinstance(project.get("graphs"), dict):
@@ -54,12 +55,6 @@ def load_project(file: str) -> dict[str, CompiledGraph]:
         name: load_graph(str(folder / each) if ".py:" in each else each)
         for name, each in references.items()
     }
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(whole := dict(pairs)) < len(pairs):
-        raise ValueError("an object has the same key twice")
-    return whole
 
 
 def _set_environment(file: str, folder: Path, env: Any) -> None:

@@ -388,3 +388,7 @@ def repository_of(log: EventLog) -> ThreadRepository:
             f"Expected an EventLog, not {type(log).__name__}. Open one with EventLog(path)."
         )
     return log._repository
+
+
+def database_of(log: EventLog) -> Database:
+    return repository_of(log).database

@@ -11,7 +11,7 @@ from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.calls import Recording, ReplayArguments
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.replaying import open_recording
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of, repository_of
 from eventpregel.log.plain import counted
 from eventpregel.recordings.causes import SharedCause, cause_of
 from eventpregel.recordings.coverage import Coverage, CoverageCounter
@@ -107,11 +107,11 @@ def compiled(graph: Any) -> CompiledGraph:
 
 
 def threads_to_replay(log: EventLog) -> Iterable[str]:
-    database = repository_of(log).database
+    database = database_of(log)
     if next(database.threads(), None) is None:
         raise LogError(f"{database.name} has no threads, so there is nothing to replay.")
     return database.threads()
 
 
 def name_in(log: EventLog, thread: str) -> str:
-    return f"{thread} in {repository_of(log).database.name}"
+    return f"{thread} in {database_of(log).name}"

@@ -14,7 +14,7 @@ from eventpregel.graph.arguments import as_names, refuse
 from eventpregel.graph.calls import Recording
 from eventpregel.graph.replaying import open_recording
 from eventpregel.graph.subgraphs import family, needs_loop
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of, repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.records import thread_name
 from eventpregel.recordings.suite import compiled
@@ -155,7 +155,7 @@ def _names(log: EventLog, threads: Iterable[object] | None) -> Iterable[str]:
 @contextmanager
 def _opened_beside(log: EventLog, into: Recording) -> Iterator[EventLog]:
     """The log for the branches. It is another one, and no less encrypted."""
-    source = repository_of(log).database
+    source = database_of(log)
     with ExitStack() as stack:
         if not isinstance(into, EventLog):
             if is_export(into):
@@ -166,7 +166,7 @@ def _opened_beside(log: EventLog, into: Recording) -> Iterator[EventLog]:
                 raise _is_the_source(source.name)
             key = source.keys.services if source.keys else None
             into = stack.enter_context(EventLog(into, fsync=False, key=key))
-        target = repository_of(into).database
+        target = database_of(into)
         # Two URLs may name one database. Only then does a lock in one show in the other.
         with ExitStack() as held:
             held.callback(target.lock(probe := f"whatif-{new_seed()}").release)

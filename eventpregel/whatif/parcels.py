@@ -15,7 +15,7 @@ from eventpregel.log.admin.exports.copying import Copier
 from eventpregel.log.admin.exports.loading import load
 from eventpregel.log.admin.exports.writing import ancestry, export
 from eventpregel.log.database import Database, Row
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of
 from eventpregel.log.sql import PAGE_BYTES
 
 _MOST_THREADS: Final = 32
@@ -47,8 +47,8 @@ def parcels(cases: Iterable[Case], workers: int) -> Iterator[list[Case]]:
 
 def cases(log: EventLog, threads: Iterable[str], into: EventLog | None) -> Iterator[Case]:
     """Each thread is copied `into` first, so that a clash there shows before anything is paid."""
-    source = repository_of(log).database
-    target = None if into is None else repository_of(into).database
+    source = database_of(log)
+    target = None if into is None else database_of(into)
     for thread in threads:
         branch, earlier = _names(thread, source, target)
         try:
@@ -88,11 +88,11 @@ def plain_rows(database: Database, thread: str) -> list[Row]:
 
 
 def exported(log: EventLog, thread: str) -> str:
-    export(repository_of(log).database, thread, text := io.StringIO(), plain=True)
+    export(database_of(log), thread, text := io.StringIO(), plain=True)
     return text.getvalue()
 
 
 def add(log: EventLog, text: str) -> None:
     """Take in an export. An encrypted log encrypts it."""
     (file := io.StringIO(text)).name = "the thread"
-    load(repository_of(log).database, file)
+    load(database_of(log), file)

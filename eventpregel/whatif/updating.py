@@ -16,7 +16,7 @@ from eventpregel.core.values.trees import Tree
 from eventpregel.graph.calls import ReplayArguments
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.database import Row
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of
 from eventpregel.log.files import Path, is_export
 from eventpregel.whatif import parcels
 from eventpregel.whatif.bulk import ChangeArguments, settings_for
@@ -140,7 +140,7 @@ def require_export(path: Path) -> None:
 def _read(path: Path) -> _Recording:
     require_export(path)
     with EventLog() as stored:
-        thread, database = stored.load(path)[-1], repository_of(stored).database
+        thread, database = stored.load(path)[-1], database_of(stored)
         rows, key = parcels.plain_rows(database, thread), database.keys and database.keys.services
         return _Recording(path, scratch_log(rows), thread, rows, key or False)
 

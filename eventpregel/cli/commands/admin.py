@@ -17,7 +17,8 @@ from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import command_line, note, paint, progress, say, say_json, tell
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.admin.deletions import fork_points
-from eventpregel.log.eventlog import repository_of
+from eventpregel.log.admin.exports.jsonlines import refuse_target
+from eventpregel.log.eventlog import database_of, repository_of
 from eventpregel.log.files import is_archive, is_export, shown
 from eventpregel.log.plain import counted
 from eventpregel.log.repository import snapshot_faults
@@ -109,7 +110,7 @@ def _write(
     target = output if file is None else file
     if target is None or target == "-":
         return None, write(terminal.document_stream())
-    logs.check_target(target, db)
+    refuse_target(target, db)
     return target, write(target)
 
 
@@ -127,7 +128,7 @@ def seal(db: str, file: str | None, output: str | None, sign: str | None, as_jso
     from eventpregel.log.admin.verification.seal import seal
 
     with logs.reading(db) as log, progress("Sealing"):
-        write = partial(seal, repository_of(log).database, sign=sign)
+        write = partial(seal, database_of(log), sign=sign)
         target, count = _write(db, file, output, write)
     if target and as_json:
         say_json({"file": target, "threads": count})
@@ -149,7 +150,7 @@ def backup(db: str, file: str, as_json: bool) -> None:
     from eventpregel.log.admin.backup import backup
 
     with logs.reading(db) as log, progress("Backing up", lambda: logs.count_events(log)) as step:
-        found = backup(repository_of(log).database, file, step)
+        found = backup(database_of(log), file, step)
     if as_json:
         say_json({"file": file, "threads": found.threads, "events": found.events})
     else:
@@ -191,9 +192,9 @@ def export(
         progress("Exporting", lambda: logs.count_events(log, thread)) as step,
     ):
         how = export if proof is None else partial(export_proof, seal=proof, ancestors=ancestors)
-        write = partial(how, repository_of(log).database, thread, plain=plain, progress=step)
+        write = partial(how, database_of(log), thread, plain=plain, progress=step)
         target, count = _write(db, file, output, write)
-        if proof is not None and repository_of(log).database.keys and not plain:
+        if proof is not None and database_of(log).keys and not plain:
             note("The proof is encrypted. To let an outsider read it as well, add --plain.")
     if target and as_json:
         say_json({"file": target, "thread": thread, "events": count})
@@ -226,12 +227,12 @@ def import_(db: str, file: str, threads: Sequence[str], force: bool, as_json: bo
         raise click.UsageError(f"{file} is not an archive, so no threads can be chosen from it.")
     if not os.path.exists(db) and "://" not in db and os.path.isfile(file):
         with logs.unpacked(file) as (read, _):  # A refused file must not leave an empty log behind.
-            if keys := repository_of(read).database.keys:
+            if keys := database_of(read).keys:
                 keys.require()
     with logs.writing(db, create=True) as log:
-        threads, name = logs.load(log, file, force=force), repository_of(log).database.name
+        threads, name = logs.load(log, file, force=force), database_of(log).name
         is_unfinished = status(log, threads[-1]).status == "crashed"
-        forked = fork_points(repository_of(log).database)
+        forked = fork_points(database_of(log))
         stretches = [
             each for each in threads[:-1] if repository_of(log).locate(each).hash in forked
         ]
@@ -268,7 +269,7 @@ def import_langgraph(old: str, new: str, graph: str | None, force: bool, as_json
 
     if not (is_postgres(old) or os.path.isfile(old)):
         raise Failure(f"There is no file {shown(Path(old))}. Check the path.")
-    logs.check_target(new, old)
+    refuse_target(new, old)
     compiled = load_graph(graph) if graph else None
     with open_source(old):  # A file that is refused must not leave an empty log behind.
         pass

@@ -19,7 +19,7 @@ from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import command_line, note, paint, say, say_json, tell
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import EncryptionKeyError, LogError
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of, repository_of
 
 FILE: Final = "demo.db"
 GRAPH: Final = "eventpregel.examples.refund:graph"
@@ -45,9 +45,7 @@ def demo(db: str | None, as_json: bool) -> None:
         story = _Story(log, quiet=as_json)
         fork, paused_at = story.tell(thread)
         waiting, serve = story.leave_waiting(thread), command_line("serve", GRAPH, db)
-        commands = _to_try(
-            db, thread, paused_at, ["--plain"] if repository_of(log).database.keys else []
-        )
+        commands = _to_try(db, thread, paused_at, ["--plain"] if database_of(log).keys else [])
         if as_json:
             threads = [status(log, name) for name in (thread, fork, waiting)]
             lines = [*(line for _, line in commands), serve]

@@ -11,7 +11,7 @@ from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit
 from eventpregel.cli.parameters import command, thread_of
 from eventpregel.cli.terminal import paint, progress, say, say_json, say_json_array
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of, repository_of
 from eventpregel.log.files import is_export
 from eventpregel.recordings.differences import RecordingDiff, diff_recordings, recording_diff_lines
 from eventpregel.recordings.transcripts import transcript_lines
@@ -77,7 +77,7 @@ def _sides(
     log: EventLog, others: Sequence[str], start: int | None, stop: int | None
 ) -> tuple[int | None, str | None, int | None]:
     are_numbers = all(word.isdecimal() for word in others)
-    if len(others) == 1 and (not are_numbers or repository_of(log).database.head(others[0])):
+    if len(others) == 1 and (not are_numbers or database_of(log).head(others[0])):
         return start, others[0], stop
     if not others and start is not None:
         return start, None, stop
@@ -102,8 +102,8 @@ def transcript(db: str, thread: str | None, as_json: bool, **overlooked: Any) ->
     It has no times, hashes or made-up ids, and parallel work comes in a fixed order. So it suits
     git's textconv: git config diff.eventpregel.textconv 'eventpregel transcript'
     """
-    with logs.chosen(db, thread) as (log, threads):
-        if len(threads) != 1:
+    with logs.recording(db, thread) as (log, meant):
+        if len(threads := meant or log.threads()) != 1:
             raise click.UsageError(f"{db} has {len(threads):,} threads. Give one THREAD.")
         with progress("Reading", lambda: logs.count_events(log, threads[0])) as advance:
             tolerance = Tolerance.of(**overlooked)

@@ -1,4 +1,4 @@
-"""Commands for encrypted logs. Keys come from the environment, as others can see arguments."""
+"""Commands for keys and encrypted logs. No key is an argument, since others can see those."""
 
 from contextlib import ExitStack
 
@@ -7,12 +7,33 @@ import click
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import note, progress, say_json, tell
+from eventpregel.cli.terminal import note, progress, say, say_json, tell
 from eventpregel.core.errors import first_few
 from eventpregel.log.database import RESERVED
-from eventpregel.log.encryption.keys import VARIABLE, services
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.encryption.keys import VARIABLE, generate_key, services
+from eventpregel.log.eventlog import EventLog, database_of
 from eventpregel.log.plain import counted
+
+
+@command("keygen", "", "--signing acme")
+@click.option("--signing", metavar="NAME", help="Write a key pair for seals: NAME and NAME.pub.")
+def keygen(signing: str | None, as_json: bool) -> None:
+    """Make a key, to encrypt a log or to sign its seals.
+
+    A log's key is printed. Keep it with your other secrets, and pass it in EVENTPREGEL_KEY.
+    Without it, nobody can read the log.
+    """
+    if signing is not None:
+        from eventpregel.log.admin.verification.signing import generate_signing_key
+
+        public = generate_signing_key(signing)
+        if as_json:
+            say_json({"private": signing, "public": f"{signing}.pub", "verifier": public})
+        else:
+            tell(f"Wrote {signing}, to keep secret, and {signing}.pub, for whoever checks seals.")
+        return
+    key = generate_key()
+    say_json({"key": key}) if as_json else say(key)
 
 
 @command("encrypt", "agent.db encrypted.db")
@@ -31,12 +52,12 @@ def encrypt(old: str, new: str, as_json: bool) -> None:
         raise Failure(f"Set {VARIABLE} to the new log's key, which `eventpregel keygen` prints.")
     with ExitStack() as stack:
         source = stack.enter_context(EventLog(old, readonly=True, key=False))
-        if repository_of(source).database.keys:
+        if database_of(source).keys:
             source = stack.enter_context(EventLog(old, readonly=True))
         target = stack.enter_context(logs.writing(new, create=True))
         with progress("Encrypting", lambda: logs.count_events(source)) as step:
-            heads = copy_log(repository_of(source).database, repository_of(target).database, step)
-        database, old, new = repository_of(source).database, *map(logs.name_of, (source, target))
+            heads = copy_log(database_of(source), database_of(target), step)
+        database, old, new = database_of(source), *map(logs.name_of, (source, target))
         copies, tables = (
             other_copies(database),
             other_tables(database.query) if database.files else [],

@@ -10,7 +10,7 @@ import click
 from eventpregel.audit import status
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.commands.running import resume_line
-from eventpregel.cli.failures import Exit, Failure, describe
+from eventpregel.cli.failures import Exit, Failure, describe, mistakes
 from eventpregel.cli.formatting import remarks
 from eventpregel.cli.graphs import load_graph, on_log, prints_aside
 from eventpregel.cli.parameters import assignment_of, command, given_value, thread_of
@@ -19,7 +19,7 @@ from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.subgraphs import needs_loop
 from eventpregel.log.admin.forking import open_effect
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of, repository_of
 from eventpregel.log.repository import project
 from eventpregel.runtime.drivers.flows import run_blocking
 
@@ -90,10 +90,8 @@ def fork(
         if compiled is not None:
             _check_edit(compiled, edits, as_node)
         into = into or _free_name(log, thread)
-        try:
+        with mistakes():  # such as a live fork of an experiment
             name = log.fork(thread, at, into=into, live=live, metadata=metadata)
-        except ValueError as error:  # such as a live fork of an experiment
-            raise Failure(str(error)) from error
         if results:
             log.replace_result(name, results[0], effect=effect, metadata=metadata)
         if compiled is not None and (edits or as_node):
@@ -115,7 +113,7 @@ def fork(
 
 def _free_name(log: EventLog, thread: str) -> str:
     names = (f"{thread}-fork-{number}" for number in count(1))
-    return next(name for name in names if repository_of(log).database.head(name) is None)
+    return next(name for name in names if database_of(log).head(name) is None)
 
 
 def _check_edit(graph: CompiledGraph, edits: Sequence[tuple[str, Any]], node: str | None) -> None:

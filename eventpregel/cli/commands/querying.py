@@ -17,7 +17,7 @@ from eventpregel.cli.formatting import print_table
 from eventpregel.cli.parameters import assignment_of, command, time_of, value_of
 from eventpregel.cli.terminal import note, progress, tell
 from eventpregel.core.errors import did_you_mean, first_few
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of
 from eventpregel.log.plain import counted
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def tables_of(log: EventLog, *, archived: bool, experiments: bool = False) -> It
 
     with ExitStack() as stack:
         with progress("Reading new events") as advance:
-            database = repository_of(log).database
+            database = database_of(log)
             reader = stack.enter_context(
                 reading(database, experiments=experiments, archived=archived, progress=advance)
             )

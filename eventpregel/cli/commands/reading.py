@@ -33,7 +33,7 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.derived import has_tables
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of, repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import plain, printable
 from eventpregel.log.repository import project, shown
@@ -111,7 +111,7 @@ def threads(db: str, as_json: bool, as_csv: bool, **tests: Any) -> None:
     an offset, or an age such as 15m, 2h or 7d.
     """
     with logs.reading(db) as log, ExitStack() as stack:
-        database = repository_of(log).database
+        database = database_of(log)
         own = "statuses", "experiments"  # A mere listing never builds the tables.
         if has_tables(database) or any(tests[name] for name in tests if name not in own):
             from eventpregel.query.listing import ThreadFilter, statuses
@@ -140,7 +140,7 @@ def _folded(
     log: EventLog, wanted: Sequence[str], experiments: bool
 ) -> Iterator[Iterator[tuple[audit.ThreadStatus, str]]]:
     """Each thread's status, from its events. A damaged one fails the command after the others."""
-    database = repository_of(log).database
+    database = database_of(log)
     damaged: list[str] = []
 
     def statuses() -> Iterator[tuple[audit.ThreadStatus, str]]:
@@ -156,7 +156,7 @@ def _folded(
             if not wanted or (found.status in wanted and (experiments or not found.experiment)):
                 yield found, head.hash if head.offset == found.offset else ""
 
-    with progress("Reading", lambda: sum(1 for _ in database.threads())) as advance:
+    with logs.thread_progress("Reading", log) as advance:
         yield statuses()
     if damaged:
         raise Failure("\n".join(damaged), Exit.FAILED)

@@ -1,30 +1,26 @@
 """The `replay` command."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import attrs
 import click
 
 from eventpregel.cli import logs, parameters, terminal
-from eventpregel.cli.commands import updating
 from eventpregel.cli.commands.visualize import ReplayPage
-from eventpregel.cli.failures import Exit, failure_of, in_a_shell
+from eventpregel.cli.failures import Exit, in_a_shell, mistakes
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.parameters import command, thread_of
-from eventpregel.cli.terminal import note, progress, say, tell, tell_lines
+from eventpregel.cli.terminal import note, output_aside, progress, say, tell, tell_lines
 from eventpregel.core.errors import LogError
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.graph.calls import ReplayArguments
+from eventpregel.graph.compiled import CompiledGraph
+from eventpregel.log.admin.exports.jsonlines import refuse_target
 from eventpregel.log.files import is_export
+from eventpregel.log.plain import counted
 from eventpregel.recordings.suite import ReplaySummary, Suite, name_in, threads_to_replay
-from eventpregel.replay.report import ReplayReport
-
-
-class _Thread(NamedTuple):
-    log: EventLog
-    thread: str
-    name: str  # in a report
+from eventpregel.whatif.report import Calls
 
 
 @command(
@@ -76,20 +72,27 @@ def replay(
     """
     compiled = load_graph(graph)
     if html is not None:
-        logs.check_target(html, *recordings)
-    options, updated = updating.run(compiled, recordings, options, update=update, only=thread)
+        refuse_target(html, *recordings)
+    options, updated = _update(compiled, recordings, options, update=update, only=thread)
     suite = Suite(compiled, coverage=coverage or fail_under is not None, **options)
     page = ReplayPage(html)
-    with closing(_threads(recordings, thread, page.read)) as threads:
-        for number, found in enumerate(threads):
-            if html:
-                logs.require_plain(found.log, plain)
-            report = _replay(suite, found, as_json)
-            if as_json:  # Each is printed as it ends, so that none is kept.
-                result = {"recording": logs.name_of(found.log), "ok": report.ok}
-                opening = "," if number else '{"replays": ['
-                say(opening + terminal.as_json(result | attrs.asdict(report)))
-            page.add(report)
+    opening = '{"replays": ['
+    with progress("Replaying", lambda: sum(_count(each, thread) for each in recordings)) as advance:
+        for recording in recordings:
+            with logs.recording(recording) as (log, exported):
+                if html:
+                    logs.require_plain(log, plain)
+                for name in [thread] if thread else exported or threads_to_replay(log):
+                    label = recording if exported and not thread else name_in(log, name)
+                    with prints_aside(as_json), mistakes():
+                        report = suite.replay(log, name, label)
+                    if as_json:  # Each is printed as it ends, so that none is kept.
+                        result = {"recording": logs.name_of(log), "ok": report.ok}
+                        say(opening + terminal.as_json(result | attrs.asdict(report)))
+                        opening = ","
+                    page.add(report)
+                    advance(1)
+                page.read(log)
     page.write()
     summary = suite.summary()
     covered = summary.coverage
@@ -111,39 +114,49 @@ def replay(
         raise click.exceptions.Exit(Exit.FAILED)
 
 
-def _threads(
-    recordings: Sequence[str], only: str | None, at_end: Callable[[EventLog], None]
-) -> Generator[_Thread, None, None]:
-    """Each thread to replay, while its recording is open."""
+def _update(
+    graph: CompiledGraph,
+    recordings: Sequence[str],
+    given: dict[str, Any],
+    *,
+    update: bool,
+    only: str | None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Update the recordings, if asked to. Returns the replay's options, and fields for its JSON."""
+    options = parameters.changes_of(given)
+    to_replay = {key: options[key] for key in options.keys() & ReplayArguments.__annotations__}
+    if not update:
+        if options.keys() != to_replay.keys():
+            raise click.UsageError("--fake, --answer and --max-live-calls go with --update.")
+        return to_replay, {}
+    if only is not None:
+        raise click.UsageError("--update rewrites whole exports. Leave --thread out.")
+    from eventpregel.whatif.updating import UpdateError, Updater, require_export
 
-    def count(recording: str) -> int:
-        if only is None and not is_export(recording):
-            # A log that cannot be read is reported when its turn comes.
-            with suppress(LogError), logs.reading(recording) as log:
-                return sum(1 for _ in repository_of(log).database.threads())
-        return 1
-
-    with progress("Replaying", lambda: sum(map(count, recordings))) as advance:
+    for recording in recordings:
+        require_export(recording)
+    updated, calls = [], Calls()
+    with Updater(graph, options) as updater, progress("Updating", recordings.__len__) as advance:
         for recording in recordings:
-            if only is None and is_export(recording):
-                with logs.unpacked(recording) as (log, exported):
-                    yield _Thread(log, exported, recording)
-                    at_end(log)
-                advance(1)
-                continue
-            with logs.reading(recording) as log:
-                for thread in threads_to_replay(log) if only is None else [only]:
-                    yield _Thread(log, thread, name_in(log, thread))
-                    advance(1)
-                at_end(log)
+            try:
+                with output_aside(), mistakes():
+                    done = updater.update(recording)
+            except UpdateError as error:  # The replay goes on to show how it diverges.
+                note(str(error))
+            else:
+                updated += [recording] * done.has_changed
+                calls.add(done.calls)
+            advance(1)
+    note(f"Updated {counted(len(updated), 'recording')}." + (f" {calls}" if updated else ""))
+    return to_replay, {"updated": updated, "calls": calls}
 
 
-def _replay(suite: Suite, found: _Thread, as_json: bool) -> ReplayReport:
-    try:
-        with prints_aside(as_json):
-            return suite.replay(*found)
-    except (ValueError, TypeError) as error:  # such as a --stub that names no node
-        raise failure_of(error) from error
+def _count(recording: str, only: str | None) -> int:
+    if only is None and not is_export(recording):
+        # A log that cannot be read is reported when its turn comes.
+        with suppress(LogError), logs.reading(recording) as log:
+            return logs.count_threads(log)
+    return 1
 
 
 def _print(summary: ReplaySummary) -> None:

@@ -16,7 +16,7 @@ from eventpregel.core.errors import first_few
 from eventpregel.log import archived, sql
 from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.database import Database
-from eventpregel.log.eventlog import repository_of
+from eventpregel.log.eventlog import database_of, repository_of
 from eventpregel.log.plain import counted
 
 _MOST_NAMED = 10
@@ -114,7 +114,7 @@ def delete(
     if search is not None and must_ask and not sys.stdin.isatty():
         raise click.UsageError("See what --search finds with --dry-run, and then pass --yes.")
     with logs.writing(db) as log:
-        database = repository_of(log).database
+        database = database_of(log)
         _require_known(database, threads)
         erase = partial(
             log.delete_threads, forks=forks, archive=archives, actor=actor, reason=reason

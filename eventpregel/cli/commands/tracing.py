@@ -8,9 +8,8 @@ import click
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, failure_of
 from eventpregel.cli.parameters import command, thread_of, time_of
-from eventpregel.cli.terminal import note, progress, say_json, tell
+from eventpregel.cli.terminal import note, say_json, tell
 from eventpregel.core.errors import TraceExportError
-from eventpregel.log.eventlog import repository_of
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import counted
 
@@ -43,16 +42,12 @@ def trace(db: str, threads: Sequence[str], follow: bool, as_json: bool, **option
     if follow and is_export(db):
         raise click.UsageError("--follow needs a live log, and an export never grows.")
     with logs.reading(db) as log:
-
-        def total() -> int:
-            return len(threads) or sum(1 for _ in repository_of(log).database.threads())
-
         if not threads:
             logs.note_archived(log)
         if follow:
             note("Sending spans as they end. Press Ctrl-C to stop.")
         try:
-            with progress("Sending", total, hidden=follow) as advance:
+            with logs.thread_progress("Sending", log, threads, hidden=follow) as advance:
                 sent = send_traces(log, threads, follow=follow, progress=advance, **options)
         except TraceExportError as error:
             raise failure_of(error, Exit.FAILED) from error

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from eventpregel.cli import logs, parameters
-from eventpregel.cli.failures import Exit, failure_of, in_a_shell
+from eventpregel.cli.failures import Exit, in_a_shell, mistakes
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.parameters import F, assignment_of, command, thread_of
 from eventpregel.cli.terminal import as_json as json_text
-from eventpregel.cli.terminal import progress, say, say_json_array, tell
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.cli.terminal import say, say_json_array, tell
+from eventpregel.log.eventlog import EventLog
 
 if TYPE_CHECKING:
     from eventpregel.migration import MigrationReport
@@ -117,15 +117,14 @@ def _run(
     as_json: bool,
     options: dict[str, Any],
 ) -> "MigrationReport":
-    def total() -> int:
-        return len(threads) or sum(1 for _ in repository_of(log).database.threads())
 
     compiled = load_graph(graph)
-    with prints_aside(as_json), progress("Reading threads", total) as advance:
-        try:
-            return function(compiled, log, threads or None, progress=advance, **options)
-        except (ValueError, TypeError) as error:  # such as a new name that the graph lacks
-            raise failure_of(error) from error
+    with (
+        logs.thread_progress("Reading threads", log, threads) as advance,
+        prints_aside(as_json),
+        mistakes(),
+    ):
+        return function(compiled, log, threads or None, progress=advance, **options)
 
 
 def _print(report: "MigrationReport", as_json: bool) -> None:

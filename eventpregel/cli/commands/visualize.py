@@ -20,7 +20,8 @@ from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import RunStarted
 from eventpregel.graph.drawing import Drawing, brief_json, draw
 from eventpregel.log.admin.exports import jsonlines
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.admin.exports.jsonlines import refuse_target
+from eventpregel.log.eventlog import EventLog, database_of, repository_of
 from eventpregel.log.repository import ThreadRepository, project
 from eventpregel.replay.report import ReplayReport
 
@@ -40,8 +41,8 @@ def draw_(source: str, thread: str | None, xray: bool, as_json: bool) -> None:
             raise click.UsageError("THREAD goes with a log, not with MODULE:GRAPH.")
         drawing = load_graph(source).get_graph(xray=xray)
     else:
-        with logs.chosen(source, thread) as (log, threads):
-            drawing = _recorded(repository_of(log), threads, xray)
+        with logs.recording(source, thread) as (log, meant):
+            drawing = _recorded(repository_of(log), meant or log.threads(), xray)
     say_json(brief_json(drawing)) if as_json else say(*drawing.draw_mermaid().split("\n")[:-1])
 
 
@@ -109,7 +110,7 @@ def write_page(log: EventLog, documents: Sequence[dict[str, Any]], target: str) 
 
     html = page(documents)
     file = document_stream() if target == "-" else target
-    with jsonlines.writing(repository_of(log).database, file) as write:
+    with jsonlines.writing(database_of(log), file) as write:
         write(html)
 
 
@@ -161,7 +162,7 @@ def view(
     with logs.reading(db, thread) as log:
         logs.require_plain(log, plain)
         if output is not None:
-            logs.check_target(output, db)
+            refuse_target(output, db)
         only = _passing(log, statuses, since) if statuses or since else None
         try:
             found = read_document(log, thread, only=only)
@@ -183,7 +184,7 @@ def view(
 def _how_to_see_less(log: EventLog, thread: str | None, only: set[str] | None) -> str:
     from eventpregel.viewer.family import family
 
-    names = family(repository_of(log).database, thread, only)
+    names = family(database_of(log), thread, only)
     if len(names) > 1:
         choose = "choose them" if thread else "name one, or choose them"
         return (

@@ -1,6 +1,6 @@
 """The `whatif` command."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain, islice
@@ -10,13 +10,12 @@ import attrs
 import click
 
 from eventpregel.cli import logs, parameters, terminal
-from eventpregel.cli.failures import Failure, failure_of, in_a_shell
+from eventpregel.cli.failures import Failure, in_a_shell, mistakes
 from eventpregel.cli.formatting import print_table
 from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.parameters import command, thread_of
-from eventpregel.cli.terminal import note, progress, say, tell
-from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.files import is_export
+from eventpregel.cli.terminal import note, say, tell
+from eventpregel.log.eventlog import EventLog
 from eventpregel.whatif.report import Calls, ThreadOutcome, WhatIfReport
 
 if TYPE_CHECKING:
@@ -73,11 +72,8 @@ def whatif(
     if ray is not None:
         app, options["executor"] = partial(load_graph, graph), _executor(ray)
     with ExitStack() as stack:
-        if is_export(db):
-            log, exported = stack.enter_context(logs.unpacked(db))
-            threads = threads or [exported]
-        else:
-            log = stack.enter_context(logs.reading(db))
+        log, exported = stack.enter_context(logs.recording(db))
+        threads = threads or exported or ()
         if html:
             logs.require_plain(log, plain)
         page = html and stack.enter_context(closing(Page(log, html, db, options["into"] or db)))
@@ -85,7 +81,7 @@ def whatif(
         results = try_threads(app, log, threads or None, options, keep)  # type: ignore[arg-type]
 
         def outcomes() -> Iterator[ThreadOutcome]:
-            for outcome, branch in _watched(results, log, len(threads), as_json or as_csv):
+            for outcome, branch in _watched(results, log, threads, as_json or as_csv):
                 shown = attrs.evolve(outcome, reason=in_a_shell(outcome.reason))
                 report.count(shown)
                 if page:
@@ -98,7 +94,7 @@ def whatif(
         elif as_csv:
             _print_csv(outcomes(), options["compare"])
         else:
-            print_report(outcomes(), report)
+            _print_report(outcomes(), report)
         if page:
             note(f"Wrote {' and '.join(page.write(report))}.")
 
@@ -120,31 +116,27 @@ def _executor(address: str) -> Any:
 
 
 def _watched(
-    results: "Generator[Done, None, None]", log: EventLog, named: int, is_for_a_program: bool
+    results: "Iterator[Done]", log: EventLog, named: Sequence[str], is_for_a_program: bool
 ) -> "Iterator[Done]":
     """With a progress bar, and with whatever the nodes print kept out of JSON and CSV."""
-    database = repository_of(log).database
-    with progress("Trying", lambda: named or sum(1 for _ in database.threads())) as advance:
+    with logs.thread_progress("Trying", log, named) as advance:
         while True:
-            try:
-                with prints_aside(is_for_a_program):
-                    done = next(results, None)
-            except (ValueError, TypeError, RuntimeError) as error:  # such as an unknown key
-                raise failure_of(error) from error
+            with prints_aside(is_for_a_program), mistakes((ValueError, TypeError, RuntimeError)):
+                done = next(results, None)
             if done is None:
                 return
             advance(1)
             yield done
 
 
-def print_report(outcomes: Iterable[ThreadOutcome], report: WhatIfReport) -> None:
+def _print_report(outcomes: Iterable[ThreadOutcome], report: WhatIfReport) -> None:
     """The first threads that are not the same, and then the totals, once `report` has them."""
     listed: list[ThreadOutcome] = []
     for outcome in outcomes:
         if outcome.outcome != "same" and len(listed) < _MOST_LISTED:
             listed.append(outcome)
     if listed:
-        rows = ([each.thread, each.outcome, flipped_at(each), each.detail] for each in listed)
+        rows = ([each.thread, each.outcome, _flipped_at(each), each.detail] for each in listed)
         print_table(["thread", "outcome", "flipped at", "what"], rows)
         if more := sum(report.outcomes.values()) - report.outcomes["same"] - len(listed):
             tell(f"and {more:,} more, which --csv, --json and --html list", "faint")
@@ -153,7 +145,7 @@ def print_report(outcomes: Iterable[ThreadOutcome], report: WhatIfReport) -> Non
     say(*(f"  {line}" for line in report.summary), str(report.calls))
 
 
-def flipped_at(outcome: ThreadOutcome) -> str:
+def _flipped_at(outcome: ThreadOutcome) -> str:
     if (flip := outcome.flip) is None:
         return ""
     where = f"{flip.offset}" if flip.thread == outcome.thread else f"{flip.thread}@{flip.offset}"

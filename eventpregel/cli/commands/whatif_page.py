@@ -9,6 +9,7 @@ from urllib.parse import quote, urlencode
 from eventpregel.cli import logs
 from eventpregel.cli.failures import Failure
 from eventpregel.log.admin.exports import jsonlines
+from eventpregel.log.admin.exports.jsonlines import refuse_target
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.plain import printable
 from eventpregel.viewer import render
@@ -44,7 +45,7 @@ class Page:
         if target == "-" or os.path.isdir(target) or not os.access(folder, os.W_OK):
             raise Failure(f"Cannot write the report to {target}. Name a file in a folder of yours.")
         for file in target, self._viewer:  # Now, before anything is paid for.
-            logs.check_target(file, *sources)
+            refuse_target(file, *sources)
         self._shown, self._size = EventLog(), 0
         self._rows: list[str] = []
 

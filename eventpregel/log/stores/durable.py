@@ -9,7 +9,7 @@ import orjson
 
 from eventpregel.codec import ValueCodec
 from eventpregel.log.database import WRITE
-from eventpregel.log.eventlog import EventLog, repository_of
+from eventpregel.log.eventlog import EventLog, database_of
 from eventpregel.log.store_table import StoredItem, StoreTable
 from eventpregel.log.stores.base import BaseStore, Item, Namespace
 
@@ -21,7 +21,7 @@ class LogStore(BaseStore):
         self._refuse(unsupported)
         if not isinstance(log, EventLog):
             raise TypeError(f"LogStore takes an EventLog, not {type(log).__name__}.")
-        self._database = repository_of(log).database
+        self._database = database_of(log)
         self._table = StoreTable(self._database)
         self._codec = ValueCodec()
 

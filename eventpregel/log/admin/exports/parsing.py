@@ -136,12 +136,12 @@ def _row(fields: dict[str, Any], payload: str, previous: str) -> Row | None:
     return row if row.hash == fields["hash"] else None
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) != len(pairs):
-        raise ValueError("a repeated key")
+        raise ValueError("an object has the same key twice")
     return fields
 
 
 _TOKENS = json.JSONDecoder(
-    parse_int=orjson.Fragment, parse_float=orjson.Fragment, object_pairs_hook=_unique
+    parse_int=orjson.Fragment, parse_float=orjson.Fragment, object_pairs_hook=unique_keys
 )
