@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import reduce
 from pathlib import Path
 from typing import Any, Final, TypeVar, get_args
 
@@ -20,11 +21,19 @@ _UNITS: Final = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _MISSPELLED: Final = {"true": "true", "false": "false", "none": "null", "null": "null"}
 
 
-def thread_of(text: str) -> str:
-    try:
-        return thread_name(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
+def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Left to itself, click would not show the text of a `ValueError`."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
+thread_of, mask_of = _checked(thread_name), _checked(compile_mask)
 
 
 def value_of(text: str) -> Any:
@@ -61,25 +70,18 @@ def assignment_of(text: str) -> tuple[str, Any]:
     return key, value_of(value)
 
 
-def mask_of(text: str) -> re.Pattern[str]:
-    try:
-        return compile_mask(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
 def time_of(text: str) -> datetime:
     """ISO 8601, in UTC unless it names an offset; or a span such as `15m`, back from now."""
     try:
         if ago := re.fullmatch(r"(\d+)([smhd])", text):
             return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
-        time = datetime.fromisoformat(text)
+        moment = datetime.fromisoformat(text)
     except (ValueError, OverflowError):
         raise click.BadParameter(
             f"{text:.80} is not a time. Write 2026-03-01, 2026-03-01T14:30, or an age such as 15m,"
             " 2h or 7d."
         ) from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def command(name: str, *examples: str) -> Callable[[Callable[..., Any]], click.Command]:
@@ -95,27 +97,26 @@ def command(name: str, *examples: str) -> Callable[[Callable[..., Any]], click.C
     return decorate
 
 
+def repeatable(*names: str, help: str, **settings: Any) -> Callable[[F], F]:
+    return click.option(*names, multiple=True, help=f"{help} Repeatable.", **settings)
+
+
+def assignments(*names: str, help: str, metavar: str = "KEY=VALUE") -> Callable[[F], F]:
+    return repeatable(*names, type=assignment_of, metavar=metavar, help=help)
+
+
+def time(*names: str, **settings: Any) -> Callable[[F], F]:
+    return click.option(*names, type=time_of, metavar="TIME", **settings)
+
+
 def given_value(*names: str, **settings: Any) -> Callable[[F], F]:
     """An option whose values come as a tuple, so that `null` differs from leaving it out."""
     return click.option(*names, type=value_of, metavar="VALUE", multiple=True, **settings)
 
 
-def changes(function: F) -> F:
-    """The options for what new code does that a recording does not hold. See `changes_of`."""
-    fake = click.option(
-        "--fake",
-        type=assignment_of,
-        metavar="EFFECT=VALUE",
-        multiple=True,
-        help="Give the changed calls of EFFECT this result, and do not make them. Repeatable.",
-    )
-    most = click.option(
-        "--max-live-calls",
-        type=click.IntRange(0),
-        metavar="N",
-        help="Make at most N changed read-only calls in all, such as a model's. Default: 1000.",
-    )
-    return fake(given_value("--answer", help="The answer to new questions.")(most(function)))
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """One decorator for options that the help is to list in this order."""
+    return lambda function: reduce(lambda made, option: option(made), reversed(options), function)
 
 
 def changes_of(given: dict[str, Any]) -> dict[str, Any]:
@@ -133,45 +134,52 @@ database = click.argument("db")
 thread = click.argument("thread", type=thread_of)
 any_thread = click.argument("thread", type=thread_of, required=False)
 threads = click.argument("threads", type=thread_of, nargs=-1)
+threads_or_all = click.argument("threads", metavar="[THREAD]...", type=thread_of, nargs=-1)
 graph = click.argument("graph", metavar="MODULE:GRAPH")
 at = click.option("--at", type=int, metavar="N", help="The offset. Default: the last event.")
 namespace = click.option(
     "--ns", default="", metavar="NS", help="A subgraph that is open at that offset, by namespace."
 )
 csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-statuses = click.option(
+statuses = repeatable(
     "--status",
     "statuses",
     type=click.Choice(get_args(Standing)),
     metavar="STATUS",
-    multiple=True,
-    help=f"Only threads that are: {', '.join(get_args(Standing))}. Repeatable.",
+    help=f"Only threads that are: {', '.join(get_args(Standing))}.",
 )
 actor = click.option("--actor", metavar="NAME", help="Who is doing this, for the record.")
 output = click.option("-o", "--output", metavar="FILE", help="The file to write.")
-ignore = click.option(
-    "--ignore", metavar="KEY", multiple=True, help="Do not compare this key. Repeatable."
-)
-mask = click.option(
+ignore = repeatable("--ignore", metavar="KEY", help="Do not compare this key.")
+mask = repeatable(
     "--mask",
     type=mask_of,
     metavar="REGEX",
-    multiple=True,
-    help="Do not compare the text that this matches, such as a date. Repeatable.",
+    help="Do not compare the text that this matches, such as a date.",
 )
 plain = click.option("--plain", is_flag=True, help="Of an encrypted log, write it unencrypted.")
-stub = click.option(
-    "--stub",
-    metavar="NODE",
-    multiple=True,
-    help="Take this node's writes from the recording, and do not run it. Repeatable.",
+stub = repeatable(
+    "--stub", metavar="NODE", help="Take this node's writes from the recording, and do not run it."
 )
-allow_hosts = click.option(
+allow_hosts = repeatable(
     "--allow-host",
     "allow_hosts",
     metavar="HOST",
-    multiple=True,
-    help="Let an experiment reach HOST or HOST:PORT outside any effect. Repeatable.",
+    help="Let an experiment reach HOST or HOST:PORT outside any effect.",
+)
+changes = together(  # for what new code does that a recording does not hold: see `changes_of`
+    assignments(
+        "--fake",
+        metavar="EFFECT=VALUE",
+        help="Give the changed calls of EFFECT this result, and do not make them.",
+    ),
+    given_value("--answer", help="The answer to new questions."),
+    click.option(
+        "--max-live-calls",
+        type=click.IntRange(0),
+        metavar="N",
+        help="Make at most N changed read-only calls in all, such as a model's. Default: 1000.",
+    ),
 )
 context = click.option(
     "--context", type=value_of, metavar="JSON", help="The graph's context. It is never logged."

@@ -137,6 +137,11 @@ def say_json(value: Any) -> None:
     _write(as_json(value, indent=2) + "\n")
 
 
+def conclude(is_for_a_program: bool, result: Any, *lines: str) -> None:
+    """How a command ends: with its result as JSON, or with lines that say the same."""
+    say_json(result) if is_for_a_program else say(*map(printable, lines))
+
+
 def say_json_array(items: Iterable[Any]) -> None:
     """One array, written an item at a time."""
     opening = "[\n"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Final
+from typing import IO, Final
 
 import attrs
 import click
@@ -14,7 +14,15 @@ from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Exit, Failure, in_a_shell
 from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import command_line, note, paint, progress, say, say_json, tell
+from eventpregel.cli.terminal import (
+    command_line,
+    conclude,
+    note,
+    paint,
+    progress,
+    say,
+    say_json,
+)
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.admin.exports.jsonlines import refuse_target
@@ -44,9 +52,7 @@ force_option = click.option(
 @parameters.any_thread
 @click.option("--seal", metavar="FILE", help="Also hold the log to a seal written earlier.")
 @click.option("--signer", metavar="NAME.pub", help="Who must have signed the seal, or the proof.")
-@click.option(
-    "--archive", metavar="DIR", multiple=True, help="Also check the archived threads. Repeatable."
-)
+@parameters.repeatable("--archive", metavar="DIR", help="Also check the archived threads.")
 def verify(
     db: str,
     thread: str | None,
@@ -130,12 +136,11 @@ def seal(db: str, file: str | None, output: str | None, sign: str | None, as_jso
     with logs.reading(db) as log, progress("Sealing"):
         write = partial(seal, database_of(log), sign=sign)
         target, count = _write(db, file, output, write)
-    if target and as_json:
-        say_json({"file": target, "threads": count})
-    elif target:
-        tell(f"Sealed {counted(count, 'thread')} in {target}. Keep it elsewhere, then check with:")
+    if target:
+        said = f"Sealed {counted(count, 'thread')} in {target}. Keep it elsewhere, then check with:"
         signer = ["--signer", f"{sign}.pub"] if sign else []
-        tell(f"  {command_line('verify', db, '--seal', target, *signer)}")
+        check = command_line("verify", db, "--seal", target, *signer)
+        conclude(as_json, {"file": target, "threads": count}, said, f"  {check}")
 
 
 @command("backup", "agent.db monday.db")
@@ -151,11 +156,9 @@ def backup(db: str, file: str, as_json: bool) -> None:
 
     with logs.reading(db) as log, progress("Backing up", lambda: logs.count_events(log)) as step:
         found = backup(database_of(log), file, step)
-    if as_json:
-        say_json({"file": file, "threads": found.threads, "events": found.events})
-    else:
-        events, threads = counted(found.events, "event"), counted(found.threads, "thread")
-        tell(f"Backed up and verified {events} of {threads} in {file}.")
+    events, threads = counted(found.events, "event"), counted(found.threads, "thread")
+    result = {"file": file, "threads": found.threads, "events": found.events}
+    conclude(as_json, result, f"Backed up and verified {events} of {threads} in {file}.")
 
 
 @command(
@@ -196,10 +199,9 @@ def export(
         target, count = _write(db, file, output, write)
         if proof is not None and database_of(log).keys and not plain:
             note("The proof is encrypted. To let an outsider read it as well, add --plain.")
-    if target and as_json:
-        say_json({"file": target, "thread": thread, "events": count})
-    elif target:
-        tell(f"Exported {counted(count, 'event')} of {thread} to {target}.")
+    if target:
+        said = f"Exported {counted(count, 'event')} of {thread} to {target}."
+        conclude(as_json, {"file": target, "thread": thread, "events": count}, said)
 
 
 @command("import", "agent.db refund-1.jsonl", "agent.db old refund-1")
@@ -221,7 +223,7 @@ def import_(db: str, file: str, threads: Sequence[str], force: bool, as_json: bo
         with logs.writing(db, create=True) as log, progress("Importing"):
             names = log.load(file, threads=threads or None, force=force)
             said = f"Imported {counted(len(names), 'thread')} into {logs.name_of(log)}."
-        say_json({"threads": names}) if as_json else tell(said)
+        conclude(as_json, {"threads": names}, said)
         return
     if threads:
         raise click.UsageError(f"{file} is not an archive, so no threads can be chosen from it.")
@@ -236,10 +238,7 @@ def import_(db: str, file: str, threads: Sequence[str], force: bool, as_json: bo
         stretches = [
             each for each in threads[:-1] if repository_of(log).locate(each).hash in forked
         ]
-    if as_json:
-        say_json({"threads": threads})
-    else:
-        tell(f"Imported {', '.join(threads)} into {name}.")
+    conclude(as_json, {"threads": threads}, f"Imported {', '.join(threads)} into {name}.")
     for ancestor in stretches:
         note(
             f"Warning: {ancestor!r} is here only as far as its fork {threads[-1]!r} needs it. It"
@@ -278,10 +277,8 @@ def import_langgraph(old: str, new: str, graph: str | None, force: bool, as_json
             report = import_langgraph(old, log, graph=compiled, force=force, progress=step)
     except ModuleNotFoundError as error:  # It names the extra to install.
         raise Failure(str(error)) from error
-    skipped: list[dict[str, Any]] = [{"thread": t, "what": what} for t, what in report.skipped]
-    if as_json:
-        say_json({"threads": report.threads, "skipped": skipped})
-    else:
-        say(*in_a_shell(str(report)).split("\n"))
+    skipped = [{"thread": thread, "what": what} for thread, what in report.skipped]
+    result = {"threads": report.threads, "skipped": skipped}
+    conclude(as_json, result, *in_a_shell(str(report)).split("\n"))
     if report.left_whole:
         raise click.exceptions.Exit(Exit.FAILED)

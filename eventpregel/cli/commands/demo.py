@@ -141,9 +141,9 @@ class _Story:
         from eventpregel.examples.refund import graph
 
         first = logs.count_events(self._log, thread) if start is None else start
-        narrate = narrator(Timeline(repository_of(self._log), thread, first))
+        narrate = narrator(Timeline(repository_of(self._log), thread, first), quiet=self._quiet)
         config = {"configurable": {"thread_id": thread}, "metadata": {"actor": actor}}
-        drive(on_log(graph, self._log), given, config, (lambda: None) if self._quiet else narrate)
+        drive(on_log(graph, self._log), given, config, narrate)
 
 
 def _to_try(db: str, thread: str, paused_at: int, plain: list[str]) -> list[tuple[str, str]]:

@@ -7,7 +7,7 @@ import click
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import note, progress, say, say_json, tell
+from eventpregel.cli.terminal import conclude, note, progress, say_json, tell
 from eventpregel.core.errors import first_few
 from eventpregel.log.database import RESERVED
 from eventpregel.log.encryption.keys import VARIABLE, generate_key, services
@@ -27,13 +27,13 @@ def keygen(signing: str | None, as_json: bool) -> None:
         from eventpregel.log.admin.verification.signing import generate_signing_key
 
         public = generate_signing_key(signing)
-        if as_json:
-            say_json({"private": signing, "public": f"{signing}.pub", "verifier": public})
-        else:
-            tell(f"Wrote {signing}, to keep secret, and {signing}.pub, for whoever checks seals.")
-        return
-    key = generate_key()
-    say_json({"key": key}) if as_json else say(key)
+        said = f"Wrote {signing}, to keep secret, and {signing}.pub, for whoever checks seals."
+        conclude(
+            as_json, {"private": signing, "public": f"{signing}.pub", "verifier": public}, said
+        )
+    else:
+        key = generate_key()
+        conclude(as_json, {"key": key}, key)
 
 
 @command("encrypt", "agent.db encrypted.db")
@@ -58,10 +58,8 @@ def encrypt(old: str, new: str, as_json: bool) -> None:
         with progress("Encrypting", lambda: logs.count_events(source)) as step:
             heads = copy_log(database_of(source), database_of(target), step)
         database, old, new = database_of(source), *map(logs.name_of, (source, target))
-        copies, tables = (
-            other_copies(database),
-            other_tables(database.query) if database.files else [],
-        )
+        copies = other_copies(database)
+        tables = other_tables(database.query) if database.files else []
     if as_json:
         origins = [head._asdict() for head in heads]
         say_json({"origins": origins, "other_copies": copies, "tables_not_copied": tables})
@@ -86,8 +84,6 @@ def rotate_key(db: str, as_json: bool) -> None:
         raise Failure(f"Set {VARIABLE} to the new key, a comma and the old key.")
     with logs.writing(db) as log, progress("Rotating"):
         count, name = log.rotate_key(keys[0]), logs.name_of(log)
-    if as_json:
-        say_json({"threads": count})
-    else:
-        tell(f"Only the new key now opens {name} and its {counted(count, 'thread')}.")
-        tell("Earlier backups, exports and archives still need the old one.")
+    said = f"Only the new key now opens {name} and its {counted(count, 'thread')}."
+    caution = "Earlier backups, exports and archives still need the old one."
+    conclude(as_json, {"threads": count}, said, caution)

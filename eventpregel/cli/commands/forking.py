@@ -13,7 +13,7 @@ from eventpregel.cli.commands.running import resume_line
 from eventpregel.cli.failures import Exit, Failure, describe, mistakes
 from eventpregel.cli.formatting import remarks
 from eventpregel.cli.graphs import load_graph, on_log, prints_aside
-from eventpregel.cli.parameters import assignment_of, command, given_value, thread_of
+from eventpregel.cli.parameters import command, given_value, thread_of
 from eventpregel.cli.terminal import say, say_json, tell
 from eventpregel.core.errors import did_you_mean
 from eventpregel.graph.compiled import CompiledGraph
@@ -34,13 +34,8 @@ from eventpregel.runtime.drivers.flows import run_blocking
 @parameters.thread
 @parameters.at
 @click.option("--into", type=thread_of, metavar="NAME", help="Default: THREAD-fork-1, and so on.")
-@click.option(
-    "--set",
-    "edits",
-    type=assignment_of,
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="Edit the fork's state, as update_state() does. Needs --graph. Repeatable.",
+@parameters.assignments(
+    "--set", "edits", help="Edit the fork's state, as update_state() does. Needs --graph."
 )
 @click.option("--graph", metavar="MODULE:GRAPH", help="The graph whose reducers and routers apply.")
 @click.option("--as-node", metavar="NAME", help="Make the edit as if this node had written it.")

@@ -14,7 +14,7 @@ import click
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit
 from eventpregel.cli.formatting import print_table
-from eventpregel.cli.parameters import assignment_of, command, time_of, value_of
+from eventpregel.cli.parameters import command, value_of
 from eventpregel.cli.terminal import note, progress, tell
 from eventpregel.core.errors import did_you_mean, first_few
 from eventpregel.log.eventlog import EventLog, database_of
@@ -56,14 +56,8 @@ def tables_of(log: EventLog, *, archived: bool, experiments: bool = False) -> It
 @parameters.database
 @click.argument("query")
 @click.argument("values", nargs=-1, type=value_of, metavar="[VALUE]...")
-@click.option(
-    "-p",
-    "--param",
-    "named",
-    type=assignment_of,
-    metavar="NAME=VALUE",
-    multiple=True,
-    help="The value of :NAME in the query. Repeatable.",
+@parameters.assignments(
+    "-p", "--param", "named", metavar="NAME=VALUE", help="The value of :NAME in the query."
 )
 @experiments_option
 @archived_option
@@ -134,8 +128,8 @@ def search(db: str, text: str, by_thread: bool, archived: bool, **form: Any) -> 
     help="What to add up by, with commas: model (the default), node, day, month, thread, graph,"
     " actor or name.",
 )
-@click.option("--since", type=time_of, metavar="TIME", help="Only calls from this time on.")
-@click.option("--until", type=time_of, metavar="TIME", help="Only calls up to this time.")
+@parameters.time("--since", help="Only calls from this time on.")
+@parameters.time("--until", help="Only calls up to this time.")
 @click.option("--prices", metavar="FILE", help="Your own prices, in place of the list prices.")
 @experiments_option
 @archived_option

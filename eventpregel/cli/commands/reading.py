@@ -27,7 +27,7 @@ from eventpregel.cli.formatting import (
     print_table,
     remarks,
 )
-from eventpregel.cli.parameters import command, time_of
+from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
@@ -89,18 +89,10 @@ class _Listed(NamedTuple):
 )
 @parameters.database
 @parameters.statuses
-@click.option("--older-than", type=time_of, metavar="TIME", help="Only with no event since then.")
-@click.option("--newer-than", type=time_of, metavar="TIME", help="Only with an event since then.")
-@click.option(
-    "--waiting", "waiting_before", type=time_of, metavar="TIME", help="Only if waiting since then."
-)
-@click.option(
-    "--metadata",
-    type=parameters.assignment_of,
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="Only with this in the metadata of its runs. Repeatable.",
-)
+@parameters.time("--older-than", help="Only with no event since then.")
+@parameters.time("--newer-than", help="Only with an event since then.")
+@parameters.time("--waiting", "waiting_before", help="Only if waiting since then.")
+@parameters.assignments("--metadata", help="Only with this in the metadata of its runs.")
 @click.option("--experiments", is_flag=True, help="With --status or --waiting: experiments too.")
 @parameters.csv
 def threads(db: str, as_json: bool, as_csv: bool, **tests: Any) -> None:
@@ -203,8 +195,8 @@ def _print_threads(statuses: Iterable[_Listed], width: int) -> None:
 @click.option(
     "--effect", "effects", metavar="NAME", multiple=True, help="Only calls of this effect."
 )
-@click.option("--since", type=time_of, metavar="TIME", help="Only from this time on.")
-@click.option("--until", type=time_of, metavar="TIME", help="Only up to this time.")
+@parameters.time("--since", help="Only from this time on.")
+@parameters.time("--until", help="Only up to this time.")
 @click.option("--from", "start", type=click.IntRange(0), metavar="N", help="The first offset.")
 @click.option("--to", "stop", type=click.IntRange(0), metavar="N", help="The last offset.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing events as they are committed.")

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Sequence
 from datetime import datetime
-from functools import partial
+from typing import Any
 
 import attrs
 import click
 
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure
-from eventpregel.cli.parameters import command, time_of
+from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import note, progress, say, say_json, tell
 from eventpregel.core.errors import first_few
 from eventpregel.log import archived, sql
@@ -30,10 +30,8 @@ dry_run_option = click.option(
     "archive", "agent.db --before 90d --to old", "agent.db --before 2026-01-01 --to old --dry-run"
 )
 @parameters.database
-@click.option(
+@parameters.time(
     "--before",
-    type=time_of,
-    metavar="TIME",
     required=True,
     help="Take threads whose last event is older: an age such as 90d, or a date.",
 )
@@ -81,12 +79,8 @@ def archive(
 @parameters.threads
 @click.option("--search", metavar="TEXT", help="Erase every thread that holds it, archived or not.")
 @click.option("--forks", is_flag=True, help="Also erase the threads that were forked from them.")
-@click.option(
-    "--archive",
-    "archives",
-    metavar="DIR",
-    multiple=True,
-    help="Where the archive is now, if it or the log has been moved. Repeatable.",
+@parameters.repeatable(
+    "--archive", metavar="DIR", help="Where the archive is now, if it or the log has been moved."
 )
 @dry_run_option
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first, even on a terminal.")
@@ -96,13 +90,10 @@ def delete(
     db: str,
     threads: Sequence[str],
     search: str | None,
-    forks: bool,
-    archives: Sequence[str],
     dry_run: bool,
     yes: bool,
-    actor: str | None,
-    reason: str | None,
     as_json: bool,
+    **how: Any,
 ) -> None:
     """Erase threads for good, from the log and its archives.
 
@@ -116,19 +107,16 @@ def delete(
     with logs.writing(db) as log:
         database = database_of(log)
         _require_known(database, threads)
-        erase = partial(
-            log.delete_threads, forks=forks, archive=archives, actor=actor, reason=reason
-        )
         try:
             with progress("Looking"):
-                erased = erase(threads, search=search, dry_run=True)
+                erased = log.delete_threads(threads, search=search, dry_run=True, **how)
         except ValueError as error:  # The text is empty.
             raise click.UsageError(str(error)) from None
         if erased and must_ask and sys.stdin.isatty():
             click.confirm(f"Erase {_described(database, erased)}?", abort=True, err=True)
         if not dry_run:
             with progress("Erasing"):
-                erased = erase(erased or threads)
+                erased = log.delete_threads(erased or threads, **how)
         if threads and not erased:
             raise sql.unknown_thread(database, threads[0])
     if as_json:

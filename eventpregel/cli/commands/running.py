@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, closing
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import click
@@ -27,8 +27,6 @@ from eventpregel.log.plain import counted, plain
 from eventpregel.log.repository import project, shown
 from eventpregel.runtime.drivers.flows import run_blocking
 from eventpregel.runtime.state.options import merge_configs
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @attrs.frozen
@@ -67,29 +65,21 @@ def resume_line(graph: str, db: str, found: ThreadStatus, *flags: str) -> str:
     return command_line("resume", graph, db, found.thread, *answers, *flags)
 
 
-def _shared_options(function: F) -> F:
-    limit = click.IntRange(1)
-    for option in reversed(
-        [
-            parameters.actor,
-            parameters.context,
-            parameters.config,
-            click.option(
-                "--recursion-limit", type=limit, metavar="N", help="The most steps to run."
-            ),
-            click.option(
-                "--reuse",
-                is_flag=True,
-                help="On a fork: take the parent's later effect results for identical calls.",
-            ),
-            click.option(
-                "--no-live", is_flag=True, help="Fail rather than make any effect's call."
-            ),
-            parameters.allow_hosts,
-        ]
-    ):
-        function = option(function)
-    return function
+_shared_options = parameters.together(
+    parameters.actor,
+    parameters.context,
+    parameters.config,
+    click.option(
+        "--recursion-limit", type=click.IntRange(1), metavar="N", help="The most steps to run."
+    ),
+    click.option(
+        "--reuse",
+        is_flag=True,
+        help="On a fork: take the parent's later effect results for identical calls.",
+    ),
+    click.option("--no-live", is_flag=True, help="Fail rather than make any effect's call."),
+    parameters.allow_hosts,
+)
 
 
 @command(
@@ -194,7 +184,7 @@ def drive(
         each()
 
 
-def narrator(timeline: Timeline) -> Callable[[], None]:
+def narrator(timeline: Timeline, *, quiet: bool) -> Callable[[], None]:
     """A function that prints what has happened since it was last called."""
     printer = EventPrinter(timeline.next, terse=True)
 
@@ -206,17 +196,13 @@ def narrator(timeline: Timeline) -> Callable[[], None]:
         except BrokenPipeError:  # A reader who leaves must not stop a run halfway.
             terminal.stop_printing()
 
-    return narrate
+    return (lambda: None) if quiet else narrate
 
 
 def _execute(request: RunRequest, graph: CompiledGraph, log: EventLog, given: Any) -> None:
     thread, error = request.thread, None
     before = logs.count_events(log, thread)
-    each = (
-        (lambda: None)
-        if request.as_json
-        else narrator(Timeline(repository_of(log), thread, before))
-    )
+    each = narrator(Timeline(repository_of(log), thread, before), quiet=request.as_json)
     more: dict[str, Any] = {"context": request.context, "allow_hosts": request.allow_hosts}
     if request.reuse or request.no_live:
         more["what_if"] = WhatIf(reuse=request.reuse, allow_live=not request.no_live)
@@ -257,14 +243,7 @@ def _report(request: RunRequest, log: EventLog, what_if: Any) -> None:
 @parameters.context
 @parameters.config
 @click.option("--experiments", is_flag=True, help="Finish experimental forks too.")
-def recover(
-    graph: str,
-    db: str,
-    context: Any,
-    config: Mapping[str, Any] | None,
-    experiments: bool,
-    as_json: bool,
-) -> None:
+def recover(graph: str, db: str, as_json: bool, **options: Any) -> None:
     """Finish the runs whose process died.
 
     Paused and live runs are left alone, so this is safe to run on every host at once. Exits with 1
@@ -272,9 +251,7 @@ def recover(
     """
     compiled = load_graph(graph)
     with logs.writing(db) as log, prints_aside(as_json), progress("Recovering"):
-        recoveries = on_log(compiled, log).recover(
-            context=context, config=config, experiments=experiments
-        )
+        recoveries = on_log(compiled, log).recover(**options)
     results = [
         {"thread": each.thread, "status": each.status, "error": each.error and describe(each.error)}
         for each in recoveries

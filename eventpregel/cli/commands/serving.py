@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Final
 
@@ -12,7 +12,7 @@ from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.graphs import load_function, load_graph
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import say, say_json
+from eventpregel.cli.terminal import conclude
 from eventpregel.log.eventlog import EventLog
 
 TOKENS: Final = "EVENTPREGEL_TOKENS"
@@ -33,16 +33,7 @@ TOKENS: Final = "EVENTPREGEL_TOKENS"
     "--grace", type=click.FloatRange(0, 86400), default=25, metavar="SECONDS", help="To drain in."
 )
 def serve(
-    graph: str,
-    db: str,
-    port: int,
-    host: str,
-    hosts: Sequence[str],
-    origins: Sequence[str],
-    auth: str | None,
-    concurrency: int,
-    grace: float,
-    as_json: bool,
+    graph: str, db: str, port: int, host: str, auth: str | None, as_json: bool, **how: Any
 ) -> None:
     """Serve a graph, or a project's graphs, to LangGraph's clients.
 
@@ -62,14 +53,11 @@ def serve(
         )
 
     def announce(url: str) -> None:
-        names = ", ".join(graphs)
-        say_json({"url": url, "assistants": [*graphs]}) if as_json else say(
-            f"Serving {names} at {url}"
-        )
+        said = f"Serving {', '.join(graphs)} at {url}"
+        conclude(as_json, {"url": url, "assistants": [*graphs]}, said)
         sys.stdout.flush()
 
     with logs.writing(db, create=True) as log:
-        how: Any = {"hosts": hosts, "origins": origins, "concurrency": concurrency, "grace": grace}
         _listen(lambda: create_app(graphs, log, auth=callers, **how), host, port, announce)
 
 

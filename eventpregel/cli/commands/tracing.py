@@ -7,8 +7,8 @@ import click
 
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, Failure, failure_of
-from eventpregel.cli.parameters import command, thread_of, time_of
-from eventpregel.cli.terminal import note, say_json, tell
+from eventpregel.cli.parameters import command
+from eventpregel.cli.terminal import conclude, note
 from eventpregel.core.errors import TraceExportError
 from eventpregel.log.files import is_export
 from eventpregel.log.plain import counted
@@ -20,14 +20,14 @@ from eventpregel.log.plain import counted
     "agent.db --since 0s --follow",
 )
 @parameters.database
-@click.argument("threads", metavar="[THREAD]...", nargs=-1, type=thread_of)
+@parameters.threads_or_all
 @click.option(
     "--endpoint",
     metavar="URL",
     help="A receiver of OTLP over HTTP. Default: OTEL_EXPORTER_OTLP_ENDPOINT, or localhost:4318.",
 )
-@click.option("--since", type=time_of, metavar="TIME", help="Only runs started from this time on.")
-@click.option("--until", type=time_of, metavar="TIME", help="Only runs started up to this time.")
+@parameters.time("--since", help="Only runs started from this time on.")
+@parameters.time("--until", help="Only runs started up to this time.")
 @click.option("--content", is_flag=True, help="Send prompts, replies, arguments and results too.")
 @click.option("--experiments", is_flag=True, help="Send the runs of experimental forks too.")
 @click.option("-f", "--follow", is_flag=True, help="Go on to send new spans as they end.")
@@ -53,4 +53,4 @@ def trace(db: str, threads: Sequence[str], follow: bool, as_json: bool, **option
             raise failure_of(error, Exit.FAILED) from error
         except (ImportError, ValueError) as error:
             raise Failure(str(error)) from error
-    say_json({"spans": sent}) if as_json else tell(f"Sent {counted(sent, 'span')}.")
+    conclude(as_json, {"spans": sent}, f"Sent {counted(sent, 'span')}.")

@@ -8,7 +8,7 @@ import click
 from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Exit, in_a_shell, mistakes
 from eventpregel.cli.graphs import load_graph, prints_aside
-from eventpregel.cli.parameters import F, assignment_of, command, thread_of
+from eventpregel.cli.parameters import F, command
 from eventpregel.cli.terminal import as_json as json_text
 from eventpregel.cli.terminal import say, say_json_array, tell
 from eventpregel.log.eventlog import EventLog
@@ -16,7 +16,6 @@ from eventpregel.log.eventlog import EventLog
 if TYPE_CHECKING:
     from eventpregel.migration import MigrationReport
 
-_threads = click.argument("threads", metavar="[THREAD]...", type=thread_of, nargs=-1)
 _allow_unchecked = click.option(
     "--allow-unchecked", is_flag=True, help="Pass the threads that can be checked only in part."
 )
@@ -34,20 +33,19 @@ def _renames(context: click.Context, option: click.Parameter, given: Sequence[st
 
 
 def _rename(what: str) -> Callable[[F], F]:
-    return click.option(
+    return parameters.repeatable(
         f"--rename-{what}",
         f"rename_{what}s",
         metavar="OLD=NEW",
-        multiple=True,
         callback=_renames,
-        help=f"The {what} OLD is now called NEW. Repeatable.",
+        help=f"The {what} OLD is now called NEW.",
     )
 
 
 @command("check", "agent:graph agent.db")
 @parameters.graph
 @parameters.database
-@_threads
+@parameters.threads_or_all
 @_allow_unchecked
 @parameters.allow_hosts
 @parameters.context
@@ -72,21 +70,12 @@ def check(graph: str, db: str, threads: Sequence[str], as_json: bool, **options:
 )
 @parameters.graph
 @parameters.database
-@_threads
+@parameters.threads_or_all
 @_rename("node")
 @_rename("key")
 @_rename("effect")
-@click.option(
-    "--set",
-    "values",
-    type=assignment_of,
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="Give KEY this value, in place of any that it has. Repeatable.",
-)
-@click.option(
-    "--drop-key", "drop_keys", metavar="KEY", multiple=True, help="Drop KEY's value. Repeatable."
-)
+@parameters.assignments("--set", "values", help="Give KEY this value, in place of any that it has.")
+@parameters.repeatable("--drop-key", "drop_keys", metavar="KEY", help="Drop KEY's value.")
 @click.option("--name", metavar="NAME", help="Name it. No thread's values change twice by a name.")
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and write nothing.")
 @click.option("--force", is_flag=True, help="Go ahead though a question or a call would change.")

@@ -15,7 +15,7 @@ from eventpregel.cli import logs, parameters
 from eventpregel.cli.failures import Failure
 from eventpregel.cli.graphs import load_graph
 from eventpregel.cli.parameters import command
-from eventpregel.cli.terminal import document_stream, progress, say, say_json, tell
+from eventpregel.cli.terminal import conclude, document_stream, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import RunStarted
 from eventpregel.graph.drawing import Drawing, brief_json, draw
@@ -124,11 +124,8 @@ def write_page(log: EventLog, documents: Sequence[dict[str, Any]], target: str) 
 @parameters.database
 @parameters.any_thread
 @parameters.statuses
-@click.option(
-    "--since",
-    type=parameters.time_of,
-    metavar="TIME",
-    help="Only threads with an event since this time, or this long ago, as in 7d.",
+@parameters.time(
+    "--since", help="Only threads with an event since this time, or this long ago, as in 7d."
 )
 @parameters.output
 @parameters.plain
@@ -172,13 +169,10 @@ def view(
             raise Failure("No thread passes these filters. `eventpregel threads` lists them all.")
         target = output or _private_file()
         write_page(log, [found], target)
-    if target == "-":
-        return
-    opened = output is None and _open(target)
-    if as_json:
-        say_json({"file": target, "opened": opened})
-    else:
-        tell(f"Wrote {target}" + (", and opened it." if opened else ". Open it in a browser."))
+    if target != "-":
+        opened = output is None and _open(target)
+        said = f"Wrote {target}" + (", and opened it." if opened else ". Open it in a browser.")
+        conclude(as_json, {"file": target, "opened": opened}, said)
 
 
 def _how_to_see_less(log: EventLog, thread: str | None, only: set[str] | None) -> str:
@@ -208,7 +202,7 @@ def _view_live(db: str, thread: str | None, port: int, as_json: bool) -> None:
 
     def announce(url: str) -> None:
         url += "/" if thread is None else f"/#{urlencode({'thread': thread})}"
-        say_json({"url": url}) if as_json else say(f"Showing the log at {url} until Ctrl-C.")
+        conclude(as_json, {"url": url}, f"Showing the log at {url} until Ctrl-C.")
         sys.stdout.flush()
         # A browser in the terminal would wait here for a page that is not yet served.
         threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()

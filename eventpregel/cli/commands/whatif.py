@@ -13,7 +13,7 @@ from eventpregel.cli import logs, parameters, terminal
 from eventpregel.cli.failures import Failure, in_a_shell, mistakes
 from eventpregel.cli.formatting import print_table
 from eventpregel.cli.graphs import load_graph, prints_aside
-from eventpregel.cli.parameters import command, thread_of
+from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import note, say, tell
 from eventpregel.log.eventlog import EventLog
 from eventpregel.whatif.report import Calls, ThreadOutcome, WhatIfReport
@@ -31,8 +31,8 @@ _MOST_LISTED: Final = 20
 )
 @parameters.graph
 @parameters.database
-@click.argument("threads", metavar="[THREAD]...", type=thread_of, nargs=-1)
-@click.option("--compare", metavar="KEY", multiple=True, help="Only this key counts. Repeatable.")
+@parameters.threads_or_all
+@parameters.repeatable("--compare", metavar="KEY", help="Only this key counts.")
 @parameters.changes
 @click.option("--into", metavar="DB2", help="Keep the branches here, and reuse what they paid for.")
 @click.option("--jobs", type=click.IntRange(1), default=1, metavar="N", help="Use N processes.")
