@@ -13,8 +13,7 @@ from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.plain import counted, printable
-from eventpregel.recordings.causes import cause_of
-from eventpregel.recordings.suite import compiled
+from eventpregel.recordings.suite import cause_of, compiled
 from eventpregel.replay.report import ReplayReport
 from eventpregel.runtime.drivers.flows import run_blocking
 

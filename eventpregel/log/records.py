@@ -9,7 +9,7 @@ ciphertext make it valid under two keys, and so show two readings of one sealed 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
@@ -177,3 +177,9 @@ def thread_name(given: object) -> str:
     if fault := name_fault(name := str(given)):
         raise ValueError(fault)
     return name
+
+
+def thread_names(given: object) -> list[str]:
+    """Those of one thread or of several, each once."""
+    ids = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return list(dict.fromkeys(map(thread_name, ids)))

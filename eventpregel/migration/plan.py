@@ -7,6 +7,7 @@ dry run judges exactly the thread that a migration would write.
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from eventpregel.audit.text import path
 from eventpregel.core.commands import START
 from eventpregel.core.events import GraphDeclared, GraphMigrated
 from eventpregel.core.fold import fold
@@ -228,6 +229,5 @@ def _problems(place: Place, after: Projection) -> list[Problem]:
     }
     found = list(obstacles(frame, theirs, place.program))
     found += misfits(frame, theirs["channels"], place.program, is_whole=not found)
-    nodes = (part.partition(":")[0] for part in place.to.split("|") if not part.isdigit())
-    inside = f", in the subgraph {'/'.join(nodes)}" if place.to else ""
+    inside = f", in the subgraph {path(place.to)}" if place.to else ""
     return [problem._replace(summary=problem.summary + inside) for problem in found]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property, partial
 from typing import Any, Final
 
@@ -22,7 +22,7 @@ from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, repository_of
 from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.queues import Queues
-from eventpregel.log.records import thread_name
+from eventpregel.log.records import thread_names
 from eventpregel.log.repository import project
 from eventpregel.log.writer import LogWriter
 from eventpregel.migration.plan import Plan, places, plan
@@ -167,8 +167,7 @@ class _Walk:
         self._queues = Queues(self._repository)
         self._named: list[str] | None = None
         if threads is not None:  # A name that is wrong must not stop it halfway.
-            names = map(thread_name, [threads] if isinstance(threads, str) else threads)
-            self._named = [self._repository.locate(name).thread for name in dict.fromkeys(names)]
+            self._named = [self._repository.locate(name).thread for name in thread_names(threads)]
 
     def _names(self) -> Iterable[str]:
         return self._repository.database.threads() if self._named is None else self._named
@@ -187,10 +186,8 @@ class _Walk:
             except UnknownThreadError:
                 pass  # It was deleted since it was listed.
             except CorruptLogError as error:  # One damaged thread must not hold up the others.
-                self._block(
-                    thread,
-                    [Problem("error", "is damaged", "Run `eventpregel verify`.", str(error))],
-                )
+                damage = Problem("error", "is damaged", "Run `eventpregel verify`.", str(error))
+                self._block(thread, [damage])
             if progress:
                 progress(1)
         return self._report
@@ -297,7 +294,7 @@ class _Walk:
             writer = LogWriter(self._repository, before.thread)
         except ThreadBusyError:
             return False
-        try:
+        with closing(writer):
             if writer.projection.hash != before.hash:
                 return False
             for event in planned.events:
@@ -306,8 +303,6 @@ class _Walk:
                 writer.append(event)
             writer.commit()
             return True
-        finally:
-            writer.close()
 
 
 def _changes(planned: Plan) -> Iterator[str]:

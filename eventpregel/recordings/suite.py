@@ -6,17 +6,47 @@ from typing import Any, Unpack
 
 import attrs
 
+from eventpregel.audit.text import path
 from eventpregel.core.errors import LogError
 from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.calls import Recording, ReplayArguments
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.replaying import open_recording
 from eventpregel.log.eventlog import EventLog, database_of, repository_of
-from eventpregel.log.plain import counted
-from eventpregel.recordings.causes import SharedCause, cause_of
+from eventpregel.log.plain import counted, printable
 from eventpregel.recordings.coverage import Coverage, CoverageCounter
-from eventpregel.replay.report import ReplayReport
+from eventpregel.replay.report import Divergence, ReplayReport
 from eventpregel.runtime.bridge import adopted
+
+
+@attrs.frozen
+class SharedCause:
+    """One cause: the `names` of the recordings that it breaks, and the first one's `divergence`."""
+
+    divergence: Divergence
+    names: list[str]
+
+    def __str__(self) -> str:
+        found, names = self.divergence, [printable(name) for name in self.names]
+        if len(names) == 1:
+            return f"{names[0]}: {found}"
+        heading = f"{counted(len(names), 'recording')} diverge{cause_of(found)}."
+        return "\n".join([heading, *(f"  {name}" for name in names), f"In the first: {found}"])
+
+
+def cause_of(found: Divergence) -> str:
+    """Words that are the same for all divergences of one cause: " at node 'a': its writes…".
+
+    Recordings hold different data, so one edit to a prompt or a rule gives each another diff. Two
+    divergences therefore count as one cause when the same node differs in the same way, in the same
+    arguments or keys. The values themselves play no part.
+    """
+    old, new, keys = found.expected, found.actual, []
+    if type(old) is type(new) is dict and found.what not in ("route", "error"):
+        keys = sorted(key for key in old | new if old.get(key, ...) != new.get(key, ...))
+    where = path(found.ns, found.node)
+    words = f" at node {where!r}" if where else ""
+    return printable(f"{words}: {found.summary}" + (f" ({', '.join(keys)})" if keys else ""))
 
 
 @attrs.frozen

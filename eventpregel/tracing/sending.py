@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.records import thread_name
+from eventpregel.log.records import thread_names
 from eventpregel.tracing.following import Follower
 from eventpregel.tracing.spans import Selection
 
@@ -53,7 +53,7 @@ def send_traces(
     if since and until and until < since:
         raise ValueError("No run can match, since `until` is before `since`. Swap them.")
     repository = repository_of(log)
-    names = dict.fromkeys(map(thread_name, [threads] if isinstance(threads, str) else threads))
+    names = dict.fromkeys(thread_names(threads))
     for name in () if follow else names:
         repository.locate(name)
     stop = follow if isinstance(follow, threading.Event) else threading.Event()

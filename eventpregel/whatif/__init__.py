@@ -10,8 +10,7 @@ people did to the thread.
 | `script` | reads from a recording where to cut it, and the inputs, edits and answers after that |
 | `calls` | serves the branch the recorded results, and holds the limit and the fakes |
 | `matching` | says which recorded result is that of a call |
-| `answers` | pairs the branch's questions with recorded answers |
-| `messages` | pairs its messages with the recorded ones |
+| `messages` | pairs the branch's messages with the recorded ones |
 | `rerun` | runs the branch |
 | `verdict`, `report` | compare it with the recording, and add up the outcomes |
 | `worker`, `scratch` | do all that for one thread, in a log in memory |

@@ -1,6 +1,5 @@
 """`what_if`: a whole log's threads, tried under new code."""
 
-import os
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Final, TypedDict, Unpack, get_args
@@ -15,8 +14,8 @@ from eventpregel.graph.calls import Recording
 from eventpregel.graph.replaying import open_recording
 from eventpregel.graph.subgraphs import family, needs_loop
 from eventpregel.log.eventlog import EventLog, database_of, repository_of
-from eventpregel.log.files import is_export
-from eventpregel.log.records import thread_name
+from eventpregel.log.files import is_among, is_export
+from eventpregel.log.records import thread_names
 from eventpregel.recordings.suite import compiled
 from eventpregel.whatif import parcels, pools
 from eventpregel.whatif.report import Outcome, ThreadOutcome, WhatIfReport
@@ -115,11 +114,8 @@ def try_threads(
     """Each thread's outcome as it comes, with its branch if the outcome is one to `keep`."""
     refuse("what_if", options, WhatIfArguments.__annotations__)
     given = dict(options)
-    target, jobs, cluster = (
-        given.pop("into", None),
-        given.pop("jobs", 1),
-        given.pop("executor", None),
-    )
+    target, cluster = given.pop("into", None), given.pop("executor", None)
+    jobs = given.pop("jobs", 1)
     if type(jobs) is not int or jobs < 1:
         raise ValueError(f"jobs must be a whole number from 1 up, not {jobs!r}.")
     if cluster is not None and (jobs > 1 or not hasattr(cluster, "pool")):
@@ -148,8 +144,7 @@ def _names(log: EventLog, threads: Iterable[object] | None) -> Iterable[str]:
         if next(repository.database.threads(), None) is None:
             raise LogError(f"{repository.database.name} has no threads to try the graph on.")
         return repository.database.threads()
-    given = threads if isinstance(threads, Iterable) and not isinstance(threads, str) else [threads]
-    return [repository.locate(name).thread for name in dict.fromkeys(map(thread_name, given))]
+    return [repository.locate(name).thread for name in thread_names(threads)]
 
 
 @contextmanager
@@ -162,7 +157,7 @@ def _opened_beside(log: EventLog, into: Recording) -> Iterator[EventLog]:
                 raise LogError(
                     f"{into} is an export. Keep the branches in a log, such as whatif.db."
                 )
-            if os.path.exists(into) and any(_is_file(into, each) for each in source.files):
+            if is_among(into, source.files):
                 raise _is_the_source(source.name)
             key = source.keys.services if source.keys else None
             into = stack.enter_context(EventLog(into, fsync=False, key=key))
@@ -178,10 +173,6 @@ def _opened_beside(log: EventLog, into: Recording) -> Iterator[EventLog]:
                 " log, which then gets the same key."
             )
         yield into
-
-
-def _is_file(path: Recording, other: str) -> bool:
-    return os.path.exists(other) and os.path.samefile(path, other)  # type: ignore[arg-type]
 
 
 def _is_the_source(name: str) -> LogError:

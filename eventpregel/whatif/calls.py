@@ -8,10 +8,10 @@ attempts included, and then those that earlier branches paid for.
 import inspect
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -42,12 +42,8 @@ from eventpregel.runtime.state.scope import require_scope
 from eventpregel.whatif.matching import Recorded, given_to
 from eventpregel.whatif.report import Calls
 
-
-class Budget(Protocol):
-    """The live calls that are left, for all the threads and processes of one what-if."""
-
-    def take(self) -> bool:
-        """Use up one call. False if none was left."""
+Budget: TypeAlias = Callable[[], bool]
+"""Uses up one of the live calls that all threads and processes share. False if none was left."""
 
 
 def _costs(call: Call | EffectRecord) -> bool:
@@ -199,7 +195,7 @@ class Results(Fork):
     def admit(self, call: Call) -> None:
         if not _costs(call):
             return
-        if call.kind == "read_only" and not self._budget.take():
+        if call.kind == "read_only" and not self._budget():
             raise LiveCallError(
                 f"{call.name}({brief(call.args)}) has changed, and the live calls are used up."
                 " Raise max_live_calls."

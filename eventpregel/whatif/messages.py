@@ -43,8 +43,7 @@ def meaning(tree: Tree) -> bytes:
 
 def is_alike(old: Tree, new: Tree) -> bool:
     """Whether two trees, of which either may be `MISSING`, have the same meaning."""
-    is_equal = old is new or (old is not MISSING and new is not MISSING and same(old, new))
-    return is_equal or meaning(old) == meaning(new)
+    return same(old, new) or meaning(old) == meaning(new)
 
 
 def _messages(tree: Tree) -> Iterator[dict[str, Any]]:

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing, contextmanager
-from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from eventpregel.whatif.parcels import Case, parcels
 from eventpregel.whatif.rerun import Settings
@@ -28,28 +28,15 @@ class Cluster(Protocol):
     def pool(self, settings: Settings, max_live_calls: int) -> AbstractContextManager[Pool]: ...
 
 
-class Allowance:
-    """A `Budget`. It is for one process, unless `left` and `lock` are shared among several."""
-
-    def __init__(self, calls: int, left: Any = None, lock: Any = None) -> None:
-        self._left, self._lock = (
-            SimpleNamespace() if left is None else left,
-            lock or threading.Lock(),
-        )
-        self._left.value = calls
-
-    def take(self) -> bool:
-        with self._lock:
-            if self._left.value <= 0:
-                return False
-            self._left.value -= 1
-            return True
+def local_worker(settings: Settings, max_live_calls: int) -> Worker:
+    """One that has all the live calls to itself."""
+    return Worker(settings, partial(threading.Semaphore(max_live_calls).acquire, False))
 
 
 def here(
     settings: Settings, max_live_calls: int, cases: Iterable[Case]
 ) -> Generator[Done, None, None]:
-    with closing(Worker(settings, Allowance(max_live_calls))) as worker:
+    with closing(local_worker(settings, max_live_calls)) as worker:
         yield from worker.work(cases)
 
 
@@ -76,9 +63,14 @@ def processes(settings: Settings, max_live_calls: int, jobs: int) -> Iterator[Po
     if "fork" not in multiprocessing.get_all_start_methods():
         raise ValueError("This system cannot fork a process. Leave `jobs` out, or use Ray.")
     context = multiprocessing.get_context("fork")
-    left = context.Value("d", 0)
-    worker = Worker(settings, Allowance(max_live_calls, left, left.get_lock()))
-    pool = ProcessPoolExecutor(jobs, context, _start, (worker,))
+    left = context.Value("d", max_live_calls)  # A semaphore cannot count so high on every system.
+
+    def take() -> bool:
+        with left.get_lock():
+            left.value -= 1
+            return bool(left.value >= 0)
+
+    pool = ProcessPoolExecutor(jobs, context, _start, (Worker(settings, take),))
     try:
         yield Pool(jobs, lambda parcel: pool.submit(_work, parcel))
     finally:

@@ -31,11 +31,10 @@ from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.program import LoggedWrites, Node, NodeCallable
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.run import Run
-from eventpregel.whatif.answers import Open, recorded_as
 from eventpregel.whatif.calls import BranchRecorder, Results, changed_call
 from eventpregel.whatif.messages import counterparts, renamed
 from eventpregel.whatif.report import Outcome
-from eventpregel.whatif.script import Move, Position, Script, Turn, Update
+from eventpregel.whatif.script import Move, Open, Position, Script, Turn, Update, recorded_as
 from eventpregel.whatif.trace import Asked, Mark, Standing, failure, path_of
 
 _MOST_IMPROVISED: Final = 100

@@ -1,15 +1,16 @@
 """A worker's log: one thread, its ancestry and its branch, as lists of rows.
 
 It lasts for one thread, and has one writer at a time. SQLite in memory would do, but copying the
-rows in and out of it takes a fifth of a what-if's time. This is only as much of a `Database` as a
-replay, a run and an export use.
+rows in and out of it takes a fifth of a what-if's time. It runs no SQL, which a replay, a run and
+an export do without.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Final, cast
+from typing import Final, NoReturn
 
+from eventpregel.core.errors import LogError
 from eventpregel.log.database import Batch, Database, Row, Snapshot
 from eventpregel.log.eventlog import EventLog, log_of
 
@@ -18,7 +19,7 @@ _OFFSET: Final = attrgetter("offset")
 
 def scratch_log(rows: Iterable[Row]) -> EventLog:
     """Each thread's rows must be in order."""
-    return log_of(cast(Database, _Lists(rows)))
+    return log_of(_Lists(rows))
 
 
 class _Lease:
@@ -28,7 +29,7 @@ class _Lease:
         """Nobody waits for it."""
 
 
-class _Lists:
+class _Lists(Database):
     name, files, is_remote, keys = "the what-if's log", (), False, None
 
     def __init__(self, rows: Iterable[Row]) -> None:
@@ -42,6 +43,9 @@ class _Lists:
 
     def lock(self, thread: str) -> _Lease:
         return _Lease()
+
+    def is_locked(self, thread: str) -> bool:
+        return False
 
     def write(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -70,12 +74,23 @@ class _Lists:
     def threads(self) -> Iterator[str]:
         return iter(sorted(self._rows))
 
+    def queues(self) -> Iterator[str]:
+        return iter(())
+
     def snapshot(self, thread: str, at: int) -> Snapshot | None:
         newest = self._snapshots.get(thread)
         return newest if newest and newest.offset <= at else None
 
+    def snapshots(self, thread: str) -> Iterator[Snapshot]:
+        return filter(None, [self._snapshots.get(thread)])
+
     def has_table(self, name: str) -> bool:
         return False
+
+    def _refuse(self, *args: object, **named: object) -> NoReturn:
+        raise LogError("The log of a what-if or an update can only be read and run on.")
+
+    query = transaction = append = remove = scrub = _refuse
 
     def close(self) -> None:
         """There is nothing to let go of."""

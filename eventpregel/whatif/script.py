@@ -6,7 +6,7 @@ own for that. If it was simply continued, its two runs are one move. Otherwise i
 *halt*: the barrier after which the branch is to be cancelled too.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ import attrs
 from eventpregel.core import events as ev
 from eventpregel.core.commands import END
 from eventpregel.core.joins import is_join
-from eventpregel.core.projection import IMPORTED, Frame, Projection, Task
+from eventpregel.core.projection import IMPORTED, Frame, Projection, Question, Task
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.database import Row
@@ -319,3 +319,33 @@ def _updates(body: ev.StateEdited, frame: Frame) -> list[Update]:
         )
         for author in authors
     ]
+
+
+Open = Sequence[tuple[Asked, Question]]
+
+
+def recorded_as(questions: Open, moves: Iterable[Move], ending: Standing) -> dict[str, Asked]:
+    """By id, what each open question was in the recording: answered by a move, or left open.
+
+    An answer goes to the same question from the same node (I11). Where several Sends or tools ask
+    the very same thing, it goes only to the one that asked it then.
+    """
+    if not questions:
+        return {}
+    left = Counter(each for move in moves for each, _ in move.answers)
+    left.update(each for each, _ in ending.questions)
+    found: dict[str, Asked] = {}
+    others: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for each, question in questions:
+        if left[each]:
+            left[each] -= 1
+            found[question.id] = each
+        else:
+            others[each[:2]].append(question.id)
+    # A Send whose argument has changed still gets its answer, if no other could be meant.
+    unclaimed = left.keys() - found.values()
+    for what, ids in others.items():
+        candidates = [each for each in unclaimed if each[:2] == what]
+        if len(ids) == len(candidates) == 1:
+            found[ids[0]] = candidates[0]
+    return found

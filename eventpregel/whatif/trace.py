@@ -8,6 +8,7 @@ input or rewind to the next.
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from typing import NamedTuple, Self, TypeAlias
 
 from eventpregel.core import events as ev
@@ -126,10 +127,9 @@ class Trace:
     def cut(self) -> Self:
         """Forget the writes so far, and return a trace for a branch that starts here."""
         self._writes = []
-        twin = type(self)(self._barrier)
-        twin.turn, twin.last_barrier, twin._failure = self.turn, self.last_barrier, self._failure
+        twin = copy(self)
         twin._times, twin._calls = self._times.copy(), self._calls.copy()
-        twin.answered = dict(self.answered)
+        twin.answered, twin._writes = dict(self.answered), []
         return twin
 
     def next_turn(self) -> None:

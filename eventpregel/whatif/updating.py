@@ -21,12 +21,11 @@ from eventpregel.log.files import Path, is_export
 from eventpregel.whatif import parcels
 from eventpregel.whatif.bulk import ChangeArguments, settings_for
 from eventpregel.whatif.messages import meaning
-from eventpregel.whatif.pools import Allowance
+from eventpregel.whatif.pools import local_worker
 from eventpregel.whatif.report import Calls
 from eventpregel.whatif.rerun import Rerun
 from eventpregel.whatif.scratch import scratch_log
 from eventpregel.whatif.script import Position, Script, Update
-from eventpregel.whatif.worker import Worker
 
 
 class UpdateArguments(ChangeArguments, ReplayArguments, total=False):
@@ -58,8 +57,7 @@ class Updater:
     """Updates any number of recordings, under one limit on live calls."""
 
     def __init__(self, graph: Any, options: Mapping[str, Any]) -> None:
-        settings, most = settings_for(graph, options)
-        self._worker = Worker(settings, Allowance(most))
+        self._worker = local_worker(*settings_for(graph, options))
 
     def __enter__(self) -> Self:
         return self

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pickle import loads
+from threading import Semaphore
 from typing import Any
 
 import attrs
@@ -14,17 +15,9 @@ from eventpregel.integrations.ray.serialization import pickled
 from eventpregel.recordings.suite import compiled
 from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.whatif.parcels import Case
-from eventpregel.whatif.pools import Allowance, Pool
+from eventpregel.whatif.pools import Pool
 from eventpregel.whatif.rerun import Settings
 from eventpregel.whatif.worker import Done, Worker
-
-
-@attrs.frozen
-class _RemoteAllowance:
-    _actor: Any
-
-    def take(self) -> bool:
-        return bool(ray.get(self._actor.take.remote()))
 
 
 @contextmanager
@@ -32,7 +25,7 @@ def pool(settings: Settings, max_live_calls: int, num_cpus: float) -> Iterator[P
     if not ray.is_initialized():  # Else Ray would quietly start a cluster on this machine.
         raise RuntimeError("A what-if on Ray needs a cluster. Call ray.init() first.")
     packed = ray.put(_pack(settings))
-    actor: Any = ray.remote(num_cpus=0)(Allowance).remote(max_live_calls)
+    actor: Any = ray.remote(num_cpus=0)(Semaphore).remote(max_live_calls)
     # A task that is tried again would pay for its live calls again.
     task: Any = ray.remote(num_cpus=num_cpus, max_retries=0)(_work)
     workers = max(int(ray.cluster_resources().get("CPU", 1) / (num_cpus or 1)), 1)
@@ -56,14 +49,14 @@ def _pack(settings: Settings) -> bytes:
 
 
 @lru_cache(maxsize=1)
-def _worker(packed: bytes, allowance: _RemoteAllowance) -> Worker:
+def _worker(packed: bytes, actor: Any) -> Worker:
     fields, has_cache = loads(packed)
     if fields["make_graph"] is not None:
         fields["graph"] = compiled(fields["make_graph"]())
     elif has_cache:
         fields["graph"].cache = InMemoryCache()
-    return Worker(Settings(**fields), allowance)
+    return Worker(Settings(**fields), lambda: bool(ray.get(actor.acquire.remote(False))))
 
 
 def _work(packed: bytes, actor: Any, parcel: Sequence[Case]) -> list[Done]:
-    return list(_worker(packed, _RemoteAllowance(actor)).work(parcel))
+    return list(_worker(packed, actor).work(parcel))
