@@ -5,8 +5,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Final, Literal, TypeAlias
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -40,6 +40,20 @@ def create_private(path: Path, *, like: Path | None = None) -> None:
     with suppress(FileExistsError), open(path, "xb", opener=private) as file:
         if like is not None:
             copy_access(like, file.fileno())
+
+
+@contextmanager
+def drafted(path: str, draft: str | None = None) -> Iterator[str]:
+    """A name to write under. That file replaces `path` if the block succeeds, and else goes."""
+    folder = os.path.dirname(os.path.abspath(path))
+    draft = draft or os.path.join(folder, f".eventpregel-{os.urandom(6).hex()}.tmp")
+    try:
+        yield draft
+        os.replace(draft, path)
+    finally:
+        for each in draft, f"{draft}-journal":  # SQLite may leave one beside it.
+            with suppress(OSError):
+                os.unlink(each)
 
 
 def copy_access(model: Path, fd: int) -> None:

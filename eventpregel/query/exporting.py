@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import tempfile
 from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
@@ -53,7 +52,7 @@ def _is_copy(path: str) -> bool:
 
 def write_copy(reader: Reader, target: str) -> Written:
     """The file appears once it is whole."""
-    draft, counts = "", {}
+    counts = {}
     seen: Counter[tuple[str, str]] = Counter()
 
     def spell(thread: str, value: Value) -> Any:
@@ -62,23 +61,18 @@ def write_copy(reader: Reader, target: str) -> Written:
 
     reader.spell = spell
     try:
-        folder = os.path.dirname(os.path.abspath(target))
-        descriptor, draft = tempfile.mkstemp(".tmp", ".eventpregel-", folder)
-        os.close(descriptor)
-        with closing(sqlite3.connect(draft, isolation_level=None)) as copy:
-            copy.execute("PRAGMA journal_mode = OFF")
-            copy.execute("BEGIN")
-            copy.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            schema.create_tables(copy)
-            for table, insert in schema.INSERTS.items():
-                rows = reader.select(f"SELECT * FROM {table} ORDER BY 1, 2").rows
-                counts[table] = copy.executemany(insert, rows).rowcount
-            copy.execute("COMMIT")
-        os.replace(draft, target)
+        with files.drafted(target) as draft:
+            files.create_private(draft)
+            with closing(sqlite3.connect(draft, isolation_level=None)) as copy:
+                copy.execute("PRAGMA journal_mode = OFF")
+                copy.execute("BEGIN")
+                copy.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                schema.create_tables(copy)
+                for table, insert in schema.INSERTS.items():
+                    rows = reader.select(f"SELECT * FROM {table} ORDER BY 1, 2").rows
+                    counts[table] = copy.executemany(insert, rows).rowcount
+                copy.execute("COMMIT")
     except (OSError, sqlite3.OperationalError) as error:
         reason = getattr(error, "strerror", error)
         raise LogError(f"Cannot write {files.shown(target)}: {reason}. Check the path.") from error
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
     return Written(counts, sum(max(count - WHOLE_VERSIONS, 0) for count in seen.values()))

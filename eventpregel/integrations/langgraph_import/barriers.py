@@ -37,7 +37,7 @@ def still_waiting(frame: Frame, due: Sequence[SavedTask]) -> list[str]:
     """The frame's unfinished tasks, if they are just those that are due again; else none."""
     tasks = frame.unfinished()
     alike = len(tasks) == len(due) and all(
-        task.node == work.node and _same(task.arg if task.sent else MISSING, work.arg)
+        task.node == work.node and same(task.arg if task.sent else MISSING, work.arg)
         for task, work in zip(tasks, due, strict=True)
     )
     return [task.id for task in tasks] if alike else []
@@ -51,13 +51,9 @@ def changes(
     for key in {**frame.values, **frame.saved, **state}:
         new = state.get(key, _EMPTY)
         shown, kept = frame.values.get(key, MISSING), frame.saved.get(key, MISSING)
-        if key in written or not (_same(shown, new.shown) and _same(kept, new.saved)):
+        if key in written or not (same(shown, new.shown) and same(kept, new.saved)):
             change = describe(shown, new.shown, written.get(key, ()), compact=True)
             channels[key] = (frame.versions.get(key, 0) + 1, change)
             if kept is not MISSING or new.saved is not MISSING:
                 saved[key] = describe(kept, new.saved, (), compact=True)
     return channels, saved
-
-
-def _same(old: Any, new: Any) -> bool:
-    return old is new or (old is not MISSING and new is not MISSING and same(old, new))

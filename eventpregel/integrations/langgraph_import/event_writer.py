@@ -13,11 +13,14 @@ import attrs
 from eventpregel.codec import StoredError
 from eventpregel.core import events as ev
 from eventpregel.core.barrier import Rejected
+from eventpregel.core.calls.decision import HANDLER
 from eventpregel.core.commands import MISSING, START
-from eventpregel.core.ids import new_seed
+from eventpregel.core.events import InterruptAnswered, InterruptRaised
+from eventpregel.core.ids import long_id, new_seed
 from eventpregel.core.packing import Packer, slot
-from eventpregel.core.projection import Frame
+from eventpregel.core.projection import IMPORTED, Frame
 from eventpregel.core.values.digest import digest
+from eventpregel.core.values.trees import Tree
 from eventpregel.graph.subgraphs import locate
 from eventpregel.integrations.langgraph_import.barriers import (
     changes,
@@ -27,13 +30,14 @@ from eventpregel.integrations.langgraph_import.barriers import (
 )
 from eventpregel.integrations.langgraph_import.history import GraphCall, SavedThread
 from eventpregel.integrations.langgraph_import.old_formats import NEEDS_EDGES
-from eventpregel.integrations.langgraph_import.questions import Place, write_questions
 from eventpregel.integrations.langgraph_import.source import SavedCheckpoint, Uncarried
 from eventpregel.integrations.langgraph_import.steps import SavedTask, Step
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.program import Program
 
 _LIMIT: Final = 25  # A checkpoint does not say; the next run sets its own.
+
+Place = tuple[str, int, str, str]
 
 
 @attrs.frozen
@@ -200,9 +204,7 @@ class EventWriter:
 
     def _arrive(self, parent: Step | None, step: Step, *, is_last_edit: bool) -> None:
         """From the parent checkpoint, where the frame stands, to this one."""
-        follows_on = (
-            step.source == "loop" and parent and parent.due and parent.number + 1 == step.number
-        )
+        follows_on = parent and parent.due and step.follows(parent)
         if parent and not follows_on and step.source != "fork" and (parent.due or not self.ns):
             self._leave(parent)
         # A question stays answerable after an edit, so its task must outlast the edit.
@@ -282,7 +284,7 @@ class EventWriter:
             if last is not work:
                 self._fail(place, work, "handler")
             last.questions = self.history.own_questions(step, last)
-            write_questions(self.writer, self.codec, place, last, is_finished=is_finished)
+            self._ask(place, last, is_finished=is_finished)
             self._fail(place, last, "raise")
             if following is not None:
                 self._set_clock(following)
@@ -323,6 +325,30 @@ class EventWriter:
                 ns = "|".join(part.partition(":")[0] for part in ns.split("|"))
             inner = EventWriter(self.job, call, ns, (self.ns, work.id, str(number), ""))
             inner.write(is_over=is_over, is_last=is_last)
+
+    def _ask(self, place: Place, work: SavedTask, *, is_finished: bool) -> None:
+        """LangGraph keeps a task's last question, and the answers before it."""
+        scope = IMPORTED if work.id == place[2] else HANDLER
+        alone = len(work.questions) <= 1
+
+        def ask(question_id: str, value: Tree, fingerprint: str) -> None:
+            packed, lane = self.writer.pack(value, slot("question", place[3]))
+            about = question_id, packed, fingerprint, scope
+            self.writer.append(InterruptRaised(*place, *about, alone=alone, lane=lane))
+
+        def answer(question_id: str, value: Any) -> None:
+            packed, lane = self.writer.pack(self.codec.encode(value), slot("answer", place[3]))
+            self.writer.append(InterruptAnswered(*place, question_id, packed, lane=lane))
+
+        last_is_known = is_finished and work.is_answered and len(work.questions) == 1
+        for number, given in enumerate(work.answers[: -1 if last_is_known else None]):
+            ask(question_id := long_id(f"{work.id}/{number}"), None, "")
+            answer(question_id, given)
+        for question in work.questions:
+            tree = self.codec.encode(question.value)
+            ask(question.id, tree, digest(tree))
+            if last_is_known:
+                answer(question.id, work.answers[-1])
 
     def _fail(self, place: Place, work: SavedTask, then: Literal["handler", "raise"]) -> None:
         if work.error is not None:  # LangGraph keeps only its `repr`.

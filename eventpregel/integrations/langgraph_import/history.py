@@ -183,7 +183,7 @@ class SavedThread:
             )
             for key, value in step.values.items()
         }
-        follows_on = parent and step.source == "loop" and parent.number + 1 == step.number
+        follows_on = parent and step.follows(parent)
         for key in sorted(layout.deltas):
             reducer = Reducer(layout.program, key)
             if key not in state:

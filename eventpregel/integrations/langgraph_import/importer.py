@@ -1,6 +1,7 @@
 """`import_langgraph`: each thread is written to a log in memory, then moved in one commit."""
 
 import os
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,10 +11,10 @@ import attrs
 
 from eventpregel.core.errors import LogError, StoredTypeError, ThreadBusyError, UnstorableValueError
 from eventpregel.core.events import GraphDeclared
-from eventpregel.core.projection import IMPORTED
-from eventpregel.graph.subgraphs import program_of
+from eventpregel.core.projection import IMPORTED, Frame, Projection
+from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.graph.subgraphs import locate, program_of
 from eventpregel.integrations.langgraph_import.source import DAMAGE, Source, Uncarried, open_file
-from eventpregel.integrations.langgraph_import.type_check import check_fit
 from eventpregel.log import snapshots
 from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.admin.exports.copying import copy_threads
@@ -197,7 +198,7 @@ def _transcribe(
         job = ThreadImport(writer, history, program, source.fingerprint(thread))
         write_thread(job)
         if program is not None:
-            check_fit(writer.projection, program)
+            _check_fit(writer.projection, program)
     except (UnstorableValueError, StoredTypeError) as error:
         raise Uncarried(f"of a value in it. {error}") from error
     except DAMAGE as error:
@@ -209,3 +210,34 @@ def _transcribe(
             f"subgraph checkpoints that were rewound, or that no saved step leads to: {unread}"
         )
     return notes
+
+
+def _check_fit(projection: Projection, program: Program) -> None:
+    """Whether the graph's classes accept the values that a thread needs to go on.
+
+    Raises `StoredTypeError` now, where the first run would. A class may yet be loaded later.
+    """
+    for ns, frame in projection.frames.items():
+        codec = (locate(program, projection, ns) or program).codec
+        for instance in _instances(list(_needed(frame))):
+            if codec.class_named(instance["type"]):
+                codec.decode(instance)
+
+
+def _needed(frame: Frame) -> Iterator[Tree]:
+    yield from frame.values.values()
+    yield from (due.arg for due in frame.agenda)
+    for task in frame.tasks.values():
+        yield task.arg
+        yield from (value for _, value in task.writes or ())
+        yield from (list(route[2:]) for route in task.routes)
+        if task.writes is None:
+            yield from (question.answer for question in task.questions.values())
+
+
+def _instances(tree: Tree) -> Iterator[Tree]:
+    if type(tree) is dict and tree.get(TAG) in ("object", "enum"):
+        yield tree
+    elif type(tree) in (dict, list):
+        for item in tree.values() if type(tree) is dict else tree:
+            yield from _instances(item)

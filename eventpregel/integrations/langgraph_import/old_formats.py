@@ -8,6 +8,7 @@ has to come from the graph, from a time when the thread took it, or from what th
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from hashlib import sha1
 from typing import Any, Final, NamedTuple
 from uuid import UUID, uuid5
@@ -32,6 +33,7 @@ from eventpregel.integrations.langgraph_import.steps import (
     PUSH,
     RESUME,
     questions_in,
+    task_id,
 )
 from eventpregel.integrations.langgraph_import.values import Unpacker
 from eventpregel.runtime.program import Program
@@ -225,16 +227,8 @@ def _task_ids(
     Which channels went into an id differs between releases, so what was saved is believed first.
     """
 
-    def hashed(node: str, *parts: str) -> str:
-        ns = "|".join(filter(None, (entry.ns, node)))
-        text = "".join((ns, str(entry.metadata["step"] + 1), node, *parts))
-        data = UUID(entry.id).bytes + text.encode()
-        is_first = checkpoint["v"] == 1
-        digest = (
-            sha1(data, usedforsecurity=False).hexdigest() if is_first else xxh3_128_hexdigest(data)
-        )
-        return str(UUID(digest[:32]))
-
+    digest = _sha1 if checkpoint["v"] == 1 else xxh3_128_hexdigest
+    hashed = partial(task_id, entry, hashed=digest)
     sends = enumerate(checkpoint["channel_values"].get(SENDS, ()))
     ids: dict[str | int, str] = {at: hashed(send.node, PUSH, str(at)) for at, send in sends}
     pushed = set(ids.values())
@@ -242,3 +236,7 @@ def _task_ids(
     ids |= {node: task for task, node in named.items() if task not in pushed}
     ids |= {w.path.removeprefix(PULL_PATH): w.task for w in writes if w.path.startswith(PULL_PATH)}
     return ids
+
+
+def _sha1(data: bytes) -> str:
+    return sha1(data, usedforsecurity=False).hexdigest()

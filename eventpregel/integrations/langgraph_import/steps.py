@@ -1,6 +1,6 @@
 """What one checkpoint means: the state at a barrier, the tasks due, and how far each has got."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final
 from uuid import UUID
 
@@ -69,6 +69,10 @@ class Step:
     def source(self) -> str:
         return str(self.entry.metadata.get("source", "loop"))
 
+    def follows(self, parent: "Step") -> bool:
+        """Whether it is what came of the very next step after `parent`."""
+        return self.source == "loop" and parent.number + 1 == self.number
+
     @property
     def task_results(self) -> int:
         """How many calls of a `@task` had returned."""
@@ -89,33 +93,32 @@ class StepReader:
         is_edited: bool,
     ) -> Step:
         layout, values = self.layout, checkpoint["channel_values"]
-        number = int(entry.metadata["step"])
         by_task: dict[str, list[SavedWrite]] = {}
         for write in saved:
             by_task.setdefault(write.task, []).append(write)
         command = self._fill(SavedTask(CALLER, ""), by_task.pop(CALLER, []))
         due, held = self._pulls(checkpoint, [r[1] for r in command.routes if len(r) == 2])
-        ids = _Ids(entry, number + 1, {write.path: write.task for write in saved})
+        # Writes name their task by an id, and only newer files also by its path.
+        by_path = {write.path: write.task for write in saved}
         known = checkpoint.get("task_ids", {})  # those of an old format
         for work in due:
-            work.id = known.get(work.node) or ids.pulled(
-                work.node, sorted(layout.triggers[work.node])
-            )
+            given = known.get(work.node) or by_path.get(PULL_PATH + work.node)
+            work.id = given or task_id(entry, work.node, PULL, *sorted(layout.triggers[work.node]))
         sends: list[Route] = [
             ("", send.node, self.codec.encode(send.arg)) for send in values.get(SENDS, ())
         ]
         sends += [route for route in command.routes if len(route) == 3]
         due += [
-            SavedTask(known.get(at) or ids.sent(node, at), node, arg)
+            SavedTask(known.get(at) or task_id(entry, node, PUSH, str(at)), node, arg)
             for at, (_, node, arg) in enumerate(sends)
         ]
         if not is_edited:
             _pair_leftovers(due, by_task)
-        self._match(due, by_task, ids)
+        self._match(due, by_task, entry)
         return Step(
             entry,
             checkpoint["ts"],
-            number,
+            int(entry.metadata["step"]),
             {key: value for key, value in values.items() if layout.is_value(key)},
             dict(self._joins(values)),
             due,
@@ -160,14 +163,14 @@ class StepReader:
                 yield self.layout.key(channel), (arrived, self._is_filled(channel, value))
 
     def _match(
-        self, due: list[SavedTask], by_task: dict[str, list[SavedWrite]], ids: "_Ids"
+        self, due: list[SavedTask], by_task: dict[str, list[SavedWrite]], entry: SavedCheckpoint
     ) -> None:
         """Hand each task its writes, which leaves in `by_task` those of no task."""
         for work in due:
             writes = by_task.pop(work.id, [])
             self._fill(work, writes)
             if any(write.channel == _HANDLED for write in writes):
-                handler = SavedTask(ids.handler(work, by_task), work.node)
+                handler = SavedTask(_handler_id(entry, work, by_task), work.node)
                 work.handler = self._fill(handler, by_task.pop(handler.id, []))
 
     def _fill(self, work: SavedTask, saved: Sequence[SavedWrite]) -> SavedTask:
@@ -242,27 +245,21 @@ def _last_ran(versions_seen: Mapping[str, Mapping[str, Any]], layout: InferredGr
     return sorted(node for node, version in newest.items() if version == max(newest.values()))
 
 
-@attrs.frozen
-class _Ids:
-    """Writes name their task by an id, and only newer files also by its path."""
+def _handler_id(entry: SavedCheckpoint, failed: SavedTask, candidates: Mapping[str, object]) -> str:
+    names = (f"__error_handler__{failed.node}", "__default_error_handler__")
+    parts, within = (PUSH, "node_error_handler", failed.id), f"{failed.node}:{failed.id}"
+    ids = [task_id(entry, name, *parts, within=within) for name in names]
+    return next((task for task in ids if task in candidates), ids[0])
 
-    entry: SavedCheckpoint
-    step: int
-    by_path: Mapping[str, str]
 
-    def pulled(self, node: str, triggers: Sequence[str]) -> str:
-        return self.by_path.get(PULL_PATH + node) or self._hash(node, PULL, *triggers)
-
-    def sent(self, node: str, index: int) -> str:
-        return self._hash(node, PUSH, str(index))
-
-    def handler(self, failed: SavedTask, candidates: Mapping[str, object]) -> str:
-        names = (f"__error_handler__{failed.node}", "__default_error_handler__")
-        parts, within = (PUSH, "node_error_handler", failed.id), f"{failed.node}:{failed.id}"
-        ids = [self._hash(name, *parts, within=within) for name in names]
-        return next((task for task in ids if task in candidates), ids[0])
-
-    def _hash(self, node: str, *parts: str, within: str = "") -> str:
-        ns = "|".join(filter(None, (self.entry.ns, within, node)))
-        text = "".join((ns, str(self.step), node, *parts))
-        return str(UUID(xxh3_128_hexdigest(UUID(self.entry.id).bytes + text.encode())))
+def task_id(
+    entry: SavedCheckpoint,
+    node: str,
+    *parts: str,
+    within: str = "",
+    hashed: Callable[[bytes], str] = xxh3_128_hexdigest,
+) -> str:
+    """The id that LangGraph gives to a task of the step after a checkpoint."""
+    ns = "|".join(filter(None, (entry.ns, within, node)))
+    text = "".join((ns, str(int(entry.metadata["step"]) + 1), node, *parts))
+    return str(UUID(hashed(UUID(entry.id).bytes + text.encode())[:32]))

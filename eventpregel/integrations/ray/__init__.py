@@ -4,8 +4,8 @@ On the driver, `executor` decides which nodes go to Ray, `job_payload` packs wha
 and `dispatch` follows its Ray task from the queue to its end. In a worker, `worker` runs the node
 with the engine's own `Attempt`, and `proxies` stand in for the rest of the run.
 
-A proxy sends each request through `worker_client` and the `broker` actor to a `driver_service`,
-which acts on the real run. `serialization` says how values and errors make that trip.
+A proxy sends each request through the `broker` actor to a `driver_service`, which acts on the
+real run. `serialization` says how values and errors make that trip.
 
 `what_if` stands apart: it spreads whole recorded threads over the cluster.
 """

@@ -72,7 +72,7 @@ def pack_node(node: Node) -> bytes:
 def arguments(attempt: Attempt, *, is_async: bool) -> list[Any]:
     """The job, settings, node and input values for `worker.work`: bytes, or references to bytes."""
     run, task, node = attempt.run, attempt.task, attempt.node
-    parts, frame = _parts_of(run), run.frame
+    parts, frame = _shared_parts.setdefault(run, _SharedParts()), run.frame
     if task.sent:
         keys, values = [], [dumps(attempt.input(), node.name, "the argument of its Send")]
     else:
@@ -161,7 +161,3 @@ class _SharedParts:
 
 
 _shared_parts: Final[WeakKeyDictionary[Run, _SharedParts]] = WeakKeyDictionary()
-
-
-def _parts_of(run: Run) -> _SharedParts:
-    return _shared_parts.setdefault(run, _SharedParts())

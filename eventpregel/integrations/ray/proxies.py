@@ -15,9 +15,9 @@ from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.digest import digest
 from eventpregel.core.values.shared_objects import replace_shared
 from eventpregel.core.values.trees import Tree
+from eventpregel.integrations.ray.broker import WorkerClient
 from eventpregel.integrations.ray.job_payload import portable
 from eventpregel.integrations.ray.serialization import SerializedError, try_dumps
-from eventpregel.integrations.ray.worker_client import WorkerClient
 from eventpregel.runtime.drivers.flows import Deliver, Flow, adrive
 from eventpregel.runtime.execution.ending import Result
 from eventpregel.runtime.recording.activity import Activity

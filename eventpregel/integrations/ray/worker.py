@@ -16,9 +16,9 @@ from eventpregel.core.errors import LogError, NodeTimeoutError
 from eventpregel.core.projection import Projection
 from eventpregel.core.topology import Topology
 from eventpregel.integrations.ray import proxies
+from eventpregel.integrations.ray.broker import WorkerClient
 from eventpregel.integrations.ray.job_payload import Job, RunSettings
 from eventpregel.integrations.ray.serialization import SerializedError, WorkerResult, dumps, loads
-from eventpregel.integrations.ray.worker_client import WorkerClient
 from eventpregel.log.writer import Writer
 from eventpregel.runtime import bridge
 from eventpregel.runtime.calls.store import recorded

@@ -23,38 +23,32 @@ def backup(database: Database, target: str, progress: Progress | None = None) ->
     if not isinstance(database, SqliteDatabase):
         raise LogError(f"The log {database.name} is on PostgreSQL. Back it up with pg_dump.")
     _require_free(database, target)
-    folder = os.path.dirname(os.path.abspath(target))
-    draft = os.path.join(folder, f".eventpregel-{os.urandom(6).hex()}.tmp")
     try:
-        files.create_private(draft)
-        try:
-            database.copy_into(draft)
-        except LogError as error:  # SQLite does not say which of the two files is at fault.
-            raise type(error)(f"Cannot copy the log to {target}. {error}") from error
-        with closing(connect(draft, readonly=True)) as copy:
-            copy.name = database.name  # Whatever is wrong with the copy came from there.
-            faults = partial(snapshot_faults, ThreadRepository(copy))
-            found = verify(copy, check_snapshots=faults, progress=progress)
-        if not found.ok:
-            raise CorruptLogError(
-                f"No backup was written, since the copy of {database.name} is damaged. Keep the"
-                f" earlier backups, and run `eventpregel verify` on the log.\n{found}"
-            )
-        with open(draft, "rb+") as file:
-            os.fsync(file.fileno())  # VACUUM INTO does not always sync what it writes.
-        _require_free(database, target)
-        os.replace(draft, target)
+        with files.drafted(target) as draft:
+            files.create_private(draft)
+            try:
+                database.copy_into(draft)
+            except LogError as error:  # SQLite does not say which of the two files is at fault.
+                raise type(error)(f"Cannot copy the log to {target}. {error}") from error
+            with closing(connect(draft, readonly=True)) as copy:
+                copy.name = database.name  # Whatever is wrong with the copy came from there.
+                faults = partial(snapshot_faults, ThreadRepository(copy))
+                found = verify(copy, check_snapshots=faults, progress=progress)
+            if not found.ok:
+                raise CorruptLogError(
+                    f"No backup was written, since the copy of {database.name} is damaged. Keep"
+                    f" the earlier backups, and run `eventpregel verify` on the log.\n{found}"
+                )
+            with open(draft, "rb+") as file:
+                os.fsync(file.fileno())  # VACUUM INTO does not always sync what it writes.
+            _require_free(database, target)
         with suppress(OSError):  # Not every file system syncs a folder.
-            files.sync_folder(folder)
+            files.sync_folder(os.path.dirname(os.path.abspath(target)))
     except OSError as error:
         raise LogError(
             f"Cannot write {files.shown(target)}: {error.strerror}. Check the path, its folder and"
             " their permissions."
         ) from error
-    finally:
-        for suffix in ("", "-journal"):
-            with suppress(OSError):
-                os.unlink(draft + suffix)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Reading the record of deletions, for what it tells of threads that are gone."""
+"""Reading the record of deletions, for what it tells of threads that are gone and of forks."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -65,6 +65,14 @@ def fork_points(database: Database) -> dict[str, str]:
         if record.source_hash:
             points.setdefault(record.source_hash, record.name)
     return points
+
+
+def by_source(sources: dict[str, EventRef]) -> defaultdict[str, set[str]]:
+    """The names of each thread's forks, given the event that each fork goes on from."""
+    forks = defaultdict(set)
+    for fork, source in sources.items():
+        forks[source.thread].add(fork)
+    return forks
 
 
 class Deletions:

@@ -2,11 +2,11 @@
 
 import os
 import warnings
-from collections import defaultdict
 from contextlib import suppress
 
 from eventpregel.core.errors import EncryptionKeyError, LogError
 from eventpregel.log import archived, sql
+from eventpregel.log.admin.deletions import by_source
 from eventpregel.log.admin.exports.copying import copy_threads
 from eventpregel.log.chain import EventRef, damaged
 from eventpregel.log.database import Database, Progress, Row
@@ -76,15 +76,12 @@ def other_copies(database: Database) -> list[str]:
 def _heads(database: Database) -> list[EventRef]:
     """Each fork comes after its source, and the record of deletions last."""
     found = {name: database.head(name) for name in sql.all_threads(database)}
-    sources = {fork: source.thread for fork, source in sql.forks(database.query)}
-    forks = defaultdict(list)
-    for fork in sorted(sources):
-        forks[sources[fork]].append(fork)
+    forks = by_source(sources := dict(sql.forks(database.query)))
     *names, deletions = (name for name in found if name not in sources)
     for name in names:
-        names += forks.pop(name, ())
+        names += sorted(forks.pop(name, ()))
     if forks:
-        raise damaged(min(min(forks.values())), 0, "branches from an event that is missing")
+        raise damaged(min(map(min, forks.values())), 0, "branches from an event that is missing")
     heads = filter(None, map(found.get, [*names, deletions]))
     return [EventRef.of(head) for head in heads]
 

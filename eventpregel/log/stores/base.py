@@ -1,5 +1,6 @@
 """What every store does, in terms of four operations that each kind provides."""
 
+import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,14 +10,23 @@ from typing import Any, Final, TypeAlias, TypeVar
 
 import attrs
 
-from eventpregel.core.errors import EventPregelError
-from eventpregel.log.stores.filters import matcher
+from eventpregel.core.errors import EventPregelError, did_you_mean
 
 T = TypeVar("T")
 
 Namespace: TypeAlias = tuple[str, ...]
 
 _UNSTORABLE: Final = re.compile("[\0\ud800-\udfff]")
+
+
+_OPERATORS: Final[dict[str, Callable[[Any, Any], Any]]] = {
+    "$eq": operator.eq,
+    "$ne": operator.ne,
+    "$gt": operator.gt,
+    "$gte": operator.ge,
+    "$lt": operator.lt,
+    "$lte": operator.le,
+}
 
 
 class InvalidNamespaceError(EventPregelError, ValueError):
@@ -87,9 +97,7 @@ class BaseStore(ABC):
     ) -> None:
         """Store a copy of `value` in place of any other under this key. None deletes."""
         self._refuse(unsupported)
-        if not isinstance(value, Mapping | None):
-            raise TypeError(f"A store holds dicts, not {value!r:.80}. Wrap it: {{'value': ...}}.")
-        self._write(*_address(namespace, key), None if value is None else dict(value))
+        self._write(*_address(namespace, key), _as_dict(value))
 
     def delete(self, namespace: Sequence[str], key: str) -> None:
         """Remove the item, if there is one."""
@@ -189,6 +197,12 @@ def _address(namespace: Sequence[str], key: str) -> tuple[Namespace, str]:
     return labels, str(key)
 
 
+def _as_dict(value: Any) -> dict[str, Any] | None:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"A store holds dicts, not {value!r:.80}. Wrap it: {{'value': ...}}.")
+    return None if value is None else dict(value)
+
+
 def _begins(namespace: Namespace, pattern: Namespace) -> bool:
     pairs = zip(pattern, namespace, strict=False)
     return len(namespace) >= len(pattern) and all(want in ("*", got) for want, got in pairs)
@@ -198,3 +212,31 @@ def _page(found: Iterable[T], limit: int, offset: int) -> list[T]:
     if not all(isinstance(number, int) and number >= 0 for number in (limit, offset)):
         raise ValueError(f"limit and offset are whole numbers from 0 up: {limit!r}, {offset!r}.")
     return list(islice(found, offset, offset + limit))
+
+
+def matcher(wanted: Any) -> Callable[[Any], bool]:
+    """A search's `filter` as a test. It is built first, so a bad one fails on an empty store."""
+    if not isinstance(wanted, Mapping):
+        return _comparison("$eq", wanted)
+    tests = [
+        _comparison(key, inner) if str(key).startswith("$") else _field(key, matcher(inner))
+        for key, inner in wanted.items()
+    ]
+    return lambda value: all(test(value) for test in tests)
+
+
+def _field(key: Any, test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, Mapping) and test(value.get(key))
+
+
+def _comparison(name: str, operand: Any) -> Callable[[Any], bool]:
+    if name not in _OPERATORS:
+        raise ValueError(f"A filter has no operator {name!r}. {did_you_mean(name, _OPERATORS)}")
+
+    def test(value: Any) -> bool:
+        try:
+            return bool(_OPERATORS[name](value, operand))
+        except TypeError:  # such as a missing field against a number
+            return False
+
+    return test

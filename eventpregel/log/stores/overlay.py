@@ -14,8 +14,16 @@ from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 import attrs
 
 from eventpregel.codec import ValueCodec
-from eventpregel.log.stores.base import BaseStore, Item, Namespace, _address, _begins, _page
-from eventpregel.log.stores.filters import matcher
+from eventpregel.log.stores.base import (
+    BaseStore,
+    Item,
+    Namespace,
+    _address,
+    _as_dict,
+    _begins,
+    _page,
+    matcher,
+)
 
 T = TypeVar("T")
 
@@ -128,10 +136,8 @@ class OverlayStore:
 
     def _put(self, operation: Operation) -> None:
         namespace, key = address = _address(operation["namespace"], operation["key"])
-        value, now = operation.get("value"), datetime.now(UTC)
-        if not isinstance(value, Mapping | None):
-            raise TypeError(f"A store holds dicts, not {value!r:.80}. Wrap it: {{'value': ...}}.")
-        tree = None if value is None else self._codec.encode(dict(value))
+        value, now = _as_dict(operation.get("value")), datetime.now(UTC)
+        tree = self._codec.encode(value)
         item = Item(namespace=namespace, key=key, value=tree or {}, created_at=now, updated_at=now)
         with self._lock:
             earlier, is_new = self._writes.get(address, (None, False))

@@ -6,7 +6,7 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any, Final, TypeAlias
 
 import orjson
@@ -52,27 +52,19 @@ def writing(database: Database, target: File) -> Iterator[Callable[[str], object
             with open(target, "w", encoding="utf-8", newline="\n") as file:
                 yield file.write
         else:
-            with _replacing(os.path.realpath(target)) as temporary:
-                yield temporary.write
+            path = os.path.realpath(target)
+            with (
+                files.drafted(path) as draft,
+                open(draft, "x", encoding="utf-8", newline="\n", opener=files.private) as file,
+            ):
+                files.copy_access(path, file.fileno())
+                yield file.write
+                file.flush()
+                os.fsync(file.fileno())
     except BrokenPipeError:
         raise  # Not a fault: the reader has seen enough.
     except (OSError, UnicodeError) as error:
         raise LogError(f"Cannot write {_name(target)}: {_reason(error)}.") from error
-
-
-@contextmanager
-def _replacing(path: str) -> Iterator[IO[str]]:
-    temporary = os.path.join(os.path.dirname(path), f".eventpregel-{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "x", encoding="utf-8", newline="\n", opener=files.private) as file:
-            files.copy_access(path, file.fileno())
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
 
 
 class JsonLinesReader:

@@ -8,7 +8,7 @@ import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from glob import escape, glob
 from hashlib import sha256
 from typing import Final, TypeAlias
@@ -68,21 +68,15 @@ class Archive:
     def write(self, database: Database, thread: str) -> Contents:
         """Give the thread's file its name, once it is synced and has been read back."""
         path = self.path(thread)
-        with self._writing():
-            try:
-                # The draft's name is fixed, so that `remove` finds one that a kill has left.
-                with open(path + _DRAFT, "wb", opener=files.private) as raw:
-                    packed = gzip.GzipFile("", "wb", 6, raw, mtime=0)
-                    with io.TextIOWrapper(packed, "utf-8", newline="\n") as text:
-                        export(database, thread, text)
-                    raw.flush()
-                    files.sync(raw.fileno())
-                contents = self.inspect(database, thread, _DRAFT)
-                os.replace(path + _DRAFT, path)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(path + _DRAFT)
-        return contents
+        # The draft's name is fixed, so that `remove` finds one that a kill has left.
+        with self._writing(), files.drafted(path, path + _DRAFT) as draft:
+            with open(draft, "wb", opener=files.private) as raw:
+                packed = gzip.GzipFile("", "wb", 6, raw, mtime=0)
+                with io.TextIOWrapper(packed, "utf-8", newline="\n") as text:
+                    export(database, thread, text)
+                raw.flush()
+                files.sync(raw.fileno())
+            return self.inspect(database, thread, _DRAFT)
 
     def remove(self, thread: str) -> bool:
         """Whether there was a file to remove."""

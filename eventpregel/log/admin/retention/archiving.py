@@ -9,7 +9,6 @@ Each batch of threads is locked, and then goes through three steps:
 So a thread is whole in at least one place at every moment, and a second run takes up the rest.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -20,9 +19,9 @@ import attrs
 from eventpregel.core.errors import CorruptLogError, LogError, ThreadBusyError, UnknownThreadError
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import archived, files, sql
+from eventpregel.log.admin.deletions import by_source
 from eventpregel.log.admin.retention import erase
 from eventpregel.log.admin.retention.archive import Archive, parts_of
-from eventpregel.log.chain import EventRef
 from eventpregel.log.database import QUEUES, Progress, Row
 from eventpregel.log.queues import Queues
 from eventpregel.log.repository import ThreadRepository
@@ -95,7 +94,7 @@ class _Mover:
                 self.report.failed[name] = str(error)
             except UnknownThreadError:  # Another process has just archived it.
                 continue
-        forks = _by_source(self._sources)
+        forks = by_source(self._sources)
         due = [name for name in planned if not forks[name]]
         for name in due:
             if (source := self._sources.get(name)) and source.thread in planned:
@@ -140,7 +139,7 @@ class _Mover:
             written = list(filter(self._write, copies))
             self.archive.sync()
             with database.transaction() as execute:
-                forks = _by_source(dict(sql.forks(execute)))  # One may have begun since the plan.
+                forks = by_source(dict(sql.forks(execute)))  # One may have begun since the plan.
                 for name in written:
                     if forks[name]:
                         self._keep_for(name, forks[name])
@@ -189,10 +188,3 @@ class _Mover:
         except CorruptLogError as error:
             self.report.failed[name] = str(error)
         return name not in self.report.failed
-
-
-def _by_source(sources: dict[str, EventRef]) -> defaultdict[str, set[str]]:
-    forks = defaultdict(set)
-    for fork, source in sources.items():
-        forks[source.thread].add(fork)
-    return forks

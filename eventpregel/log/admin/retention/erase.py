@@ -6,7 +6,6 @@ is wiped once, at the end.
 
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Final
@@ -14,7 +13,7 @@ from typing import Final
 from eventpregel.core.errors import LogError, first_few
 from eventpregel.core.events import ThreadDeleted
 from eventpregel.log import archived, sql
-from eventpregel.log.admin.deletions import Deletions
+from eventpregel.log.admin.deletions import Deletions, by_source
 from eventpregel.log.admin.retention.archive import (
     Archive,
     Folders,
@@ -81,7 +80,7 @@ class _Erasure:
                 raise sql.thread_busy(name)
             for part in parts_of(name):
                 for copy in archived.copies(self._database, part):
-                    self._holder(copy)
+                    holder(self._database, copy, self._named)
         return family
 
     def erase(self, names: Sequence[str], allowed: Collection[str] | None) -> list[str]:
@@ -116,15 +115,12 @@ class _Erasure:
         remove(self._database, execute, ThreadDeleted(name, *last, self._reason, self._metadata))
         if copies:
             archived.forget(execute, name)
-        holders = list(map(self._holder, copies))
+        holders = [holder(self._database, copy, self._named) for copy in copies]
         touched = [each for each in (*self._named, *holders) if each and each.remove(name)]
         has_moved = None in holders and not any(each in self._named for each in touched)
         if has_moved or not (head or touched):
             self.not_found.append(name)
         return touched
-
-    def _holder(self, copy: archived.Copy) -> Archive | None:
-        return holder(self._database, copy, self._named)
 
     def _family(
         self, execute: ExecuteSql, names: Iterable[str], allowed: Collection[str] | None
@@ -134,9 +130,7 @@ class _Erasure:
         With each fork that is in the log comes the hash of the event that it goes on from.
         """
         database, sources = self._database, dict(sql.forks(execute))
-        children = defaultdict(set)
-        for fork, source in sources.items():
-            children[source.thread].add(fork)
+        children = by_source(sources)
         for copy in archived.forks(database):
             children[copy.source or ""].add(copy.thread)
         found: dict[str, None] = {}

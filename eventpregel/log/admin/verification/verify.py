@@ -47,13 +47,8 @@ def verify(
         for name in sql.all_threads(database):
             audit.check(name)
         if database.keys and not database.keys.is_whole(OWN):
-            audit.problems.append(
-                Problem(
-                    DELETIONS,
-                    0,
-                    "and the store cannot be read: the log's own key is missing or damaged",
-                )
-            )
+            what = "and the store cannot be read: the log's own key is missing or damaged"
+            audit.problems.append(Problem(DELETIONS, 0, what))
     else:
         audit.check_with_ancestors(thread)
     audit.check_archived(archives, thread, sealed)
@@ -192,7 +187,7 @@ class _Audit:
         erased = deletions.of(thread)
         if erased and database.head(thread):
             self.deleted.append(thread)
-            if is_whole and all(_is_undone(database, each) for each in erased):
+            if is_whole and all(sql.has_event(database.query, each.last) for each in erased):
                 self.restored.append(thread)
                 return None
             what = f"starts a thread that replaced the sealed one, which was deleted {erased[0]}"
@@ -218,11 +213,6 @@ class _Audit:
 def _accounts_for(deletion: Deletion, sealed: EventRef) -> bool:
     """Whether the thread was erased at its sealed head, or after growing beyond it."""
     return deletion.last_offset > sealed.offset or deletion.last_hash == sealed.hash
-
-
-def _is_undone(database: Database, deletion: Deletion) -> bool:
-    """Whether the log again has every event that this deletion erased."""
-    return sql.hash_at(database.query, deletion.name, deletion.last_offset) == deletion.last_hash
 
 
 def _parent(database: Database, thread: str) -> str:
