@@ -10,14 +10,14 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from typing import BinaryIO, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from eventpregel.core.errors import LogBusyError, LogError
 from eventpregel.log import sql
 from eventpregel.log.database import Database
 from eventpregel.log.derived import encrypted_tables_file, tables_file
-from eventpregel.log.files import create_private, identity
-from eventpregel.log.sqlite import locks, wiping
+from eventpregel.log.files import create_private
+from eventpregel.log.sqlite import locks
 from eventpregel.query import encrypted, schema
 
 IN_MEMORY: Final = ":memory:"
@@ -25,10 +25,9 @@ TEMPORARY: Final = ""
 """For this name SQLite makes a private file that has no name, and that goes with its process."""
 
 PATIENCE: Final = 300.0
-"""Seconds to wait for one turn of another writer, which may be wiping the whole file."""
+"""Seconds to wait for one turn of another writer, which may be rewriting the whole file."""
 
 _BUSY_SECONDS: Final = 30
-_PAGES_AT_ONCE: Final = 1024
 _UNREADABLE: Final = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _MARKS: Final = "SELECT * FROM pragma_application_id, pragma_user_version"
 
@@ -54,7 +53,6 @@ def _may_write(database: Database, path: str) -> bool:
 class Tables(NamedTuple):
     connection: sqlite3.Connection
     turns: locks.Locks
-    path: str | None = None
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -74,28 +72,6 @@ class Tables(NamedTuple):
         with self.turn(), self.connection:
             self.connection.execute("BEGIN IMMEDIATE")
             yield
-
-    def wipe(self) -> None:
-        """In a turn, remove the copies of deleted rows that SQLite left when it moved them.
-
-        A commit must follow, or another connection could write an old page back from its cache.
-        """
-        execute = self.connection.execute
-        if not (
-            self.path
-            and wiping.is_possible(lambda sql, _=(): execute(sql).fetchall())
-            and self.checkpoint()
-        ):
-            execute("VACUUM")
-            return
-        [(size, pages)] = execute("SELECT * FROM pragma_page_size, pragma_page_count")
-        try:
-            fd = _descriptor(self.path, self.turns)
-            parts = (range(n, n + _PAGES_AT_ONCE) for n in range(0, pages, _PAGES_AT_ONCE))
-            wiping.wipe(fd, size, (page for p in parts for page in wiping.unclean(fd, size, p)))
-        except OSError as error:
-            raise LogError(f"Cannot wipe the query tables: {error}.") from error
-        execute("PRAGMA shrink_memory")
 
     def checkpoint(self) -> bool:
         """In a turn, empty the WAL into the file. Returns False if a slow query prevents that."""
@@ -118,10 +94,8 @@ class _Passing:
 
 passing: Final[weakref.WeakKeyDictionary[Database, _Passing]] = weakref.WeakKeyDictionary()
 
-# Closing any descriptor of a file drops the locks that SQLite holds on it for other threads. So
-# one is closed only under this mutex, and while no thread has a connection.
 _opening: Final = threading.Lock()
-_descriptors: Final[dict[locks.Locks, dict[object, BinaryIO]]] = {}
+"""Closing a file that was just created would drop the locks that another thread has taken on it."""
 
 
 @contextmanager
@@ -157,13 +131,13 @@ def opened(database: Database) -> Iterator[Tables]:
 def _in_file(path: str, like: str | None) -> Iterator[Tables]:
     with ExitStack() as stack:
         turns = _attach(path, like)
-        stack.callback(_detach, turns)
-        tables = Tables(stack.enter_context(closing(_connect(path))), turns, path)
+        stack.callback(locks.detach, turns)
+        tables = Tables(stack.enter_context(closing(_connect(path))), turns)
         if _marks(tables.connection) != (schema.APPLICATION_ID, schema.VERSION):
             with tables.turn():
                 tables.connection.close()
                 _make_anew(path, like)
-            tables = Tables(stack.enter_context(closing(_connect(path))), turns, path)
+            tables = Tables(stack.enter_context(closing(_connect(path))), turns)
         tables.connection.execute("PRAGMA synchronous = NORMAL")
         try:
             yield tables
@@ -181,21 +155,6 @@ def _attach(path: str, like: str | None) -> locks.Locks:
             return locks.attach(path, write=True)
     except OSError as error:
         raise LogError(f"Cannot open the query tables: {error}.") from error
-
-
-def _descriptor(path: str, turns: locks.Locks) -> int:
-    with _opening:
-        held, key = _descriptors.setdefault(turns, {}), identity(os.stat(path))
-        if key not in held:
-            held[key] = open(path, "r+b", buffering=0)  # noqa: SIM115
-        return held[key].fileno()
-
-
-def _detach(turns: locks.Locks) -> None:
-    with _opening:
-        locks.detach(turns)
-        for file in () if turns.users else _descriptors.pop(turns, {}).values():
-            file.close()
 
 
 def _connect(place: str) -> sqlite3.Connection:

@@ -217,7 +217,7 @@ def _wipe(tables: Tables, database: Database) -> str | None:
             return None
         # The index only notes that an entry is deleted, until it is merged.
         connection.execute("INSERT INTO words (words) VALUES ('optimize')")
-        tables.wipe()
+        connection.execute("VACUUM")  # SQLite leaves copies of the rows that it has moved.
         discard_encrypted_tables(database)  # It may have been deleted from another host.
         connection.execute("UPDATE progress SET must_wipe = 0")
         is_whole = tables.checkpoint()

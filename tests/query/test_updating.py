@@ -20,7 +20,7 @@ from eventpregel import EventLog, EventPregelError, generate_key, status
 from eventpregel.graph import recovery
 from eventpregel.log.derived import tables_file
 from eventpregel.log.sql import SqlDatabase
-from eventpregel.query import encrypted, schema, storage, updating
+from eventpregel.query import encrypted, schema, updating
 from eventpregel.query.listing import ThreadFilter, statuses
 from eventpregel.query.reading import reading
 from eventpregel.query.rows import ThreadRows
@@ -241,7 +241,7 @@ def test_an_encrypted_log_saves_its_tables_until_a_deletion_or_a_rotation(monkey
         assert [found(key=key), found(key=key)] == [("c", "c"), ("c", "")]
 
 
-def test_a_deletion_wipes_what_sqlite_left_between_rows_with_no_rewrite(log):
+def test_a_deletion_wipes_what_sqlite_left_between_rows(log):
     store(log, gone="Zebediah", other=1)
     log.query(NAMES)
     path = Path("agent.db-tables")
@@ -251,12 +251,9 @@ def test_a_deletion_wipes_what_sqlite_left_between_rows_with_no_rewrite(log):
             pages[start + 1000 : start + 1008] = b"Zebediah"
     assert pages.count(b"Zebediah") > 15
     path.write_bytes(pages)
-    with mock.patch.object(storage.wiping, "wipe", wraps=storage.wiping.wipe) as wipe:
-        log.delete_thread("gone")
-    assert wipe.called
+    log.delete_thread("gone")
     assert b"ebediah" not in on_disk()
     assert everything(database_of(log)) == built_at_once(log)
-    assert storage._descriptors == {}
 
 
 def test_a_deletion_during_a_slow_query_is_wiped_when_that_ends(log):

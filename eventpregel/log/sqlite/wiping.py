@@ -2,10 +2,15 @@
 
 When SQLite moves rows between pages, it leaves their old bytes between a page's cell pointers and
 its cells (https://sqlite.org/fileformat.html#b_tree_pages). Deleting such a row later zeroes only
-the live copy. `VACUUM` drops the others, but stops every writer until the whole file is rewritten,
-and no other statement reaches them. SQLite never reads that space, so here it is zeroed in place.
+the live copy. No statement reaches the others but `VACUUM`, which stops every writer until the
+whole file is rewritten: for a log of a few gigabytes, longer than a run waits. So here that space
+is zeroed in place, which is safe for three reasons:
 
-That needs no journal: a page that a power cut leaves half written has the same cells either way.
+- The caller holds SQLite's write lock while the WAL is empty. So the file has the last version of
+  each page, and neither a commit nor a checkpoint can change one between our read and our write.
+- SQLite never reads that space, so a reader finds the same rows before, during and after.
+- A kill or a power cut leaves the space partly zeroed and the cells as they were. That a write
+  spares the bytes around it is what SQLite's own WAL relies on (https://sqlite.org/psow.html).
 """
 
 import os
@@ -38,7 +43,7 @@ def unclean(fd: int, page_size: int, pages: range) -> list[int]:
 
 
 def wipe(fd: int, page_size: int, pages: Iterable[int]) -> None:
-    """Nothing else may write to the file meanwhile, and it must hold each page's last version."""
+    """Call it only under the write lock, with an empty WAL."""
     for page in pages:
         for start, length in _leftovers(fd, page_size, range(page, page + 1)):
             os.pwrite(fd, bytes(length), start)
