@@ -113,6 +113,9 @@ class Page:
         self._send("input.performActions", context=self._context, actions=sources)
 
     def goto(self, url):
+        # The old page may be about to update its address, which Firefox would report as the end of
+        # this navigation, before the new page has loaded.
+        self.evaluate("() => { history.replaceState = () => {}; }")
         self._send("browsingContext.navigate", context=self._context, url=url, wait="complete")
 
     def set_viewport_size(self, size):
