@@ -244,10 +244,10 @@ def test_langchains_tool_calls_are_approved_edited_and_rejected(desk):
     for at, label in enumerate(["Edit", "Approve", "Reject"]):
         decide(at, label)
     page.fill(".action label:has-text('cents') textarea", str(BIG + 2))
-    page.fill(".action label:has-text('Reason') textarea", "too rude")
+    page.type(".action label:has-text('Reason') textarea", "too rude?")  # "?" is also a shortcut.
     desk.answer("has finished")
     said = "\n".join(results("batched"))
-    assert all(part in said for part in (f"paid {BIG + 2} for 'a\\r\\nb'", "mailed a", "too rude"))
+    assert all(part in said for part in (f"paid {BIG + 2} for 'a\\r\\nb'", "mailed a", "rude?"))
     assert "mailed b" not in said
 
     desk.choose("per_call", desk.start("per_call", "per_call", hello)[0])

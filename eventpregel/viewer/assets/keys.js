@@ -21,6 +21,7 @@ function actionFor(app, { key, shiftKey, target }) {
   if (target.id === "find") {
     return { Enter: () => overview.move(1), ArrowDown: () => overview.move(1) }[key];
   }
+  if (target.matches(":read-write:not(#offset)")) return; // The reader is typing.
   if (key === "Escape") return () => app.escape();
   if (key === "?") return () => byId("keys").showPopover();
   if (app.view === "overview") {
