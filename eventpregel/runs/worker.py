@@ -39,9 +39,8 @@ from eventpregel.runtime.drivers.flows import Cancelled, aiterate
 from eventpregel.runtime.execution.lifecycle import launch
 from eventpregel.runtime.program import Program
 from eventpregel.runtime.state.options import merge_configs
-from eventpregel.runtime.state.streams import INTERRUPT, Listener
+from eventpregel.runtime.state.streams import Listener
 from eventpregel.runtime.views.messages import message_id
-from eventpregel.runtime.views.payloads import HANDLER_PREFIX
 
 logger = logging.getLogger("eventpregel")
 
@@ -50,8 +49,8 @@ MOST_RESTARTS: Final = 10
 
 _WORKER: Final = "$worker/"
 _KEEPER: Final = "$keeper/"  # Locked, with a run's id, by the process that has its unlogged part.
-_UNLOGGED: Final = ("custom", "messages", "tools")
-_OF_TASK_CALLS: Final = ("updates", "tasks", "debug")
+_LIVE_MODES: Final = ("custom", "messages", "tools", "updates", "tasks", "debug")
+"""Those with chunks that no event holds. In the last three, these are of `@task` calls."""
 _CODEC: Final = ValueCodec()
 
 
@@ -282,11 +281,11 @@ class Worker:
                 # No other process could go on with a partial one, so it gets all the grace.
                 should_stop=lambda: self.is_draining and not accepted.partial,
             )
-            modes = [mode for mode in accepted.modes if mode in _UNLOGGED + _OF_TASK_CALLS]
-            listener = Listener(["events", *modes], True, accepted.subgraphs, "v2")
+            modes = [mode for mode in accepted.modes if mode in _LIVE_MODES]
+            listener = Listener(["events", *modes], True, accepted.subgraphs, "v2", reads_log=True)
             flow = launch(graph._program, options, given, listener, is_async=True)
             async with aclosing(aiterate(flow)) as stream:
-                await self._relay(thread, stream, live, graph._program)
+                await self._relay(thread, stream, live)
             return _NothingToDo() if live.offset == start else None
         except Cancelled:
             return None
@@ -313,16 +312,16 @@ class Worker:
         config = {"configurable": own, "metadata": metadata}
         return given, arguments | {"config": merge_configs(arguments["config"], config)}
 
-    async def _relay(self, thread: str, stream: Any, live: LiveRun, program: Program) -> None:
+    async def _relay(self, thread: str, stream: Any, live: LiveRun) -> None:
         """Keep for the followers what they cannot read from the log."""
-        finished: set[str] = set()
+        finished: set[str] = set()  # The messages that these tasks show are their logged writes.
         async for chunk in stream:
             mode, ns, data = chunk["type"], chunk["ns"], chunk["data"]
             if mode == "events":
                 live.offset = data.offset
                 if data.kind == ev.TaskWrote.kind:
                     finished.add(f"{data.node}:{data.task}")
-            elif _is_unlogged(mode, ns, data, program, finished):
+            elif mode != "messages" or _task_of(data[1]) not in finished:
                 name = message_id(data[0]) if mode == "messages" else None
                 live.add(Unlogged(live.offset or 0, mode, ns, data), name)
                 if live.count % 256 == 0:
@@ -334,14 +333,6 @@ class _NothingToDo(Exception):
     """The run had no input, and its thread was done, so that it logged no event."""
 
 
-def _is_unlogged(
-    mode: str, ns: tuple[str, ...], data: Any, program: Program, finished: set[str]
-) -> bool:
-    if mode == "messages":  # What a finished task shows are its writes.
-        return data[1].get("langgraph_checkpoint_ns", "").rpartition("|")[2] not in finished
-    if mode in _UNLOGGED:
-        return True
-    # The log does not tell a `@task` call from any other effect.
-    name = next(iter(data)) if mode == "updates" else data.get("payload", data).get("name")
-    is_node = not name or name == INTERRUPT or name.removeprefix(HANDLER_PREFIX) in program.nodes
-    return not (ns or is_node)
+def _task_of(metadata: Mapping[str, Any]) -> str:
+    """The task that a message comes from, as `NODE:ID`."""
+    return str(metadata.get("langgraph_checkpoint_ns", "")).rpartition("|")[2]

@@ -53,6 +53,18 @@ def functional():
     return main, [20]
 
 
+def calls_in_a_subgraph():
+    @task(name="note")  # as a node is named
+    def double(number):
+        return number * 2
+
+    def call(state):
+        return {"trail": [double(20).result()]}
+
+    builder = StateGraph(State).add_sequence([note, call, ("inner", chain(note, call))])
+    return builder.add_edge(START, "note").compile(), [{}]
+
+
 def without_ids(chunks):
     """As text, less what differs between two runs of one graph."""
     text = "\n".join(f"{mode} {ns} {data!r}" for mode, ns, data in chunks)
@@ -62,7 +74,7 @@ def without_ids(chunks):
 
 
 @pytest.mark.parametrize("subgraphs", [False, True])
-@pytest.mark.parametrize("make", [nested, chat, functional])
+@pytest.mark.parametrize("make", [nested, chat, functional, calls_in_a_subgraph])
 @in_a_loop
 async def test_each_mode_is_as_astream_gives_it(log, make, subgraphs):
     graph, inputs = make()

@@ -32,5 +32,7 @@ class TaskCall(NamedTuple):
         attempt = self.attempt
         if attempt.run.streams.listeners:
             about = {"id": long_id(f"{attempt.task.id}/{self.call}"), "name": self.name}
-            attempt.run.emit_detail("tasks", kind, attempt.step, lambda _: about | make())
+            attempt.run.emit_detail(
+                "tasks", kind, attempt.step, lambda _: about | make(), logged=False
+            )
             attempt.run.hurry()

@@ -182,18 +182,21 @@ class Run:
                 return not self.is_stopping()
             seconds = deadline - time.monotonic()  # It was a related run that stopped.
 
-    def emit(self, mode: str, make: Callable[[Listener], Any]) -> None:
-        """Send each listener of `mode` a chunk of its own."""
+    def emit(self, mode: str, make: Callable[[Listener], Any], *, logged: bool = False) -> None:
+        """Send each listener of `mode` a chunk of its own. `logged` says that an event holds it."""
         for listener in self.streams.listeners:
-            if mode in listener.modes:
+            if mode in listener.modes and not (logged and listener.reads_log):
                 listener.push(self.ns, mode, make(listener))
 
-    def emit_detail(self, mode: str, kind: str, step: int, make: Callable[[Listener], Any]) -> None:
+    def emit_detail(
+        self, mode: str, kind: str, step: int, make: Callable[[Listener], Any], *, logged: bool
+    ) -> None:
         """Send a chunk that the mode `debug` also carries."""
-        self.emit(mode, make)
+        self.emit(mode, make, logged=logged)
         self.emit(
             "debug",
             lambda each: {"step": step, "timestamp": now(), "type": kind, "payload": make(each)},
+            logged=logged,
         )
 
     def hurry(self) -> None:

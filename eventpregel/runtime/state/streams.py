@@ -36,6 +36,7 @@ class Listener:
     wants_result: bool = False  # it only prints, for a call of `invoke`
     seen_messages: set[str] = attrs.Factory(set)
     wake: Callable[[], None] | None = None  # has its run deliver chunks while tasks are running
+    reads_log: bool = False  # it makes the chunks of nodes and checkpoints itself, from the events
     away: bool = False  # it holds a chunk, and the run's loop stands still
 
     @modes.validator

@@ -96,9 +96,8 @@ def _values(
 
 def _checkpoint(run: Run) -> None:
     if run.writer.durable and not run.streams.modes.isdisjoint(("checkpoints", "debug")):
-        run.emit_detail(
-            "checkpoints", "checkpoint", run.frame.step, partial(_checkpoint_payload, run)
-        )
+        payload = partial(_checkpoint_payload, run)
+        run.emit_detail("checkpoints", "checkpoint", run.frame.step, payload, logged=True)
 
 
 def _checkpoint_payload(run: Run, listener: Listener) -> dict[str, Any]:
@@ -139,7 +138,7 @@ def _task_started(run: Run, attempt: Attempt) -> None:
     def payload(_: Listener) -> dict[str, Any]:
         return payloads.task_started(attempt.task, attempt.input())
 
-    run.emit_detail("tasks", "task", attempt.step, payload)
+    run.emit_detail("tasks", "task", attempt.step, payload, logged=True)
 
 
 def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> None:
@@ -159,7 +158,7 @@ def task_ended(run: Run, attempt: Attempt, outcome: BaseException | None) -> Non
 
     at_breakpoint = isinstance(outcome, GraphInterrupt) and not outcome.args[0]
     if not (at_breakpoint or task.to_parent):
-        run.emit_detail("tasks", "task_result", attempt.step, payload)
+        run.emit_detail("tasks", "task_result", attempt.step, payload, logged=True)
     if run.session.durability != "exit" and any(each.away for each in run.streams.listeners):
         run.flush_soon()
 
@@ -168,7 +167,9 @@ def _update(run: Run, task: Task, *, cached: bool) -> None:
     if task.node == START:
         return
     run.emit(
-        "updates", lambda each: payloads.update(task, _reads(run, each), run.codec, cached=cached)
+        "updates",
+        lambda each: payloads.update(task, _reads(run, each), run.codec, cached=cached),
+        logged=True,
     )
 
 
@@ -183,7 +184,7 @@ def paused(run: Run, changed: Mapping[str, Tree]) -> None:
             is_changed = any(key in changed for key in _reads(run, listener).keys)
             if is_changed and not asked and "values" in listener.modes:
                 _values(run, listener, changed)
-            if "updates" in listener.modes:
+            if "updates" in listener.modes and not listener.reads_log:
                 for interrupts in asked or ([()] if listener is run.streams.own else []):
                     listener.push(run.ns, "updates", {INTERRUPT: interrupts})
             if asked and "values" in listener.modes:
