@@ -70,11 +70,6 @@ class Queue:
     def newest_first(self) -> Iterator[QueuedRun]:
         return (self[self._id_by_number[number]] for number in reversed(range(self._count)))
 
-    @property
-    def runs(self) -> dict[str, QueuedRun]:
-        """All of them by id, oldest first."""
-        return {run.accepted.id: run for run in reversed([*self.newest_first()])}
-
     def fold(self, event: ev.Body, at: str) -> None:
         self.created_at, self.updated_at = self.created_at or at, at
         self.description = {**self.description, **description_in(event)}

@@ -224,7 +224,7 @@ class Runs:
         """The handles of all the runs that were accepted for a thread, oldest first."""
         name = thread_name(thread)
         queue = await self.blocking(self.queues.read, name)
-        return [RunHandle(self, name, run) for run in queue.runs.values()]
+        return [RunHandle(self, name, run) for run in queue.newest_first()][::-1]
 
     async def describe(
         self, thread: object, metadata: Mapping[str, Any], *, actor: str | None = None

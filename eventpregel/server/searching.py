@@ -5,8 +5,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, Final
 
 from eventpregel.log.eventlog import EventLog
+from eventpregel.log.plain import plain
 from eventpregel.query.values import as_json
 from eventpregel.server.bodies import ThreadFilter, ThreadSearch, ThreadStatus
+from eventpregel.server.shapes import CODEC
 
 STATUSES: Final[Mapping[Any, ThreadStatus]] = {
     **dict.fromkeys((None, "done", "cancelled"), "idle"),
@@ -42,7 +44,8 @@ def having(pairs: Collection[tuple[str, Any]]) -> list[tuple[str, Any]]:
 def _matching(asked: ThreadFilter, scope: Mapping[str, str]) -> tuple[list[str], list[Any]]:
     if len(asked.metadata) > _MOST_KEYS:
         raise ValueError(f"A search can ask for at most {_MOST_KEYS} keys of metadata.")
-    pairs = (*asked.metadata.items(), *scope.items())
+    wanted = plain(CODEC.encode(asked.metadata))  # as the tables spell it
+    pairs = (*wanted.items(), *scope.items())
     tests = having(pairs)
     if asked.status is not None:
         tests.append(("status = ?", asked.status))

@@ -123,11 +123,21 @@ async def test_an_answer_goes_on_with_the_graph_and_settings_of_the_run_that_ask
         given = config["configurable"]
         return {"trail": [runtime.context, given["shop"], given["langgraph_auth_user_id"]]}
 
-    app = create_app({"first": APPROVAL, "second": chain(pay)}, log, auth=TOKENS)
+    outside = StateGraph(State).add_node(ask).add_edge(START, "ask").compile(log, name="outside")
+    app = create_app({"first": APPROVAL, "second": chain(pay), "third": outside}, log, auth=TOKENS)
     async with calling(app) as http:
         how = {"context": {"currency": "EUR"}, "config": {"configurable": {"shop": "north"}}}
         result = await answered(app, http, "t", await asked(http, "t", "ada", "second", **how), 1)
         assert result.value["trail"] == [{"currency": "EUR"}, "north", "approver"]
+
+        # The run that asked may be that of a copy's source, and need not be the last served one.
+        question = await asked(http, "source", "ada", "second", **how)
+        copy = (await http.post("/threads/source/copy", **by("ada"))).json()["thread_id"]
+        assert (await answered(app, http, copy, question, 1)).value["trail"] == result.value[
+            "trail"
+        ]
+        [later] = outside.invoke({}, on("t"))["__interrupt__"]
+        assert (await answered(app, http, "t", later.id, "yes")).value["trail"][-1] == "yes"
 
         question = await asked(http, "keyed", "ada", "second", context={"api_key": "k" * 20})
         refusal = await page(http, "answer", code=409, thread="keyed", id=question, answer=1)
@@ -137,6 +147,23 @@ async def test_an_answer_goes_on_with_the_graph_and_settings_of_the_run_that_ask
         [other] = builder.compile(log, name="payroll").invoke({}, on("other"))["__interrupt__"]
         refusal = await page(http, "answer", code=409, thread="other", id=other.id, answer=1)
         assert "'payroll'" in refusal["detail"]
+
+
+@in_a_loop
+async def test_a_lone_surrogate_is_found_or_refused_and_is_no_failure_of_the_server(log):
+    async with calling(create_app(APPROVAL, log)) as http:
+
+        async def post(path, **body):
+            return await http.post(path, content=json.dumps(body))
+
+        for at, metadata in enumerate([{"k": "a\udc80"}, {"k": ["\udc80"]}]):
+            await post("/threads", thread_id=str(at), metadata=metadata)
+            found = await post("/threads/search", metadata=metadata)
+            assert [each["thread_id"] for each in found.json()] == [str(at)]
+            assert (await post("/threads/count", metadata=metadata)).json() == 1
+        assert (await post("/threads/search", metadata={"\udc80": 1})).json() == []
+        for field in "q", "status":
+            assert (await post("/page/overview", **{field: "\udc80"})).status_code == 422
 
 
 @in_a_loop

@@ -32,20 +32,23 @@ _FOUND: Final = """SELECT thread, count(*) AS matches, min(offset) AS first FROM
 WHERE id IN (SELECT rowid FROM words WHERE words MATCH ?) GROUP BY thread"""
 
 # The summary of what LangChain's middleware asks would be used up before it named a tool.
-_TOOL_CALLS: Final = """substr(CASE WHEN value ->> '$.type' = 'tool_approval'
-    THEN (value ->> '$.name') || ' ' || (value -> '$.args')
-    ELSE (SELECT group_concat((call.value ->> '$.name') || ' ' || (call.value -> '$.args'), ', ')
+_CALL: Final = "json_extract({0}.value, '$.name') || ' ' || json_extract({0}.value, '$.args')"
+_TOOL_CALLS: Final = f"""substr(iif(json_extract(value, '$.type') = 'tool_approval',
+    {_CALL.format("waiting")},
+    (SELECT group_concat({_CALL.format("call")}, ', ')
         FROM json_each(waiting.value, '$.action_requests') call WHERE call.type = 'object')
-END, 1, 400)"""
+), 1, 400)"""
+
+Text = Annotated[str, Field(max_length=1000)]
 
 
 class Listing(bodies.Body):
-    q: Annotated[str, Field(max_length=1000)] = ""
+    q: Text = ""
     start: bodies.Offset = 0
 
 
 class Overview(Listing):
-    status: str = ""
+    status: Text = ""
     experiments: str = ""
     sort: str = "age"
 

@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import UnknownInterruptError
-from eventpregel.core.events import RunAccepted
-from eventpregel.core.queues import Queue
+from eventpregel.core.events import RunAccepted, RunStarted
+from eventpregel.core.queues import RUN_ID, Queue
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.plain import plain
 from eventpregel.server import bodies, threads
@@ -77,7 +77,7 @@ async def answer(call: Call) -> Any:
     """Go on as the run that asked would: with its graph, config, context and breakpoints."""
     asked = await call.body(Answering)
     name, queue = await thread_of(call, asked.thread)
-    last, actor = _last_begun(queue), call.caller.name
+    last, actor = await lengthy(_run_that_asked, call, name), call.caller.name
     graph = last.assistant if last else await lengthy(_graph_that_ran, call, name, queue)
     codec = call.graph(graph)._program.codec
     if last and last.partial:
@@ -102,11 +102,15 @@ async def answer(call: Call) -> Any:
         ) from None
 
 
-def _last_begun(queue: Queue) -> RunAccepted | None:
-    """The latest run that has logged anything in the thread, or may be doing so."""
-    for run in reversed(queue.runs.values()):
-        if run.settled.last is not None if run.settled else run.accepted.id == queue.open[0]:
-            return run.accepted
+def _run_that_asked(call: Call, name: str) -> RunAccepted | None:
+    """The latest run in the thread's history, if a server took it. A fork's may be its source's."""
+    queues = call.runs.queues
+    repository = queues.repository
+    for part in repository.lineage(name, repository.latest(name).projection.offset):
+        for row in repository.database.read(*part, kind=RunStarted.kind, reverse=True):
+            if isinstance(started := repository.body(row), RunStarted) and not started.ns:
+                run = queues.read(part.thread).get(str(started.metadata.get(RUN_ID)))
+                return run.accepted if run else None
     return None
 
 
