@@ -14,6 +14,8 @@ from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 from eventpregel.core.calls.decision import HANDLER, Call, Serve, decide
+from eventpregel.core.calls.evidence import evidence
+from eventpregel.core.calls.scopes import calls_around
 from eventpregel.core.errors import GraphChangedError, LiveCallError, StoredTypeError
 from eventpregel.core.events import Body, Origin
 from eventpregel.core.fold import fold
@@ -40,7 +42,6 @@ from eventpregel.runtime.execution.node import run_attempt
 from eventpregel.runtime.execution.start import apply_pending_update
 from eventpregel.runtime.execution.subgraph import call_subgraph
 from eventpregel.runtime.program import Program
-from eventpregel.runtime.recording.ancestors import calls_around
 from eventpregel.runtime.recording.protocol import (
     Answer,
     CallOutcome,
@@ -166,7 +167,7 @@ class _Recorder(CallRecorder):
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         yield from ()
         with self.writer.lock:
-            if isinstance(decide(call, self.calls.evidence(call)), Serve):
+            if isinstance(decide(call, evidence(self.calls, call)), Serve):
                 served = self.serve(call.id)
                 if served.outcome == "returned":
                     self._check_result(served.value)
@@ -262,7 +263,7 @@ class _Recorder(CallRecorder):
         for call, record in reversed(self.task.effects.items()):
             if self.runs(record.scope) and not self.has_come_to(call, record.scope):
                 yield record
-        for call in self.calls.unclaimed_subgraphs():
+        for call in self.calls.unclaimed.subgraphs():
             child = self.earlier_subgraphs[call]
             if self.runs(child.scope) and not (child.is_displaced or child.error):
                 yield child

@@ -1,34 +1,28 @@
 """The recorder of a replayed attempt: it serves every call from the recording, and makes none."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple, NoReturn
 
-from eventpregel.core import events as ev
 from eventpregel.core.calls.decision import Call, Evidence, Serve, decide
 from eventpregel.core.calls.identity import changed_settings, differences
-from eventpregel.core.calls.matcher import is_inside
 from eventpregel.core.commands import MISSING
-from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import Body
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.writer import Writer
-from eventpregel.replay.comparison import Comparison, failure_of
+from eventpregel.replay.comparison import Comparison
 from eventpregel.replay.diffing import alike
 from eventpregel.replay.plan import EventPosition
-from eventpregel.runtime.control_flow import GraphInterrupt, Paused, Unrecorded
+from eventpregel.runtime.control_flow import Paused, Unrecorded
 from eventpregel.runtime.drivers.flows import Flow, Sleep, current_task
 from eventpregel.runtime.recording.protocol import (
     Answer,
-    CallOutcome,
     Position,
     RecordedResult,
     StartedCall,
 )
 from eventpregel.runtime.recording.recorder import CallRecorder
 from eventpregel.runtime.recording.site import Site
-from eventpregel.runtime.state.attempt import Attempt
-from eventpregel.runtime.state.writes import Output
 
 _PATIENCE = 60.0
 """Seconds to wait for a node to cancel a call that it cancelled in the recording."""
@@ -47,18 +41,15 @@ class NoWriter(Writer):
         pass
 
 
-class ReplayRecorder:
-    """It matches calls and questions by the rules of a live recorder, which it holds."""
+class ReplayRecorder(CallRecorder):
+    """It matches calls and questions as a live recorder does, and then overlooks a little more."""
 
     is_replay = True
 
     def __init__(self, comparison: Comparison, site: Site) -> None:
+        super().__init__(site)
         self.comparison, self.check = comparison, comparison.check
         self.tolerance = comparison.tolerance
-        self.writer, self.codec, self.task = site.writer, site.codec, site.task
-        live = self._live = CallRecorder(site)
-        self.activity, self.questions = live.activity, live.questions
-        self.subgraphs = live.subgraphs
         self.ran_out = False
         self.served = 0
         self.met: set[str] = set()  # of the recorded effects and subgraph calls
@@ -97,9 +88,6 @@ class ReplayRecorder:
         if self.comparison.was_cut_short and not (self.missed_effects() or self.missed_subgraphs()):
             self.run_out()
 
-    def claim(self, call: Call) -> Call:
-        return self._live.claim(call)
-
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         found = self._find(call, position)
         record = self.task.effects[found]
@@ -117,7 +105,7 @@ class ReplayRecorder:
         self.served += is_served
         self.stop_if_through()
         if is_served:
-            return self._live.serve(found)
+            return self.serve(found)
         if record.status == "suspended":
             self.suspended.add(found)
             raise Paused
@@ -143,9 +131,6 @@ class ReplayRecorder:
             self.comparison.differ("effect", summary, moment=turn.moment)
             raise Unrecorded
 
-    def _agrees(self, call: Call, record: EffectRecord) -> bool:
-        return alike(*self.comparison.compared(call, record))
-
     def _find(self, call: Call, position: Position) -> str:
         """The recorded call that this one repeats."""
         if self.tolerance.masks and position.in_order and (due := self._next_in_turn(call)):
@@ -153,16 +138,17 @@ class ReplayRecorder:
         record, missed = self.task.effects.get(call.id), None
         if record is not None and record.status != "forgotten" and call.id not in self._lent:
             moment = self.check.effects.get(call.id)
-            if moment is None or record.digest == call.digest or self._agrees(call, record):
+            if moment is None or record.digest == call.digest or self._has_args(call, record):
                 return call.id
             missed = [(call.id, record, moment)]
-        # What a replay does not compare may differ: ignored keys, masked text, a server, hints.
-        for other, earlier in self.task.effects.items():
-            is_free = other not in self.met and earlier.status != "forgotten"
-            is_akin = is_free and earlier.name == call.name and not self._is_nested(earlier.scope)
-            if is_akin and self._has_traits(call, earlier) and self._agrees(call, earlier):
-                self._lent.add(other)
-                return other
+        free = (
+            other
+            for other, each in self.task.effects.items()
+            if other not in self.met and each.status != "forgotten"
+            if each.name == call.name and not self._is_nested(each.scope)
+        )
+        if lent := self._lend(call, free):
+            return lent
         if missed is None and self.comparison.was_cut_short and not position.in_order:
             self.run_out()  # It may have overtaken the calls that the attempt got to.
         missed = missed or [e for e in self.missed_effects() if e[1].name == call.name]
@@ -182,13 +168,28 @@ class ReplayRecorder:
         own = self.task.effects.get(call.id)
         if own is None or call.id in self.met:
             return None
-        for other, record, _ in self.missed_effects():
-            is_akin = (record.name, record.strand) == (own.name, own.strand)
-            is_due = is_akin and record.began < own.began and record.digest != own.digest
-            if is_due and self._has_traits(call, record) and self._agrees(call, record):
+        due = (
+            other
+            for other, each, _ in self.missed_effects()
+            if (each.name, each.strand) == (own.name, own.strand)
+            if each.began < own.began and each.digest != own.digest
+        )
+        return self._lend(call, due)
+
+    def _lend(self, call: Call, others: Iterable[str]) -> str | None:
+        """The first record that differs from the call only in what a replay does not compare.
+
+        That is ignored keys, masked text, the server and the hints.
+        """
+        for other in others:
+            record = self.task.effects[other]
+            if self._has_traits(call, record) and self._has_args(call, record):
                 self._lent.add(other)
                 return other
         return None
+
+    def _has_args(self, call: Call, record: EffectRecord) -> bool:
+        return alike(*self.comparison.compared(call, record))
 
     def _has_traits(self, call: Call, record: EffectRecord) -> bool:
         ignored, masked = self.tolerance.keys, self.tolerance.apply
@@ -205,92 +206,9 @@ class ReplayRecorder:
             similar = [q.value for q in free if alike(loosely(q.value), wanted)]
             if similar and not any(alike(each, value) for each in similar):
                 value = similar[0]
-        return self._live.ask(scope, value, schema, bind=bind, aside=aside)
+        return super().ask(scope, value, schema, bind=bind, aside=aside)
 
-    def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
-        self._live.refuse_answer(scope, value, error, aside=aside)
-
-    def release(self, call: Call) -> None:
-        self._live.release(call)
-
-    def cancel(self, call: Call) -> None:
-        self._live.cancel(call)
-
-    def enter(self, scope: str) -> None:
-        self._live.enter(scope)
-
-    def count(self, scope: str, what: str) -> int:
-        return self._live.count(scope, what)
-
-    def judge(self, attempt: Attempt, outcome: Output | BaseException) -> None:
-        """Judge how a replayed attempt ended, unless it has already diverged on the way."""
-        if isinstance(outcome, LiveCallError) and not self.comparison.found:
-            self.comparison.refused(outcome)
-        if self.comparison.found or self.ran_out:
-            return
-        ended_early = self._ending(attempt, outcome)
-        if ended_early:
-            return  # That explains any call that it did not get to.
-        for _, record, moment in self.missed_effects()[:1]:
-            self.comparison.differ(
-                "effect", f"it no longer calls {record.name}()", record.args, moment=moment
-            )
-        for call in self.missed_subgraphs()[:1]:
-            self.comparison.differ(
-                "graph", "it no longer calls a subgraph", moment=self.check.calls[call].moment
-            )
-
-    def _ending(self, attempt: Attempt, outcome: Output | BaseException) -> bool:
-        """True if the attempt diverged by failing or pausing."""
-        body, fields = self.check.body, self.check.fields
-        if isinstance(outcome, GraphInterrupt):
-            self._questions()
-            if not self.comparison.found and not (
-                self.comparison.was_cut_short or self.check.questions
-            ):
-                self.comparison.differ("question", "it now pauses")
-            return bool(self.comparison.found)
-        if isinstance(outcome, BaseException):
-            self.comparison.error(attempt, outcome)
-            return bool(self.comparison.found)
-        if isinstance(body, ev.TaskWrote):
-            if body.to_parent != outcome.to_parent:
-                self.comparison.differ("route", "its Command is now for another graph")
-            else:
-                self.comparison.output(fields["writes"], fields["routes"], outcome)
-        elif self.check.questions:
-            self.comparison.differ(
-                "question", "it no longer asks", self.check.questions[0]["value"]
-            )
-        elif not self.comparison.was_cut_short:
-            self.comparison.differ("error", "it no longer fails", failure_of(fields["error"]))
-        return False
-
-    def _questions(self) -> None:
-        """Questions inside a suspended effect are not asked again, since it is not called."""
-        expected = [
-            self.tolerance.apply(question["value"])
-            for question in self.check.questions
-            if not is_inside(self.task, question["scope"], self.suspended)
-        ]
-        for question, _ in self.questions.asked.values():
-            value = self.tolerance.apply(question.value)
-            match = next((i for i, other in enumerate(expected) if alike(other, value)), None)
-            if match is not None:
-                del expected[match]
-            elif question.id not in self.task.questions and not self.comparison.was_cut_short:
-                summary = "its question changed" if expected else "it now asks a question"
-                self.comparison.differ(
-                    "question", summary, expected[0] if expected else MISSING, value
-                )
-                return
-        if expected and not any(asked.aside for asked in self.questions.asked.values()):
-            self.comparison.differ("question", "it no longer asks", expected[0])
-
-    # A replay starts no call, so it has none to end, retry, doubt or cache.
-
-    def end(self, started: StartedCall, ending: CallOutcome) -> Flow[None]:
-        raise AssertionError("A replay has made a call.")
+    # A replay starts no call, so it has none to retry, doubt or cache.
 
     def retry(self, scope: str, causes: Collection[str]) -> None:
         pass

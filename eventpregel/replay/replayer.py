@@ -24,6 +24,7 @@ from eventpregel.replay.plan import Check, ReplayPlan
 from eventpregel.replay.recorder import NoWriter, ReplayRecorder
 from eventpregel.replay.report import Divergence, ReplayReport
 from eventpregel.replay.tolerance import Tolerance
+from eventpregel.replay.verdict import judge
 from eventpregel.runtime import bridge
 from eventpregel.runtime.control_flow import Abort, Paused, Unrecorded
 from eventpregel.runtime.drivers.flows import Flow
@@ -156,12 +157,12 @@ class Replayer:
         try:
             output = yield from run_attempt(attempt)
         except (Exception, SystemExit) as error:
-            recorder.judge(attempt, error)
+            judge(recorder, attempt, error)
         except (Unrecorded, BaseExceptionGroup):
             if not (recorder.ran_out or comparison.found):
                 raise
         else:
-            recorder.judge(attempt, output)
+            judge(recorder, attempt, output)
             if isinstance(check.body, ev.TaskWrote) and not comparison.found:
                 run.untracked.add(attrs.evolve(task, routes=check.fields["routes"]), output)
         self.served.append(recorder.served)

@@ -18,8 +18,8 @@ import attrs
 from eventpregel.audit.usage import spent
 from eventpregel.core import events as ev
 from eventpregel.core.calls.decision import Call, Evidence
-from eventpregel.core.calls.identity import Redigest
-from eventpregel.core.calls.matcher import CallMatcher, is_inside
+from eventpregel.core.calls.matcher import CallMatcher
+from eventpregel.core.calls.scopes import calls_around, is_inside
 from eventpregel.core.errors import LiveCallError, UnstorableValueError
 from eventpregel.core.projection import EffectRecord, Projection, Question, Task
 from eventpregel.core.values.trees import Codec, Tree
@@ -31,7 +31,6 @@ from eventpregel.runtime.control_flow import Paused
 from eventpregel.runtime.recording.ancestors import (
     Events,
     PastResult,
-    calls_around,
     past_result,
 )
 from eventpregel.runtime.recording.forks import FREE, Fork, is_on_store
@@ -145,7 +144,7 @@ class Results(Fork):
             self._clock = at, time.monotonic()
 
     def add_evidence(
-        self, call: Call, seen: Evidence, calls: CallMatcher, redigest: Redigest, codec: Codec
+        self, call: Call, seen: Evidence, calls: CallMatcher, codec: Codec
     ) -> Evidence:
         if self.recorded.has_guessed_wrong(call):
             reason = "has a result in the recording, but a call with other credentials has got it."
@@ -154,13 +153,13 @@ class Results(Fork):
         if is_write:
             assert self._unforeseen is not None
             # The recorded reads have seen a write that the recording made too.
-            if self._reusable(call, calls, redigest) is None or self._offered is None:
+            if self._reusable(call, calls) is None or self._offered is None:
                 self.changed.add(call.name)
                 with suppress(TypeError, ValueError):  # The store itself is about to refuse it.
                     self._unforeseen.apply(call.name, codec.decode(call.args))
             else:
                 self._offered[0].take(self._offered[1])
-        seen = super().add_evidence(call, seen, calls, redigest, codec)
+        seen = super().add_evidence(call, seen, calls, codec)
         if seen.reusable is None and not is_write:
             self.recorded.depart(calls)
         elif seen.reusable is not None and seen.reusable.status == "suspended":

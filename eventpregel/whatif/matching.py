@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping
 from eventpregel.core.calls.decision import CREDENTIALS, MODULE, Call
 from eventpregel.core.calls.identity import (
     Counters,
-    Redigest,
     changed_settings,
     has_other_credentials,
     is_same,
@@ -61,11 +60,9 @@ class Recorded(Ancestor):
         """Whether the call has credentials that were thought to have been replaced by others."""
         return _keyed(call) in self._rotated
 
-    def find(
-        self, call: Call, calls: CallMatcher, counters: Counters, redigest: Redigest
-    ) -> int | None:
+    def find(self, call: Call, calls: CallMatcher, counters: Counters) -> int | None:
         self._in_use.add(_keyed(call))
-        number = super().find(call, calls, counters, redigest)
+        number = super().find(call, calls, counters)
         self._borrows = number is not None and self._is_anothers(number, calls.task)
         if number is None or self._borrows:
             self.depart(calls)

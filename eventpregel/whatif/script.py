@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import attrs
 
 from eventpregel.core import events as ev
+from eventpregel.core.calls.scopes import calls_around
 from eventpregel.core.commands import END
 from eventpregel.core.joins import is_join
 from eventpregel.core.projection import IMPORTED, Frame, Projection, Question, Task
@@ -22,7 +23,6 @@ from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.replay.plan import checked_segments
-from eventpregel.runtime.recording.ancestors import calls_around
 from eventpregel.runtime.state.options import DEFAULT_LIMIT
 from eventpregel.whatif.calls import Results
 from eventpregel.whatif.trace import (

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 from eventpregel.core import events as ev
 from eventpregel.core.barrier import Barrier, Rejected
+from eventpregel.core.calls.scopes import calls_around
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import GraphRecursionError
 from eventpregel.core.projection import Frame, Projection, Question, Task
@@ -20,7 +21,6 @@ from eventpregel.core.values.digest import digest
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.repository import shown
 from eventpregel.replay.comparison import failure_of
-from eventpregel.runtime.recording.ancestors import calls_around
 
 Path: TypeAlias = tuple[str, ...]
 """Names a task or a subgraph by the nodes and Sends that lead to it, and by no id."""

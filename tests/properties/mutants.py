@@ -93,7 +93,7 @@ MUTANTS = [
         "two identical calls of an effect count as one",
         "core/calls/matcher.py",
         "        self.take(call.scope, found)\n",
-        "        self._set_free(found)\n        self._occurrences.clear()\n",
+        "        self._set_free({found})\n",
         "supersteps",
     ),
     Mutant(
@@ -224,16 +224,16 @@ MUTANTS = [
     ),
     Mutant(
         "a tenant keeps the result that was another's",
-        "core/calls/matcher.py",
-        "return bool(self._misclaimed)",
-        "return False",
+        "core/calls/guesses.py",
+        "        self.wrong: dict[str, _Distance] = {}",
+        "        self.wrong = type('Forgetful', (dict,), {'__setitem__': lambda *_: None})()",
         "world",
     ),
     Mutant(
         "calls that start in another order raise a false alarm",
         "core/calls/matcher.py",
-        "self.has_misclaimed or bool(self._dispelled())",
-        "self.has_misclaimed",
+        " or self.doubts.any_dispelled",
+        "",
         "world",
     ),
     Mutant(
@@ -260,15 +260,15 @@ MUTANTS = [
     Mutant(
         "an at-most-once call is repeated after a rewind or a live fork",
         "runtime/recording/forks.py",
-        "seen.left or calls.among(call, self._left)",
+        "seen.left or left_behind(calls, call, self._left)",
         "seen.left",
         "world",
     ),
     Mutant(
         "an at-most-once call is repeated after a new input",
-        "core/calls/matcher.py",
-        "left=self.among(call, self.projection.left)",
-        "left=None",
+        "core/calls/evidence.py",
+        "left = left_behind(calls, call, calls.projection.left)",
+        "left = None",
         "world",
     ),
     Mutant(

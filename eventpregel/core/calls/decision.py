@@ -1,6 +1,6 @@
 """What happens to a call: it is served from the log, it is made, or a person is asked.
 
-`decide` is the whole rule, for live runs, Ray, replays and forks. It is pure: `matcher` finds
+`decide` is the whole rule, for live runs, Ray, replays and forks. It is pure: `evidence` finds
 the logged calls that bear on this one, and a recorder carries the decision out. The numbers in the
 comments are the rows of the table in docs/effects.md.
 """
@@ -15,6 +15,9 @@ from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.trees import Tree
 
 Kind: TypeAlias = Literal["read_only", "ordinary", "at_most_once"]
+
+Relation: TypeAlias = Literal["lookalike", "edited", "drifted"]
+"""A rival has the same arguments; other arguments, after an edit; or other ones, with no edit."""
 
 Path: TypeAlias = Sequence[str | int]
 
@@ -64,8 +67,7 @@ class Rival(NamedTuple):
     """An earlier call that a new one may be about to repeat."""
 
     record: EffectRecord
-    relation: Literal["lookalike", "edited", "drifted"]
-    """It has the same arguments; other arguments, after an edit; or other arguments, with none."""
+    relation: Relation
 
 
 class Evidence(NamedTuple):

@@ -26,6 +26,12 @@ def differences(old: Mapping[str, str], new: Mapping[str, str], skip: Collection
     return {name for name in {*old, *new} if name not in skip and old.get(name) != new.get(name)}
 
 
+def marks_of(call: Call | EffectRecord, counters: Counters) -> str:
+    """All that tells a call from others with its name and arguments, as one text."""
+    marks = {**(call.traits or {}), **call.hints}
+    return "".join(sorted([marks[name] for name in marks.keys() - counters.keys() - {TOOL_CALL}]))
+
+
 def logged_args(record: EffectRecord) -> Tree:
     """A record's arguments as they would be logged today: format 1 kept credentials."""
     is_format_1 = record.traits is None and type(record.args) is dict

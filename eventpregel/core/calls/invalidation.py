@@ -6,7 +6,7 @@ a transfer sent instead, a retry must see the card declined again, or both would
 
 from collections.abc import Collection, Iterator
 
-from eventpregel.core.calls.matcher import is_inside
+from eventpregel.core.calls.scopes import is_inside
 from eventpregel.core.projection import EffectRecord, Task
 
 
@@ -29,6 +29,21 @@ def to_forget(task: Task, causes: Collection[str], scope: str = "") -> list[str]
     calls += (c for c in causes if c in effects or (c in children and children[c].error))
     failed = [call for call in calls if call in effects and effects[call].failed]
     return list(dict.fromkeys([*calls, *_last_failures_within(task, failed)]))
+
+
+def keeps_key(task: Task, earlier: EffectRecord) -> bool:
+    """Whether a call's next try has the idempotency key of this one.
+
+    It has not if the result was dropped in order to get another. Nor has it if an equal call, taken
+    for the next try of this failed one, has got through under the key.
+    """
+    if earlier.fresh_on_retry and earlier.status == "forgotten":
+        return False
+    return not earlier.failed or not any(
+        other.idempotency_key == earlier.idempotency_key and other.status == "returned"
+        for other in task.effects.values()
+        if other is not earlier
+    )
 
 
 def _last_failures_within(task: Task, failed: list[str]) -> Iterator[str]:

@@ -100,7 +100,7 @@ def _holds(item: Any, value: Tree, codec: Codec) -> bool:
 def restore_items(attempt: Attempt) -> Flow[None]:
     """Make again the attempt's served writes that an earlier one went on to replace."""
     recorder, store, decode = attempt.recorder, attempt.run.store, attempt.run.codec.decode
-    if store is None or not isinstance(recorder, CallRecorder):
+    if store is None or recorder.is_replay or not isinstance(recorder, CallRecorder):
         return
 
     def bound(method: str, named: Mapping[str, Any]) -> Callable[..., Any]:

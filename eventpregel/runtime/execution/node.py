@@ -102,10 +102,8 @@ def run_attempt(attempt: Attempt) -> Flow[Output]:
         CURRENT.reset(token)
     if observer is not None and (asked := observer.leave(attempt, result, None)):
         yield asked
-    if (
-        isinstance(attempt.recorder_in_use, CallRecorder)
-        and attempt.recorder_in_use.questions.asked
-    ):
+    recorder = attempt.recorder_in_use
+    if isinstance(recorder, CallRecorder) and recorder.questions.asked and not recorder.is_replay:
         message = f"Node {node.name!r} caught the GraphInterrupt of a question and went on."
         warnings.warn(f"{message} Let it pass, to pause.", GraphWarning, stacklevel=2)
     return output

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from eventpregel.core.calls.decision import Call
 from eventpregel.core.calls.identity import (
     Counters,
-    Redigest,
     differences,
     digests_of,
     has_other_credentials,
     has_same_args,
     is_same,
 )
-from eventpregel.core.calls.matcher import CallMatcher, enclosing, is_inside
+from eventpregel.core.calls.matcher import CallMatcher
+from eventpregel.core.calls.scopes import calls_around, is_inside
 from eventpregel.core.events import Branched, EffectFinished, TaskFailed
 from eventpregel.core.projection import EffectRecord, Projection, Task
 from eventpregel.core.values.deltas import same
@@ -96,10 +96,9 @@ class Ancestor:
                 if self._served.isdisjoint(around):
                     yield number, result
 
-    def find(
-        self, call: Call, calls: CallMatcher, counters: Counters, redigest: Redigest
-    ) -> int | None:
+    def find(self, call: Call, calls: CallMatcher, counters: Counters) -> int | None:
         """The same caller's result if there is one, so that no race decides who gets it."""
+        redigest = calls.redigest
         if (call.name, call.digest) not in self._by_args and call.name not in self._redigested:
             self._redigested.add(call.name)
             for number, (record, *_) in self._results.items():
@@ -147,14 +146,6 @@ class Ancestor:
         if distances:
             self.take(min(distances, key=distances.__getitem__))
         return bool(distances)
-
-
-def calls_around(task: Task, scope: str | None) -> Iterator[str]:
-    """The effects within which `scope` lies, from the inside out."""
-    while scope is not None:
-        if scope in task.effects:
-            yield scope
-        scope = enclosing(task, scope)
 
 
 def _caller(task: Task, scope: str) -> tuple[str, ...]:

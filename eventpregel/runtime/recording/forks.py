@@ -10,8 +10,9 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Final
 
 from eventpregel.core.calls.decision import Call, Evidence
-from eventpregel.core.calls.identity import Redigest
-from eventpregel.core.calls.matcher import CallMatcher, is_inside
+from eventpregel.core.calls.evidence import left_behind
+from eventpregel.core.calls.matcher import CallMatcher
+from eventpregel.core.calls.scopes import calls_around, is_inside
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, EffectStarted, RunStarted
 from eventpregel.core.projection import EffectRecord, Projection, Task
@@ -25,7 +26,6 @@ from eventpregel.runtime.recording.ancestors import (
     Ancestor,
     Events,
     PastResult,
-    calls_around,
     results_in,
 )
 from eventpregel.runtime.recording.protocol import CallOutcome
@@ -71,9 +71,7 @@ class Fork:
         self._offered: tuple[Ancestor, int] | None = None
         self._counters: dict[str, list[str]] = {}
         self._graph_callers: set[str] = set()  # the names of effects that ran a graph
-        self._store_reads: dict[
-            str, list[EffectRecord]
-        ] = {}  # by the name of an effect around them
+        self._store_calls: dict[str, list[EffectRecord]] = {}  # by the name of one around them
         self._left: list[EffectRecord] | None = None
         self.overlay: OverlayStore | None = None
         self._unforeseen: OverlayStore | None = None  # the writes that outdate an ancestor's reads
@@ -132,7 +130,7 @@ class Fork:
                 for name in body.changed:
                     self._counters.setdefault(name, []).append(body.name)
                 for call in calls_around(task, record.scope) if is_on_store(record) else ():
-                    self._store_reads.setdefault(task.effects[call].name, []).append(record)
+                    self._store_calls.setdefault(task.effects[call].name, []).append(record)
             yield row, body, after
 
     def look_back(self) -> Flow[None]:
@@ -169,39 +167,47 @@ class Fork:
         return self._repository.locate(thread).offset
 
     def add_evidence(
-        self, call: Call, seen: Evidence, calls: CallMatcher, redigest: Redigest, codec: Codec
+        self, call: Call, seen: Evidence, calls: CallMatcher, codec: Codec
     ) -> Evidence:
-        projection, task, record = calls.projection, calls.task, seen.record
-        if not projection.is_experiment:
-            if call.kind == "at_most_once":
-                assert self._left is not None
-                seen = seen._replace(left=seen.left or calls.among(call, self._left))
-            return seen._replace(reusable=self._reusable(call, calls, redigest))
+        """Add what the ancestors hold about a call that its own task cannot serve."""
+        if calls.projection.is_experiment:
+            return self._in_experiment(call, seen, calls, codec)
+        if call.kind == "at_most_once":
+            assert self._left is not None
+            seen = seen._replace(left=seen.left or left_behind(calls, call, self._left))
+        return seen._replace(reusable=self._reusable(call, calls)) if self._ancestors else seen
+
+    def _in_experiment(
+        self, call: Call, seen: Evidence, calls: CallMatcher, codec: Codec
+    ) -> Evidence:
+        task, record, seed = calls.task, seen.record, calls.projection.seed
         if is_on_store(call) and call.kind != "read_only":
             return Evidence(record, seen.is_spoiled)  # It goes no further than the overlay.
-        reads: list[Call | EffectRecord] = [call] if is_on_store(call) else []
-        is_stale = self._unforeseen is not None and any(
-            self._unforeseen.touches(read.name, codec.decode(read.args))
-            for read in (*reads, *self._store_reads.get(call.name, ()))
-        )
         scopes = (child.scope for child in task.children.values())
-        is_paused = record is not None and record.status == "suspended"
+        has_run_graph = record is not None and any(is_inside(task, s, [call.id]) for s in scopes)
         return seen._replace(
-            reusable=None if is_stale else self._reusable(call, calls, redigest),
+            reusable=None if self._is_outdated(call, codec) else self._reusable(call, calls),
             is_experiment=True,
-            is_allowed=is_paused and record is not None and record.last_seed == projection.seed,
-            runs_graph=call.name in self._graph_callers
-            or (record is not None and any(is_inside(task, each, [call.id]) for each in scopes)),
+            is_allowed=bool(record and (record.status, record.last_seed) == ("suspended", seed)),
+            runs_graph=has_run_graph or call.name in self._graph_callers,
         )
 
-    def _reusable(self, call: Call, calls: CallMatcher, redigest: Redigest) -> EffectRecord | None:
+    def _is_outdated(self, call: Call, codec: Codec) -> bool:
+        """Whether the experiment has written to an item of the store that this call reads."""
+        reads: list[Call | EffectRecord] = [call] if is_on_store(call) else []
+        return self._unforeseen is not None and any(
+            self._unforeseen.touches(read.name, codec.decode(read.args))
+            for read in (*reads, *self._store_calls.get(call.name, ()))
+        )
+
+    def _reusable(self, call: Call, calls: CallMatcher) -> EffectRecord | None:
         """The nearest ancestor that made a call speaks for it."""
         own = calls.projection.counters
         counters = {
             n: [*own.get(n, ()), *self._counters.get(n, ())] for n in {*own, *self._counters}
         }
         for ancestor in self._ancestors:
-            if (number := ancestor.find(call, calls, counters, redigest)) is not None:
+            if (number := ancestor.find(call, calls, counters)) is not None:
                 self._offered = ancestor, number
                 return ancestor.record(number)
         return None

@@ -1,4 +1,8 @@
-"""The recorder of a live attempt: it carries out what `core.calls.decide` says, and logs it."""
+"""The recorder of a live attempt: it carries out what `core.calls.decide` says, and logs it.
+
+A call passes through `claim`, `begin` and, if it is made, `end`. Questions and subgraph calls have
+matchers of their own, which the recorder holds.
+"""
 
 import time
 from collections import Counter
@@ -9,9 +13,11 @@ from typing import Final, NoReturn, Self
 import attrs
 
 from eventpregel.core.calls.decision import Ask, Call, Enter, Evidence, Serve, decide
+from eventpregel.core.calls.evidence import doubt, evidence, has_same_receiver
 from eventpregel.core.calls.identity import logged_args
-from eventpregel.core.calls.invalidation import to_forget
-from eventpregel.core.calls.matcher import CallMatcher, is_inside
+from eventpregel.core.calls.invalidation import keeps_key, to_forget
+from eventpregel.core.calls.matcher import CallMatcher
+from eventpregel.core.calls.scopes import is_inside
 from eventpregel.core.errors import LiveCallError, StoredTypeError, UnstorableValueError
 from eventpregel.core.events import EffectFinished, EffectStarted, Origin
 from eventpregel.core.ids import uuid_text
@@ -55,7 +61,7 @@ class CallRecorder:
         frame = self.writer.projection.frames.get(site.ns)
         called_in = frame.caller[3] if frame and frame.caller else ""
         self.calls = CallMatcher(
-            self.writer.projection, site.task, self.redigest, around, called_in
+            self.writer.projection, site.task, self._redigest, around, called_in
         )
         self.questions = InterruptMatcher(site, self.digest_today)
         self.subgraphs = SubgraphMatcher(site, self.calls, self.digest_today)
@@ -74,7 +80,7 @@ class CallRecorder:
                 logged = self.codec.encode(self.codec.decode(logged))
         return digest(logged)
 
-    def redigest(self, record: EffectRecord) -> str:
+    def _redigest(self, record: EffectRecord) -> str:
         if record.digest not in self._digests:
             self._digests[record.digest] = self.digest_today(logged_args(record))
         return self._digests[record.digest]
@@ -102,8 +108,9 @@ class CallRecorder:
         if call.kind == "at_most_once" and self._fork and not self.calls.projection.is_experiment:
             yield from self._fork.look_back()
         with self.writer.lock:
-            seen = self.calls.evidence(call)
-            if isinstance(decide(call, seen), Serve) and not self.calls.has_misclaimed:
+            seen = evidence(self.calls, call)
+            is_served = seen.record is not None and isinstance(decide(call, seen), Serve)
+            if is_served and not self.calls.guesses.wrong:
                 return self.serve(call.id)
             self._check_may_go_on(call, position)
             started, ending, origin = self._open(call, seen, position)
@@ -124,64 +131,62 @@ class CallRecorder:
         aborted, is_the_nodes = self.activity.aborted, position.in_order and not call.scope
         # A pool job's question stops the node, but not the jobs beside it.
         if aborted is not None and (is_the_nodes or not isinstance(aborted, Paused)):
-            self.calls.put_off(call.id)
+            self.calls.doubts.put_off(call.id)
             raise Abort(aborted)
         self.check_open(self.activity.is_over)
-        if self.calls.has_misclaimed:
+        if self.calls.guesses.wrong:
             self._hold_back(call.scope, call.id, Paused())
 
     def _open(
         self, call: Call, seen: Evidence, position: Position
     ) -> tuple[StartedCall, CallOutcome | None, Origin]:
-        """Log the start of a call that is new to the task, and say if its outcome is known."""
+        """Log the start of a call that its task cannot serve. Its outcome may be known already."""
         fork = self._fork
         if fork is not None:
-            seen = fork.add_evidence(call, seen, self.calls, self.redigest, self.codec)
+            seen = fork.add_evidence(call, seen, self.calls, self.codec)
         decision = decide(call, seen)
         if isinstance(decision, Serve):
             assert fork is not None
             return self._start(call, position), fork.reuse(decision.record), "reused"
         if isinstance(decision, Enter):
             return self._start(call, position)._replace(is_isolated=True), None, "live"
-        if fork is not None and (pretended := fork.stand_in(call, self.codec)) is not None:
-            return self._start(call, position), pretended, "answered"
-        self._admit(call)
+        if fork is not None:
+            if (pretended := fork.stand_in(call, self.codec)) is not None:
+                return self._start(call, position), pretended, "answered"
+            try:
+                fork.admit(call)
+            except LiveCallError as refusal:
+                self.activity.abort(refusal)
         if isinstance(decision, Ask):
-            earlier = decision.earlier
-            call, ending = self._confirm(call, decision, position)
-            is_retry = earlier is not None and earlier in (seen.record, seen.failed_try)
-            # Of calls side by side, nobody knows which one stands in the rival's place.
-            takes_place = not is_retry and position.in_order
-            if earlier is not None and earlier is seen.left:
-                takes_place = self.calls.is_surely(call, earlier)
-            started = self._start(
-                call, position, earlier if is_retry else None, earlier if takes_place else None
-            )
+            started, ending = self._start_if_confirmed(call, decision, seen, position)
             if ending is not None:
                 return started, ending, "answered"
         else:
             if call.kind != "read_only":
                 self._check_not_a_fallback(call.scope, call.id)
-            started = self._start(call, position, decision.repeats)
+            started = self._start(call, position, repeats=decision.repeats)
         if fork is not None:
             fork.count_live(call)
         return started, None, "live"
 
-    def _admit(self, call: Call) -> None:
+    def _start_if_confirmed(
+        self, call: Call, ask: Ask, seen: Evidence, position: Position
+    ) -> tuple[StartedCall, CallOutcome | None]:
+        """Pause until a person answers. They may give the call's outcome in place of making it."""
         try:
-            if self._fork is not None:
-                self._fork.admit(call)
-        except LiveCallError as refusal:
-            self.activity.abort(refusal)
-
-    def _confirm(self, call: Call, ask: Ask, position: Position) -> tuple[Call, CallOutcome | None]:
-        try:
-            confirmed, ending = self._confirmations.confirm(call, ask, position)
+            call, ending = self._confirmations.confirm(call, ask, position)
         except Paused as pause:
-            self.calls.doubt(call)
+            doubt(self.calls, call)
             self._hold_back(call.scope, call.id, pause)
-        self.calls.take(call.scope, confirmed.id)
-        return confirmed, ending
+        self.calls.take(call.scope, call.id)
+        earlier = ask.earlier
+        if earlier is None or earlier in (seen.record, seen.failed_try):
+            return self._start(call, position, repeats=earlier), ending
+        if earlier is seen.left:
+            takes_place = has_same_receiver(self.calls, call, earlier)
+        else:  # Of calls side by side, nobody knows which one stands in the rival's place.
+            takes_place = position.in_order
+        return self._start(call, position, replaces=earlier if takes_place else None), ending
 
     def _check_not_a_fallback(self, scope: str, call: str) -> None:
         """Code that caught the pause of one call may take it for a failure, and try another."""
@@ -198,9 +203,10 @@ class CallRecorder:
                 self._check_not_a_fallback(scope, call)
 
     def _hold_back(self, scope: str, call: str, pause: Paused) -> NoReturn:
+        """Pause the attempt, even if the node catches that. The call will come again."""
         self._asking.add(scope)
         self.activity.hold_back(pause)
-        self.calls.put_off(call)
+        self.calls.doubts.put_off(call)
         self.calls.release(scope, call)  # A loop that tries again asks the same question.
         raise pause
 
@@ -208,22 +214,18 @@ class CallRecorder:
         self,
         call: Call,
         position: Position,
+        *,
         repeats: EffectRecord | None = None,
         replaces: EffectRecord | None = None,
     ) -> StartedCall:
         record = self.task.effects.get(call.id)
         earlier = record or repeats
-        is_dropped = earlier and earlier.fresh_on_retry and earlier.status == "forgotten"
-        if (
-            earlier is None
-            or is_dropped
-            or (earlier.failed and self.calls.has_passed_on_key(earlier))
-        ):
+        if earlier is not None and keeps_key(self.task, earlier):
+            key = earlier.idempotency_key
+        else:
             stem = call.id if call.key is None else self.calls.first_keyed(call)
             starts = record.starts if record else 0
             key = uuid_text(f"{self.writer.projection.seed}/{self.task.id}/{stem}/{starts}")
-        else:
-            key = earlier.idempotency_key
         args, lane = self.writer.pack(call.args, slot("args", self.task.node, call.name))
         self.writer.append(
             EffectStarted(
@@ -247,14 +249,15 @@ class CallRecorder:
                 lane=lane,
             )
         )
-        self.calls.spoiled.discard(call.id)
         self.calls.note_outcome(call.id)
-        self.enter(call.id)
+        if record is not None:
+            self.calls.spoiled.discard(call.id)
+            self.enter(call.id)
         return StartedCall(call, key, time.perf_counter())
 
     def _abandoned_for(self, call: Call) -> list[str]:
         """The cancelled calls from which the node goes on to this one."""
-        if call.kind == "read_only" or self.activity.is_stopping:
+        if not self._cancelled or call.kind == "read_only" or self.activity.is_stopping:
             return []
         effects, cancelled, self._cancelled = self.task.effects, self._cancelled, []
         return [
@@ -322,7 +325,7 @@ class CallRecorder:
 
     def awaits_claims(self) -> bool:
         with self.writer.lock:
-            return self.calls.awaits_claims or self._confirmations.has_unused_answers
+            return not self.calls.doubts.all_dispelled or self._confirmations.has_unused_answers
 
     def may_cache(self, *, is_first_attempt: bool) -> bool:
         """An answer is for its own thread only, and an experiment's results may be pretended."""

@@ -1,7 +1,7 @@
 """Which of its task's earlier subgraph calls a call repeats.
 
 A subgraph call is its graph and its input, or its position if it is the node itself. Any other is a
-new call. If that is about to repeat an effect of one that it displaced, `CallMatcher` notices.
+new call. If that is about to repeat an effect of one that it displaced, `evidence` notices.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -62,7 +62,7 @@ class SubgraphMatcher:
             may_repeat = self.writer.durable or self._site.program.nodes[self.task.node].retry
             if may_repeat and not new.in_order:
                 self._check_distinct(new)
-            children, unclaimed = self.task.children, self._calls.unclaimed_subgraphs()
+            children, unclaimed = self.task.children, self._calls.unclaimed.subgraphs()
             call, displaced = None, []
             if unclaimed:
                 equal = self._with_input(unclaimed, new)
@@ -97,7 +97,7 @@ class SubgraphMatcher:
         """Neither an import nor format 1, after a take-over, knows the input of a call."""
         if not (new.by_position or self._has_unknown_inputs):
             return None
-        free = self._of_its_graph(self._calls.unclaimed_subgraphs(), new)
+        free = self._of_its_graph(self._calls.unclaimed.subgraphs(), new)
         if not free or not (new.in_order or len(free) == 1):
             return None
         is_unknown = self._has_unknown_input(self.task.children[free[0]])
@@ -111,7 +111,7 @@ class SubgraphMatcher:
         projection = self.writer.projection
         for call in self._displaced:
             child = self.task.children[call]
-            is_left = child.is_displaced and call in self._calls.unclaimed_subgraphs()
+            is_left = child.is_displaced and call in self._calls.unclaimed.subgraphs()
             if is_left and child.edits == projection.edits and self._paused(call):
                 tasks = projection.frames[child.ns].unfinished()
                 if any(q.status == "answered" for task in tasks for q in task.questions.values()):

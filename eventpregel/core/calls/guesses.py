@@ -1,0 +1,86 @@
+"""Choosing among the records of equal calls, and taking back a wrong choice.
+
+Hints only choose. So a call that has no record with its very hints takes the closest one, and that
+is a *guess*: a key may have been rotated, but it may also be another tenant's. If the record's own
+call comes later in the attempt, the guess was wrong. The attempt then makes no more calls, and the
+node runs again with that guess ruled out.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from eventpregel.core.calls.decision import CREDENTIALS, Call
+from eventpregel.core.calls.identity import differences, has_other_credentials
+from eventpregel.core.projection import EffectRecord, Projection, Task
+
+
+class _Distance(NamedTuple):
+    """How a record differs from an equal call. Each field outweighs those after it."""
+
+    has_other_credentials: bool
+    other_hints: int
+
+
+def is_unsafe_guess(call: Call, record: EffectRecord) -> bool:
+    """Whether a call might repeat another tenant's unfinished one, under its idempotency key.
+
+    A result that was served on a wrong guess can be taken back. A call that was made cannot.
+    """
+    would_be_made = call.kind != "read_only" and not record.settled
+    is_alike = (record.digest, record.scope) == (call.digest, call.scope)
+    return call.is_racing and would_be_made and is_alike and has_other_credentials(call, record)
+
+
+class Guesses:
+    """Those of one attempt."""
+
+    def __init__(self, projection: Projection, task: Task) -> None:
+        self._projection, self._task = projection, task
+        # By scope, name and arguments, and then by record: the call that has guessed at it.
+        self._made: dict[tuple[str, str, str], dict[str, Call]] = {}
+        self._credentials: set[str] = set()  # that calls have come with
+        self.wrong: dict[str, _Distance] = {}
+        """The records that were taken by a wrong guess, each with that call's distance."""
+        self.ruled_out: dict[str, _Distance] = {}
+        """The same, from the attempts just before. Only a closer call may have such a record."""
+
+    def follow(self, earlier: Self) -> None:
+        self.ruled_out = earlier.ruled_out | earlier.wrong
+
+    def choose(self, call: Call, equal: Iterable[str]) -> str | None:
+        """The closest of these records that the call may have, and of those the first."""
+        distances: dict[str, _Distance] = {}
+        for other in equal:
+            if not any(distance := self._distance(call, other)):
+                return other
+            is_ruled_out = other in self.ruled_out and distance >= self.ruled_out[other]
+            if not (is_ruled_out or self._is_another_tenants(call, other)):
+                distances[other] = distance
+        best = min(distances, key=distances.__getitem__, default=None)
+        made = self._made.setdefault((call.scope, call.name, call.digest), {})
+        for other, guesser in made.items():  # The call's own record may have been taken.
+            distance, guessed = self._distance(call, other), self._distance(guesser, other)
+            if distance < guessed and (best is None or distance < distances[best]):
+                self.wrong[other] = guessed
+        if best is not None:
+            made[best] = call
+        return best
+
+    def _distance(self, call: Call, other: str) -> _Distance:
+        hints = differences(self._task.effects[other].hints, call.hints, self._projection.counters)
+        return _Distance(CREDENTIALS in hints, len(hints))
+
+    def _is_another_tenants(self, call: Call, other: str) -> bool:
+        """Other credentials count as rotated, unless they are still in use or a guess is unsafe."""
+        record = self._task.effects[other]
+        is_in_use = record.hints.get(CREDENTIALS) in self._credentials
+        return (is_in_use and has_other_credentials(call, record)) or is_unsafe_guess(call, record)
+
+    def note_credentials(self, credentials: str) -> None:
+        """A call has come with these, so any guess that took them for rotated was wrong."""
+        if credentials not in self._credentials:
+            self._credentials.add(credentials)
+            for made in self._made.values():
+                for other, guesser in made.items():
+                    if self._is_another_tenants(guesser, other):
+                        self.wrong[other] = self._distance(guesser, other)
