@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eventpregel.audit.threads import status
-from eventpregel.core.errors import UnknownThreadError
+from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import InterruptAnswered, ThreadDescribed
 from eventpregel.core.queues import Queue
 from eventpregel.graph.compiled import CompiledGraph
@@ -40,14 +40,21 @@ def _config(call: Call, name: str, place: Mapping[str, Any] | None = None) -> di
 
 
 def _thread(call: Call, name: str) -> dict[str, Any]:
-    """It blocks."""
+    """A damaged one has only its id and status, so that a search still gives the others. Blocks."""
+    thread: dict[str, Any] = {"thread_id": name, "status": "error", "config": {}, "context": {}}
+    thread |= {"metadata": {}, "interrupts": {}, "values": None}
+    with suppress(CorruptLogError):
+        return thread | _standing(call, name)
+    return thread | {"created_at": None, "updated_at": None}
+
+
+def _standing(call: Call, name: str) -> dict[str, Any]:
     runs, repository = call.runs, call.runs.queues.repository
     queue, first = runs.queues.read(name), repository.row(name, 0)
     standing = None if first is None else status(runs.log, name)
     snapshot = graph_of(runs, name, queue).get_state(_config(call, name))
     times = [queue.created_at, queue.updated_at, first and first.at, standing and standing.at]
     return {
-        "thread_id": name,
         "created_at": min(filter(None, times), default=None),
         "updated_at": max(filter(None, times), default=None),
         "metadata": {key: shapes.CODEC.decode(tree) for key, tree in queue.description.items()},
@@ -56,8 +63,6 @@ def _thread(call: Call, name: str) -> dict[str, Any]:
         "interrupts": {
             t.id: shapes.questions(t.interrupts) for t in snapshot.tasks if t.interrupts
         },
-        "config": {},
-        "context": {},
     }
 
 

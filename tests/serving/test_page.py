@@ -9,13 +9,14 @@ from importlib import import_module
 
 import pytest
 
-from eventpregel import START, Command, StateGraph, create_app, interrupt
+from eventpregel import START, Command, EventLog, StateGraph, create_app, interrupt
 
 from eventpregel.server.app import create_viewer
 from eventpregel.server.page import lists, state
 from tests.cli.support import cli, error
 from tests.serving.support import State, ask, begin, chain, in_a_loop, on
 from tests.serving.test_access import TOKENS, by, calling
+from tests.support import database_of
 
 APPROVAL = chain(begin, ask)
 
@@ -164,6 +165,25 @@ async def test_a_lone_surrogate_is_found_or_refused_and_is_no_failure_of_the_ser
         assert (await post("/threads/search", metadata={"\udc80": 1})).json() == []
         for field in "q", "status":
             assert (await post("/page/overview", **{field: "\udc80"})).status_code == 422
+
+
+@pytest.mark.filterwarnings("ignore:The result is incomplete")
+@in_a_loop
+async def test_a_damaged_thread_hides_no_other(log, tmp_path):
+    for name in "ab":
+        APPROVAL.copy({"checkpointer": log}).invoke({}, on(name))
+    with database_of(log).transaction() as execute:
+        execute("DROP TRIGGER events_no_update")
+        execute("DELETE FROM snapshots")
+        execute("UPDATE events SET payload = '{' WHERE thread = 'a' AND offset = 4")
+    with EventLog(tmp_path / "log.db") as anew:
+        async with calling(create_app(APPROVAL, anew)) as http:
+            found = (await http.post("/threads/search")).json()
+            assert {t["thread_id"]: t["status"] for t in found} == {
+                "a": "error",
+                "b": "interrupted",
+            }
+            assert [row["thread"] for row in (await page(http, "inbox"))["rows"]] == ["b"]
 
 
 @in_a_loop

@@ -78,7 +78,7 @@ def approving_agent(mode):
     calls = [
         ("pay", {"cents": BIG, "memo": "a\r\nb"}),
         ("mail", {"to": "a"}),
-        ("mail", {"to": "b", "cc": TAGGED}),
+        ("mail", {"to": "b\u202e12", "cc": TAGGED}),
     ]
     calls = [{"name": name, "args": args, "id": str(at)} for at, (name, args) in enumerate(calls)]
     replies = [AIMessage("", tool_calls=calls if mode == "batched" else calls[:2]), "done"]
@@ -238,6 +238,7 @@ def test_langchains_tool_calls_are_approved_edited_and_rejected(desk):
     page.wait_for_selector("a.asked[aria-current]")
     assert desk.text("a.asked[aria-current] .summary").startswith(f'pay {{"cents":{BIG},')
     assert "hidden" in desk.text(".action:last-child .entry:has(+ div .options)")
+    assert desk.text(".action:last-child .entry .text") == "b\\u202e12"  # and not as "b21"
     offered = ["ApproveEditRejectRespond", "ApproveReject", "ApproveReject"]
     assert desk.texts(".action .options") == offered
     assert desk.each("#question form", "e.checkValidity()") == [False]

@@ -14,6 +14,10 @@ function directionOf(text) {
   return against[0] === words[0] || 2 * against.length > words.length ? "rtl" : "ltr";
 }
 
+/** These two can show the digits of an account in reverse, so they are spelled and not obeyed. */
+const spellOverrides = (text) =>
+  text.replace(/[\u202d\u202e]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);
+
 /** A line of JSON or of a diff, with each string in it isolated. */
 const isolateQuoted = (line) => line.replace(/(?<=")(?:[^"\\]|\\.)+/g, isolate);
 

@@ -20,7 +20,8 @@ function h(selector, ...children) {
 
 function fill(element, ...children) {
   element.replaceChildren();
-  for (const child of children.flat(Infinity)) {
+  for (const given of children.flat(Infinity)) {
+    const child = typeof given === "string" ? spellOverrides(given) : given;
     if (typeof child === "string" && RIGHT_TO_LEFT.test(child)) appendLines(element, child);
     else if (child) element.append(child);
   }
