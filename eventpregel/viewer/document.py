@@ -1,8 +1,9 @@
 """Everything that the page knows about one log, read in one pass."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from eventpregel.audit.threads import status
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.core.events import Branched, GraphDeclared
 from eventpregel.core.joins import is_join, parse_join
@@ -13,7 +14,6 @@ from eventpregel.replay.report import Divergence
 from eventpregel.viewer.entries import Cursor, Entry
 from eventpregel.viewer.family import branch_points, family
 from eventpregel.viewer.limits import check_size
-from eventpregel.viewer.overview import standing
 from eventpregel.viewer.shapes import Shapes
 from eventpregel.viewer.values import Values
 
@@ -40,31 +40,39 @@ def document(
     Raises:
         PageTooLargeError: The threads hold more than a page can.
     """
-    database = repository_of(log).database
-    opened = None if thread is None else repository_of(log).locate(thread_name(thread)).thread
-    # The heads are fixed first, since a thread may be running.
-    names = family(database, opened, only)
-    heads = {name: head.offset for name in names if (head := database.head(name))}
-    check_size(events=sum(head + 1 for head in heads.values() if type(head) is int))
-    reader = Reader(log, heads, Values())
-    threads = [reader.read(name, head) for name, head in heads.items()]
+    repository = repository_of(log)
+    opened = None if thread is None else repository.locate(thread_name(thread)).thread
+    reader = Reader(log, family(repository.database, opened, only), Values())
+    threads = [reader.read(name, head.offset) for name, head in reader.heads.items()]
     is_whole = opened is None and only is None
-    verified = [log.verify(name) for name in ([None] if is_whole else heads)]
-    problems = dict.fromkeys(problem for each in verified for problem in each.problems)
     return {
         "source": source and _text(source),
         "written": now(),
-        "opened": opened if opened in heads else None,
+        "opened": opened if opened in reader.heads else None,
         "threads": threads,
-        "events": reader.entries,
-        "texts": reader.values.texts,
-        "bases": reader.values.bases,
+        **reader.contents(),
         "size": reader.values.size,
-        "drawings": reader.shapes.drawings(),
-        "joins": reader.joins,
-        "problems": [str(problem) for problem in problems],
+        "problems": problems_in(log, [None] if is_whole else reader.heads),
         # Forks that diverge in the history that they share all name the same place.
         "divergences": list({str(found): _divergence(found) for found in divergences}.values()),
+    }
+
+
+def problems_in(log: EventLog, threads: Iterable[str | None]) -> list[str]:
+    """What verifying these threads finds, each problem once. None stands for the whole log."""
+    return list(dict.fromkeys(str(each) for name in threads for each in log.verify(name).problems))
+
+
+def _standing(log: EventLog, thread: str) -> dict[str, Any]:
+    """What the overview says about a thread."""
+    found = status(log, thread)
+    return {
+        "status": found.status,
+        "at": found.at,
+        "error": found.error,
+        "waiting": [{"id": q.id, "node": q.node, "summary": q.summary} for q in found.waiting],
+        "parent": found.forked_from and found.forked_from[0],
+        "experiment": found.experiment,
     }
 
 
@@ -80,16 +88,20 @@ def _text(text: str) -> str:
 class Reader:
     """Numbers the events of all threads in one sequence."""
 
-    def __init__(self, log: EventLog, heads: Mapping[str, int], values: Values) -> None:
+    def __init__(self, log: EventLog, names: Iterable[str], values: Values) -> None:
         self._log, self._repository = log, repository_of(log)
+        database = self._repository.database
+        # The heads are fixed first, since a thread may be running.
+        self.heads = {name: head for name in names if (head := database.head(name))}
+        check_size(events=sum(h.offset + 1 for h in self.heads.values() if type(h.offset) is int))
         self.values, self.shapes = values, Shapes()
         self.cursor = Cursor(values)  # where the last `read` ended
         self.entries: list[Entry] = []
         self.joins: dict[str, dict[str, Any]] = {}  # by channel: its sources and its target
         self._wanted = {
             (source.thread, source.offset)
-            for name, head in heads.items()
-            for source in branch_points(self._repository.database, name, head)
+            for name, head in self.heads.items()
+            for source in branch_points(database, name, head.offset)
         }
         self._cuts: dict[tuple[str, int], Cursor] = {}
 
@@ -100,12 +112,22 @@ class Reader:
         first, self.cursor = len(self.entries), cursor or Cursor(self.values)
         try:
             self._scan(thread, start, head)
-            about = standing(self._log, thread)
+            about = _standing(self._log, thread)
         except CorruptLogError as error:
             about = {"status": "damaged", "error": str(error)}
         own = self.entries[first:]
         tokens = sum(entry.get("tokens", 0) for entry in own)
         return {"name": thread, "first": first, "count": len(own), "tokens": tokens, **about}
+
+    def contents(self, events: int = 0, values: int = 0) -> Document:
+        """What has been read, less so many of the first events and values."""
+        return {
+            "events": self.entries[events:],
+            "texts": self.values.texts[values:],
+            "bases": self.values.bases[values:],
+            "drawings": self.shapes.drawings(),
+            "joins": dict(self.joins),
+        }
 
     def _scan(self, thread: str, start: int, head: int) -> None:
         events = self._repository.scan(

@@ -11,7 +11,7 @@ from eventpregel.log import sql
 from eventpregel.log.chain import now
 from eventpregel.log.database import Database, Row
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.viewer.document import Document, Reader
+from eventpregel.viewer.document import Document, Reader, problems_in
 from eventpregel.viewer.entries import Cursor
 from eventpregel.viewer.family import branch_points
 from eventpregel.viewer.limits import check_size
@@ -26,21 +26,17 @@ def stamp(database: Database, head: Row) -> str:
 class GrowingDocument:
     def __init__(self, log: EventLog, names: Iterable[str], values: Values) -> None:
         """Read and verify these threads, of which each comes after those it was forked from."""
-        self._database = database = repository_of(log).database
-        self._heads = {name: head for name in names if (head := database.head(name))}
-        offsets = {name: head.offset for name, head in self._heads.items()}
-        check_size(events=sum(last + 1 for last in offsets.values() if type(last) is int))
-        self._reader = Reader(log, offsets, values)
+        self._database, self._reader = repository_of(log).database, Reader(log, names, values)
+        self._heads = dict(self._reader.heads)
         self._cursors: dict[str, Cursor] = {}
         self.threads: dict[str, dict[str, Any]] = {}
-        for head in list(self._heads.values()):
+        for head in self._reader.heads.values():
             self._read(head)
-        problems = (str(problem) for name in offsets for problem in log.verify(name).problems)
         self._verdict = {
-            "problems": list(dict.fromkeys(problems)),
+            "problems": problems_in(log, self._heads),
             "written": now(),
             "events": len(self._reader.entries),
-            "threads": len(offsets),
+            "threads": len(self._heads),
         }
 
     @property
@@ -77,14 +73,5 @@ class GrowingDocument:
 
     def since(self, events: int, values: int) -> Document:
         """The document, less so many of its first events and values."""
-        reader = self._reader
-        return {
-            "threads": list(self.threads.values()),
-            "events": reader.entries[events:],
-            "texts": reader.values.texts[values:],
-            "bases": reader.values.bases[values:],
-            "drawings": reader.shapes.drawings(),
-            "joins": dict(reader.joins),
-            "verdict": self._verdict,
-            "divergences": [],
-        }
+        about = {"threads": [*self.threads.values()], "verdict": self._verdict, "divergences": []}
+        return about | self._reader.contents(events, values)

@@ -38,9 +38,32 @@ class App {
       await this.overview.open(wanted, this.thread?.id);
     } catch (error) {
       if (!(error instanceof BrokenLink)) throw error;
-      this.switchTo("missing");
-      fill(byId("missing"), showBrokenLink(this, error));
+      this.showBrokenLink(error);
     }
+  }
+
+  showBrokenLink({ message, thread }) {
+    const link = (label, address) => h("button", { onclick: () => this.visit(address) }, label);
+    this.switchTo("missing");
+    fill(
+      byId("missing"),
+      h("h2", "This link leads nowhere"),
+      h("p", message),
+      h(
+        "p.choices",
+        thread && link(`Open ${isolate(thread.id)} at its last event`, { thread: thread.id }),
+        link("See all threads", { view: "threads" }),
+      ),
+    );
+  }
+
+  link(selector, address, ...children) {
+    const onclick = (click) => {
+      if (click.ctrlKey || click.metaKey || click.shiftKey) return; // for a new tab or window
+      click.preventDefault();
+      this.visit(address);
+    };
+    return h(selector, { href: fragmentOf(address), onclick }, ...children);
   }
 
   /** Opens an address in such a way that Back returns. */
@@ -135,19 +158,6 @@ class App {
         ...this.why.address,
       };
   }
-}
-
-function showBrokenLink(app, { message, thread }) {
-  const link = (label, address) => h("button", { onclick: () => app.visit(address) }, label);
-  return [
-    h("h2", "This link leads nowhere"),
-    h("p", message),
-    h(
-      "p.choices",
-      thread && link(`Open ${isolate(thread.id)} at its last event`, { thread: thread.id }),
-      link("See all threads", { view: "threads" }),
-    ),
-  ];
 }
 
 /** Starts the page on a source, which may be a promise. */

@@ -27,15 +27,6 @@ class LiveApp extends App {
     );
   }
 
-  link(selector, address, ...children) {
-    const onclick = (click) => {
-      if (click.ctrlKey || click.metaKey || click.shiftKey) return; // for a new tab or window
-      click.preventDefault();
-      this.visit(address);
-    };
-    return h(selector, { href: fragmentOf(address), onclick }, ...children);
-  }
-
   /** Does something that asks the server, and says so if what is shown may be out of date. */
   async attempt(work) {
     try {
@@ -63,8 +54,7 @@ class LiveApp extends App {
       } catch (error) {
         if (request !== this.requests) return;
         if (!(error instanceof Refusal) || address.thread === undefined) throw error;
-        this.switchTo("missing");
-        fill(byId("missing"), showBrokenLink(this, error));
+        this.showBrokenLink(error);
       }
     });
     this.#opening--;

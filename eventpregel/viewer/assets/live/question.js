@@ -135,8 +135,7 @@ class QuestionView {
     const heading = title("Why it is asked");
     fill(this.#why, heading, h("p.dim", "Reading the thread…"));
     const thread = await this.app.source.thread(this.thread).catch((error) => error);
-    const asks = ({ kind, id }) => kind === "interrupt_raised" && id === this.id;
-    const asked = findBack(thread?.events?.at(-1), asks);
+    const asked = findQuestion(thread?.events?.at(-1), this.id);
     if (!asked) {
       const why = thread?.message ?? "The event that asked is not in this thread's timeline.";
       return fill(this.#why, heading, h("p.dim", why));

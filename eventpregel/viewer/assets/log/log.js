@@ -71,8 +71,7 @@ function valueIn(event, role, name = "") {
 
 /** The values that the Event pane shows. An answer comes under its question. */
 function shownValues({ kind, id, before, values = [] }) {
-  const asks = (past) => past.kind === "interrupt_raised" && past.id === id;
-  const asked = kind === "interrupt_answered" ? findBack(before, asks).values : [];
+  const asked = kind === "interrupt_answered" ? findQuestion(before, id).values : [];
   const own = values.filter(([role, name]) => role !== "write" || !joins.has(name));
   return [...asked.filter(([role]) => role === "value"), ...own];
 }
@@ -105,6 +104,8 @@ function findBack(event, test) {
   return event;
 }
 
+const findQuestion = (from, id) =>
+  findBack(from, (event) => event.kind === "interrupt_raised" && event.id === id);
 const inOrder = (a, b) => a.number - b.number;
 const isBarrier = (event) => event.kind === "versions_bumped";
 const closesStep = (event) => isBarrier(event) && (event.source ?? "loop") === "loop";

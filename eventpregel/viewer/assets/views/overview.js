@@ -129,14 +129,9 @@ class Overview {
   #row(row, index) {
     const [tone, note] = noteOn(row);
     const amount = NARROW.matches ? count : digits; // A narrow row has no column above it.
-    const onclick = (click) => {
-      if (click.ctrlKey || click.metaKey || click.shiftKey) return; // for a new tab or window
-      click.preventDefault();
-      this.app.visit(row.address);
-    };
-    const element = h(
+    const element = this.app.link(
       `a.thread${row.depth ? ".fork" : ""}`,
-      { href: fragmentOf(row.address), onclick },
+      row.address,
       h(
         "span.name",
         h("b", { title: row.id }, row.id),
