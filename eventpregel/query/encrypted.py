@@ -7,7 +7,6 @@ deletion or a rotation removes it.
 
 import os
 import sqlite3
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -75,20 +74,13 @@ def _write(image: bytes, database: Database) -> None:
         return
     key, size = keys.new(_OWNER), len(image)
     discard_encrypted_tables(database)  # with the drafts of any process that was killed
-    folder, name = os.path.split(path)
-    descriptor, draft = tempfile.mkstemp(".tmp", name, folder)
-    try:
-        with open(descriptor, "wb") as file:
-            for model in database.files[:1]:
-                files.copy_access(model, descriptor)
+    with files.drafted(path, f"{path}-{os.urandom(6).hex()}.tmp") as draft:
+        files.create_private(draft, like=next(iter(database.files), None))
+        with open(draft, "r+b") as file:
             file.write(f"{size} {key.wrapped}\n".encode())
             for start in range(0, size, _BYTES_A_LINE):
                 part = image[start : start + _BYTES_A_LINE]
                 file.write(key.cipher.encrypt(part, _context(start, size)) + b"\n")
-        os.replace(draft, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
 
 
 def _read(path: str, keys: Keyring) -> bytearray:

@@ -8,7 +8,8 @@ from typing import Any, Final
 import attrs
 
 from eventpregel.audit.threads import OpenQuestion, ThreadStatus
-from eventpregel.query.reading import Reader
+from eventpregel.query.reading import Reader, Test, all_of, among
+from eventpregel.query.rows import iso_time
 from eventpregel.query.values import as_json
 
 _THREADS: Final = """SELECT thread, status, offset, last_at, next, error, parent, parent_offset,
@@ -34,9 +35,9 @@ class ThreadFilter:
     experiments: bool = False
     """Nobody waits for an experiment, so a test of status or waiting leaves it out unless so."""
 
-    def tests(self) -> Iterator[tuple[str, Sequence[Any]]]:
+    def tests(self) -> Iterator[Test]:
         if self.statuses:
-            yield "status IN (SELECT value FROM json_each(?))", [list(self.statuses)]
+            yield among("status", self.statuses)
         for test, time in [
             ("last_at < ?", self.older_than),
             ("last_at >= ?", self.newer_than),
@@ -52,10 +53,8 @@ class ThreadFilter:
 
 def statuses(reader: Reader, wanted: ThreadFilter) -> Iterator[tuple[ThreadStatus, str]]:
     """Each thread that can be read and passes, by name, with the hash of its last event."""
-    tests = [("status != 'damaged'", ()), *wanted.tests()]
-    where = " AND ".join(test for test, _ in tests)
-    found = reader.select(_THREADS.format(where), [value for _, given in tests for value in given])
-    for row in found.rows:
+    where, values = all_of(("status != 'damaged'", ()), *wanted.tests())
+    for row in reader.select(_THREADS.format(where), values).rows:
         name, status, offset, at, due, error, parent, cut, experiment, hashed, since = row
         questions = reader.select(_WAITING, [name]).rows if since else ()
         waiting = [
@@ -64,4 +63,4 @@ def statuses(reader: Reader, wanted: ThreadFilter) -> Iterator[tuple[ThreadStatu
         ]
         source = None if parent is None else (parent, cut)
         about = json.loads(due), waiting, error, source, bool(experiment)
-        yield ThreadStatus(name, status, offset, f"{at[:10]}T{at[11:]}+00:00", *about), hashed
+        yield ThreadStatus(name, status, offset, iso_time(at), *about), hashed

@@ -5,13 +5,14 @@ for, and fills in the two things that are not stored: whether a run that has not
 process, and the long values that `values` left in the log.
 """
 
+import json
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cache
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeAlias
 from weakref import WeakSet
 
 from eventpregel.core.errors import LogError, did_you_mean
@@ -31,6 +32,17 @@ _FORBIDDEN: Final = (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_TRANSACTION, sqlite3.
 _HARMLESS_PRAGMAS: Final = ("data_version", "index_list", "table_info", "table_list", "table_xinfo")
 _NOT_THE_USERS: Final = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _KEPT: Final = "thread NOT IN (SELECT thread FROM main.archived)"
+
+Test: TypeAlias = tuple[str, Sequence[Any]]
+"""A condition in SQL, and the values of its parameters."""
+
+
+def all_of(*tests: Test) -> Test:
+    return " AND ".join(sql for sql, _ in tests) or "1", [v for _, values in tests for v in values]
+
+
+def among(column: str, values: Iterable[Any]) -> Test:
+    return f"{column} IN (SELECT value FROM json_each(?))", [json.dumps(list(values))]
 
 
 class Result(NamedTuple):

@@ -40,6 +40,11 @@ def sql_time(at: str) -> str:
     return f"{at[:10]} {at[11:26]}"
 
 
+def iso_time(at: str) -> str:
+    """The inverse of `sql_time`."""
+    return f"{at[:10]}T{at[11:]}+00:00"
+
+
 class ThreadRows:
     """One thread's rows. `add` takes the events that follow them, and `save` writes the outcome."""
 

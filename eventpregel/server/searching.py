@@ -1,11 +1,11 @@
 """Finding threads by metadata and status, in the log's query tables."""
 
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, Final
 
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.plain import plain
+from eventpregel.query.reading import Test, all_of, among
 from eventpregel.query.values import as_json
 from eventpregel.server.bodies import ThreadFilter, ThreadSearch, ThreadStatus
 from eventpregel.server.shapes import CODEC
@@ -34,27 +34,24 @@ WHERE mine.key = theirs.key AND mine.type = theirs.type AND mine.value IS theirs
 _MOST_KEYS: Final = 100
 
 
-def having(pairs: Collection[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """The tests that a row's `metadata` has these keys and values, each with its parameter."""
+def having(metadata: Mapping[str, Any]) -> Test:
+    """The test that a row's `metadata` has these keys and values."""
     # Looking for the text first spares parsing the metadata of most threads.
-    quick = [("instr(metadata, ?)", as_json(v)) for _, v in pairs if isinstance(v, str)]
-    return [*quick, *((_HAS, {key: value}) for key, value in pairs)]
+    quick = [("instr(metadata, ?)", [as_json(v)]) for v in metadata.values() if isinstance(v, str)]
+    return all_of(*quick, *((_HAS, [{key: value}]) for key, value in metadata.items()))
 
 
 def _matching(asked: ThreadFilter, scope: Mapping[str, str]) -> tuple[list[str], list[Any]]:
     if len(asked.metadata) > _MOST_KEYS:
         raise ValueError(f"A search can ask for at most {_MOST_KEYS} keys of metadata.")
-    wanted = plain(CODEC.encode(asked.metadata))  # as the tables spell it
-    pairs = (*wanted.items(), *scope.items())
-    tests = having(pairs)
+    tests = [having(plain(CODEC.encode(asked.metadata))), having(scope)]  # as the tables spell it
     if asked.status is not None:
-        tests.append(("status = ?", asked.status))
+        tests.append(("status = ?", [asked.status]))
     if asked.ids is not None:
-        tests.append(("thread_id IN (SELECT value FROM json_each(?))", json.dumps(asked.ids)))
-    where = " AND ".join(test for test, _ in tests) or "1"
-    sources = [_SERVED] if pairs else [_SERVED, _NEVER_SERVED]
-    values = [value for _, value in tests] * len(sources)
-    return [f"SELECT * FROM ({source}) WHERE {where}" for source in sources], values
+        tests.append(among("thread_id", asked.ids))
+    where, values = all_of(*tests)
+    sources = [_SERVED] if asked.metadata or scope else [_SERVED, _NEVER_SERVED]
+    return [f"SELECT * FROM ({each}) WHERE {where}" for each in sources], [*values] * len(sources)
 
 
 def find(log: EventLog, asked: ThreadSearch, scope: Mapping[str, str]) -> list[str]:

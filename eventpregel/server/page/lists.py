@@ -3,12 +3,13 @@
 Every query, whether for rows or for a count, starts from the threads that the caller may see.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Annotated, Any, Final
 
 from pydantic import Field
 
-from eventpregel.query.reading import Reader
+from eventpregel.query.reading import Reader, Test, all_of, among
+from eventpregel.query.rows import iso_time
 from eventpregel.query.searching import phrase_of
 from eventpregel.server import bodies, searching
 from eventpregel.server.endpoints import Call, lengthy
@@ -56,27 +57,18 @@ class Overview(Listing):
 class _Rows:
     """The rows of a table that belong to the caller's threads and pass some tests."""
 
-    def __init__(self, call: Call, table: str, *tests: tuple[str, list[Any]]) -> None:
-        if scope := searching.having(call.caller.scope.items()):
-            where = " AND ".join(test for test, _ in scope)
-            seen = f"thread IN (SELECT thread FROM queues WHERE {where})"
-            tests = (seen, [value for _, value in scope]), *tests
-        self.sql = f"FROM {table} WHERE {' AND '.join(test for test, _ in tests) or 1}"
-        self.values = [value for _, values in tests for value in values]
+    def __init__(self, call: Call, table: str, *tests: Test) -> None:
+        if call.caller.scope:
+            where, values = searching.having(call.caller.scope)
+            tests = (f"thread IN (SELECT thread FROM queues WHERE {where})", values), *tests
+        self.table, (self.where, self.values) = table, all_of(*tests)
 
     def select(self, reader: Reader, columns: str, rest: str = "") -> list[dict[str, Any]]:
-        return list(reader.select(f"SELECT {columns} {self.sql} {rest}", self.values).dicts())
+        query = f"SELECT {columns} FROM {self.table} WHERE {self.where} {rest}"
+        return list(reader.select(query, self.values).dicts())
 
     def count(self, reader: Reader) -> int:
         return int(self.select(reader, "count(*) AS found")[0]["found"])
-
-
-def _among(column: str, names: Iterable[str]) -> tuple[str, list[Any]]:
-    return f"{column} IN (SELECT value FROM json_each(?))", [list(names)]
-
-
-def _time(at: str | None) -> str | None:
-    return at and f"{at[:10]}T{at[11:]}+00:00"
 
 
 async def _listed(call: Call, use: Callable[[Reader], dict[str, Any]]) -> dict[str, Any]:
@@ -94,7 +86,7 @@ async def overview(call: Call) -> Any:
 
 
 def _overview(call: Call, reader: Reader, asked: Overview) -> dict[str, Any]:
-    tests: list[tuple[str, list[Any]]] = []
+    tests: list[Test] = []
     if text := asked.q.strip():
         found = f"thread IN (SELECT thread FROM ({_FOUND}))"
         phrase = phrase_of(text)
@@ -119,7 +111,7 @@ def _overview(call: Call, reader: Reader, asked: Overview) -> dict[str, Any]:
 
 
 def _described(call: Call, reader: Reader, names: list[str], text: str) -> list[dict[str, Any]]:
-    test, values = _among("thread", names)
+    test, values = among("thread", names)
     columns = f"""thread AS id, status, last_at AS at, offset + 1 AS count, error, parent,
         experiment, {_TOKENS} AS tokens"""
     found = reader.select(f"SELECT {columns} FROM threads t WHERE {test}", values).dicts()
@@ -131,10 +123,10 @@ def _described(call: Call, reader: Reader, names: list[str], text: str) -> list[
         hits = reader.select(f"SELECT * FROM ({_FOUND}) WHERE {test}", [phrase, *values])
         for name, matches, first in hits.rows:
             rows[name] |= {"matches": matches, "first": first}
-    parents = _Rows(call, "threads", _among("thread", (row["parent"] for row in rows.values())))
+    parents = _Rows(call, "threads", among("thread", (row["parent"] for row in rows.values())))
     seen = {row["thread"] for row in parents.select(reader, "thread")}
     for row in rows.values():
-        row["at"], row["experiment"] = _time(row["at"]), bool(row["experiment"])
+        row["at"], row["experiment"] = row["at"] and iso_time(row["at"]), bool(row["experiment"])
         row["parent"] = row["parent"] if row["parent"] in seen else None
         row["error"] = state_of(call).error_of(row["status"], row["error"])
     return [rows[name] for name in names]
@@ -150,7 +142,7 @@ async def inbox(call: Call) -> Any:
         order = f"ORDER BY asked_at, thread, position LIMIT {ROWS} OFFSET {asked.start}"
         columns = f"thread, id, node, summary, asked_at AS at, {_TOOL_CALLS} AS calls"
         rows = waiting.select(reader, columns, order)
-        rows = [row | {"at": _time(row["at"])} for row in rows]
+        rows = [row | {"at": row["at"] and iso_time(row["at"])} for row in rows]
         return {"rows": rows, "total": waiting.count(reader)}
 
     return await _listed(call, page)
@@ -161,7 +153,7 @@ def forks_of(call: Call, reader: Reader, names: list[str]) -> list[tuple[str, in
     found: dict[str, int] = {}
     parents = names
     while parents and len(found) < _RELATIVES:
-        forks = _Rows(call, "threads", _among("parent", parents))
+        forks = _Rows(call, "threads", among("parent", parents))
         rest = f"ORDER BY first_at DESC LIMIT {_RELATIVES - len(found)}"
         rows = forks.select(reader, "thread, offset", rest)
         parents = [row["thread"] for row in rows if row["thread"] not in (*names, *found)]
