@@ -41,11 +41,10 @@ def find(queues: Queues, thread: str, run_id: str) -> QueuedRun:
     return run
 
 
-def require_open(broker: Broker, run_id: str) -> None:
-    if broker.is_closed:
-        raise DrainingError(
-            f"This process is shutting down. Run {run_id} goes on in another, or after a restart."
-        )
+def shutting_down(run_id: str) -> DrainingError:
+    return DrainingError(
+        f"This process is shutting down. Run {run_id} goes on in another, or after a restart."
+    )
 
 
 class Follower:
@@ -97,7 +96,7 @@ class Follower:
                 seen = -1
             elif not is_last:
                 if is_closed:
-                    require_open(self._broker, self._id)
+                    raise shutting_down(self._id)
                 await news.wait()
 
     def _is_level(self) -> bool:

@@ -19,6 +19,12 @@ KEPT: Final = 10_000
 """A run keeps this many chunks that are not logged. A slower reader misses the older ones."""
 
 
+async def lengthy(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Make a call on another thread, which may take too long to hold a turn of `blocking`."""
+    result: T = await Offload(partial(function, *args, **kwargs)).wait()
+    return result
+
+
 class Unlogged(NamedTuple):
     offset: int  # of the event that it came after
     mode: str
@@ -74,8 +80,7 @@ class Broker:
     async def blocking(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Make a brief call to the log, on another thread, when its turn comes."""
         async with self._turns:
-            result: T = await Offload(partial(function, *args, **kwargs)).wait()
-        return result
+            return await lengthy(function, *args, **kwargs)
 
     def run(self, run_id: str) -> LiveRun:
         return self._runs.get(run_id) or self._runs.setdefault(run_id, LiveRun())

@@ -47,6 +47,7 @@ class ChunkReader:
 
     def __init__(self, program: Program | None, modes: Collection[str], subgraphs: bool) -> None:
         self._program, self._modes, self._subgraphs = program, modes, subgraphs
+        self._codec = program.reading_codec if program else _PLAIN_CODEC
         self._shown: set[str] = set()  # the ids of messages that are not news
         self._has_begun = False
 
@@ -54,7 +55,7 @@ class ChunkReader:
         """The chunks of an event, unless its offset is before `since`."""
         ns = getattr(event, "ns", "")
         path = tuple(ns.split("|")) if ns else ()
-        slots: list[Slot] = [("events", lambda: [view(event, after, self._codec())])]
+        slots: list[Slot] = [("events", lambda: [view(event, after, self._codec)])]
         if ns in after.frames and (self._subgraphs or not ns):
             program = self._program and locate(self._program, after, ns)
             slots += self._slots(event, _FrameView(after, after.frames[ns], program))
@@ -63,9 +64,6 @@ class ChunkReader:
             if mode in self._modes and (after.offset >= since or mode == "messages"):
                 for index, data in enumerate(make()):
                     yield Logged((after.offset, number, index), mode, path, data)
-
-    def _codec(self) -> Any:
-        return self._program.reading_codec if self._program else _PLAIN_CODEC
 
     def _slots(self, event: ev.Body, at: "_FrameView") -> Iterator[Slot]:
         frame = at.frame

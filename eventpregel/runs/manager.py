@@ -11,7 +11,7 @@ import attrs
 
 from eventpregel.codec import ValueCodec
 from eventpregel.core.commands import Interrupt
-from eventpregel.core.errors import DrainingError, QueueFullError, did_you_mean
+from eventpregel.core.errors import QueueFullError, did_you_mean
 from eventpregel.core.events import Ending, ThreadDescribed
 from eventpregel.core.queues import QueuedRun
 from eventpregel.graph.arguments import as_names
@@ -24,7 +24,7 @@ from eventpregel.log.metadata import encode_metadata
 from eventpregel.log.queues import Queues
 from eventpregel.log.records import thread_name
 from eventpregel.runs.accepting import IfBusy, Request, accept, progress_of, request_cancel
-from eventpregel.runs.following import Follower, Part, find, require_open
+from eventpregel.runs.following import Follower, Part, find, shutting_down
 from eventpregel.runs.live import Broker
 from eventpregel.runs.worker import Worker, logger
 from eventpregel.runtime import bridge
@@ -167,8 +167,7 @@ class Runs:
         is given, and without which an old one raises `UnknownThreadError`.
         """
         self.open()
-        if self._worker.is_draining:
-            raise DrainingError("This process is shutting down. Send the run again.")
+        self._worker.require_open()
         if self._worker.backlog >= LONGEST_BACKLOG:
             raise QueueFullError(f"{LONGEST_BACKLOG:,} threads are waiting. Try again later.")
         if if_busy not in get_args(IfBusy):
@@ -294,7 +293,7 @@ class RunHandle:
                 self.record = await self._runs.blocking(find, self.queues, self.thread, self.id)
             if self.record.settled is None:
                 if is_closed:
-                    require_open(broker, self.id)
+                    raise shutting_down(self.id)
                 await news.wait()
         return await self._runs.blocking(self._result)
 

@@ -80,6 +80,10 @@ class Worker:
     def backlog(self) -> int:
         return len(self._ready)
 
+    def require_open(self) -> None:
+        if self.is_draining:
+            raise DrainingError("This process is shutting down. Send the run again.")
+
     def keep(self, request: Request) -> None:
         """Hold what the log lacks of a run. The lock tells other processes to leave it to us."""
         if not self._concurrency:
@@ -89,8 +93,7 @@ class Worker:
                 " `configurable`. Start it where it is to be executed."
             )
         with self._keeping:
-            if self.is_draining:
-                raise DrainingError("This process is shutting down. Send the run again.")
+            self.require_open()
             self._kept[request.id] = request, self._database.lock(_KEEPER + request.id)
 
     def forget(self, run_id: str) -> None:
@@ -314,14 +317,11 @@ class Worker:
 
     async def _relay(self, thread: str, stream: Any, live: LiveRun) -> None:
         """Keep for the followers what they cannot read from the log."""
-        finished: set[str] = set()  # The messages that these tasks show are their logged writes.
         async for chunk in stream:
             mode, ns, data = chunk["type"], chunk["ns"], chunk["data"]
             if mode == "events":
                 live.offset = data.offset
-                if data.kind == ev.TaskWrote.kind:
-                    finished.add(f"{data.node}:{data.task}")
-            elif mode != "messages" or _task_of(data[1]) not in finished:
+            else:
                 name = message_id(data[0]) if mode == "messages" else None
                 live.add(Unlogged(live.offset or 0, mode, ns, data), name)
                 if live.count % 256 == 0:
@@ -331,8 +331,3 @@ class Worker:
 
 class _NothingToDo(Exception):
     """The run had no input, and its thread was done, so that it logged no event."""
-
-
-def _task_of(metadata: Mapping[str, Any]) -> str:
-    """The task that a message comes from, as `NODE:ID`."""
-    return str(metadata.get("langgraph_checkpoint_ns", "")).rpartition("|")[2]

@@ -15,9 +15,10 @@ from starlette.routing import Route
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.stores import LogStore
 from eventpregel.runs import Runs
+from eventpregel.runs.live import lengthy
 from eventpregel.server import assistants, page, runs, store, threads
 from eventpregel.server.access import Authenticate, Caller, Gate, by_token, is_loopback
-from eventpregel.server.endpoints import Service, as_json, lengthy
+from eventpregel.server.endpoints import Service, as_json
 
 LARGEST_BODY: Final = 10 * 2**20
 

@@ -3,8 +3,7 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any, Final, TypeAlias, TypeVar
+from typing import Any, Final, TypeAlias
 
 import attrs
 from starlette.concurrency import run_in_threadpool
@@ -17,12 +16,10 @@ from eventpregel.core import errors
 from eventpregel.core.queues import Queue
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.records import thread_name
+from eventpregel.log.repository import ThreadRepository
 from eventpregel.runs import Runs
-from eventpregel.runtime.drivers.flows import Offload
 from eventpregel.server import bodies, shapes
 from eventpregel.server.access import LOCAL, Action, Authenticate, Caller
-
-T = TypeVar("T")
 
 logger = logging.getLogger("eventpregel")
 
@@ -59,12 +56,6 @@ class Service:
         return caller
 
 
-async def lengthy(function: Callable[..., T], *args: Any) -> T:
-    """`Runs.blocking`, for a call that may take too long to hold one of its turns."""
-    result: T = await Offload(partial(function, *args)).wait()
-    return result
-
-
 @attrs.frozen
 class Call:
     """One request, from a known caller."""
@@ -76,6 +67,10 @@ class Call:
     @property
     def runs(self) -> Runs:
         return self.service.runs
+
+    @property
+    def repository(self) -> ThreadRepository:
+        return self.runs.queues.repository
 
     def require(self, action: Action) -> None:
         if action not in self.caller.may:
@@ -91,6 +86,10 @@ class Call:
             if len(data) > largest:
                 raise too_large
         return bodies.validate(model, bodies.parse(bytes(data)))
+
+    async def either(self, model: type[bodies.B]) -> bodies.B:
+        """For an endpoint that takes a body with POST, and a query with GET."""
+        return await self.body(model) if self.request.method == "POST" else self.query(model)
 
     def query(self, model: type[bodies.B]) -> bodies.B:
         given = self.request.query_params

@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any, Final
 
 from starlette.exceptions import HTTPException
@@ -17,10 +16,11 @@ from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log import checkpoints, sql
 from eventpregel.log.records import thread_name
 from eventpregel.runs import Runs
+from eventpregel.runs.live import lengthy
 from eventpregel.runs.manager import described
 from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.server import bodies, searching, shapes
-from eventpregel.server.endpoints import Call, lengthy, route
+from eventpregel.server.endpoints import Call, route
 
 LONGEST_NAME: Final = 256
 
@@ -49,7 +49,7 @@ def _thread(call: Call, name: str) -> dict[str, Any]:
 
 
 def _standing(call: Call, name: str) -> dict[str, Any]:
-    runs, repository = call.runs, call.runs.queues.repository
+    runs, repository = call.runs, call.repository
     queue, first = runs.queues.read(name), repository.row(name, 0)
     standing = None if first is None else status(runs.log, name)
     snapshot = graph_of(runs, name, queue).get_state(_config(call, name))
@@ -77,9 +77,8 @@ def require_right_to_repeat(call: Call, name: str) -> None:
     """A copy or a rewind can do again what an answer allowed, such as a payment. It blocks."""
     if "answer" in call.caller.may:
         return
-    repository = call.runs.queues.repository
-    for part in checkpoints.ancestry(repository, name):
-        if next(repository.database.read(*part, kind=InterruptAnswered.kind), None):
+    for part in checkpoints.ancestry(call.repository, name):
+        if next(call.repository.database.read(*part, kind=InterruptAnswered.kind), None):
             raise HTTPException(
                 403,
                 f"Thread {name!r} has had an answer, which a copy or an earlier checkpoint could"
@@ -116,7 +115,7 @@ async def create(call: Call) -> Any:
         try:
             await _fill(call, name, asked.supersteps)
         except Exception:  # The request is refused whole, so that it can be mended and sent again.
-            await lengthy(partial(call.runs.log.delete_thread, name, actor=call.caller.name))
+            await lengthy(call.runs.log.delete_thread, name, actor=call.caller.name)
             raise
     return await call.runs.blocking(_thread, call, name)
 
@@ -172,7 +171,7 @@ async def copy(call: Call) -> Any:
 
     def fork() -> Any:
         require_right_to_repeat(call, source)
-        if call.runs.queues.repository.head(source) is not None:
+        if call.repository.head(source) is not None:
             call.runs.log.fork(source, into=name, live=True, metadata={"actor": call.caller.name})
         metadata = {key: shapes.CODEC.decode(tree) for key, tree in queue.description.items()}
         with call.runs.queues.changing(name) as (_, writer):
@@ -192,7 +191,7 @@ async def delete(call: Call) -> Any:
     _require_idle(name, queue)
 
     def erase() -> None:
-        forks = sql.forks(call.runs.queues.repository.database.query)
+        forks = sql.forks(call.repository.database.query)
         if any(source.thread == name for _, source in forks):
             raise HTTPException(409, f"Copies share the past of {name!r}. Delete them first.")
         call.runs.log.delete_thread(name, actor=call.caller.name)
@@ -202,8 +201,7 @@ async def delete(call: Call) -> Any:
 
 
 async def get_state(call: Call) -> Any:
-    is_posted = call.request.method == "POST"
-    asked = await call.body(bodies.StateQuery) if is_posted else call.query(bodies.StateQuery)
+    asked = await call.either(bodies.StateQuery)
     asked.checkpoint_id = call.request.path_params.get("checkpoint", asked.checkpoint_id)
     name, queue = await call.thread()
 
@@ -226,8 +224,7 @@ async def update_state(call: Call) -> Any:
 
 
 async def history(call: Call) -> Any:
-    is_posted = call.request.method == "POST"
-    asked = await call.body(bodies.HistoryQuery) if is_posted else call.query(bodies.HistoryQuery)
+    asked = await call.either(bodies.HistoryQuery)
     name, queue = await call.thread()
     before = {"checkpoint_id": asked.before} if isinstance(asked.before, str) else asked.before
 

@@ -79,11 +79,15 @@ def mark_shown(run: Run, trees: Iterable[Tree]) -> None:
         listener.seen_messages.update(ids)
 
 
-def show(attempt: Attempt, message: Any, metadata: Mapping[str, Any], *, once: bool) -> None:
+def show(
+    attempt: Attempt, message: Any, metadata: Mapping[str, Any], *, once: bool, logged: bool = False
+) -> None:
     """Send listeners a message or a piece of one. With `once`, not to those who have had any."""
     run, key = attempt.run, field(message, "id")
     codec = run.program.volatile_codec
     for listener in run.streams.listeners:
+        if logged and listener.reads_log:
+            continue
         if "messages" in listener.modes and not (once and key in listener.seen_messages):
             if key is not None:
                 listener.seen_messages.add(key)
@@ -94,10 +98,10 @@ def show(attempt: Attempt, message: Any, metadata: Mapping[str, Any], *, once: b
 def stream_written(attempt: Attempt) -> None:
     """Show the new messages of a finished task, read from its writes so that the ids are final."""
     run, task = attempt.run, attempt.task
-    if HIDDEN in attempt.node.tags:
+    if HIDDEN in attempt.node.tags or all(each.reads_log for each in run.streams.listeners):
         return
     written = written_by(task, run.codec, run.program.topology.tree_reducers)
     given = _given_ids(attempt) if written else ()
     for message in written:
         if field(message, "id") not in given:
-            show(attempt, message, node_config(attempt)["metadata"], once=True)
+            show(attempt, message, node_config(attempt)["metadata"], once=True, logged=True)

@@ -11,8 +11,9 @@ from pydantic import Field
 from eventpregel.query.reading import Reader, Test, all_of, among
 from eventpregel.query.rows import iso_time
 from eventpregel.query.searching import phrase_of
+from eventpregel.runs.live import lengthy
 from eventpregel.server import bodies, searching
-from eventpregel.server.endpoints import Call, lengthy
+from eventpregel.server.endpoints import Call
 from eventpregel.server.page.state import state_of
 
 ROWS: Final = 200

@@ -12,8 +12,9 @@ from eventpregel.core.events import RunAccepted, RunStarted
 from eventpregel.core.queues import RUN_ID, Queue
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.plain import plain
+from eventpregel.runs.live import lengthy
 from eventpregel.server import bodies, threads
-from eventpregel.server.endpoints import Call, lengthy
+from eventpregel.server.endpoints import Call
 from eventpregel.server.page.state import thread_of
 
 _PLACE: Final = ("checkpoint_id", "checkpoint_ns")
@@ -50,7 +51,7 @@ async def _outcome(call: Call, name: str, run_id: str) -> dict[str, Any]:
 
 
 def _standing(call: Call, name: str, wanted: str) -> dict[str, Any]:
-    now = call.runs.queues.repository.latest(name).projection
+    now = call.repository.latest(name).projection
     waiting = {each.question.id: each for each in now.waiting(now.root)}
     found = waiting.pop(wanted, None)
     return {
@@ -104,19 +105,18 @@ async def answer(call: Call) -> Any:
 
 def _run_that_asked(call: Call, name: str) -> RunAccepted | None:
     """The latest run in the thread's history, if a server took it. A fork's may be its source's."""
-    queues = call.runs.queues
-    repository = queues.repository
+    repository = call.repository
     for part in repository.lineage(name, repository.latest(name).projection.offset):
         for row in repository.database.read(*part, kind=RunStarted.kind, reverse=True):
             if isinstance(started := repository.body(row), RunStarted) and not started.ns:
-                run = queues.read(part.thread).get(str(started.metadata.get(RUN_ID)))
+                run = call.runs.queues.read(part.thread).get(str(started.metadata.get(RUN_ID)))
                 return run.accepted if run else None
     return None
 
 
 def _graph_that_ran(call: Call, name: str, queue: Queue) -> str:
     """For a thread that ran outside any server. Another graph must not be given its answer."""
-    now, graphs = call.runs.queues.repository.latest(name).projection, call.runs.graphs
+    now, graphs = call.repository.latest(name).projection, call.runs.graphs
     ran = now.graphs[now.root.graph].outline["name"] if now.root.graph else None
     likeliest = threads.graph_of(call.runs, name, queue)
     for key in sorted(graphs, key=lambda key: graphs[key] is not likeliest):

@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.runs.live import lengthy
 from eventpregel.server import bodies, shapes
-from eventpregel.server.endpoints import Call, lengthy
+from eventpregel.server.endpoints import Call
 from eventpregel.server.page.lists import forks_of
 from eventpregel.server.page.state import DAMAGED, state_of, thread_of
 from eventpregel.viewer import PageTooLargeError
