@@ -7,10 +7,13 @@ node runs again with that guess ruled out.
 """
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple, Self
 
+import attrs
+
 from eventpregel.core.calls.decision import CREDENTIALS, Call
-from eventpregel.core.calls.identity import differences, has_other_credentials
+from eventpregel.core.calls.identity import differences, has_other_credentials, is_same, marks_of
 from eventpregel.core.projection import EffectRecord, Projection, Task
 
 
@@ -19,6 +22,7 @@ class _Distance(NamedTuple):
 
     has_other_credentials: bool
     other_hints: int
+    is_in_doubt: bool  # after an edit
 
 
 def is_unsafe_guess(call: Call, record: EffectRecord) -> bool:
@@ -48,7 +52,10 @@ class Guesses:
         self.ruled_out = earlier.ruled_out | earlier.wrong
 
     def choose(self, call: Call, equal: Iterable[str]) -> str | None:
-        """The closest of these records that the call may have, and of those the first."""
+        """The closest of these records that the call may have, and of those the first.
+
+        If that one is in doubt, the call has none, since a farther one is even less likely its own.
+        """
         distances: dict[str, _Distance] = {}
         for other in equal:
             if not any(distance := self._distance(call, other)):
@@ -62,13 +69,33 @@ class Guesses:
             distance, guessed = self._distance(call, other), self._distance(guesser, other)
             if distance < guessed and (best is None or distance < distances[best]):
                 self.wrong[other] = guessed
-        if best is not None:
-            made[best] = call
+        if best is None or distances[best].is_in_doubt:
+            return None
+        made[best] = call
         return best
 
     def _distance(self, call: Call, other: str) -> _Distance:
-        hints = differences(self._task.effects[other].hints, call.hints, self._projection.counters)
-        return _Distance(CREDENTIALS in hints, len(hints))
+        record = self._task.effects[other]
+        hints = differences(record.hints, call.hints, self._projection.counters)
+        return _Distance(CREDENTIALS in hints, len(hints), self._is_in_doubt(call, record))
+
+    def _is_in_doubt(self, call: Call, record: EffectRecord) -> bool:
+        """An edit may be why the hints differ, unless a call since then still had the old ones."""
+        counters = self._projection.counters
+        if record.edits == self._projection.edits or is_same(call, record, counters, edited=True):
+            return False
+        if (since := self._since_edit.get(self._likeness(record))) is None:
+            return True
+        then = attrs.evolve(call, traits=since.traits or {}, hints=since.hints)
+        return not is_same(then, record, counters, edited=True)
+
+    @cached_property
+    def _since_edit(self) -> dict[tuple[str, ...], EffectRecord]:
+        records, edits = self._task.effects.values(), self._projection.edits
+        return {self._likeness(record): record for record in records if record.edits == edits}
+
+    def _likeness(self, record: EffectRecord) -> tuple[str, ...]:
+        return record.scope, record.name, record.digest, marks_of(record, self._projection.counters)
 
     def _is_another_tenants(self, call: Call, other: str) -> bool:
         """Other credentials count as rotated, unless they are still in use or a guess is unsafe."""

@@ -141,8 +141,7 @@ class CallMatcher:
         for other in chain(self.unclaimed.with_marks(call), self.unclaimed.with_args(call)):
             record = self.task.effects.get(other)
             if record is not None and record.scope == call.scope:
-                edited = record.edits != self.projection.edits
-                is_alike = is_same(call, record, self.projection.counters, edited=edited)
+                is_alike = is_same(call, record, self.projection.counters, edited=False)
                 if is_alike and has_same_args(call, record, self.redigest):
                     yield other
 
