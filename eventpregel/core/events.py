@@ -66,6 +66,7 @@ class RunStarted:
     takes_over: bool = False  # format 1 only
     displaces: Sequence[str] = ()
     strand: int | None = None
+    job: str = ""
     lane: int = 0
 
 
@@ -128,6 +129,7 @@ class EffectStarted(_InTask):
     replaces: str | None = None
     varies: Sequence[Sequence[str | int]] = ()
     abandons: Sequence[str] = ()
+    job: str = ""
 
 
 @_event

@@ -112,8 +112,9 @@ def _run_started(projection: Projection, event: ev.RunStarted) -> None:
         frame.metadata = projection.frames[ns].metadata
         caller = projection.frames[ns].tasks[task]
         children = caller.children
+        called_by = event.strand, event.job
         child = children.get(call) or SubgraphRecord(
-            event.ns, event.graph, scope, given, projection.edits, {}, event.strand, _tick(caller)
+            event.ns, event.graph, scope, given, projection.edits, {}, *called_by, _tick(caller)
         )
         # The graph and scope too, since an import knows neither its name nor which tool called it.
         children[call] = child._replace(
@@ -253,6 +254,7 @@ def _effect_started(projection: Projection, event: ev.EffectStarted) -> None:
         event.traits,
         dict(event.hints),
         event.strand,
+        event.job,
         event.replaces or (earlier.replaces if earlier else None),
         event.varies or (earlier.varies if earlier else ()),
         projection.edits,

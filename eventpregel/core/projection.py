@@ -67,6 +67,7 @@ class EffectRecord(NamedTuple):
     traits: Mapping[str, str] | None
     hints: Mapping[str, str]
     strand: int  # numbers the coroutine, pool job or thread that made it
+    job: str
     replaces: str | None  # the idempotency key of the call in whose place it was confirmed
     varies: Sequence[Sequence[str | int]]
     edits: int  # when it last started
@@ -115,6 +116,7 @@ class SubgraphRecord(NamedTuple):
     changes: dict[str, EffectRecord]
     """Its calls that were not read only, at any depth, by idempotency key."""
     strand: int | None  # as for an effect; None in format 1
+    job: str
     began: int  # by its task's clock
     acted: int = 0  # by its task's clock: when it last made such a call, or finished
     ended: int = 0

@@ -200,9 +200,8 @@ class Replayer:
         comparison = recorder.comparison
         run.attach(caller.run.session)
         tree, output = child_input(run, given)
-        name, _ = recorder.subgraphs.claim(
-            SubgraphCall(run.program, run.declaration.graph, caller.path, tree, by_position=True)
-        )
+        new = SubgraphCall(run.program, run.declaration.graph, caller.path, tree, by_position=True)
+        name, _ = recorder.subgraphs.claim(new._replace(job=caller.position.job))
         child, call = recorder.task.children.get(name), recorder.check.calls.get(name)
         if child is None:
             if not comparison.was_cut_short:

@@ -269,6 +269,16 @@ def payees():
     )
 
 
+def side_by_side():
+    inner = sequence(echo=lambda state: {"text": state["value"]}).compile()
+
+    async def node(state):
+        ended = await asyncio.gather(*(inner.ainvoke({"value": name}) for name in ("ann", "bob")))
+        return {"items": [each["text"] for each in ended]}
+
+    return StateGraph(State).add_node(node).add_edge(START, "node")
+
+
 def doubts():
     """A receiver that counts, a failed request, an unstorable result and a drifting argument."""
     import httpx

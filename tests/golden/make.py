@@ -171,6 +171,7 @@ def write(log):
     graphs.channels(log).invoke({"a": 2}, on("channels"))
     for _ in range(2):
         graphs.family().compile(log).invoke({}, on("family"))
+    asyncio.run(graphs.side_by_side().compile(log).ainvoke({}, on("side by side")))
     for part in (
         write_deltas,
         write_failures,

@@ -230,6 +230,13 @@ MUTANTS = [
         "world",
     ),
     Mutant(
+        "a failure goes to whichever of two equal calls comes first",
+        "core/calls/guesses.py",
+        "return job != call.job and not self._failed.isdisjoint(pair)",
+        "return False",
+        "world",
+    ),
+    Mutant(
         "calls that start in another order raise a false alarm",
         "core/calls/matcher.py",
         " or self.doubts.any_dispelled",

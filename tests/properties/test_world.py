@@ -35,6 +35,7 @@ from tests.properties.world import (
 
 MAX_RUNS = 100
 LOOKS = [Call("look", tenant, 1, False) for tenant in TENANTS]
+PAYS = tuple(Call("pay", who, 1, False) for who in ACCOUNTS)
 
 
 def tuples(elements, least, most):
@@ -363,15 +364,18 @@ def serials(receipts):
 @share(120)
 @given(programs(), lucks, st.integers(0, 3))
 @example(
-    Program(
-        ((Fallback(*(Call("pay", who, 1, False) for who in ACCOUNTS)), Stumble()),), retries=True
-    ),
+    Program(((Fallback(*PAYS), Stumble()),), retries=True),
     Luck(("declined",), ("outage",)),
     0,
 )
 @example(
     Program(((Together("settled", ((Ask("x", False), LOOKS[1]), (LOOKS[0],))),),)),
     Luck(orders=2),
+    0,
+)
+@example(
+    Program(((Together("jobs", ((Fallback(*PAYS),), PAYS[:1])), Ask("x", False)),)),
+    Luck(("declined",), orders=1),
     0,
 )
 def test_a_deterministic_program_pays_once_and_is_asked_only_with_cause(program, luck, replay):

@@ -116,7 +116,8 @@ class Effect:
             more["hints"] = {**more.get("hints", {}), CREDENTIALS: fingerprint(credentials)}
             more["is_racing"] = not scope.is_in_order()
         about = tree, digest(tree, scope.codec.lists), self.kind, text, self.fresh_on_retry
-        return Call(self.name, scope.path, *about, secrets=[*credentials, *ignored], **more)
+        secrets = [*credentials, *ignored]
+        return Call(self.name, scope.path, *about, secrets=secrets, job=scope.job(), **more)
 
     def _split(self, bound: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], list[str]]:
         """The arguments to log; the credentials among them all; and the texts that are ignored."""

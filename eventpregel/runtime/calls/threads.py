@@ -4,6 +4,7 @@ Code finds its task in a context variable. A coroutine inherits that and a threa
 effect called from a pool would go unrecorded, and be made for real in a replay. Python has no hook
 for the start of a thread or a job. So the first run patches the few methods that start them, to
 hand on the caller's task, and no other variable. Outside a task they do what they always did.
+They also name each job (`Jobs`), and for that alone the start of a coroutine is patched too.
 
 A pool's worker outlives the task that happened to start it, and so does a daemon thread or a
 tracer's. These belong to no task.
@@ -60,6 +61,7 @@ def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 def follow_threads() -> None:
     """From now on, a thread or a pool job belongs to the task that starts it."""
+    _follow_coroutines()
     if (threading.Thread, "start") in _patched:
         return
     with _patching:
@@ -82,11 +84,16 @@ def _within(scope: Scope | None) -> Iterator[None]:
         CURRENT.reset(token)
 
 
-def _as_job(scope: Scope, function: Callable[..., Any]) -> Callable[..., Any]:
+def _as_job(
+    scope: Scope, function: Callable[..., Any], *, is_named: bool = True
+) -> Callable[..., Any]:
     exempt = scope.is_isolated and is_exempt()
+    name = scope.jobs.next_name(function) if is_named else ""
 
     def job(*args: Any, **kwargs: Any) -> Any:
         outer, running.job = running.job, PoolJob(exempt)
+        if name:
+            scope.jobs.names[running.job] = name
         token = CURRENT.set(scope)
         try:
             return function(*args, **kwargs)
@@ -141,9 +148,10 @@ def _submit(submit: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any)
     # A job for another interpreter is pickled, and so cannot take its task along.
     if (scope := CURRENT.get()) is None or type(pool).__name__ == "InterpreterPoolExecutor":
         return submit(pool, function, *args, **kwargs)
-    job = _as_job(scope, function)
-    if not isinstance(pool, EnginePool):
-        job = _pausing(scope, job)
+    if isinstance(pool, EnginePool):  # It may run the scope's own code.
+        job = _as_job(scope, function, is_named=False)
+    else:
+        job = _pausing(scope, _as_job(scope, function))
     token = CURRENT.set(None)  # for the worker that this may start
     try:
         return submit(pool, job, *args, **kwargs)
@@ -187,6 +195,23 @@ def _start(start: Any, thread: threading.Thread) -> None:
         vars(thread)["run"] = run
     with _within(None):  # From Python 3.14, a thread may inherit every variable.
         start(thread)
+
+
+# asyncio
+
+
+def _follow_coroutines() -> None:
+    """It is slow to import, so only a program that has imported it is followed."""
+    for module, name in ("asyncio", "BaseEventLoop"), ("uvloop", "Loop"):
+        if (loop := getattr(sys.modules.get(module), name, None)) is not None:
+            patch(loop, "create_task", _create_task)
+
+
+def _create_task(create: Any, loop: Any, /, coro: Any, **options: Any) -> Any:
+    task = create(loop, coro, **options)
+    if (scope := CURRENT.get()) is not None:
+        scope.jobs.names[task] = scope.jobs.next_name(coro)
+    return task
 
 
 # multiprocessing.pool.ThreadPool

@@ -1,10 +1,13 @@
 """A *strand* is a coroutine, a pool job or a thread: code whose calls come one after another."""
 
 import threading
+from itertools import count
 from typing import Final
+from weakref import WeakKeyDictionary
 
 import attrs
 
+from eventpregel.core.ids import mark
 from eventpregel.runtime.drivers.flows import current_task
 
 
@@ -22,3 +25,22 @@ running: Final = _Running()
 
 def current_strand() -> object:
     return current_task() or running.job or threading.current_thread()
+
+
+class Jobs:
+    """Names for the strands that one scope starts. No race decides them, so the log can keep them.
+
+    A name stands for the strand that started the job, the job's function, and how many jobs of that
+    function the strand had started before. The scope's own code has the name "".
+    """
+
+    def __init__(self) -> None:
+        self.names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+        self._counts: dict[str, count[int]] = {}
+
+    def current(self) -> str:
+        return self.names.get(current_strand(), "")
+
+    def next_name(self, function: object) -> str:
+        stem = f"{self.current()}/{getattr(function, '__qualname__', '')}"
+        return mark((stem, next(self._counts.setdefault(stem, count()))))

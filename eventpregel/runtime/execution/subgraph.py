@@ -79,6 +79,7 @@ def call_subgraph(
             caller.position.in_order,
             by_position,
             run.options.is_closure,
+            caller.position.job,
         )
         call, displaced = recorder.subgraphs.claim(new)
         cleanup.callback((yield from recorder.activity.hold(call)))
@@ -149,7 +150,8 @@ def _open_child(
     with run.writer.lock:
         chunks.watch(run)
         if child is None:
-            start(run, tree, output, displaces=displaced, strand=caller.position.strand, **nested)
+            strand, _, job = caller.position
+            start(run, tree, output, displaces=displaced, strand=strand, job=job, **nested)
         else:
             run.untracked.values.update(output.untracked)
             resume_nested(run, **nested)

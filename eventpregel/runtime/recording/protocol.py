@@ -47,6 +47,7 @@ class Position(NamedTuple):
 
     strand: int  # see `Activity.strand`
     in_order: bool  # from its scope's own code, so that no other call can have overtaken it
+    job: str = ""  # see `Call.job`
 
 
 class Answer(NamedTuple):

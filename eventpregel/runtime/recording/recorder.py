@@ -199,6 +199,8 @@ class CallRecorder:
         with self.writer.lock:
             if self.activity.aborted is not None:
                 raise Abort(self.activity.aborted)
+            if self.calls.guesses.wrong:
+                self._hold_back(scope, call, Paused())
             if call not in self.task.children:
                 self._check_not_a_fallback(scope, call)
 
@@ -243,6 +245,7 @@ class CallRecorder:
                 traits=dict(call.traits),
                 hints=call.hints,
                 strand=position.strand,
+                job=call.job,
                 replaces=replaces.idempotency_key if replaces else None,
                 varies=call.varies,
                 abandons=self._abandoned_for(call),

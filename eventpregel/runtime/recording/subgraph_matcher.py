@@ -9,6 +9,8 @@ from contextlib import suppress
 from itertools import count, islice
 from typing import Any, Final, NamedTuple
 
+from eventpregel.core.calls.decision import Call
+from eventpregel.core.calls.guesses import SUBGRAPH
 from eventpregel.core.calls.matcher import CallMatcher
 from eventpregel.core.commands import START
 from eventpregel.core.errors import GraphChangedError, InvalidUpdateError
@@ -37,6 +39,7 @@ class SubgraphCall(NamedTuple):
     """Whether its place says which call it is, as for a node that is a graph."""
     is_closure: bool = False
     """Whether the task built the graph, whose nodes may then read more than its input."""
+    job: str = ""
 
 
 class SubgraphMatcher:
@@ -54,6 +57,7 @@ class SubgraphMatcher:
         children = self.task.children
         self._unfinished = [call for call, child in children.items() if child.values is None]
         self._has_unknown_inputs = any(map(self._has_unknown_input, children.values()))
+        self._has_errors = any(child.error is not None for child in children.values())
         self._side_by_side: dict[tuple[str, str], dict[Hashable, list[Tree]]] = {}
 
     def claim(self, new: SubgraphCall) -> tuple[str, list[str]]:
@@ -63,23 +67,29 @@ class SubgraphMatcher:
             if may_repeat and not new.in_order:
                 self._check_distinct(new)
             children, unclaimed = self.task.children, self._calls.unclaimed.subgraphs()
-            call, displaced = None, []
-            if unclaimed:
-                equal = self._with_input(unclaimed, new)
-                call = next(iter(self._of_its_graph(equal, new)), None) or self._by_position(new)
-                if call is None:
-                    self._check_not_renamed(equal, new)
-                    unfinished = [each for each in self._unfinished if each in unclaimed]
-                    displaced = self._of_its_graph(unfinished, new)
-                    self._displaced += (c for c in displaced if not children[c].is_displaced)
+            equal = self._with_input(unclaimed, new) if unclaimed else []
+            fitting, displaced = self._of_its_graph(equal, new), []
+            call = self._choose(fitting, new)
+            if unclaimed and not fitting and (call := self._by_position(new)) is None:
+                self._check_not_renamed(equal, new)
+                unfinished = [each for each in self._unfinished if each in unclaimed]
+                displaced = self._of_its_graph(unfinished, new)
+                self._displaced += (c for c in displaced if not children[c].is_displaced)
             call = call or next(number for number in self._numbers if number not in children)
             self._calls.take(new.scope, call)
             return call, displaced
 
+    def _choose(self, fitting: list[str], new: SubgraphCall) -> str | None:
+        """The oldest, unless a call has failed, which has to go back to the job that made it."""
+        if not self._has_errors:
+            return next(iter(fitting), None)
+        call = Call(SUBGRAPH, new.scope, new.given, f"{new.graph}/{digest(new.given)}", job=new.job)
+        return self._calls.guesses.choose(call, fitting)
+
     def _with_input(self, unclaimed: Collection[str], new: SubgraphCall) -> list[str]:
         children, edits = self.task.children, self.writer.projection.edits
         first = children[oldest := next(iter(unclaimed))]
-        is_alike = (first.scope, first.graph) == (new.scope, new.graph)
+        is_alike = (first.scope, first.graph) == (new.scope, new.graph) and not self._has_errors
         if is_alike and same(first.input, new.given):  # The usual case needs no digests.
             equal = [oldest]
         else:

@@ -9,6 +9,7 @@ from typing import Final, NoReturn
 
 from eventpregel.core.values.trees import Codec
 from eventpregel.runtime.drivers.flows import current_task
+from eventpregel.runtime.drivers.strands import Jobs
 from eventpregel.runtime.hooks import Config
 from eventpregel.runtime.recording.protocol import Position, Recorder, StartedCall
 from eventpregel.runtime.recording.store_writes import Writes
@@ -23,6 +24,7 @@ class Scope:
     """A task, or an effect within one. Calls and questions are counted per scope."""
 
     __slots__ = (
+        "_jobs",
         "_recorder",
         "attempt",
         "idempotency_key",
@@ -49,6 +51,7 @@ class Scope:
         self.thread = get_ident()
         self.process = None if idempotency_key is None else getpid()  # that makes the effect
         self.written: Writes | None = None  # to the store
+        self._jobs: Jobs | None = None
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Scope":
@@ -88,7 +91,16 @@ class Scope:
         return self.thread == get_ident() and current_task() in (None, self.attempt.asyncio_task)
 
     def position(self) -> Position:
-        return Position(self.recorder.activity.strand(), self.is_in_order())
+        return Position(self.recorder.activity.strand(), self.is_in_order(), self.job())
+
+    def job(self) -> str:
+        """The name of the running code, if it is a job that this scope has started."""
+        return self._jobs.current() if self._jobs else ""
+
+    @property
+    def jobs(self) -> Jobs:
+        self._jobs = self._jobs or Jobs()
+        return self._jobs
 
     @property
     def recorder(self) -> Recorder:
