@@ -182,6 +182,33 @@ def test_an_answer_about_one_call_is_not_used_for_another(log, bank, answer):
     assert bank.calls == ["a"]
 
 
+def test_an_unused_answer_does_not_make_the_steady_call_beside_it_vary(log, bank):
+    class Client:
+        def __init__(self, session):
+            self.session = session
+
+        @effect(at_most_once=True)
+        def pay(self, amount):
+            return bank.pay(amount)
+
+    sessions = iter([(1, 1), (2, 2), (3, 3), (2, 4)])
+
+    def node(state):
+        with ThreadPoolExecutor(1) as pool:
+            for session, amount in zip(next(sessions), (10, 9000), strict=True):
+                pool.submit(Client(session).pay, amount)
+        interrupt("mail?")
+
+    def about(result):
+        return {q.value["args"]["amount"]: q for q in result["__interrupt__"]}
+
+    app = chain(node).compile(log)
+    app.invoke({}, T)
+    app.invoke(YES, T)
+    answer = {about(app.invoke(None, T))[10].id: "call"}
+    assert "varies" not in about(app.invoke(Command(resume=answer), T))[9000].value
+
+
 def test_an_attribute_that_another_call_sets_still_counts_after_an_edit(log, bank):
     class Teller:
         @effect
@@ -338,6 +365,30 @@ def test_concurrent_calls_in_another_order_are_no_drift(log, bank):
     asyncio.run(app.ainvoke({}, T))
     assert asyncio.run(app.ainvoke(YES, T))["out"] == ["receipt 2", "receipt 1"]
     assert [e.value for e in log.events("t") if e.kind == "interrupt_raised"] == ["pay 500?"]
+
+
+def test_an_error_beside_calls_in_another_order_raises_no_false_alarm(log, bank):
+    pay, fail = effect(bank.pay), failing(None, OSError())
+
+    async def stumble():
+        fail()
+
+    async def large():
+        return interrupt("pay 500?") and pay(500)
+
+    async def small():
+        await asyncio.sleep(0.01)
+        return pay(5)
+
+    async def node(state):
+        jobs = [asyncio.ensure_future(job()) for job in (stumble, large, small)]
+        if not bank.calls:
+            await asyncio.wait(jobs)
+        return {"out": await asyncio.gather(*jobs)}
+
+    app = chain(node).compile(log)
+    asyncio.run(app.ainvoke({}, T))
+    assert asyncio.run(app.ainvoke(YES, T)).get("out") == [None, "receipt 2", "receipt 1"]
 
 
 def test_pool_jobs_in_another_order_are_no_drift(log, bank):

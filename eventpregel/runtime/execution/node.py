@@ -229,16 +229,27 @@ def _unwind(attempt: Attempt, error: BaseException) -> Flow[None]:
     if timed_out or not _is_from_a_call(error):
         _stop_stragglers(attempt)
     try:
-        if isinstance(error, Paused) and attempt.on_loop and attempt.recorder.awaits_claims():
+        if not (timed_out or _awaits_claims(attempt, error)):  # A retry need not wait for them.
+            yield from wait_for_stragglers(attempt)
+        if _awaits_claims(attempt, error):  # perhaps only now, because of one of those
             from eventpregel.runtime.drivers.aio import outwait_coroutines
 
             is_own = partial(_belongs_to, attempt)
             yield Execute(partial(outwait_coroutines, is_own, attempt.recorder.awaits_claims))
-        if not timed_out:  # A retry need not wait for them.
             yield from wait_for_stragglers(attempt)
     finally:
         if observer is not None and (asked := observer.leave(attempt, None, error)):
             yield asked
+
+
+def _awaits_claims(attempt: Attempt, error: BaseException) -> bool:
+    """Whether the node's other coroutines may yet show its pause to be a false alarm.
+
+    A call that waits for a person pauses the attempt even if another error got there first.
+    """
+    activity = attempt.recorder.activity
+    pauses = isinstance(error, Paused) or (activity.unconfirmed and not activity.is_stopping)
+    return bool(pauses and attempt.on_loop and attempt.recorder.awaits_claims())
 
 
 def _belongs_to(attempt: Attempt, context: Context) -> bool:

@@ -95,12 +95,17 @@ class Confirmations:
         return list(void.values())
 
     def _may_be_about(self, question: Question, call: Call) -> bool:
-        """A call that another question has shown just as it is now does not vary."""
-        return not _changes(question, call) or all(
-            _changes(other, call)
+        """What has come twice does not vary: arguments, or a whole call that a question showed."""
+        shown = [
+            other
             for other in self._task.questions.values()
             if other.is_confirmation and other.value["effect"] == call.name
-        )
+        ]
+        if _has_args(question, call):
+            return not _changes(question, call) or all(_changes(other, call) for other in shown)
+        pairs = [(other, call) for other in shown]
+        pairs += ((question, each) for each, _, _ in self._asked.values() if each.name == call.name)
+        return not any(_has_args(*pair) for pair in pairs)
 
     def _tries(self, call: str) -> int:
         record = self._task.effects.get(call)
@@ -121,6 +126,10 @@ class Confirmations:
 
 def _changes(question: Question, call: Call) -> list[list[str | int]]:
     return [list(path) for path, _, _ in varying(*_compared(question, call))]
+
+
+def _has_args(question: Question, call: Call) -> bool:
+    return differs_only_at(*_compared(question, call), [["receiver"]])
 
 
 def _compared(question: Question, call: Call) -> tuple[Tree, Tree]:
