@@ -1,11 +1,12 @@
 """A node that went on from an error to another payment takes that path in every later attempt."""
 
+import asyncio
 from contextlib import suppress
 
 import pytest
 
 from eventpregel import Command, effect, interrupt
-from tests.faults.support import AT_ONCE, T, chain, failing
+from tests.faults.support import AT_ONCE, Crash, T, chain, failing
 
 
 def paying_by_card(bank, through):
@@ -120,3 +121,72 @@ def test_a_group_of_caught_errors_has_each_call_made_afresh(log, bank):
 
     chain(node, retry_policy=AT_ONCE).compile(log).invoke({}, T)
     assert bank.calls == ["ann", "bob", "cy", "ann", "bob"]
+
+
+class Account:
+    def __init__(self, owner, act):
+        self.owner, self.act = owner, act
+
+    @effect
+    async def pay(self, amount):
+        return await self.act(self.owner)
+
+
+def test_the_same_payment_from_another_account_is_a_fallback_and_no_next_try(log, bank):
+    bank.fail_with(ConnectionError("declined"), TimeoutError("the reply was lost"))
+
+    async def act(owner):
+        return bank.pay(owner)
+
+    async def node(state):
+        with suppress(ConnectionError):
+            return {"out": await Account("ann", act).pay(10)}
+        return {"out": await Account("bob", act).pay(10)}
+
+    asyncio.run(chain(node, retry_policy=AT_ONCE).compile(log).ainvoke({}, T))
+    assert bank.calls == ["ann", "bob", "bob"]
+
+
+def test_a_call_given_up_for_the_same_from_another_account_is_not_made_again(log, bank):
+    async def act(owner):
+        if bank.pay(owner) == "receipt 1":
+            asyncio.current_task().cancel()  # as a timeout would
+            await asyncio.Event().wait()
+
+    async def node(state):
+        try:
+            await asyncio.create_task(Account("ann", act).pay(10))
+        except asyncio.CancelledError:
+            await Account("bob", act).pay(10)
+        interrupt("send the receipt?")
+
+    app = chain(node).compile(log)
+    asyncio.run(app.ainvoke({}, T))
+    result = asyncio.run(app.ainvoke(Command(resume=True), T))
+    assert bank.calls == ["ann", "bob"]
+    assert "cancelled midway" in result["__interrupt__"][0].value["reason"]
+
+
+def test_an_inner_call_whose_error_came_out_of_a_served_one_is_made_afresh(log, bank):
+    pay, crash = effect(bank.pay), failing(Crash())
+    bank.fail_with(ConnectionError("ann's bank is down"))
+
+    @effect
+    def pay_both():
+        try:
+            return pay("ann")
+        finally:
+            pay("bob")
+
+    def node(state):
+        try:
+            return {"out": pay_both()}
+        finally:
+            crash()
+
+    app = chain(node).compile(log)
+    with pytest.raises(Crash):
+        app.invoke({}, T)
+    with pytest.raises(ConnectionError):
+        app.invoke(None, T)
+    assert (app.invoke(None, T)["out"], bank.calls) == ("receipt 3", ["ann", "bob", "ann"])

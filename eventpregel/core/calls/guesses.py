@@ -17,7 +17,7 @@ from typing import Final, NamedTuple, Self
 import attrs
 
 from eventpregel.core.calls.decision import CREDENTIALS, Call
-from eventpregel.core.calls.identity import differences, has_other_credentials, is_same, marks_of
+from eventpregel.core.calls.identity import differences, has_other_credentials, is_same, likeness
 from eventpregel.core.projection import EffectRecord, Projection, Task
 
 SUBGRAPH: Final = ""
@@ -127,7 +127,7 @@ class Guesses:
         return {self._likeness(record): record for record in records if record.edits == edits}
 
     def _likeness(self, record: EffectRecord) -> tuple[str, ...]:
-        return record.scope, record.name, record.digest, marks_of(record, self._projection.counters)
+        return record.scope, *likeness(record, self._projection.counters)
 
     def _is_another_tenants(self, call: Call, other: str) -> bool:
         """Other credentials count as rotated, unless they are still in use or a guess is unsafe."""

@@ -32,6 +32,11 @@ def marks_of(call: Call | EffectRecord, counters: Counters) -> str:
     return "".join(sorted([marks[name] for name in marks.keys() - counters.keys() - {TOOL_CALL}]))
 
 
+def likeness(call: Call | EffectRecord, counters: Counters) -> tuple[str, str, str]:
+    """The same for calls that nothing tells apart."""
+    return call.name, call.digest, marks_of(call, counters)
+
+
 def logged_args(record: EffectRecord) -> Tree:
     """A record's arguments as they would be logged today: format 1 kept credentials."""
     is_format_1 = record.traits is None and type(record.args) is dict

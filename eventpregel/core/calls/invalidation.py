@@ -47,7 +47,10 @@ def keeps_key(task: Task, earlier: EffectRecord) -> bool:
 
 
 def _last_failures_within(task: Task, failed: list[str]) -> Iterator[str]:
-    """Those after which a failed call changed nothing more. Served, they would fail it for ever."""
+    """Those after which a failed call changed nothing more, or else those whose error it let pass.
+
+    Served, they would fail it for ever.
+    """
     inside: dict[str, list[tuple[str, EffectRecord]]] = {}
     for call, record in task.effects.items():
         inside.setdefault(record.scope, []).append((call, record))
@@ -55,7 +58,9 @@ def _last_failures_within(task: Task, failed: list[str]) -> Iterator[str]:
     for outer in pending:
         inner = inside.pop(outer, [])
         last = max((record.began for _, record in inner if not record.read_only), default=0)
-        found = [call for call, r in inner if r.settled and r.failed and r.ended > last]
+        failures = [(call, record) for call, record in inner if record.settled and record.failed]
+        found = [call for call, record in failures if record.ended > last]
+        found = found or [call for call, r in failures if r.value == task.effects[outer].value]
         pending += found
         yield from found
 
@@ -64,8 +69,8 @@ class _Progress:
     """When the task last did what a retry cannot take back: a change, or a whole subgraph."""
 
     def __init__(self, task: Task) -> None:
-        self._succeeded: dict[tuple[str, str], int] = {}
-        moments: dict[tuple[str, str] | None, int] = {}
+        self._succeeded: dict[str, int] = {}
+        moments: dict[str | None, int] = {}
         for record in sorted(task.effects.values(), key=lambda record: record.began):
             if not record.read_only:
                 moments[_what(record)] = record.began
@@ -83,5 +88,8 @@ class _Progress:
         return max([self._succeeded.get(what, 0), *later]) > failed.ended
 
 
-def _what(record: EffectRecord) -> tuple[str, str]:
-    return record.name, record.key or record.digest
+def _what(record: EffectRecord) -> str:
+    """The same for all tries of a call. Those of a change are known by their idempotency key."""
+    if record.read_only:
+        return f"{record.name}/{record.key or record.digest}"
+    return record.idempotency_key

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Final
 
 from eventpregel.core.calls.decision import Call
-from eventpregel.core.calls.identity import Redigest, digests_of, marks_of
+from eventpregel.core.calls.identity import Redigest, digests_of, likeness
 from eventpregel.core.projection import EffectRecord, Projection, Task
 
 _SUBGRAPHS: Final = "subgraphs"
@@ -46,7 +46,7 @@ class Unclaimed:
             self.names.add(name := record.name)
             keys.add((name, record.edits != self._projection.edits))
             keys.add((name, record.digest))
-            keys.add((name, record.digest, marks_of(record, self._projection.counters)))
+            keys.add(likeness(record, self._projection.counters))
             if record.varies:
                 keys.add((name, "varies"))
             if self._has_todays_digests:
@@ -66,8 +66,7 @@ class Unclaimed:
 
     def with_marks(self, call: Call) -> Collection[str]:
         """Those with the call's name, arguments, traits and hints."""
-        marks = marks_of(call, self._projection.counters)
-        return self._by_key.get((call.name, call.digest, marks), ())
+        return self._by_key.get(likeness(call, self._projection.counters), ())
 
     def with_args(self, call: Call) -> Iterator[str]:
         """Those that may have the call's name and arguments, the likeliest first."""

@@ -14,7 +14,7 @@ import attrs
 
 from eventpregel.core.calls.decision import Ask, Call, Enter, Evidence, Serve, decide
 from eventpregel.core.calls.evidence import doubt, evidence, has_same_receiver
-from eventpregel.core.calls.identity import logged_args
+from eventpregel.core.calls.identity import likeness, logged_args
 from eventpregel.core.calls.invalidation import keeps_key, to_forget
 from eventpregel.core.calls.matcher import CallMatcher
 from eventpregel.core.calls.scopes import is_inside
@@ -263,11 +263,12 @@ class CallRecorder:
         if not self._cancelled or call.kind == "read_only" or self.activity.is_stopping:
             return []
         effects, cancelled, self._cancelled = self.task.effects, self._cancelled, []
+        counters = self.writer.projection.counters
         return [
             other
             for other in cancelled
             if other != call.id and effects[other].status == "started"
-            if (effects[other].name, effects[other].digest) != (call.name, call.digest)
+            if likeness(effects[other], counters) != likeness(call, counters)
         ]
 
     def end(self, started: StartedCall, ending: CallOutcome, origin: Origin = "live") -> Flow[None]:
