@@ -328,14 +328,19 @@ class Office:
             report = app.replay(self.log, self.thread)
         world.is_calm = False
         assert (len(world.requests), self.notes()) == before
-        assert report.ok or is_changed or self.may_replay_otherwise(), str(report)
+        assert report.ok or is_changed or self.may_replay_otherwise(report), str(report)
         self.check_deliveries()
 
-    def may_replay_otherwise(self):
+    def may_replay_otherwise(self, report):
         """The log holds neither a failure of the node's own, nor which job won a race.
 
         That matters if equal calls race, or if the attempt ended before every job was through.
+        Nor does it show that `sent` is a counter until a call that counts has ended.
         """
+        if self.program.keeps_clients and report.divergence.summary.startswith("Account.sent of"):
+            counters = self.log._repository.latest(self.thread).projection.counters
+            if "Account.sent" not in counters:
+                return True
         groups = (s for s in steps_of(sum(self.program.nodes, ())) if isinstance(s, Together))
         racing = [s for s in steps_of(groups) if isinstance(s, Call | Ask)]
         ends = {e.kind for thread in self.threads for e in self.log.events(thread)}
