@@ -1,6 +1,7 @@
 """A node that went on from an error to another payment takes that path in every later attempt."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -190,3 +191,22 @@ def test_an_inner_call_whose_error_came_out_of_a_served_one_is_made_afresh(log, 
     with pytest.raises(ConnectionError):
         app.invoke(None, T)
     assert (app.invoke(None, T)["out"], bank.calls) == ("receipt 3", ["ann", "bob", "ann"])
+
+
+def test_a_job_beside_a_doubt_still_goes_on_from_its_subgraphs_error(log, bank):
+    card, pay, attempts = paying_by_card(bank, "subgraph"), effect(bank.pay), iter([1])
+
+    def card_or_wire():
+        with suppress(ConnectionError):
+            return card()
+        return pay("wire")
+
+    def node(state):
+        with ThreadPoolExecutor(1) as pool:
+            first = [] if next(attempts, None) else [pool.submit(pay, "fee")]
+            jobs = [*first, pool.submit(card_or_wire)]
+        return {"out": [job.result() for job in jobs], "value": interrupt("mail?")}
+
+    app = chain(node).compile(log)
+    app.invoke({}, T)
+    assert app.invoke(Command(resume=True), T).get("out") == ["receipt 3", "receipt 2"]

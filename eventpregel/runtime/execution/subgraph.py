@@ -86,17 +86,18 @@ def call_subgraph(
         child = recorder.task.children.get(call)
         if child is not None and child.values is not None:
             return finished_call(run, child)
-        try:
-            if (caught := recorder.subgraphs.caught_error(call)) is not None:
-                raise caught
-            recorder.check_may_call_subgraph(caller.path, call)
-            _open_child(run, caller, call, tree, output, displaced)
-            return (yield from go_on(run))
-        except GraphBubbleUp:
-            raise
-        except Exception as error:
-            recorder.activity.blame([call], error)
-            raise
+        if (caught := recorder.subgraphs.caught_error(call)) is None:
+            try:
+                recorder.check_may_call_subgraph(caller.path, call)
+                _open_child(run, caller, call, tree, output, displaced)
+                return (yield from go_on(run))
+            except GraphBubbleUp:
+                raise
+            except Exception as error:
+                recorder.activity.blame([call], error)
+                raise
+    recorder.activity.blame([call], caught)
+    raise caught  # As it is, even in an attempt that is pausing: its caller has more to claim.
 
 
 def finished_call(run: Run, child: SubgraphRecord) -> Result:
