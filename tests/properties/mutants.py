@@ -232,8 +232,8 @@ MUTANTS = [
     Mutant(
         "a failure goes to whichever of two equal calls comes first",
         "core/calls/guesses.py",
-        "return job != call.job and not self._failed.isdisjoint(pair)",
-        "return False",
+        "_failed_jobs(task) if task.effects or task.children else {}",
+        "{}",
         "world",
     ),
     Mutant(

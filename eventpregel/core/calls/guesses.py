@@ -43,10 +43,12 @@ def is_unsafe_guess(call: Call, record: EffectRecord) -> bool:
     return call.is_racing and would_be_made and is_alike and has_other_credentials(call, record)
 
 
-def _failed_jobs(task: Task) -> set[tuple[str, str]]:
-    """The name and job of each failed call that is to be served."""
-    jobs = {(each.name, each.job) for each in task.effects.values() if each.failed and each.settled}
-    return jobs | {(SUBGRAPH, each.job) for each in task.children.values() if each.error}
+def _failed_jobs(task: Task) -> dict[str, set[str]]:
+    jobs = {SUBGRAPH: {child.job for child in task.children.values() if child.error}}
+    for record in task.effects.values():
+        if record.failed and record.settled:
+            jobs.setdefault(record.name, set()).add(record.job)
+    return jobs
 
 
 class Guesses:
@@ -56,7 +58,8 @@ class Guesses:
         self._projection, self._task = projection, task
         # By scope, name and arguments, and then by record: the call that guessed at it, and when.
         self._made: dict[tuple[str, str, str], dict[str, tuple[Call, int]]] = {}
-        self._failed = _failed_jobs(task) if task.clock else set()
+        self.failed_jobs = _failed_jobs(task) if task.effects or task.children else {}
+        """By the name of a call, the jobs that have a failure of it to be served."""
         self._credentials: set[str] = set()  # that calls have come with
         self.wrong: dict[str, _Distance] = {}
         """The records that were taken by a wrong guess, each with that call's distance."""
@@ -102,8 +105,8 @@ class Guesses:
 
     def _minds(self, call: Call, job: str) -> bool:
         """Whether a record is another job's, and one of the two has a failure to be served."""
-        pair = (call.name, job), (call.name, call.job)
-        return job != call.job and not self._failed.isdisjoint(pair)
+        failed = self.failed_jobs.get(call.name, ())
+        return job != call.job and (job in failed or call.job in failed)
 
     def _has_acted(self, job: str, since: int) -> bool:
         """Whether a job has begun a change. Its guess then stands, or it would pay both ways."""

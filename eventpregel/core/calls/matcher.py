@@ -138,7 +138,8 @@ class CallMatcher:
 
     def _equal(self, call: Call) -> Iterator[str]:
         """The unclaimed records that may be this call's, those with its very hints first."""
-        for other in chain(self.unclaimed.with_marks(call), self.unclaimed.with_args(call)):
+        exact = self.unclaimed.with_marks(call, own_job_first=call.name in self.guesses.failed_jobs)
+        for other in chain(exact, self.unclaimed.with_args(call)):
             record = self.task.effects.get(other)
             if record is not None and record.scope == call.scope:
                 is_alike = is_same(call, record, self.projection.counters, edited=False)

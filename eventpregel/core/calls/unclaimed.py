@@ -46,7 +46,8 @@ class Unclaimed:
             self.names.add(name := record.name)
             keys.add((name, record.edits != self._projection.edits))
             keys.add((name, record.digest))
-            keys.add(likeness(record, self._projection.counters))
+            keys.add(alike := likeness(record, self._projection.counters))
+            keys.add((*alike, record.job))
             if record.varies:
                 keys.add((name, "varies"))
             if self._has_todays_digests:
@@ -64,9 +65,12 @@ class Unclaimed:
         """Those of which a person has accepted that they differ on every attempt."""
         return self._by_key.get((name, "varies"), ())
 
-    def with_marks(self, call: Call) -> Collection[str]:
+    def with_marks(self, call: Call, *, own_job_first: bool) -> Iterator[str]:
         """Those with the call's name, arguments, traits and hints."""
-        return self._by_key.get(likeness(call, self._projection.counters), ())
+        alike = likeness(call, self._projection.counters)
+        if own_job_first:
+            yield from self._by_key.get((*alike, call.job), ())
+        yield from self._by_key.get(alike, ())
 
     def with_args(self, call: Call) -> Iterator[str]:
         """Those that may have the call's name and arguments, the likeliest first."""
