@@ -7,7 +7,7 @@ from typing import Any, Final, Literal
 
 from eventpregel.codec.classes import ClassFinder, NearbyFinder
 from eventpregel.codec.copy_plans import PlanningDecoder
-from eventpregel.codec.decoder import SCALARS, Decoder
+from eventpregel.codec.decoder import Decoder
 from eventpregel.codec.dispatch import reader_for, writer_for
 from eventpregel.codec.encoder import Encoder
 from eventpregel.codec.faults import MAX_SIZE, Refusal
@@ -16,7 +16,7 @@ from eventpregel.core.commands import Command, Interrupt, Overwrite, Send
 from eventpregel.core.errors import CorruptLogError, LogError, StoredTypeError
 from eventpregel.core.values.list_cache import ListCache
 from eventpregel.core.values.shared_objects import SharedObject
-from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.core.values.trees import SCALARS, TAG, Tree
 
 _FEW: Final = 8
 _SHORT_TEXT: Final = MAX_SIZE // _FEW
@@ -74,10 +74,12 @@ class ValueCodec:
                     break
             else:
                 return value.copy()
+        encoder = ReusingEncoder(writer_for, self._classes, self._decoder, self.lists)
         try:
-            encoder = ReusingEncoder(writer_for, self._classes, self._volatile, self.lists)
             return encoder.encode(value, 0)
         except Exception as error:
+            if encoder.has_reused:
+                return self._twin(self._decoder, None).encode(value)
             if self._volatile:  # Whatever went wrong: say, another thread was changing a dict.
                 return self._share(value)
             if isinstance(error, Refusal):

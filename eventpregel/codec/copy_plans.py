@@ -1,72 +1,72 @@
 """Fresh copies of a long list that is read again and again, as a conversation is.
 
 Decoding works out what each item is, every time. A *copy plan* keeps the answer: it sorts the items
-into batches of one *shape*. A batch is copied a field at a time, with nothing left but to allocate.
-A plan holds no decoder, so it serves every graph that finds the same classes.
+into batches of one shape. A plan holds no decoder, so it serves every graph that finds the same
+classes.
 """
 
-from collections.abc import Callable
-from functools import partial
+from bisect import bisect_left
 from itertools import repeat
-from operator import itemgetter, setitem
-from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple
 
 from eventpregel.codec.collector import make_room
-from eventpregel.codec.decoder import SCALARS, Decoder
+from eventpregel.codec.decoder import Decoder
+from eventpregel.codec.encoder import Encoder
+from eventpregel.codec.shapes import Classes, Shape, put, shape_of
 from eventpregel.core.values.list_cache import LISTS_PER_VALUE, KnownList, ListCache, is_long
-from eventpregel.core.values.trees import TAG, Tree
-
-if TYPE_CHECKING:
-    from eventpregel.codec.layouts import Layout
+from eventpregel.core.values.trees import Tree
 
 _READINGS_TO_PAY: Final = 3
 """A plan costs about what so many readings would save, and most lists are read only once."""
 
-_Classes: TypeAlias = set[tuple[str, type | None]]
-"""The names in some items, each with the class to which it led."""
 
-
-class _Shape(NamedTuple):
-    copy: Callable[[Any], Any] | None  # a shallow copy of a list or a dict, or None to decode it
-    inner: "tuple[tuple[Any, _Shape], ...]" = ()  # the places that such a copy would share
-    layout: "Layout | None" = None  # if it is an object, whose fields the above describe
-    given: tuple[str, ...] = ()  # if that is a pydantic model
-
-    def copies(self, trees: list[Tree], decoder: Decoder) -> list[Any]:
-        copy = self.copy or decoder.decode
-        values = list(map(copy, map(_FIELDS, trees) if self.layout else trees))
-        for place, shape in self.inner:
-            if shape is _EMPTY[dict]:
-                for value in values:
-                    value[place] = {}
-            elif shape is _EMPTY[list]:
-                for value in values:
-                    value[place] = []
-            else:
-                parts = list(map(itemgetter(place), values))
-                _put(values, repeat(place), shape.copies(parts, decoder))
-        return self.layout.instances(values, self.given) if self.layout else values
-
-
-_FIELDS: Final = itemgetter("v")
-_EMPTY: Final = {dict: _Shape(lambda tree: {}), list: _Shape(lambda tree: [])}
-
-
-def _put(containers: Any, places: Any, values: list[Any]) -> None:
-    any(map(setitem, containers, places, values))
-
-
-class _CopyPlan(NamedTuple):
-    batches: dict[_Shape, tuple[list[int], list[Tree]]]  # positions, and the items there
-    classes: _Classes
+class CopyPlan(NamedTuple):
+    batches: dict[Shape, tuple[list[int], list[Tree]]]  # positions, and the items there
+    classes: Classes
 
     def copies(self, count: int, decoder: Decoder) -> list[Any]:
         values: list[Any] = [None] * count
         for shape, (positions, trees) in self.batches.items():
             if len(trees) == count:
                 return shape.copies(trees, decoder)
-            _put(repeat(values), positions, shape.copies(trees, decoder))
+            put(repeat(values), positions, shape.copies(trees, decoder))
         return values
+
+    def are_copies(self, values: list[Any], start: int, encoder: Encoder, depth: int) -> bool:
+        """Whether `values` would encode as the items from `start` on."""
+        for shape, (positions, trees) in self.batches.items():
+            batch = slice(*(bisect_left(positions, at) for at in (start, start + len(values))))
+            chosen = [values[at - start] for at in positions[batch]]
+            if chosen and not shape.are_copies(chosen, trees[batch], encoder, depth):
+                return False
+        return True
+
+
+def plan_of(known: KnownList, decoder: Decoder) -> CopyPlan:
+    def look_at(position: int) -> tuple[Shape, Classes]:
+        found: Classes = set()
+        return shape_of(known.items[position], decoder, found), found
+
+    def extend(last: CopyPlan, start: int) -> CopyPlan:
+        batches, classes = last.batches.copy(), last.classes.copy()
+        added: dict[Shape, list[int]] = {}
+        for position, (shape, found) in enumerate(known.each("shape", look_at, start), start):
+            added.setdefault(shape, []).append(position)
+            classes |= found
+        for shape, new in added.items():
+            positions, trees = batches.get(shape, ([], []))
+            batches[shape] = positions + new, trees + [known.items[at] for at in new]
+        return CopyPlan(batches, classes)
+
+    plan = known.accumulate("copy plan", _NO_PLAN, extend)
+    for name, cls in plan.classes:
+        if decoder.classes.find(name) is not cls:  # It leads to another class, as after a reload.
+            known.forget()
+            return known.accumulate("copy plan", _NO_PLAN, extend)
+    return plan
+
+
+_NO_PLAN: Final = CopyPlan({}, set())
 
 
 class PlanningDecoder(Decoder):
@@ -88,41 +88,5 @@ class PlanningDecoder(Decoder):
         known.readings += 1
         make_room(len(tree))
         if known.readings > _READINGS_TO_PAY:
-            plan = known.accumulate("copy plan", _CopyPlan({}, set()), partial(self._extend, known))
-            if all(self.classes.find(name) is cls for name, cls in plan.classes):
-                return plan.copies(len(tree), self._plain)
-            known.forget()  # A name leads to another class now, as after a reload.
+            return plan_of(known, self._plain).copies(len(tree), self._plain)
         return self._plain.items(tree)
-
-    def _extend(self, known: KnownList, last: _CopyPlan, start: int) -> _CopyPlan:
-        def look_at(position: int) -> tuple[_Shape, _Classes]:
-            found: _Classes = set()
-            return self._shape(known.items[position], found), found
-
-        batches = {shape: (at.copy(), trees.copy()) for shape, (at, trees) in last.batches.items()}
-        classes = last.classes.copy()
-        for position, (shape, found) in enumerate(known.each("shape", look_at, start), start):
-            positions, trees = batches.get(shape) or batches.setdefault(shape, ([], []))
-            positions.append(position)
-            trees.append(known.items[position])
-            classes |= found
-        return _CopyPlan(batches, classes)
-
-    def _shape(self, tree: Tree, classes: _Classes) -> _Shape:
-        kind = type(tree)
-        if kind is list or (kind is dict and TAG not in tree):
-            return _Shape(kind.copy, self._inner(tree, classes)) if tree else _EMPTY[kind]
-        if kind is dict and tree[TAG] == "object":
-            from eventpregel.codec.objects import layout_of
-
-            cls = self.class_of(tree)
-            if "class" not in tree:
-                classes.add((tree["type"], cls))
-            if cls is not None and (layout := layout_of(cls)) and layout.is_regular(tree):
-                inner = self._inner(tree["v"], classes)
-                return _Shape(dict.copy, inner, layout, tuple(tree.get("given", ())))
-        return _Shape(None)
-
-    def _inner(self, tree: Tree, classes: _Classes) -> tuple[tuple[Any, _Shape], ...]:
-        places = tree.items() if type(tree) is dict else enumerate(tree)
-        return tuple([(at, self._shape(v, classes)) for at, v in places if type(v) not in SCALARS])

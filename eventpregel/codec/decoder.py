@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 from itertools import chain, repeat
 from operator import contains
-from typing import Any, Final, TypeAlias
+from typing import Any, TypeAlias
 
 from eventpregel.codec.classes import ClassFinder
 from eventpregel.codec.faults import Misfit, expect
@@ -12,11 +12,9 @@ from eventpregel.codec.standins import StoredObject
 from eventpregel.core.errors import StoredTypeError
 from eventpregel.core.values.list_cache import LONG_LIST
 from eventpregel.core.values.shared_objects import SharedObject
-from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.core.values.trees import SCALARS, TAG, Tree
 
 Reader: TypeAlias = Callable[["Decoder", Tree], Any]
-
-SCALARS: Final = frozenset({str, int, float, bool, type(None)})
 
 
 class Decoder:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
+from operator import attrgetter, countOf
 from types import MemberDescriptorType
 from typing import Any, Final, TypeAlias
 
@@ -27,6 +28,7 @@ Default: TypeAlias = Callable[[State], Any] | None
 """Makes a field's default from the other fields; None if it has none."""
 
 _HASH_CACHE: Final = "_attrs_cached_hash"
+_DICT: Final = attrgetter("__dict__")
 _REGULAR_PARTS: Final = frozenset({TAG, "type", "class", "v", "given"})
 
 
@@ -110,13 +112,11 @@ class Layout:
         """`read` for many regular trees, given fresh copies of their fields."""
         return list(map(self._instance, states))
 
-    def parts_of(self, value: Any) -> tuple[Any, ...]:
-        """All of an instance that `write` looks at, its fields first."""
-        return (value.__dict__,)
-
-    def parts(self, tree: Tree) -> tuple[Any, ...] | None:
-        """What `parts_of` gives for an instance with this regular tree. None if it has slots."""
-        return (tree["v"],) if self.only_dict else None
+    def states(self, values: list[Any], given: tuple[str, ...]) -> list[State]:
+        """The inverse of `instances`. Empty unless all are such instances as that makes."""
+        if countOf(map(type, values), self.cls) < len(values):
+            return []
+        return list(map(_DICT if self.only_dict else self.state, values))
 
     def read_state(self, decoder: Decoder, tree: Tree) -> State:
         state = decoder.fields(tree["v"])

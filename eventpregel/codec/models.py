@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import repeat, starmap
-from operator import attrgetter
+from operator import attrgetter, countOf
 from types import NoneType, UnionType
 from typing import Any, Final, get_args, get_origin
 
@@ -21,6 +21,9 @@ from eventpregel.core.values.trees import TAG, Tree
 _GENERIC_BUILTINS: Final = (list, dict, set, frozenset, tuple)
 _SPECIAL_HINTS: Final = {"None": NoneType, "Any": Any, "...": ...}
 _NONES: Final = repeat(None)
+_BESIDES_FIELDS: Final = attrgetter(
+    "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+)
 
 
 def validate_by_name(cls: Any, fields: State, **options: Any) -> Any:
@@ -36,10 +39,6 @@ def validate_by_name(cls: Any, fields: State, **options: Any) -> Any:
 
 class ModelLayout(Layout):
     """Besides its fields, a model has extras, private attributes and the set of fields given."""
-
-    parts_of: Any = attrgetter(
-        "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
-    )
 
     def __init__(self, cls: Any) -> None:
         defaults = {name: layouts.pydantic_default(f) for name, f in cls.model_fields.items()}
@@ -96,10 +95,15 @@ class ModelLayout(Layout):
         return value
 
     def is_regular(self, tree: Tree) -> bool:
-        return super().is_regular(tree) and "given" in tree and not (self.slots or self.private)
+        is_simple = not (self.slots or self.private or self.generic)
+        return is_simple and "given" in tree and super().is_regular(tree)
 
-    def parts(self, tree: Tree) -> tuple[Any, ...]:
-        return tree["v"], set(tree["given"]), {} if self.allows_extra else None, None
+    def states(self, values: list[Any], given: tuple[str, ...]) -> list[State]:
+        states = super().states(values, given)
+        rest: tuple[Any, ...] = set(given), {} if self.allows_extra else None, None
+        return (
+            states if states and countOf(map(_BESIDES_FIELDS, values), rest) == len(values) else []
+        )
 
     def instances(self, states: list[State], given: tuple[str, ...]) -> list[Any]:
         """`_model` for many at once, a column at a time, which takes half as long."""

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from eventpregel.codec.decoder import SCALARS
 from eventpregel.core.ids import long_id
+from eventpregel.core.values.trees import SCALARS
 
 
 class Identity(NamedTuple):

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from eventpregel import LastValue, NodeBuilder, Pregel
-from eventpregel.codec.copy_plans import PlanningDecoder
+from eventpregel.codec import copy_plans
 from eventpregel.log import snapshots
 from eventpregel.log.eventlog import repository_of
 from tests.engine.support import ask, graph, on
@@ -52,8 +52,7 @@ def test_a_graph_for_each_turn_reuses_the_copy_plan_and_is_not_kept(log):
     programs = []
     for turn in range(3):
         app = graph("START sub", schema=Rows, sub=reading().compile()).compile(log)
-        shape = PlanningDecoder._shape
-        with mock.patch.object(PlanningDecoder, "_shape", autospec=True, side_effect=shape) as spy:
+        with mock.patch.object(copy_plans, "shape_of", wraps=copy_plans.shape_of) as spy:
             app.invoke({} if turn else {"rows": ROWS}, on("t"))
         assert spy.call_count == (0 if turn else len(ROWS))
         programs.append(weakref.ref(app._program))

@@ -90,7 +90,7 @@ def outcome(codec, value):
 
 
 def warmed(codec, value):
-    """A caching codec that has met the value often enough to trust its likenesses."""
+    """A caching codec that has met the value often enough to copy it by a plan."""
     caching = codec.caching_in(ListCache())
     tree = caching.encode(value)
     for _ in range(4):
@@ -171,7 +171,7 @@ def test_a_window_that_moves_on_lets_go_of_the_items_behind_it():
     for n in range(200):
         tree = caching.encode([*caching.decode(tree)[1:], {"new": n}])
     known = caching.lists.find(tree)
-    assert 0 < len(known.memo("likeness")) <= 3 * len(tree) >= len(known.memo("shape"))
+    assert 0 < len(known.memo("shape")) <= 3 * len(tree)
 
 
 def test_of_many_lists_in_one_value_only_a_few_are_looked_up():

@@ -107,14 +107,19 @@ class KnownList:
             }
         return known
 
+    def size(self) -> int:
+        """About how many bytes of JSON it is."""
+        return self.accumulate("size", (0, False), self._measure)[0]
+
     def weight(self) -> int:
         """About how many bytes it keeps alive. A shared object could be of any size."""
-        return self.accumulate("weight", 0, self._add_weight)
+        size, has_shared = self.accumulate("size", (0, False), self._measure)
+        return size + _MOST_BYTES if has_shared else size
 
-    def _add_weight(self, size: int, start: int) -> int:
+    def _measure(self, so_far: tuple[int, bool], start: int) -> tuple[int, bool]:
         shared: list[SharedObject] = []
-        size += len(orjson.dumps(self.items[start:], default=shared.append))
-        return size if all(isinstance(each.value, type) for each in shared) else size + _MOST_BYTES
+        size = so_far[0] + len(orjson.dumps(self.items[start:], default=shared.append))
+        return size, so_far[1] or not all(isinstance(each.value, type) for each in shared)
 
 
 def _with(known: dict[Hashable, T], kind: Hashable, result: T) -> dict[Hashable, T]:

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from eventpregel.core.values.list_cache import is_long
-from eventpregel.core.values.trees import TAG, Tree
+from eventpregel.core.values.trees import SCALARS, TAG, Tree
 
-_SCALARS: Final = frozenset({str, int, float, bool, type(None)})
 _POOLED: Final = "pooled"
 
 
@@ -27,18 +26,18 @@ def pooled(value: Any, plain: Callable[[Any], Any]) -> tuple[list[Tree], Any]:
 
     def walk(part: Any) -> Any:
         if type(part) is dict:
-            return {key: v if type(v) in _SCALARS else walk(v) for key, v in part.items()}
+            return {key: v if type(v) in SCALARS else walk(v) for key, v in part.items()}
         if is_long(part):
             return {TAG: _POOLED, "v": list(map(number, part))}
         if isinstance(part, list | tuple):
-            return [v if type(v) in _SCALARS else walk(v) for v in part]
+            return [v if type(v) in SCALARS else walk(v) for v in part]
         return part if isinstance(part, str | int) else walk(plain(part))  # such as a `StrEnum`
 
     return pool, walk(value)
 
 
 def unpooled(pool: list[Tree], part: Any) -> Any:
-    if not pool or type(part) in _SCALARS:
+    if not pool or type(part) in SCALARS:
         return part
     if type(part) is list:
         return [unpooled(pool, item) for item in part]

@@ -14,6 +14,7 @@ from eventpregel.core.values.list_cache import ListCache
 Tree: TypeAlias = Any
 
 TAG: Final = "$"
+SCALARS: Final = frozenset({str, int, float, bool, type(None)})
 
 
 class Codec(Protocol):

@@ -65,7 +65,7 @@ class _Attempts:
             outcome = _annotate(self._attempt, error)
         if run.streams.listeners:
             chunks.task_ended(run, self._attempt, outcome)
-        self._attempt.config = None  # This breaks the cycle through the config's scope.
+        self._attempt.config = self._attempt.runtime = None  # Both refer back to the attempt.
         return outcome
 
     def _once(self) -> Flow[None]:

@@ -4,11 +4,10 @@ import gc
 from collections.abc import Mapping
 from typing import Any, Final
 
-from eventpregel.codec.decoder import SCALARS
 from eventpregel.core.commands import MISSING
 from eventpregel.core.events import EMPTY
 from eventpregel.core.projection import Frame
-from eventpregel.core.values.trees import Codec, Tree
+from eventpregel.core.values.trees import SCALARS, Codec, Tree
 from eventpregel.runtime.program import InputSpec
 from eventpregel.runtime.state.passing import pass_on
 
