@@ -26,7 +26,7 @@ Then = Literal["retry", "handler", "raise"]
 
 def run_task(run: Run, task: Task) -> Flow[BaseException | None]:
     """Returns None if the task finished or was stopped, or else what paused or failed it."""
-    return _in_a_slot(run, task) if run.max_concurrency else _Attempts().run(run, task)
+    return _in_a_slot(run, task) if run.max_concurrency else _attempts(run, task)
 
 
 def _in_a_slot(run: Run, task: Task) -> Flow[BaseException | None]:
@@ -34,47 +34,64 @@ def _in_a_slot(run: Run, task: Task) -> Flow[BaseException | None]:
     turn = slots.take()
     try:
         yield Join(turn)
-        return (yield from _Attempts().run(run, task))
+        return (yield from _attempts(run, task))
     finally:
         if not turn.cancel():
             slots.give()
 
 
-class _Attempts:
-    _attempt: Attempt
+def _attempts(run: Run, task: Task) -> Flow[BaseException | None]:
+    has_handler = task.handling and run.program.nodes[task.node].handler is not None
+    attempt = Attempt(run, task, 1, run.codec.decode_error(task.error) if has_handler else None)
+    retries, outcome = None, None
+    try:
+        try:
+            log_writes(attempt, (yield from run_attempt(attempt)))
+        except Exception as error:
+            retries = _Retries(attempt, error)
+        if retries is not None:  # Not in the handler, where each later error would be chained to it.
+            outcome = yield from retries.run()
+            attempt = retries.attempt
+    except Cancelled:
+        if not run.is_stopping():
+            raise
+        return None  # What stopped the run is the thing to report.
+    if run.streams.listeners:
+        chunks.task_ended(run, attempt, outcome)
+    attempt.config = attempt.runtime = None  # Both refer back to the attempt.
+    return outcome
+
+
+class _Retries:
+    """What follows when a task's first attempt raises: a pause, a failure or more attempts."""
+
     _next: tuple[BaseException | None, int] | None = None  # its failure and number
     _has_given_up = False
 
-    def run(self, run: Run, task: Task) -> Flow[BaseException | None]:
-        has_handler = task.handling and run.program.nodes[task.node].handler is not None
-        failure = run.codec.decode_error(task.error) if has_handler else None
-        self._attempt, outcome = Attempt(run, task, 1, failure), None
+    def __init__(self, attempt: Attempt, error: Exception) -> None:
+        self.attempt, self._errors = attempt, [error]
+
+    def run(self) -> Flow[BaseException | None]:
         try:
-            yield from with_retries(run, self._once, self._after)
+            yield from with_retries(self.attempt.run, self._once, self._after)
         except GraphInterrupt as pause:
-            outcome = _suspend(self._attempt) or pause
+            return _suspend(self.attempt) or pause
         except Rejected as rejected:
-            outcome = run.reject(rejected)
-        except Cancelled:
-            if not run.is_stopping():
-                raise
-            return None  # What stopped the run is the thing to report.
+            return self.attempt.run.reject(rejected)
         except Exception as error:
             if not self._has_given_up:  # It is the log's, and not the node's.
                 raise
-            outcome = _annotate(self._attempt, error)
-        if run.streams.listeners:
-            chunks.task_ended(run, self._attempt, outcome)
-        self._attempt.config = self._attempt.runtime = None  # Both refer back to the attempt.
-        return outcome
+            return _annotate(self.attempt, error)
+        return None
 
     def _once(self) -> Flow[None]:
-        if self._next is not None:
-            self._attempt = _follow(self._attempt, *self._next)
-        log_writes(self._attempt, (yield from run_attempt(self._attempt)))
+        if self._next is None:
+            raise self._errors.pop()
+        self.attempt = _follow(self.attempt, *self._next)
+        log_writes(self.attempt, (yield from run_attempt(self.attempt)))
 
     def _after(self, error: Exception) -> Flow[float | None]:
-        attempt = self._attempt
+        attempt = self.attempt
         if isinstance(error, GraphInterrupt) and _recorder(attempt).calls.knows_better:
             self._next = attempt.failure, attempt.number  # It paused over a false alarm.
             return 0
