@@ -22,7 +22,7 @@ _FEW: Final = 8
 _SHORT_TEXT: Final = MAX_SIZE // _FEW
 
 
-def _is_own_tree(value: Any) -> bool:
+def is_own_tree(value: Any) -> bool:
     """A quick yes for the commonest values, which spares setting up a walk."""
     kind = type(value)
     if kind is str:
@@ -65,12 +65,12 @@ class ValueCodec:
 
     def encode(self, value: Any) -> Tree:
         """A tree that shares nothing mutable with `value`. Raises `UnstorableValueError`."""
-        if _is_own_tree(value):
+        if is_own_tree(value):
             return value
         kind = type(value)
         if kind is dict and len(value) <= _FEW:
             for key, item in value.items():
-                if type(key) is not str or key == TAG or not (key.isascii() and _is_own_tree(item)):
+                if type(key) is not str or key == TAG or not (key.isascii() and is_own_tree(item)):
                     break
             else:
                 return value.copy()

@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import InvalidUpdateError, UnstorableValueError
 from eventpregel.core.events import Source, VersionsBumped
@@ -30,7 +31,7 @@ class Rejected(Exception):
         self.error, self.keys, self.tasks = error, keys, tasks
 
 
-@attrs.frozen
+@structs.frozen
 class Barrier:
     topology: Topology
     codec: Codec

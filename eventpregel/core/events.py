@@ -18,7 +18,7 @@ from eventpregel.core.values.trees import Tree
 if TYPE_CHECKING:
     from attrs import frozen as _event
 else:
-    from attrs import define as _event
+    from eventpregel.core.structs import define as _event
 
 Write: TypeAlias = Sequence[Any]
 """`[key, value]`. In an event, a lane may follow."""

@@ -442,10 +442,9 @@ def writes_by_key(authors: Sequence[Task]) -> dict[str, list[Tree]]:
 
 
 def _change_channels(frame: Frame, event: ev.VersionsBumped, authors: Sequence[Task]) -> None:
-    last = {}
+    last: dict[str, Tree] = {}
     for author in authors:
-        for key, tree in author.writes or ():
-            last[key] = tree
+        last.update(author.writes or ())  # type: ignore[arg-type]
     written = None
     for key, (version, change) in event.channels.items():
         frame.versions[key] = version

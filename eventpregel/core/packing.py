@@ -8,6 +8,7 @@ conversation.
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from copy import copy
+from functools import lru_cache
 from typing import Final
 
 from eventpregel.core.errors import LogError
@@ -24,12 +25,23 @@ WORTH_A_DELTA: Final = 160
 WORTH_A_LANE: Final = 2048
 """A lighter value shares lane 0 with all the others of its slot."""
 
+_MAY_BE_HEAVY: Final = frozenset({list, dict, str})
+_WITH_ARGUMENT: Final = 3  # the length of a Send's route
 _ALWAYS_TRIED: Final = 512
 _LIGHT_DELTA: Final = 16_384
 
 
+@lru_cache(maxsize=1024)
 def slot(kind: str, *names: str | None) -> str:
     return ":".join((kind, *map(str, names)))
+
+
+def may_shrink(writes: Sequence[Write], routes: Sequence[Route]) -> bool:
+    """False for the many tasks that write only numbers and flags, and make no Send."""
+    for _, tree in writes:
+        if type(tree) in _MAY_BE_HEAVY:
+            return True
+    return _WITH_ARGUMENT in map(len, routes)
 
 
 class Packer:
@@ -42,7 +54,9 @@ class Packer:
 
     def value(self, tree: Tree, name: str) -> tuple[Tree, int]:
         """The packed value, and its lane in the slot."""
-        has_long_list = type(tree) in (dict, list) and _long_lists(tree)
+        if type(tree) not in _MAY_BE_HEAVY:
+            return self._held(tree, tree, name, 0)
+        has_long_list = _long_lists(tree)
         for lane, base in held_in(self._recent, name) if has_long_list else ():
             if packed := _extension(tree, base, {"of": "recent"}):
                 return self._held(packed, tree, name, lane)
@@ -69,7 +83,7 @@ class Packer:
         packed = []
         for write in writes:
             key, tree = write
-            if type(tree) in (list, dict, str):
+            if type(tree) in _MAY_BE_HEAVY:
                 write = self._write(key, tree, frame, arg)
             packed.append(write)
         return packed
@@ -92,7 +106,7 @@ class Packer:
     def routes(self, routes: Sequence[Route]) -> list[Route]:
         packed = []
         for route in routes:
-            if len(route) == 3:
+            if len(route) == _WITH_ARGUMENT:
                 via, node, arg = route
                 arg, lane = self.value(arg, slot("send", node))
                 route = (via, node, arg, lane) if lane else (via, node, arg)

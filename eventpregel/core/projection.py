@@ -4,13 +4,12 @@ Only `fold` changes any of it. A field named `edits` holds the thread's count of
 moment, so comparing it with `Projection.edits` tells whether the state was edited since.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.events import EMPTY, EditMode, Ending, Outcome, Route, Source, Write
 from eventpregel.core.values.lanes import Held
 from eventpregel.core.values.trees import Tree
@@ -23,15 +22,10 @@ IMPORTED: Final = "imported"
 """Marks what another engine ran: a key of the graph's outline, and the scope of its questions."""
 
 
-@cache
-def _field_getter(cls: Any) -> Callable[[Any], tuple[Any, ...]]:
-    return attrgetter(*attrs.fields_dict(cls))
-
-
 def evolved(original: T, **changes: Any) -> T:
     """`attrs.evolve`, several times as fast. A replay copies a frame for every event."""
     cls: Any = type(original)
-    twin: T = cls(*_field_getter(cls)(original))
+    twin: T = cls(*structs.field_getter(cls)(original))
     for name, value in changes.items():
         setattr(twin, name, value)
     return twin
@@ -127,7 +121,7 @@ class SubgraphRecord(NamedTuple):
     taken_over: bool = False  # in format 1, by a call with another input
 
 
-@attrs.define
+@structs.define
 class Task:
     """One run of a node in one step, over all its attempts; or one author of an edit."""
 
@@ -185,7 +179,7 @@ class Checkpoint(NamedTuple):
     parent: Sequence[Any] | None  # its thread and offset
 
 
-@attrs.define
+@structs.define
 class Frame:
     """The state of one namespace: the root graph, or one call of a subgraph."""
 
@@ -265,7 +259,7 @@ class Waiting(NamedTuple):
     question: Question
 
 
-@attrs.define
+@structs.define
 class Projection:
     """A thread as of the event at `offset`."""
 

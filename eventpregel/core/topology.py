@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.channels import BaseChannel, LastValue, UntrackedValue, needs_every_step
 from eventpregel.core.values.list_cache import ListCache
 from eventpregel.core.values.trees import Tree
@@ -27,7 +28,7 @@ class TreeReducer(Protocol):
         """The reduced tree, or `MISSING` where only the reducer itself can tell."""
 
 
-@attrs.frozen
+@structs.frozen
 class Topology:
     channels: Mapping[str, BaseChannel[Any, Any, Any]]
     subscribers: Mapping[str, Sequence[str]]

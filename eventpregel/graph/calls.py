@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypedDict
 
 import attrs
+from eventpregel.core import structs
 from typing_extensions import TypeVar
 
 from eventpregel.core.commands import Interrupt
@@ -68,7 +69,7 @@ class ReplayArguments(TypedDict, total=False):
     config: Mapping[str, Any] | None
 
 
-@attrs.frozen(slots=False)
+@structs.frozen(slots=False)
 class GraphOutput(Generic[T]):
     """What `invoke(..., version="v2")` returns."""
 

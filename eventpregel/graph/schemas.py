@@ -9,6 +9,7 @@ from typing import Annotated, Any, Final, TypeAlias, get_args, get_origin
 import attrs
 from typing_extensions import is_typeddict
 
+from eventpregel.core import structs
 from eventpregel.core.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from eventpregel.core.commands import Interrupt, Overwrite, Send
 from eventpregel.core.errors import InvalidUpdateError
@@ -30,7 +31,7 @@ ROOT: Final = "__root__"
 Channel: TypeAlias = BaseChannel[Any, Any, Any]
 
 
-@attrs.frozen
+@structs.frozen
 class Managed:
     """Marks a key that the engine computes from the number of steps that remain."""
 
@@ -45,7 +46,7 @@ RemainingSteps: TypeAlias = Annotated[int, Managed(int)]
 IsLastStep: TypeAlias = Annotated[bool, Managed(_is_last)]
 
 
-@attrs.frozen
+@structs.frozen
 class Schema:
     source: Any
     channels: Mapping[str, Channel]

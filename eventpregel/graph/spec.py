@@ -6,12 +6,13 @@ from typing import Any
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.graph.schemas import Schema
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
 from eventpregel.runtime.program import NodeCallable
 
 
-@attrs.frozen
+@structs.frozen
 class Policies:
     retry: Sequence[RetryPolicy] = ()
     cache: CachePolicy | None = None
@@ -27,7 +28,7 @@ class Policies:
         )
 
 
-@attrs.frozen
+@structs.frozen
 class NodeSpec:
     source: Any
     action: NodeCallable
@@ -47,7 +48,7 @@ class NodeSpec:
     ends = property(attrgetter("destinations"))
 
 
-@attrs.frozen
+@structs.frozen
 class BranchSpec:
     action: NodeCallable
     schema: Schema | None
@@ -57,7 +58,7 @@ class BranchSpec:
     ends = property(attrgetter("targets"))
 
 
-@attrs.define
+@structs.define
 class GraphSpec:
     state: Schema
     input: Schema

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import deque
 from contextlib import suppress
-from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import attrs
@@ -26,6 +26,7 @@ _RECHECK = 0.25
 """Seconds after which a waiter looks again, in case Ctrl-C cut short the call that wakes it."""
 
 _NO_BATCH_AT_FAULT = (LogBusyError, UnreachableError)
+_LEASE = attrgetter("batch.lease")
 
 
 @attrs.define(eq=False, repr=False)
@@ -48,6 +49,7 @@ class Committer:
         _committers.add(self)
 
     def _reset(self) -> None:
+        self.process = os.getpid()
         self._mutex = threading.RLock()
         self._written = threading.Condition(self._mutex)
         self._wanted = threading.Condition(self._mutex)
@@ -115,9 +117,8 @@ class Committer:
                             self._written.wait(_RECHECK)
                         continue
                     self._writer = me
-                queued = self._queue.copy()
-                leases = [each.batch.lease for each in queued]
-                on_behalf_of(leases, partial(self._write_queue, queued))
+                queued = [*self._queue]
+                on_behalf_of([*map(_LEASE, queued)], self._write_queue, queued)
             finally:
                 if self._writer == me:
                     self._writer = None
@@ -126,7 +127,7 @@ class Committer:
                             self._is_awaited = False
                             self._written.notify_all()
 
-    def _write_queue(self, queued: deque[Ticket]) -> None:
+    def _write_queue(self, queued: list[Ticket]) -> None:
         queue = self._queue
         tickets = []
         for ticket in queued:

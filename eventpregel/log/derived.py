@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from glob import escape, glob
 from hashlib import sha256
 from importlib import import_module
 from typing import Any, Final, Protocol, TypeAlias, cast
@@ -59,6 +58,8 @@ def encrypted_tables_file(database: Database) -> str | None:
 
 def discard_encrypted_tables(database: Database) -> None:
     """Remove that file, and any draft of it."""
+    from glob import escape, glob
+
     path = encrypted_tables_file(database)
     for each in glob(f"{escape(path)}*") if path else ():
         try:

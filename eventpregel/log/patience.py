@@ -21,11 +21,11 @@ GRACE: Final = 2.0
 _work: Final[ContextVar[tuple[Sequence[Lease], float]]] = ContextVar("eventpregel_work")
 
 
-def on_behalf_of(leases: Sequence[Lease], work: Callable[[], T]) -> T:
+def on_behalf_of(leases: Sequence[Lease], work: Callable[..., T], *args: object) -> T:
     """Do work that only the holders of these leases wait for."""
     context = copy_context()  # Unlike a reset, this cannot be cut short by Ctrl-C.
     context.run(_work.set, (leases, time.monotonic()))
-    return context.run(work)
+    return context.run(work, *args)
 
 
 def has_run_out() -> bool:

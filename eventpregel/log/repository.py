@@ -15,6 +15,7 @@ from typing import Final, NamedTuple
 import attrs
 from cachetools import LRUCache
 
+from eventpregel.core import structs
 from eventpregel.core.errors import LogError, UnknownOffsetError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
@@ -35,7 +36,7 @@ _CACHE_THREADS: Final = 512
 _BAD_CHECKSUM: Final = "has a snapshot that does not match its checksum"
 
 
-@attrs.define
+@structs.define
 class CachedProjection:
     """A projection, with what the snapshot policy and the next run can use of its past."""
 

@@ -186,9 +186,10 @@ class SqlDatabase(Database, ABC):
         rows: list[Row] = []
         for batch in batches:
             rows += batch.rows
-            if batch.snapshot or len(rows) > _SMALL_INSERT or starts_fork(batch.rows[0]):
+            if batch.snapshot or len(rows) > _SMALL_INSERT:
                 return None
-            if self.keys and batch.rows[0].offset == 0:  # Its data key is stored with it.
+            # A new thread's data key is stored with it, and a fork's source is looked for.
+            if (first := batch.rows[0]).offset == 0 and (self.keys or starts_fork(first)):
                 return None
         return _insert(rows) if rows and self.version == FORMAT_VERSION else None
 

@@ -1,6 +1,5 @@
 """Appending to a thread: each event is chained, folded and queued for the next commit."""
 
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -41,14 +40,14 @@ class Writer:
 
     def append(self, body: Body) -> None:
         with self.lock:
-            if self.durable:
-                self._record(body)
-            else:
-                self.projection.offset += 1
-                RULES[type(body)](self.projection, body)  # `fold`, less one call
+            self.projection.offset += 1
+            RULES[type(body)](self.projection, body)  # `fold`, less one call
             if self.watchers:
-                for watcher in self.watchers:
-                    watcher(body, self.projection)
+                self._tell_watchers(body)
+
+    def _tell_watchers(self, body: Body) -> None:
+        for watcher in self.watchers:
+            watcher(body, self.projection)
 
     def pack(self, tree: Tree, name: str) -> tuple[Tree, int]:
         """The one packed value of the next event, and its lane."""
@@ -56,9 +55,6 @@ class Writer:
 
     def scrub(self, error: Tree) -> Tree:
         return self.secrets.scrub(error) if self.durable else error
-
-    def _record(self, body: Body) -> None:
-        """Fold an event, and keep it for the log."""
 
     def flush(self) -> Ticket | None:
         """Queue what has been appended. The ticket is done once all of that is committed."""
@@ -79,7 +75,7 @@ class LogWriter(Writer):
     def __init__(self, repository: ThreadRepository, name: str) -> None:
         self.repository = repository
         self.clock: Callable[[], str] = now  # An import keeps its source's times.
-        self._process = os.getpid()
+        self._process = repository.committer.process
         self._lease = repository.database.lock(name)
         try:
             self._start_from(repository.latest(name).copy())
@@ -100,25 +96,28 @@ class LogWriter(Writer):
             cached.key = keys.new(name) if cached.projection.offset < 0 else keys.stored(name)
         self._cipher = cached.key.cipher.for_one_writer() if cached.key else None
 
-    def _record(self, body: Body) -> None:
-        if self._refusal is not None:
-            raise LogError(f"Cannot append to thread {self.projection.thread!r}: {self._refusal}.")
-        data = serialise(body)
-        projection = self.projection
-        name, offset, at = projection.thread, projection.offset + 1, self.clock()
-        if self._cipher is None:
-            row = new_row(projection.hash, name, offset, body.kind, at, data)
-        else:
-            row = encrypted_row(projection.hash, name, offset, body.kind, at, data, self._cipher)
-        self._refusal = "an append was cut short"  # It stays set if Ctrl-C interrupts what follows.
-        if type(body) is Branched:
-            projection = self.projection = self._cached.projection = self._source
-        projection.thread, projection.offset = name, offset
-        projection.at, projection.hash = at, row.hash
-        fold(projection, body)
-        self._rows.append(row)
-        self._cached.bytes_since += len(data) + ROW_OVERHEAD
-        self._refusal = None
+    def append(self, body: Body) -> None:
+        with self.lock:
+            if self._refusal is not None:
+                raise LogError(f"Cannot append to thread {self.projection.thread!r}: {self._refusal}.")
+            data = serialise(body)
+            projection = self.projection
+            name, offset, at = projection.thread, projection.offset + 1, self.clock()
+            if self._cipher is None:
+                row = new_row(projection.hash, name, offset, body.kind, at, data)
+            else:
+                row = encrypted_row(projection.hash, name, offset, body.kind, at, data, self._cipher)
+            self._refusal = "an append was cut short"  # It stays set if Ctrl-C interrupts what follows.
+            if type(body) is Branched:
+                projection = self.projection = self._cached.projection = self._source
+            projection.thread, projection.offset = name, offset
+            projection.at, projection.hash = at, row.hash
+            fold(projection, body)
+            self._rows.append(row)
+            self._cached.bytes_since += len(data) + ROW_OVERHEAD
+            self._refusal = None
+            if self.watchers:
+                self._tell_watchers(body)
 
     def branch(
         self,
@@ -144,7 +143,7 @@ class LogWriter(Writer):
         return [Segment(name, head + 1, head), *self.repository.lineage(*self._branched_from)]
 
     def flush(self) -> Ticket | None:
-        if self._process != os.getpid():
+        if self._process != self.repository.committer.process:
             raise LogError(
                 "A process that was forked from a node, such as a multiprocessing pool's worker,"
                 f" cannot record calls in thread {self.projection.thread!r}: only the process that"
@@ -171,12 +170,12 @@ class LogWriter(Writer):
 
     def _snapshot(self) -> Snapshot | None:
         cached = self._cached
-        since = cached.projection, cached.bytes_since, cached.snapshot_size
-        if self._refusal or not snapshots.is_due(*since):
+        projection, since, last_size = cached.projection, cached.bytes_since, cached.snapshot_size
+        if self._refusal or not snapshots.is_due(projection, since, last_size):
             return None
-        snapshot = snapshots.take(cached.projection)
+        snapshot = snapshots.take(projection)
         cached.snapshot_size = len(snapshot.body)  # Even if it is dropped, the next can wait.
-        if not snapshots.is_due(*since, cached.snapshot_size):
+        if not snapshots.is_due(projection, since, last_size, cached.snapshot_size):
             return None
         cached.bytes_since = 0
         return snapshots.encrypt(snapshot, self._cipher) if self._cipher else snapshot

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
+from eventpregel.core import structs
 
 from eventpregel.core.errors import EventPregelError, NodeTimeoutError
 
@@ -133,7 +134,7 @@ def seconds(value: float | timedelta | None) -> float | None:
     return length
 
 
-@attrs.frozen
+@structs.frozen
 class TimeoutPolicy:
     """Limits on one attempt of an async node: on its whole length, and on a silence.
 
@@ -159,7 +160,7 @@ def timeout_policy(given: Timeout) -> TimeoutPolicy | None:
     return given if given is None or isinstance(given, TimeoutPolicy) else TimeoutPolicy(given)
 
 
-@attrs.frozen
+@structs.frozen
 class CachePolicy:
     """Reuse a result for `ttl` seconds (default: for ever) when `key_func(input)` is the same."""
 

@@ -12,6 +12,7 @@ import attrs
 import orjson
 
 from eventpregel.codec import ValueCodec
+from eventpregel.core import structs
 from eventpregel.core.barrier import Barrier, Check
 from eventpregel.core.commands import MISSING
 from eventpregel.core.errors import GraphWarning, InvalidUpdateError
@@ -33,7 +34,7 @@ class LoggedWrites(list[tuple[str, Any]]):
     """An input or an update that was read from a log. It is already in keys and values."""
 
 
-@attrs.frozen
+@structs.frozen
 class NodeCallable:
     """User code: a blocking form, an async form or both, and the extra arguments it asks for."""
 
@@ -50,7 +51,7 @@ class NodeCallable:
         return None if self.wants else self.plain
 
 
-@attrs.frozen(eq=False)
+@structs.frozen(eq=False)
 class InputSpec:
     """Which channels make up a value, and in what shape."""
 
@@ -67,7 +68,7 @@ class InputSpec:
         return not (self.bare or self.build or self.managed)
 
 
-@attrs.frozen
+@structs.frozen
 class Router:
     action: NodeCallable
     reads: InputSpec
@@ -75,7 +76,7 @@ class Router:
     sees_result: bool = False  # besides its keys, it is shown any others that the node returned
 
 
-@attrs.frozen
+@structs.frozen
 class Node:
     name: str
     action: NodeCallable | None  # None passes the input on
@@ -124,7 +125,7 @@ class Node:
         return [action for action in listed if action is not None]
 
 
-@attrs.frozen(slots=False, eq=False)
+@structs.frozen(slots=False, eq=False)
 class Program:
     name: str = attrs.field()
     nodes: Mapping[str, Node]

@@ -7,8 +7,7 @@ value; docs/value-format.md lists the tags.
 
 from typing import Any, Final, Protocol, TypeAlias
 
-import attrs
-
+from eventpregel.core import structs
 from eventpregel.core.values.list_cache import ListCache
 
 Tree: TypeAlias = Any
@@ -46,7 +45,7 @@ class Codec(Protocol):
         """The error again, or a stand-in for one that cannot be rebuilt."""
 
 
-@attrs.frozen(eq=False)
+@structs.frozen(eq=False)
 class Encoded:
     """Stands for a value whose tree is at hand, and is encoded as that tree."""
 

@@ -271,12 +271,12 @@ class SqliteDatabase(sql.SqlDatabase):
             raise self._explain(error) from error
 
     def _require_open(self) -> None:
-        if not self._finalizer.alive:
+        if self._writer.is_closed:
             raise sql.closed(self.name)
 
     def _require_writable(self) -> None:
-        self._require_open()
-        if self.refusal:
+        if self.refusal or self._writer.is_closed:
+            self._require_open()
             raise LogError(f"Cannot write to the log {self.name}: {self.refusal}.")
 
     def _require_in_place(self) -> None:

@@ -30,12 +30,12 @@ class Handle:
         self.mutex = threading.RLock()
         self._timeout, self._pragmas = min(timeout, 2e6), pragmas
         self._connection: sqlite3.Connection | None = None
-        self._retired = False
+        self.is_closed = False
         with _handles_mutex:
             _handles.add(self)
 
     def connection(self) -> sqlite3.Connection:
-        if self._retired:
+        if self.is_closed:
             raise sqlite3.ProgrammingError("closed")
         if self._connection is None:
             self._connection = self._open()
@@ -58,7 +58,7 @@ class Handle:
 
     def close(self) -> None:
         with self.mutex:
-            self._retired = True
+            self.is_closed = True
             self.disconnect()
 
     def _open(self) -> sqlite3.Connection:
@@ -115,7 +115,7 @@ class ReadOnlyHandle(Handle):
                 try:
                     result = super().read(action)
                 except (sqlite3.DatabaseError, FileNotFoundError):
-                    if self._retired or self._unchanged():
+                    if self.is_closed or self._unchanged():
                         raise
                 else:
                     if self._unchanged():

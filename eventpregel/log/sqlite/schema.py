@@ -21,7 +21,7 @@ BEGIN SELECT RAISE(ABORT, 'events are append-only'); END"""
 _AT_HEAD = """CREATE TRIGGER events_at_head BEFORE INSERT ON events
 WHEN NEW."offset" IS NOT
         coalesce((SELECT max("offset") + 1 FROM events WHERE thread = NEW.thread), 0)
-    OR EXISTS (SELECT 1 FROM events WHERE rowid = NEW.rowid)
+    OR (NEW.rowid > 0 AND EXISTS (SELECT 1 FROM events WHERE rowid = NEW.rowid))
 BEGIN SELECT RAISE(ABORT, 'events are append-only: not at the head of the thread'); END"""
 
 _BRANCHES = """CREATE INDEX events_branched ON events (thread, "offset") WHERE kind = 'branched'"""

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.calls.decision import CREDENTIALS, MODULE, Call, Kind
 from eventpregel.core.calls.identity import differences
 from eventpregel.core.calls.matcher import keyed_id
@@ -58,7 +59,7 @@ Watch = Callable[[], Sequence[str]]
 """Once a call has ended: the traits of its receiver that it changed."""
 
 
-@attrs.frozen
+@structs.frozen
 class Effect:
     """How the calls of one function are told apart and logged."""
 

@@ -11,8 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
-import attrs
-
+from eventpregel.core import structs
 from eventpregel.core.errors import LogError
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.drivers.shared_threads import threads
@@ -38,7 +37,7 @@ def is_cancellation(error: BaseException) -> bool:
     return asyncio is not None and isinstance(error, asyncio.CancelledError)
 
 
-@attrs.define
+@structs.define
 class Execute:
     """Call a function: a plain one under a blocking driver, an async one under asyncio."""
 
@@ -52,7 +51,7 @@ class Execute:
         return awaitable
 
 
-@attrs.define
+@structs.define
 class Sleep:
     seconds: float
 
@@ -65,7 +64,7 @@ class Sleep:
         await asyncio.sleep(self.seconds)
 
 
-@attrs.define
+@structs.define
 class Join:
     """Wait until a future is done, whatever its outcome, or until the seconds have passed."""
 
@@ -86,7 +85,7 @@ class Join:
                 await done.wait()
 
 
-@attrs.define
+@structs.define
 class Offload:
     """Make a blocking call that is harmless to abandon, such as a read of the log."""
 
@@ -109,7 +108,7 @@ class Offload:
         return outcome.result()
 
 
-@attrs.define
+@structs.define
 class Backoff:
     """Sleep, unless `woken` is done first.
 
@@ -146,7 +145,7 @@ def call_on(loop: Any, function: Callable[[], object]) -> None:
             raise
 
 
-@attrs.define
+@structs.define
 class Commit:
     """Wait until all that has been appended is in the log."""
 
@@ -161,7 +160,7 @@ class Commit:
             await self.writer.repository.committer.until(ticket)
 
 
-@attrs.define
+@structs.define
 class Deliver:
     """Hand chunks to the consumer of a stream. A driver with no consumer drops them."""
 

@@ -13,6 +13,7 @@ from typing import Any, Final, TypeVar
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.runtime.drivers.flows import Execute, Flow, Request, drive
 
 T = TypeVar("T")
@@ -172,7 +173,7 @@ class ThreadScheduler(Scheduler):
         return Execute(function)
 
 
-@attrs.define
+@structs.define
 class Slots:
     """A counting semaphore that threads and event loops can both wait on."""
 

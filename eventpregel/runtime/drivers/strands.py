@@ -5,13 +5,12 @@ from itertools import count
 from typing import Final
 from weakref import WeakKeyDictionary
 
-import attrs
-
+from eventpregel.core import structs
 from eventpregel.core.ids import mark
 from eventpregel.runtime.drivers.flows import current_task
 
 
-@attrs.frozen(eq=False)
+@structs.frozen(eq=False)
 class PoolJob:
     is_exempt: bool  # from an experiment's limits, since a tracer or the like handed it out
 

@@ -79,8 +79,8 @@ def _step(run: Run, inline: bool) -> Flow[bool]:
     if lone and tasks[0].node == START and not run.program.nodes[START].routers:
         # No user code runs, so this step can share the next one's commit.
         return _has_paused(run, [drive(run_task(run, tasks[0]))])
-    if run.writer.durable:
-        yield from run.flush()
+    if run.writer.durable and (commit := run.flush()):
+        commit.block() if inline else (yield commit)  # A yield passes through every flow above.
     if streams.own is not None:
         yield from chunks.deliver(run)
         inline = _runs_inline(run)  # Whoever asks for the next chunk may be under a loop.
@@ -131,7 +131,8 @@ def _side_by_side(run: Run, tasks: Sequence[Task]) -> Flow[dict[str, BaseExcepti
         if scheduler.running or queued:  # The last to finish shares the barrier's commit.
             if deadline is not None and time.monotonic() >= deadline:
                 raise _out_of_time(run)
-            yield from run.flush()
+            if commit := run.flush():
+                yield commit
             yield from chunks.deliver(run)
             if run.caller is not None and run.is_cancelled():
                 raise Cancelled

@@ -7,7 +7,7 @@ from eventpregel.core.barrier import Rejected
 from eventpregel.core.calls.invalidation import to_forget
 from eventpregel.core.errors import LogError
 from eventpregel.core.events import TaskFailed, TaskWrote
-from eventpregel.core.packing import Packer
+from eventpregel.core.packing import Packer, may_shrink
 from eventpregel.core.projection import Task
 from eventpregel.runtime.control_flow import NOT_THE_NODES_FAULT, GraphInterrupt
 from eventpregel.runtime.drivers.flows import Cancelled, Flow, Join
@@ -49,7 +49,9 @@ def _attempts(run: Run, task: Task) -> Flow[BaseException | None]:
             log_writes(attempt, (yield from run_attempt(attempt)))
         except Exception as error:
             retries = _Retries(attempt, error)
-        if retries is not None:  # Not in the handler, where each later error would be chained to it.
+        if (
+            retries is not None
+        ):  # Not in the handler, where each later error would be chained to it.
             outcome = yield from retries.run()
             attempt = retries.attempt
     except Cancelled:
@@ -104,7 +106,8 @@ class _Retries:
         self._has_given_up = then == "raise"
         if self._has_given_up:
             return None
-        yield from attempt.run.flush()
+        if commit := attempt.run.flush():
+            yield commit
         self._next = error if then == "handler" else None, attempt.number + 1
         return delay
 
@@ -141,7 +144,7 @@ def log_writes(attempt: Attempt, output: Output) -> None:
     ns, step, ms = run.ns, attempt.step, _milliseconds(attempt)
     number, to_parent = attempt.number, output.to_parent
     writes, routes = output.writes, output.routes
-    if writer.durable:
+    if writer.durable and may_shrink(writes, routes):
         with writer.lock:  # Packed values refer to what the last event left.
             packer = Packer(writer.projection.recent)
             writes, routes = packer.writes(writes, run.frame, task.arg), packer.routes(routes)

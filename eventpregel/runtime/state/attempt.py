@@ -32,7 +32,6 @@ class Attempt:
         task: Task,
         number: int = 1,
         failure: BaseException | None = None,
-        *,
         is_task: bool = True,
     ) -> None:
         self.run, self.task, self.number, self.failure = run, task, number, failure

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeAlias
 
 import attrs
+from eventpregel.core import structs
 from typing_extensions import TypeVar
 
 from eventpregel.core.hints import signature_of
@@ -24,7 +25,7 @@ class Injected:
     """Marks what the engine hands to nodes. As an argument, it is no part of a call's identity."""
 
 
-@attrs.frozen
+@structs.frozen
 class ExecutionInfo:
     checkpoint_id: str
     checkpoint_ns: str
@@ -39,7 +40,7 @@ def _ignore(*args: Any) -> None:
     pass
 
 
-@attrs.frozen(kw_only=True, slots=False)
+@structs.frozen(kw_only=True, slots=False)
 class Runtime(Generic[ContextT]):
     """What a node may use besides the state. None of it is logged."""
 
@@ -60,7 +61,7 @@ class Runtime(Generic[ContextT]):
         return self.override(**{f.name: value for f, value in given if value is not f.default})
 
 
-@attrs.frozen
+@structs.frozen
 class NodeError:
     """Passed to an error handler: which node gave up, and on what."""
 

@@ -41,7 +41,6 @@ class Reader:
         reads: InputSpec,
         changed: Mapping[str, Tree] = EMPTY,
         overlay: Mapping[str, Any] | None = None,
-        *,
         passing: bool = False,
     ) -> dict[str, Any]:
         """The keys that have a value: the frame's with `changed` on top, and the untracked ones.

@@ -5,6 +5,7 @@ from typing import Any, Final, Literal, TypeAlias
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.log.eventlog import EventLog
 from eventpregel.log.records import thread_name
 from eventpregel.runtime import bridge
@@ -54,7 +55,7 @@ def _positive(config: Config, key: str) -> int | None:
     return value
 
 
-@attrs.frozen
+@structs.frozen
 class Options:
     config: dict[str, Any]
     output: InputSpec

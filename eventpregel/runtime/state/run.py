@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.barrier import Barrier, Rejected
 from eventpregel.core.events import (
     GraphDeclared,
@@ -66,7 +67,7 @@ class Host(NamedTuple):
     path: str
 
 
-@attrs.frozen
+@structs.frozen
 class Session:
     """What a root run shares with the subgraphs that it calls."""
 
@@ -204,13 +205,16 @@ class Run:
         if (own := self.streams.own) is not None and (own.chunks or own.lines):
             self.scheduler.wake()
 
-    def flush(self) -> Flow[None]:
-        """Flush what has been appended, as far as the run's durability asks."""
-        if self.writer.durable:
-            if self.session.durability == "sync":
-                yield Commit(self.writer)
-            elif self.session.durability == "async":
-                self.flush_soon()
+    def flush(self) -> Commit | None:
+        """Flush what has been appended, as far as the run's durability asks.
+
+        Returns the request with which to wait for that, if the run must.
+        """
+        if self.writer.durable and self.session.durability == "sync":
+            return Commit(self.writer)
+        if self.session.durability == "async":
+            self.flush_soon()
+        return None
 
     def flush_soon(self) -> None:
         writer = self.writer

@@ -23,18 +23,9 @@ SCOPE_KEY: Final = "__eventpregel_scope"
 class Scope:
     """A task, or an effect within one. Calls and questions are counted per scope."""
 
-    __slots__ = (
-        "_jobs",
-        "_recorder",
-        "attempt",
-        "idempotency_key",
-        "may_reach_out",
-        "path",
-        "process",
-        "spawned",
-        "thread",
-        "written",
-    )
+    spawned = 0  # @task calls that have not ended
+    written: Writes | None = None  # to the store
+    _jobs: Jobs | None = None
 
     def __init__(
         self,
@@ -42,16 +33,12 @@ class Scope:
         recorder: Recorder | None = None,
         path: str = "",
         idempotency_key: str | None = None,
-        *,
         may_reach_out: bool = False,
     ) -> None:
         self.attempt, self._recorder, self.path = attempt, recorder, path
         self.idempotency_key, self.may_reach_out = idempotency_key, may_reach_out
-        self.spawned = 0  # @task calls that have not ended
         self.thread = get_ident()
         self.process = None if idempotency_key is None else getpid()  # that makes the effect
-        self.written: Writes | None = None  # to the store
-        self._jobs: Jobs | None = None
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Scope":

@@ -6,6 +6,7 @@ from typing import Any, Final, Literal, TypeAlias, get_args
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import did_you_mean
 from eventpregel.log.writer import Watcher
@@ -20,7 +21,7 @@ _LIVE_MODES: Final = frozenset({"custom", "messages", "tools", "events"})
 _TASK_MODES: Final = frozenset({"updates", "tasks", "debug"})  # those that show `@task` calls
 
 
-@attrs.define(eq=False)
+@structs.define(eq=False)
 class Listener:
     """The consumer of one `stream` call."""
 

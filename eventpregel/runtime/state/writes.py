@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
+from eventpregel.codec.codec import is_own_tree
 from eventpregel.core.channels import LastValue
 from eventpregel.core.commands import END, MISSING, START, Command, Overwrite, Send
 from eventpregel.core.errors import (
@@ -18,8 +19,6 @@ from eventpregel.core.values.trees import Codec, Encoded, Tree
 from eventpregel.runtime.foreign import native, natives
 from eventpregel.runtime.program import Items, LoggedWrites, Node, Program
 from eventpregel.runtime.state.passing import arrives_unchanged, as_value
-
-_NEVER_OVERWRITE = frozenset({str, int, float, bool, list, type(None)})
 
 
 def encode(codec: Codec, value: Any, key: str, node: str | None) -> Tree:
@@ -127,8 +126,10 @@ class Output:
                 self.untracked.append((key, as_value(value)))
             elif type(value) is Encoded and self._can_take(key, value):
                 self.writes.append((key, value.tree))
+            elif is_own_tree(value) and key not in topology.tree_reducers:
+                self.writes.append((key, value))
             else:
-                if type(value) not in _NEVER_OVERWRITE or key in topology.tree_reducers:
+                if type(value) is not list or key in topology.tree_reducers:
                     value = self._prepare(key, as_value(value))
                 self.writes.append((key, encode(self.codec, value, key, self.author)))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.projection import Projection
 from eventpregel.core.values.trees import Codec
 from eventpregel.log import checkpoints
@@ -19,7 +20,7 @@ from eventpregel.runtime.views.snapshots import (
 )
 
 
-@attrs.frozen
+@structs.frozen
 class History:
     repository: ThreadRepository
     name: str

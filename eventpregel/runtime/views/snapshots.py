@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.barrier import Rejected
 from eventpregel.core.commands import START, Interrupt
 from eventpregel.core.events import EMPTY
@@ -75,7 +76,7 @@ def task_result(task: Task, reads: InputSpec, codec: Codec) -> dict[str, Any]:
     return {key: each[0] if len(each) == 1 else {"$writes": each} for key, each in by_key.items()}
 
 
-@attrs.frozen
+@structs.frozen
 class SnapshotBuilder:
     """Builds snapshots for one thread. Without a `program`, it goes by what the log declares."""
 
