@@ -20,8 +20,8 @@ from eventpregel.core.projection import Frame, PendingUpdate, Task, Trigger
 from eventpregel.core.topology import Topology
 from eventpregel.core.values.trees import Codec, Tree
 
-Check = Callable[[Mapping[str, Tree], Collection[str], Codec], None]
-"""Given the values to be and the keys that changed, raises `Rejected` if they are invalid."""
+Check = Callable[[Mapping[str, Tree], Mapping[str, Tree], Codec], None]
+"""Given the present values and the changed ones, raises `Rejected` if they are invalid."""
 
 
 class Rejected(Exception):
@@ -168,9 +168,8 @@ class Barrier:
         """Raise `Rejected` if the state's schema refuses the changed values."""
         if self.check is None:
             return
-        values = {k: v for k, v in {**frame.values, **changed}.items() if v is not MISSING}
         try:
-            self.check(values, changed, self.codec)
+            self.check(frame.values, changed, self.codec)
         except Rejected as rejected:
             keys = rejected.keys
             rejected.tasks = [t for t in authors if any(k in keys for k, _ in t.writes or ())]

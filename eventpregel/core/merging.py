@@ -80,16 +80,17 @@ def _merge_trees(
     if type(channel) is not BinaryOperatorAggregate or type(old) is not list:
         return None
     reducer = topology.tree_reducers.get(key)
-    if set(map(type, writes)) == {list}:
-        if channel.operator in _CONCATENATE:
-            return Merged(extended(old, writes), MISSING, "extend")
+    are_lists = set(map(type, writes)) == {list}
+    if are_lists and channel.operator in _CONCATENATE:
+        return Merged(extended(old, writes), MISSING, "extend")
+    if reducer is None:
+        return None
+    if are_lists:
         # A subgraph writes back the whole list, and each old item would only replace itself.
         is_whole = len(writes) == 1 and bool(old) and starts_with(writes[0], old)
         new = writes[0] if is_whole else extended(old, writes)
-        if reducer and reducer.only_appends(new, lists):
+        if reducer.only_appends(new, lists):
             return Merged(new, MISSING, "take" if is_whole else "extend")
-    if reducer is None:
-        return None
     for write in writes:
         old = reducer.merge(old, write)
         if old is MISSING:

@@ -18,7 +18,11 @@ def field_getter(cls: Any) -> Callable[[Any], Any]:
 
 
 def _repr(self: Any) -> str:
-    fields = (f"{each.name}={getattr(self, each.name)!r}" for each in attrs.fields(type(self)))
+    fields = (
+        f"{each.name}={getattr(self, each.name)!r}"
+        for each in attrs.fields(type(self))
+        if each.repr
+    )
     return f"{type(self).__name__}({', '.join(fields)})"
 
 

@@ -8,10 +8,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypedDict
 
-import attrs
-from eventpregel.core import structs
 from typing_extensions import TypeVar
 
+from eventpregel.core import structs
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import did_you_mean
 from eventpregel.core.values.trees import Tree

@@ -5,11 +5,14 @@ look at other fields was not written for that, so what it makes of such a state 
 It has its say once the state is whole, and whenever a node reads the model.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, get_origin
 
 from eventpregel.core.barrier import Check, Rejected
+from eventpregel.core.commands import MISSING
 from eventpregel.core.hints import is_pydantic, signature_of, unwrap
+from eventpregel.core.values.list_cache import in_common, is_long
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.graph.schemas import Schema
 
@@ -25,14 +28,28 @@ def write_check(schema: Schema) -> Check | None:
     required = {key for key in keys if model.model_fields[key].is_required()}
     self_contained = {key for key in keys if not _sees_other_fields(model, key)}
 
-    def check(values: Mapping[str, Tree], changed: Collection[str], codec: Codec) -> None:
+    # Where nothing can look at a list as a whole, only its new items need to be checked.
+    is_apart = len(self_contained) == len(keys) and not _is_checked_whole(model)
+    plain_lists = {key for key in keys if is_apart and _is_plain_list(model, key)}
+
+    def validate(values: Mapping[str, Tree], codec: Codec) -> None:
+        build({key: codec.decode(values[key]) for key in keys if key in values} | managed)
+
+    def check(old: Mapping[str, Tree], changed: Mapping[str, Tree], codec: Codec) -> None:
         written = [key for key in changed if key in schema.channels]
         if not written:
             return
+        values = {key: tree for key, tree in {**old, **changed}.items() if tree is not MISSING}
+        added = {
+            key: new[in_common(before, new) :]
+            for key in plain_lists
+            if is_long(new := values.get(key, ())) and type(before := old.get(key)) is list
+        }
         is_whole = required <= values.keys()
-        state = {key: codec.decode(values[key]) for key in keys if key in values}
         try:
-            build(state | managed)
+            if added and _passes(partial(validate, values | added, codec)):
+                return
+            validate(values, codec)
         except ValidationError as error:
             faults = {
                 e["loc"][:1] for e in error.errors() if e["type"] != "missing" or e["loc"][1:]
@@ -50,8 +67,34 @@ def write_check(schema: Schema) -> Check | None:
     return check
 
 
+def _passes(validate: Callable[[], None]) -> bool:
+    try:
+        validate()
+    except Exception:  # The check of the whole state will say where the fault is.
+        return False
+    return True
+
+
+def _is_checked_whole(model: Any) -> bool:
+    declared = model.__pydantic_decorators__
+    has_hooks = model.__pydantic_post_init__ or model.__pydantic_custom_init__
+    return bool(declared.model_validators or declared.root_validators or has_hooks)
+
+
+def _is_plain_list(model: Any, key: str) -> bool:
+    """Whether it is a `list[...]` with no validator or constraint but those of its items."""
+    field = model.model_fields[key]
+    is_list = (get_origin(field.annotation) or field.annotation) is list
+    only_reducers = all(map(callable, field.metadata))
+    return is_list and only_reducers and not _validators(model, key)
+
+
 def _sees_other_fields(model: Any, key: str) -> bool:
     """Whether one of the field's validators takes more than the value, such as `info`."""
+    return any(map(_takes_more, _validators(model, key)))
+
+
+def _validators(model: Any, key: str) -> list[Any]:
     declared = model.__pydantic_decorators__
     validators = [
         each.func
@@ -59,8 +102,7 @@ def _sees_other_fields(model: Any, key: str) -> bool:
         if {key, "*"} & set(each.info.fields)
     ]
     _, marks = unwrap(model.model_fields[key].rebuild_annotation())
-    validators += [mark.func for mark in marks if hasattr(mark, "func")]
-    return any(map(_takes_more, validators))
+    return validators + [mark.func for mark in marks if hasattr(mark, "func")]
 
 
 def _takes_more(validator: Any) -> bool:

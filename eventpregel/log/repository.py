@@ -12,14 +12,13 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Final, NamedTuple
 
-import attrs
 from cachetools import LRUCache
 
 from eventpregel.core import structs
 from eventpregel.core.errors import LogError, UnknownOffsetError
 from eventpregel.core.events import Body, Branched
 from eventpregel.core.fold import fold
-from eventpregel.core.projection import Projection
+from eventpregel.core.projection import Projection, evolved
 from eventpregel.core.values.list_cache import KnownList
 from eventpregel.core.values.trees import Tree
 from eventpregel.log import archived, snapshots
@@ -52,7 +51,7 @@ class CachedProjection:
         return min(max(size, _CACHE_BYTES // _CACHE_THREADS), _CACHE_BYTES)
 
     def copy(self) -> "CachedProjection":
-        return attrs.evolve(self, projection=self.projection.copy())
+        return evolved(self, projection=self.projection.copy())
 
 
 class Segment(NamedTuple):

@@ -99,15 +99,21 @@ class LogWriter(Writer):
     def append(self, body: Body) -> None:
         with self.lock:
             if self._refusal is not None:
-                raise LogError(f"Cannot append to thread {self.projection.thread!r}: {self._refusal}.")
+                raise LogError(
+                    f"Cannot append to thread {self.projection.thread!r}: {self._refusal}."
+                )
             data = serialise(body)
             projection = self.projection
             name, offset, at = projection.thread, projection.offset + 1, self.clock()
             if self._cipher is None:
                 row = new_row(projection.hash, name, offset, body.kind, at, data)
             else:
-                row = encrypted_row(projection.hash, name, offset, body.kind, at, data, self._cipher)
-            self._refusal = "an append was cut short"  # It stays set if Ctrl-C interrupts what follows.
+                row = encrypted_row(
+                    projection.hash, name, offset, body.kind, at, data, self._cipher
+                )
+            self._refusal = (
+                "an append was cut short"  # It stays set if Ctrl-C interrupts what follows.
+            )
             if type(body) is Branched:
                 projection = self.projection = self._cached.projection = self._source
             projection.thread, projection.offset = name, offset

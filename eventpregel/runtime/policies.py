@@ -6,8 +6,8 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
-from eventpregel.core import structs
 
+from eventpregel.core import structs
 from eventpregel.core.errors import EventPregelError, NodeTimeoutError
 
 _BUGS = (

@@ -1,6 +1,6 @@
 """Carries a run's config into LangChain, and LangChain's into a run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping
 from contextlib import suppress
 from contextvars import Token
 from functools import partial
@@ -67,8 +67,11 @@ class _Deferred(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(node_config(self._attempt))
 
+    def items(self) -> ItemsView[str, Any]:
+        return node_config(self._attempt).items()
+
     def copy(self) -> dict[str, Any]:
-        return dict(self)
+        return node_config(self._attempt).copy()
 
 
 class _Carrier:

@@ -28,6 +28,7 @@ _TRANSPORT: Final = re.compile(
 )
 _SCHEMA_PARTS: Final = ("properties", "$defs")
 _NO_DATA: Final = object()
+_NO_TEXT: Final = frozenset({int, float, bool, type(None)})
 _DEEPEST: Final = 60  # Settings may refer to each other in a circle.
 _ROLES: Final = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _SAID: Final = ("name", "tool_calls", "invalid_tool_calls", "tool_call_id", "additional_kwargs")
@@ -176,7 +177,7 @@ def _is_empty(value: Any, default: Any) -> bool:
 
 def credentials_in(value: Any, name: str = "", depth: int = 0) -> list[str]:
     """The keys among a model's attributes or a call's options, and those of their clients."""
-    if value is None or depth > 5:
+    if type(value) in _NO_TEXT or depth > 5:
         return []
     if hasattr(type(value), "get_secret_value"):
         return credentials_in(value.get_secret_value(), "secret")
@@ -191,4 +192,9 @@ def credentials_in(value: Any, name: str = "", depth: int = 0) -> list[str]:
         items = list(own.items())
     else:
         return []
-    return [found for key, each in items for found in credentials_in(each, key, depth + 1)]
+    return [
+        found
+        for key, each in items
+        if type(each) not in _NO_TEXT  # as most are, which this spares a call
+        for found in credentials_in(each, key, depth + 1)
+    ]

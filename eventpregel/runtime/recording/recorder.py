@@ -24,7 +24,7 @@ from eventpregel.core.ids import uuid_text
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.digest import digest
-from eventpregel.core.values.trees import Tree
+from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.runtime.control_flow import Abort, Paused
 from eventpregel.runtime.drivers.flows import Commit, Flow
 from eventpregel.runtime.recording import store_writes
@@ -45,6 +45,25 @@ NAMES: Final = "names"
 """A pseudo-scope for detecting two effects with one name and key. Its counts survive retries."""
 
 
+class _Digests:
+    """The digests that logged values would get now that their classes may have moved or grown."""
+
+    def __init__(self, codec: Codec, is_stored: bool) -> None:
+        self._codec, self._is_stored = codec, is_stored
+        self._known: dict[str, str] = {}
+
+    def today(self, logged: Tree) -> str:
+        if self._is_stored:
+            with suppress(StoredTypeError, UnstorableValueError):
+                logged = self._codec.encode(self._codec.decode(logged))
+        return digest(logged)
+
+    def of_arguments(self, record: EffectRecord) -> str:
+        if record.digest not in self._known:
+            self._known[record.digest] = self.today(logged_args(record))
+        return self._known[record.digest]
+
+
 class CallRecorder:
     is_replay = False
     calls: CallMatcher
@@ -52,7 +71,7 @@ class CallRecorder:
     def __init__(self, site: Site) -> None:
         self.task, self.writer, self.codec, outer = site.task, site.writer, site.codec, site.outer
         self._ns, self._place, self._fork = site.ns, site.place, site.fork
-        self._digests: dict[str, str] = {}
+        digests = _Digests(site.codec, site.writer.durable)
         self._counts: dict[str, Counter[str]] = {}
         self._cancelled: list[str] = []
         self._asking: set[str] = set()  # the scopes in which a call waits for a person
@@ -61,10 +80,10 @@ class CallRecorder:
         frame = self.writer.projection.frames.get(site.ns)
         called_in = frame.caller[3] if frame and frame.caller else ""
         self.calls = CallMatcher(
-            self.writer.projection, site.task, self._redigest, around, called_in
+            self.writer.projection, site.task, digests.of_arguments, around, called_in
         )
-        self.questions = InterruptMatcher(site, self.digest_today)
-        self.subgraphs = SubgraphMatcher(site, self.calls, self.digest_today)
+        self.questions = InterruptMatcher(site, digests.today)
+        self.subgraphs = SubgraphMatcher(site, self.calls, digests.today)
         self._confirmations = Confirmations(self.questions)
 
     def follow(self, earlier: Self, *, same_attempt: bool) -> None:
@@ -72,18 +91,6 @@ class CallRecorder:
         self._counts[NAMES] = earlier._counts.get(NAMES, Counter())
         if same_attempt:
             self.calls.follow(earlier.calls)
-
-    def digest_today(self, logged: Tree) -> str:
-        """The digest that a logged value would get now that its classes may have moved or grown."""
-        if self.writer.durable:
-            with suppress(StoredTypeError, UnstorableValueError):
-                logged = self.codec.encode(self.codec.decode(logged))
-        return digest(logged)
-
-    def _redigest(self, record: EffectRecord) -> str:
-        if record.digest not in self._digests:
-            self._digests[record.digest] = self.digest_today(logged_args(record))
-        return self._digests[record.digest]
 
     # Effects
 

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, Generic, Self, TypeAlias
 
 import attrs
-from eventpregel.core import structs
 from typing_extensions import TypeVar
 
+from eventpregel.core import structs
 from eventpregel.core.hints import signature_of
 from eventpregel.core.projection import Task
 from eventpregel.runtime import bridge
