@@ -442,9 +442,10 @@ def writes_by_key(authors: Sequence[Task]) -> dict[str, list[Tree]]:
 
 
 def _change_channels(frame: Frame, event: ev.VersionsBumped, authors: Sequence[Task]) -> None:
-    last: dict[str, Tree] = {}
+    last = {}
     for author in authors:
-        last.update(author.writes or ())  # type: ignore[arg-type]
+        for key, tree in author.writes or ():
+            last[key] = tree
     written = None
     for key, (version, change) in event.channels.items():
         frame.versions[key] = version

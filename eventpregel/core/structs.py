@@ -1,7 +1,7 @@
 """attrs' `define` and `frozen`, but quicker to import.
 
-attrs compiles a `__repr__`, an `__eq__` and a `__hash__` for each class. For all of ours, that would
-be a tenth of the time from start to first result, so these classes share one of each.
+attrs compiles a `__repr__`, an `__eq__` and a `__hash__` for each class. For all of ours, that
+would be a tenth of the time from start to first result, so these classes share one of each.
 """
 
 from collections.abc import Callable

@@ -29,8 +29,7 @@ def write_check(schema: Schema) -> Check | None:
     self_contained = {key for key in keys if not _sees_other_fields(model, key)}
 
     # Where nothing can look at a list as a whole, only its new items need to be checked.
-    is_apart = len(self_contained) == len(keys) and not _is_checked_whole(model)
-    plain_lists = {key for key in keys if is_apart and _is_plain_list(model, key)}
+    plain_lists = _plain_lists(model) if len(self_contained) == len(keys) else []
 
     def validate(values: Mapping[str, Tree], codec: Codec) -> None:
         build({key: codec.decode(values[key]) for key in keys if key in values} | managed)
@@ -75,26 +74,27 @@ def _passes(validate: Callable[[], None]) -> bool:
     return True
 
 
-def _is_checked_whole(model: Any) -> bool:
-    declared = model.__pydantic_decorators__
-    has_hooks = model.__pydantic_post_init__ or model.__pydantic_custom_init__
-    return bool(declared.model_validators or declared.root_validators or has_hooks)
+def _plain_lists(model: Any) -> list[str]:
+    """The fields that are lists with no rule but that of their items, in a model with no other."""
+    if not model.__pydantic_complete__:
+        return []
+    whole = _within("definitions", model.__pydantic_core_schema__)
+    if whole["type"] != "model" or whole.get("custom_init") or whole.get("post_init"):
+        return []
+    return [
+        key
+        for key, field in whole["schema"].get("fields", {}).items()
+        if (schema := _within("default", field["schema"]))["type"] == "list"
+        and schema.keys() <= {"type", "items_schema", "metadata"}
+    ]
 
 
-def _is_plain_list(model: Any, key: str) -> bool:
-    """Whether it is a `list[...]` with no validator or constraint but those of its items."""
-    field = model.model_fields[key]
-    is_list = (get_origin(field.annotation) or field.annotation) is list
-    only_reducers = all(map(callable, field.metadata))
-    return is_list and only_reducers and not _validators(model, key)
+def _within(kind: str, schema: Any) -> Any:
+    return schema["schema"] if schema["type"] == kind else schema
 
 
 def _sees_other_fields(model: Any, key: str) -> bool:
     """Whether one of the field's validators takes more than the value, such as `info`."""
-    return any(map(_takes_more, _validators(model, key)))
-
-
-def _validators(model: Any, key: str) -> list[Any]:
     declared = model.__pydantic_decorators__
     validators = [
         each.func
@@ -102,7 +102,8 @@ def _validators(model: Any, key: str) -> list[Any]:
         if {key, "*"} & set(each.info.fields)
     ]
     _, marks = unwrap(model.model_fields[key].rebuild_annotation())
-    return validators + [mark.func for mark in marks if hasattr(mark, "func")]
+    validators += [mark.func for mark in marks if hasattr(mark, "func")]
+    return any(map(_takes_more, validators))
 
 
 def _takes_more(validator: Any) -> bool:

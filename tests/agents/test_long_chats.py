@@ -1,5 +1,6 @@
 """A long conversation keeps its trees through user code. That saves work, and changes nothing."""
 
+import gc
 import hashlib
 from collections import Counter
 from typing import Annotated, Any, TypedDict
@@ -189,3 +190,21 @@ def test_injected_state_tells_calls_apart_in_the_same_way_in_a_subgraph_with_no_
 
     [logged] = traits(None)
     assert traits(False) == [logged]
+
+
+@pytest.mark.parametrize("shape", ["plain", "subgraph", "pydantic", "create_agent"])
+def test_a_turn_leaves_nothing_that_only_the_garbage_collector_can_free(shape):
+    with ep.EventLog() as log:
+        is_agent = shape == "create_agent"
+        app = agent(log) if is_agent else agents.chat_graph(EventPregel(), shape).compile(log)
+        agents.talk(app, 2)
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            agents.talk(app, 1)
+            gc.collect()
+            left = {type(each) for each in gc.garbage}
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+    assert {cls for cls in left if cls.__module__.startswith("eventpregel")} == set()

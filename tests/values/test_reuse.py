@@ -27,6 +27,10 @@ class Role(enum.StrEnum):
     USER = "user"
 
 
+class Key(enum.StrEnum):
+    A = "a"
+
+
 class Said(pydantic.BaseModel, extra="allow"):
     role: str = "user"
     n: object = 0
@@ -40,13 +44,18 @@ class Row:
     more: dict
 
 
+class OtherRow(Row):
+    pass
+
+
 class Agreeable:
     def __eq__(self, other):
         return True
 
 
 def items(make, count=20):
-    return [make(role="user", n=n, more={"a": 1, "b": 0.0, "c": [1]}) for n in range(count)]
+    more = {"a": 1, "b": 0.0, "c": [1], "d": {}, "e": (1,)}
+    return [make(role="user", n=n, more=deepcopy(more)) for n in range(count)]
 
 
 def fields(item):
@@ -75,6 +84,14 @@ CHANGES = {
     "the order of keys": lambda item: put("a", fields(item)["more"].pop("a"))(item),
     "an equal enum": lambda item: fields(item).update(role=Role.USER),
     "an equal dict": lambda item: fields(item).update(more=OrderedDict(fields(item)["more"])),
+    "a key that is an equal enum": lambda item: fields(item).update(
+        more={Key.A if key == "a" else key: v for key, v in fields(item)["more"].items()}
+    ),
+    "two values swapped": lambda item: fields(item).update(role=fields(item)["n"], n="user"),
+    "an empty dict filled": lambda item: fields(item)["more"]["d"].update(x=1),
+    "an empty list for an empty dict": put("d", []),
+    "a deep tuple": put("e", (2,)),
+    "another class": lambda item: type(item) is Row and setattr(item, "__class__", OtherRow),
     "a key more": lambda item: fields(item).update(other=1),
     "a key less": lambda item: fields(item).pop("n"),
     "the fields given": lambda item: getattr(item, "model_fields_set", set()).clear(),
@@ -195,3 +212,23 @@ def test_heavy_lists_that_never_recur_are_let_go(monkeypatch, part, kept):
     for batch in range(20):
         caching.encode([{"batch": batch, "part": part} for _ in range(20)])
     assert len(caching.lists.lists) == kept
+
+
+def test_more_lists_than_the_cache_holds_do_not_push_each_other_out():
+    cache, lists = ListCache(), [[{"of": key} for _ in range(20)] for key in range(40)]
+    first = list(map(cache.find, lists))
+    assert sum(map(is_, first, map(cache.find, lists))) >= 30
+    newcomer = items(dict)
+    assert len({id(each) for each in [cache.find(newcomer) for _ in range(40)][20:]}) == 1
+
+
+@pytest.mark.parametrize("at", [0, 3, 4, 57, 98, 99])
+def test_one_changed_item_costs_the_others_neither_their_trees_nor_an_encoding(at):
+    caching, tree = warmed(ValueCodec(), items(Row, 100))
+    copy = caching.decode(tree)
+    copy[at].n = -1
+    typed = encoder.Encoder.typed
+    with mock.patch.object(encoder.Encoder, "typed", autospec=True, side_effect=typed) as write:
+        again = caching.encode(copy)
+    assert [n for n in range(100) if again[n] is not tree[n]] == [at]
+    assert 0 < write.call_count < 20

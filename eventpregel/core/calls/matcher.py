@@ -5,7 +5,8 @@ A task may run many times, and its record holds the calls of all its attempts so
 gets a new id.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain, count
 from typing import Self
 
@@ -31,6 +32,16 @@ def keyed_id(scope: str, name: str, key: str | None) -> str:
     return short_id(f"{'' if scope == HANDLER else scope}/{name}#{key}")
 
 
+def _is_current(
+    task: Task, claimed: Mapping[str, set[str]], served: set[str], call: str, scope: str
+) -> bool:
+    """Whether an attempt came to the call, or to a served one that had made it.
+
+    As a method it would tie `Doubts` and its matcher in a cycle, which only the collector frees.
+    """
+    return call in claimed.get(scope, ()) or is_inside(task, scope, served)
+
+
 class CallMatcher:
     """The claims of one attempt.
 
@@ -48,10 +59,11 @@ class CallMatcher:
         self.projection, self.task, self.redigest = projection, task, redigest
         self.outer, self.called_in = outer, called_in
         self.unclaimed = Unclaimed(projection, task, redigest)
-        self.guesses, self.doubts = Guesses(projection, task), Doubts(task, self.is_current)
         self.served: set[str] = set()
         self.spoiled: set[str] = set()  # by a retry inside this attempt
         self._claimed: dict[str, set[str]] = {}  # by scope
+        self.is_current = partial(_is_current, task, self._claimed, self.served)
+        self.guesses, self.doubts = Guesses(projection, task), Doubts(task, self.is_current)
         self._occurrences: dict[str, int] = {}  # where `_new_id` may start to count
         self._failed: dict[tuple[str, str, str], list[str]] = {}  # and not yet tried again
         self._renamed: dict[str, str] = {}  # by `keyed_id` today, the id from before a migration
@@ -73,10 +85,6 @@ class CallMatcher:
 
     def is_claimed(self, scope: str, call: str) -> bool:
         return call in self._claimed.get(scope, ())
-
-    def is_current(self, call: str, scope: str) -> bool:
-        """Whether this attempt came to the call, or to a served one that had made it."""
-        return self.is_claimed(scope, call) or is_inside(self.task, scope, self.served)
 
     def take(self, scope: str, call: str) -> None:
         self._claimed.setdefault(scope, set()).add(call)

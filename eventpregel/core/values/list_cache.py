@@ -28,6 +28,7 @@ LISTS_PER_VALUE: Final = 8
 """A value may hold thousands of long lists. Only so many are looked up, as a miss takes time."""
 _MOST_LISTS: Final = 32
 _MOST_BYTES: Final = 32 * 2**20  # unless the `_FEW` last used weigh more
+_ONE_IN: Final = 16  # of the new lists gets into a full cache
 _MOST_KINDS: Final = 32
 _FEW: Final = 4
 
@@ -134,27 +135,37 @@ def _with(known: dict[Hashable, T], kind: Hashable, result: T) -> dict[Hashable,
 class ListCache:
     """One run's known lists, the most recently used first."""
 
-    __slots__ = ("_idle", "lists")
+    __slots__ = ("_idle", "_turned_away", "lists")
 
     def __init__(self, lists: Sequence[KnownList] = ()) -> None:
         self.lists = lists
-        self._idle = list(lists)  # An earlier run's, which this one has not met.
+        self._idle = set(lists)  # An earlier run's, which this one has not met.
+        self._turned_away = 0
 
     def find(self, items: list[Any]) -> KnownList:
         """A list that is not empty, with all that still holds of the list that it comes from."""
-        lists, known, replaced = self.lists, KnownList(items), None
-        commons = [in_common(old.items, items) for old in lists]
-        common = max(commons, default=0)
-        if 2 * common >= LONG_LIST:
-            old = lists[commons.index(common)]
+        lists, first, commons = self.lists, items[0], {}
+        for at, old in enumerate(lists):
+            if old.items is items:
+                self._idle.discard(old)
+                self.lists = [old, *lists[:at], *lists[at + 1 :]] if at else lists
+                return old
+            if old.items[0] is first:
+                commons[old] = in_common(old.items, items)
+        known, replaced = KnownList(items), None
+        if commons and 2 * (common := max(commons.values())) >= LONG_LIST:
+            old = max(commons, key=commons.__getitem__)
             known = old.followed_by(items, common)
             replaced = old if len(old.items) - common < _FEW else None
-        elif lists:  # Perhaps a window that has moved on, or a prompt with a new beginning.
-            ids = set(map(id, items))
-            akin = next((old for old in lists if id(old.items[len(old.items) // 2]) in ids), None)
-            known = akin.followed_by(items, 0) if akin else known
-        self._idle = [old for old in self._idle if old is not known]
-        kept = [known, *(old for old in lists if old is not replaced)][:_MOST_LISTS]
+        elif akin := _akin(lists, items):
+            known = akin.followed_by(items, 0)
+        elif len(lists) == _MOST_LISTS:
+            # If more lists take turns than it can hold, each would push out the next one needed.
+            self._turned_away = (self._turned_away + 1) % _ONE_IN
+            if self._turned_away:
+                return known
+        self._idle.discard(known)
+        kept = [known, *[old for old in lists if old is not replaced]][:_MOST_LISTS]
         if replaced is None and len(kept) > _FEW:
             weights = list(accumulate(map(KnownList.weight, kept)))
             del kept[max(bisect(weights, _MOST_BYTES), _FEW) :]
@@ -164,3 +175,12 @@ class ListCache:
     def used(self) -> list[KnownList]:
         """The lists that this run has met. They are what the next one is likely to need."""
         return [known for known in self.lists if known not in self._idle]
+
+
+def _akin(lists: Sequence[KnownList], items: list[Any]) -> KnownList | None:
+    """One from which `items` comes as a window that has moved on, or with a new beginning."""
+    ids = set(map(id, items)) if lists else ()
+    for old in lists:
+        if id(old.items[len(old.items) // 2]) in ids:
+            return old
+    return None

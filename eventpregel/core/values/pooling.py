@@ -26,6 +26,8 @@ def pooled(value: Any, plain: Callable[[Any], Any]) -> tuple[list[Tree], Any]:
 
     def walk(part: Any) -> Any:
         if type(part) is dict:
+            if SCALARS.issuperset(map(type, part.values())):
+                return part
             return {key: v if type(v) in SCALARS else walk(v) for key, v in part.items()}
         if is_long(part):
             return {TAG: _POOLED, "v": list(map(number, part))}
