@@ -317,6 +317,45 @@ def test_a_rewind_asks_about_each_receiver_though_a_reference_is_drawn_anew(log)
     assert paid == ["ann", "bob"]
 
 
+def test_a_confirmed_payment_to_another_account_does_not_stand_for_an_edited_one(log, bank):
+    class Account:
+        def __init__(self, name):
+            self.name = name
+
+        @effect(at_most_once=True)
+        def pay(self, amount):
+            return bank.pay([self.name, amount])
+
+    def node(state):
+        for name, amount in state["value"]:
+            Account(name).pay(amount)
+        interrupt("mail?")
+
+    app = chain(node).compile(log)
+    app.invoke({"value": [["bob", 10]]}, T)
+    app.invoke(Command(resume=True, update={"value": [["ann", 1], ["bob", 20]]}), T)
+    result = app.invoke(CALL, T)
+    assert bank.calls == [["bob", 10], ["ann", 1]]
+    assert doubt(result)["earlier_args"] == {"amount": 10}
+
+
+def test_a_result_that_a_fork_reuses_settles_the_call_in_flight_at_its_cut(log, bank):
+    class Account:
+        @effect
+        def pay(self):
+            self.sent += 1
+            return bank.pay(10)
+
+    account = Account()
+    account.sent = 0
+    app = chain(lambda _: {"out": [account.pay(), account.pay()]}).compile(log)
+    app.invoke({}, T)
+    cut = next(event.offset for event in log.events("t") if event.kind == "effect_started")
+    assert app.invoke(None, on(log.fork("t", cut, into="f")))["out"] == ["receipt 1", "receipt 2"]
+    keys = [event.idempotency_key for event in log.events("f") if event.kind == "effect_started"]
+    assert keys[0] == bank.keys[0] != keys[1]
+
+
 def test_a_read_that_drifts_is_made(flat, log, bank):
     look, amounts = effect(bank.pay, read_only=True), itertools.count()
     app = chain(lambda _: {"out": [look(next(amounts)), interrupt("mail?")]}).compile(log)

@@ -11,6 +11,7 @@ from itertools import pairwise, product
 from eventpregel.core.calls.decision import AFTER, Call, Evidence, Relation, Rival
 from eventpregel.core.calls.guesses import is_unsafe_guess
 from eventpregel.core.calls.identity import (
+    differences,
     differs_only_by_chance,
     has_other_credentials,
     has_same_args,
@@ -42,6 +43,18 @@ def doubt(calls: CallMatcher, call: Call) -> None:
     """Note that the call has paused the attempt over its rivals."""
     for owner, scope, other, _ in _rivals(calls, call):
         owner.doubts.add(other, scope)
+
+
+def stands_for(
+    calls: CallMatcher, call: Call, seen: Evidence, earlier: EffectRecord, *, in_order: bool
+) -> bool:
+    """Whether a confirmed call takes the place of `earlier`, which then raises no more doubt."""
+    if earlier is seen.left:
+        return _has_same_receiver(calls, call, earlier)
+    # With another receiver and other arguments too, it is rather an additional call.
+    is_akin = not differences(earlier.traits or call.traits, call.traits, calls.projection.counters)
+    is_akin = is_akin or has_same_args(call, earlier, calls.redigest)
+    return is_akin and in_order  # Of calls side by side, nobody knows which one stands for it.
 
 
 def _is_replaced(calls: CallMatcher, record: EffectRecord) -> bool:
@@ -149,7 +162,7 @@ def left_behind(
     if call.kind != "at_most_once":
         return None
     alike = [record for record in left if _is_like(calls, call, record)]
-    alike.sort(key=lambda record: not has_same_receiver(calls, call, record))
+    alike.sort(key=lambda record: not _has_same_receiver(calls, call, record))
     return next((record for record in alike if not _is_replaced(calls, record)), None)
 
 
@@ -162,6 +175,6 @@ def _is_like(calls: CallMatcher, call: Call, record: EffectRecord) -> bool:
     return is_equal or differs_only_by_chance(logged_args(record), call.args)
 
 
-def has_same_receiver(calls: CallMatcher, call: Call, record: EffectRecord) -> bool:
+def _has_same_receiver(calls: CallMatcher, call: Call, record: EffectRecord) -> bool:
     counters = calls.projection.counters
     return record.traits is None or marks_of(record, counters) == marks_of(call, counters)

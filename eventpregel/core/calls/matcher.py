@@ -120,6 +120,19 @@ class CallMatcher:
         self.take(call.scope, found)
         return found
 
+    def claim_in_flight(self, call: Call, reused: EffectRecord) -> str:
+        """The id under which a fork logs an ancestor's result.
+
+        If the cut left that call in flight, its record is this call's, whatever set the two apart.
+        """
+        for other in self.unclaimed.with_args(call) if call.id not in self.task.effects else ():
+            record = self.task.effects.get(other)
+            is_open = record and (record.scope, record.status) == (call.scope, "started")
+            if record and is_open and record.idempotency_key == reused.idempotency_key:
+                self.take(call.scope, other)
+                return other
+        return call.id
+
     def first_keyed(self, call: Call) -> str:
         """The id of the first try of a call that has a key."""
         found, effects = keyed_id(call.scope, call.name, call.key), self.task.effects

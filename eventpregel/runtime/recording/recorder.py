@@ -13,7 +13,7 @@ from typing import Final, NoReturn, Self
 import attrs
 
 from eventpregel.core.calls.decision import Ask, Call, Enter, Evidence, Serve, decide
-from eventpregel.core.calls.evidence import doubt, evidence, has_same_receiver
+from eventpregel.core.calls.evidence import doubt, evidence, stands_for
 from eventpregel.core.calls.identity import likeness, logged_args
 from eventpregel.core.calls.invalidation import keeps_key, to_forget
 from eventpregel.core.calls.matcher import CallMatcher
@@ -154,6 +154,7 @@ class CallRecorder:
         decision = decide(call, seen)
         if isinstance(decision, Serve):
             assert fork is not None
+            call = attrs.evolve(call, id=self.calls.claim_in_flight(call, decision.record))
             return self._start(call, position), fork.reuse(decision.record), "reused"
         if isinstance(decision, Enter):
             return self._start(call, position)._replace(is_isolated=True), None, "live"
@@ -189,10 +190,7 @@ class CallRecorder:
         earlier = ask.earlier
         if earlier is None or earlier in (seen.record, seen.failed_try):
             return self._start(call, position, repeats=earlier), ending
-        if earlier is seen.left:
-            takes_place = has_same_receiver(self.calls, call, earlier)
-        else:  # Of calls side by side, nobody knows which one stands in the rival's place.
-            takes_place = position.in_order
+        takes_place = stands_for(self.calls, call, seen, earlier, in_order=position.in_order)
         return self._start(call, position, replaces=earlier if takes_place else None), ending
 
     def _check_not_a_fallback(self, scope: str, call: str) -> None:
