@@ -68,6 +68,8 @@ class ValueCodec:
         if is_own_tree(value):
             return value
         kind = type(value)
+        if kind is list and len(value) <= _FEW and all(map(is_own_tree, copy := value.copy())):
+            return copy
         if kind is dict and len(value) <= _FEW:
             for key, item in value.items():
                 if type(key) is not str or key == TAG or not (key.isascii() and is_own_tree(item)):
