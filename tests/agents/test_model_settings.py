@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
+from uuid import UUID
 
 import pytest
 
@@ -16,6 +18,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from pydantic import SecretStr
 
 from eventpregel import Command, interrupt
+from eventpregel.integrations.langchain import prompts
 from eventpregel.integrations.langchain.prompts import describe_call
 from tests.agents.fakes import KEY, Parrot, talker
 from tests.agents.support import T, assert_replays, events, line, stored
@@ -180,3 +183,19 @@ def test_settings_that_contain_themselves_end():
     loop = {"depth": 1}
     loop["again"] = loop
     assert describe_call(Provider(safety=loop), [], {}).args["model_fields"]["safety"]["depth"] == 1
+
+
+def test_tools_are_described_once_and_again_whenever_they_change():
+    class Text(str):
+        pass
+
+    def described(default):
+        tools[0]["parameters"]["default"] = default
+        return repr(describe_call(Parrot(), [], {"tools": tools}).args["tools"])
+
+    tools = [{"name": "described once", "parameters": {}}]
+    defaults = [1, True, 1.0, None, float("nan"), "a", Text("a"), UUID(int=0), str(UUID(int=0))]
+    assert len(set(map(described, defaults))) == len(defaults)
+    with mock.patch.object(prompts, "in_full", wraps=prompts.in_full) as in_full:
+        described(1)
+    assert [call for call in in_full.call_args_list if "tools" in call.args[0]] == []

@@ -11,6 +11,7 @@ from threading import RLock
 from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary, finalize
 
+import orjson
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 
@@ -44,7 +45,7 @@ _SAMPLING: Final = (
     "reasoning_effort",
     "thinking",
 )
-_NOT_SENT: Final = frozenset({"stream", "stream_usage", "timeout", "extra_query", "run_manager"})
+_NOT_SENT: Final = frozenset({"stream", "stream_usage", "timeout", "extra_query"})
 
 
 class Description(NamedTuple):
@@ -82,15 +83,39 @@ def _sampling_in(cls: Any) -> Collection[str]:
     return _SAMPLING if forwards else frozenset(_SAMPLING).intersection(dir(cls))
 
 
+class _Options(NamedTuple):
+    outlined: dict[str, Any]
+    in_full: dict[str, Any]
+    credentials: list[str]
+
+
+def _described(options: Mapping[str, Any]) -> _Options:
+    sent = {key: value for key, value in options.items() if key not in _NOT_SENT}
+    return _Options(outline(sent), in_full(options), credentials_in(options))
+
+
+@lru_cache(maxsize=32)
+def _described_json(text: bytes) -> _Options:
+    return _described(orjson.loads(text))
+
+
+def _remembered(options: Mapping[str, Any]) -> _Options:
+    """The schemas of an agent's tools are large, and the same in every call."""
+    with suppress(orjson.JSONEncodeError):
+        text = orjson.dumps(options, option=orjson.OPT_PASSTHROUGH_SUBCLASS)
+        if orjson.loads(text) == options:  # They are nothing but JSON.
+            return _described_json(text)
+    return _described(options)
+
+
 def describe_call(
     model: Any, messages: list[BaseMessage], options: Mapping[str, Any], codec: Codec | None = None
 ) -> Description:
-    given = {name: value for name, value in options.items() if value is not None}
-    chosen = _sampling(model) | given
+    given = {k: v for k, v in options.items() if v is not None and k != "run_manager"}
+    described = _remembered(given)
     name = model._get_ls_params().get("ls_model_name") or type(model).__name__
-    args = {"model": name, "messages": _prompt(codec, messages)} | outline(
-        {key: value for key, value in chosen.items() if value is not None and key not in _NOT_SENT}
-    )
+    sampling = outline({k: v for k, v in _sampling(model).items() if v is not None or k in given})
+    args = {"model": name, "messages": _prompt(codec, messages)} | sampling | described.outlined
     # An option replaces the field of its name, though a provider may merge two dicts.
     fields = {
         k: v for k, v in _watch(model).read(model).items() if k not in given or type(v) is dict
@@ -98,10 +123,10 @@ def describe_call(
     shown = {"model_name": name} | args
     rest = {
         part: more
-        for part, settings in (("model_fields", fields), ("call_options", in_full(given)))
+        for part, settings in (("model_fields", fields), ("call_options", described.in_full))
         if (more := {key: value for key, value in settings.items() if shown.get(key) != value})
     }
-    credentials = dict.fromkeys(credentials_in(model) + credentials_in(given))
+    credentials = dict.fromkeys(credentials_in(model) + described.credentials)
     return Description(args | rest, frozenset(rest), list(credentials))
 
 

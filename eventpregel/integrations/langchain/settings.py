@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
@@ -177,24 +177,34 @@ def _is_empty(value: Any, default: Any) -> bool:
 
 def credentials_in(value: Any, name: str = "", depth: int = 0) -> list[str]:
     """The keys among a model's attributes or a call's options, and those of their clients."""
-    if type(value) in _NO_TEXT or depth > 5:
-        return []
-    if hasattr(type(value), "get_secret_value"):
+    kind = _kind_of(type(value)) if depth <= 5 else None  # type: ignore[arg-type]
+    items: Iterable[tuple[str, Any]]
+    if kind == "secret":
         return credentials_in(value.get_secret_value(), "secret")
-    if isinstance(value, str):
+    if kind == "text":
         return [value] if value and _is_secret(name) else hide_credentials({name: value})[1]
-    if isinstance(value, list | tuple):
+    if kind == "sequence":
         items = [(name, each) for each in value[:32]]
-    elif isinstance(value, Mapping if name.endswith("headers") else dict):
+    elif kind == "dict" or (kind and name.endswith("headers") and isinstance(value, Mapping)):
         items = [(str(key), each) for key, each in dict(value).items() if key not in _SCHEMA_PARTS]
-    elif name.endswith("client") or hasattr(type(value), "_llm_type"):
+    elif kind == "model" or (kind and name.endswith("client")):
         own = getattr(value, "__dict__", {}) | (getattr(value, "__pydantic_private__", None) or {})
-        items = list(own.items())
+        items = own.items()
     else:
         return []
-    return [
-        found
-        for key, each in items
-        if type(each) not in _NO_TEXT  # as most are, which this spares a call
-        for found in credentials_in(each, key, depth + 1)
-    ]
+    found: list[str] = []
+    for key, each in items:
+        if type(each) not in _NO_TEXT:  # as most are, which this spares a call
+            found += credentials_in(each, key, depth + 1)
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _kind_of(cls: type) -> str:
+    """Pydantic is slow to find that a class lacks an attribute."""
+    if hasattr(cls, "get_secret_value"):
+        return "secret"
+    for kind, base in ("text", str), ("sequence", list), ("sequence", tuple), ("dict", dict):
+        if issubclass(cls, base):
+            return kind
+    return "model" if hasattr(cls, "_llm_type") else "other"
