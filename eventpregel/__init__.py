@@ -17,7 +17,16 @@ from eventpregel.core.channels import (
     Topic,
     UntrackedValue,
 )
-from eventpregel.core.commands import END, MISSING, START, Command, Interrupt, Overwrite, Send
+from eventpregel.core.commands import (
+    END,
+    MISSING,
+    START,
+    Command,
+    Interrupt,
+    Overwrite,
+    Send,
+    StateUpdate,
+)
 from eventpregel.core.errors import (
     CorruptLogError,
     DrainingError,
@@ -61,12 +70,10 @@ from eventpregel.graph.schemas import IsLastStep, RemainingSteps
 from eventpregel.log.encryption.keys import KeyService, generate_key
 from eventpregel.log.event import Event
 from eventpregel.log.eventlog import EventLog
-from eventpregel.runtime.calls.builtins import now, random, uuid4
 from eventpregel.runtime.calls.cache import InMemoryCache
 from eventpregel.runtime.calls.effects import effect, idempotency_key
 from eventpregel.runtime.calls.interrupts import interrupt
 from eventpregel.runtime.control_flow import GraphBubbleUp, GraphInterrupt, ParentCommand
-from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.policies import CachePolicy, RetryPolicy, TimeoutPolicy
 from eventpregel.runtime.recording.forks import WhatIf
 from eventpregel.runtime.state.injection import (
@@ -141,6 +148,7 @@ if TYPE_CHECKING:
     from eventpregel.recordings.transcripts import transcript
     from eventpregel.replay.report import Divergence, ReplayReport
     from eventpregel.runs import RunHandle, RunResult, Runs
+    from eventpregel.runtime.calls.builtins import now, random, uuid4
     from eventpregel.runtime.calls.tasks import task
     from eventpregel.server import Caller as Caller
     from eventpregel.server import create_app as create_app
@@ -154,6 +162,7 @@ _LAZY = {
     "entrypoint": "graph.functional",
     "Recovery": "graph.recovery",
     "task": "runtime.calls.tasks",
+    **dict.fromkeys(("now", "random", "uuid4"), "runtime.calls.builtins"),
     **dict.fromkeys(("Pregel", "NodeBuilder"), "graph.pregel"),
     **dict.fromkeys(("Divergence", "ReplayReport"), "replay.report"),
     "Verification": "log.admin.verification.report",
@@ -370,4 +379,5 @@ def __getattr__(name: str) -> Any:
         raise ImportError(f"eventpregel has no {name}. {_NOT_IMPORTABLE[name]}")
     if name not in _LAZY:
         raise AttributeError(f"module 'eventpregel' has no attribute {name!r}")
-    return getattr(import_module(f"eventpregel.{_LAZY[name]}"), name)
+    found = globals()[name] = getattr(import_module(f"eventpregel.{_LAZY[name]}"), name)
+    return found

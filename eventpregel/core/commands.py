@@ -1,8 +1,8 @@
-"""The values with which a node steers its graph."""
+"""The values with which a node or a caller steers a graph."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Final, Generic, Literal
+from typing import Any, ClassVar, Final, Generic, Literal, NamedTuple
 
 from typing_extensions import TypeVar
 
@@ -77,3 +77,11 @@ class Interrupt:
     id: str = ""
     response_schema: Mapping[str, Any] | None = None
     """The JSON Schema of the answer, if the question gave one."""
+
+
+class StateUpdate(NamedTuple):
+    """One edit for `bulk_update_state`."""
+
+    values: Any
+    as_node: str | None = None
+    task_id: str | None = None

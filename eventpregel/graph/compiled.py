@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Final, Self, TypeAlias, Unpack
 
 import attrs
 
+from eventpregel.core.commands import StateUpdate
 from eventpregel.core.errors import InvalidUpdateError
 from eventpregel.core.projection import Projection
 from eventpregel.graph import calls, json_schemas, validation
@@ -34,7 +35,6 @@ from eventpregel.runtime.calls.store import recorded
 from eventpregel.runtime.drivers.flows import Flow, adrive, aiterate, drive, iterate, run_blocking
 from eventpregel.runtime.drivers.scheduler import DEFAULT_THREADS, ThreadScheduler
 from eventpregel.runtime.execution.lifecycle import launch
-from eventpregel.runtime.execution.update_state import StateUpdate, edit
 from eventpregel.runtime.hooks import Config, Executor
 from eventpregel.runtime.policies import seconds
 from eventpregel.runtime.program import Program
@@ -42,13 +42,13 @@ from eventpregel.runtime.state.injection import node_config
 from eventpregel.runtime.state.options import Options, merge_configs
 from eventpregel.runtime.state.scope import SCOPE_KEY, Scope
 from eventpregel.runtime.state.streams import StreamMode
-from eventpregel.runtime.views.history import History
 from eventpregel.runtime.views.snapshots import StateSnapshot
 
 if TYPE_CHECKING:
     from eventpregel.graph.drawing import Drawing
     from eventpregel.graph.recovery import Recovery
     from eventpregel.replay.report import ReplayReport
+    from eventpregel.runtime.views.history import History
 
 Checkpointer: TypeAlias = EventLog | bool | None
 _ARGUMENTS = frozenset(CallArguments.__annotations__)
@@ -311,7 +311,9 @@ class CompiledGraph:
             merged, self._program.output, self.checkpointer, store=store
         )
 
-    def _history(self, config: Config, what: str) -> tuple[History, Options]:
+    def _history(self, config: Config, what: str) -> "tuple[History, Options]":
+        from eventpregel.runtime.views.history import History
+
         log, options = self._thread(config, what)
         find, codec = partial(locate, self._program), self._program.reading_codec
         return History(repository_of(log), options.thread, find, codec), options
@@ -360,6 +362,8 @@ class CompiledGraph:
     def _edit(
         self, config: Config, supersteps: Sequence[Sequence[StateUpdate]], *, is_async: bool
     ) -> Flow[dict[str, Any]]:
+        from eventpregel.runtime.execution.update_state import edit
+
         _, options = self._thread(config, "update_state")
         calls.refuse_in_experiment(config, f"edits thread {options.thread!r}")
         return edit(self._program, options, supersteps, self._program_in, is_async=is_async)

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from eventpregel.audit.threads import status
+from eventpregel.core.commands import StateUpdate
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import InterruptAnswered, ThreadDescribed
 from eventpregel.core.queues import Queue
@@ -18,7 +19,6 @@ from eventpregel.log.records import thread_name
 from eventpregel.runs import Runs
 from eventpregel.runs.live import lengthy
 from eventpregel.runs.manager import described
-from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.server import bodies, searching, shapes
 from eventpregel.server.endpoints import Call, route
 

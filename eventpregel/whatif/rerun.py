@@ -14,7 +14,7 @@ import attrs
 
 from eventpregel.core import events as ev
 from eventpregel.core.barrier import step_after
-from eventpregel.core.commands import END, MISSING, Command, Send
+from eventpregel.core.commands import END, MISSING, Command, Send, StateUpdate
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.planner import upcoming
 from eventpregel.core.projection import Frame, Projection
@@ -27,7 +27,6 @@ from eventpregel.log.plain import brief
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.drivers.flows import Cancelled, Flow
 from eventpregel.runtime.execution.node import call_of
-from eventpregel.runtime.execution.update_state import StateUpdate
 from eventpregel.runtime.program import LoggedWrites, Node, NodeCallable
 from eventpregel.runtime.state.attempt import Attempt
 from eventpregel.runtime.state.run import Run

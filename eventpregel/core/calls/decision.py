@@ -10,6 +10,7 @@ from typing import Final, Literal, NamedTuple, TypeAlias
 
 import attrs
 
+from eventpregel.core import structs
 from eventpregel.core.events import EMPTY
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.trees import Tree
@@ -37,7 +38,7 @@ MODULE: Final = "module"
 """The hint that says where a function with a default name was defined."""
 
 
-@attrs.frozen
+@structs.frozen
 class Call:
     """One call of an effect. `id` is empty until a recorder has claimed it."""
 

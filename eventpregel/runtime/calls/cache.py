@@ -9,7 +9,6 @@ from cachetools import TLRUCache
 
 from eventpregel.codec import ValueCodec
 from eventpregel.core.values.trees import Tree
-from eventpregel.runtime.calls.contents import content_digest, shares_objects
 from eventpregel.runtime.calls.descriptions import Effect
 from eventpregel.runtime.drivers.flows import Flow
 from eventpregel.runtime.origins import Identity
@@ -40,6 +39,8 @@ class InMemoryCache:
         self._codec = ValueCodec(mode="volatile")
 
     def _get(self, key: tuple[str, str, str]) -> list[Any]:
+        from eventpregel.runtime.calls.contents import content_digest
+
         with self._lock:
             entry = self._entries.get(key)
         # A result that cannot be copied is shared, and whoever got it may have changed it since.
@@ -48,6 +49,8 @@ class InMemoryCache:
         return [self._codec.decode(entry.tree)]
 
     def _set(self, key: tuple[str, str, str], value: Any, ttl: float | None, holds: Any) -> None:
+        from eventpregel.runtime.calls.contents import content_digest, shares_objects
+
         life = float("inf") if ttl is None else ttl
         tree = self._codec.encode(value)
         seen = content_digest(tree) if shares_objects(tree) else ""
@@ -73,6 +76,8 @@ def cached(
     scope: Scope, name: str, who: Identity, key: Any, policy: CachePolicy, compute: Flow[Any]
 ) -> Flow[tuple[Any, bool]]:
     """The result and whether it came from the cache. `who` tells apart equal names."""
+    from eventpregel.runtime.calls.contents import content_digest  # It loads `pickle`.
+
     run = scope.attempt.run
     cache: InMemoryCache = run.cache
     tree = encode(scope.codec, key, "the cache key", scope.attempt.node.name)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from eventpregel.core.barrier import Rejected, step_after
-from eventpregel.core.commands import END, START
+from eventpregel.core.commands import END, START, StateUpdate
 from eventpregel.core.errors import InvalidUpdateError, did_you_mean
 from eventpregel.core.events import EditMode, RunEnded, Source, StateEdited, VersionsBumped
 from eventpregel.core.packing import Packer
@@ -42,14 +42,6 @@ from eventpregel.runtime.views.snapshots import config_of
 
 COPY = "__copy__"
 INPUT = "__input__"
-
-
-class StateUpdate(NamedTuple):
-    """One edit for `bulk_update_state`."""
-
-    values: Any
-    as_node: str | None = None
-    task_id: str | None = None
 
 
 def edit(
