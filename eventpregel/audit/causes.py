@@ -13,10 +13,10 @@ from eventpregel.core.commands import START
 from eventpregel.core.errors import EventPregelError, did_you_mean
 from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import Projection, Trigger
+from eventpregel.core.values.plain import brief, plain
 from eventpregel.log.checkpoints import migrations_behind
 from eventpregel.log.database import Progress
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name
 from eventpregel.log.repository import ThreadRepository, project, shown
 

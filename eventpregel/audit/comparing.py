@@ -7,9 +7,9 @@ import attrs
 
 from eventpregel.audit.text import Paint, Role, unpainted
 from eventpregel.core.values.deltas import same
+from eventpregel.core.values.plain import brief, plain
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import brief, plain
 from eventpregel.log.records import thread_name
 from eventpregel.log.repository import project, shown
 from eventpregel.replay.diffing import describe_changes

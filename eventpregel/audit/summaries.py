@@ -8,9 +8,9 @@ from eventpregel.audit.usage import tokens_in
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.joins import is_join
+from eventpregel.core.values.plain import brief, plain, printable
 from eventpregel.core.values.trees import TAG, Tree
-from eventpregel.log.plain import brief, plain, printable
-from eventpregel.log.widths import clip
+from eventpregel.core.values.widths import clip
 
 Fields: TypeAlias = Mapping[str, Any]
 """An event's fields as whole trees: what `log.event.resolve` returns."""

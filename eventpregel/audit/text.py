@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from eventpregel.log.plain import printable
-from eventpregel.log.widths import clip, width_of
+from eventpregel.core.values.plain import printable
+from eventpregel.core.values.widths import clip, width_of
 
 Role: TypeAlias = Literal["plain", "faint", "strong", "good", "bad", "notice", "outside", "person"]
 Span: TypeAlias = tuple[str, Role]

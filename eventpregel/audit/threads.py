@@ -8,8 +8,8 @@ from eventpregel.audit import summaries
 from eventpregel.audit.text import moment, path
 from eventpregel.core.events import Branched, RunEnded
 from eventpregel.core.projection import Frame, Projection
+from eventpregel.core.values.plain import brief, plain, printable
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import brief, plain, printable
 from eventpregel.log.records import source_of, thread_name
 from eventpregel.log.repository import ThreadRepository, project
 

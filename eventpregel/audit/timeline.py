@@ -10,10 +10,10 @@ import attrs
 from eventpregel.audit.summaries import actor_of, summary
 from eventpregel.audit.text import path
 from eventpregel.core import events as ev
+from eventpregel.core.values.plain import brief, plain
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.log.database import Progress, Row
 from eventpregel.log.event import Event, resolve
-from eventpregel.log.plain import brief, plain
 from eventpregel.log.repository import CachedProjection, ThreadRepository
 
 _ENVELOPE: Final = ("thread", "offset", "kind", "at", "hash", "actor")

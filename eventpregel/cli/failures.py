@@ -13,7 +13,7 @@ from typing import Final
 import click
 
 from eventpregel.core.errors import CorruptLogError, EventPregelError, LogBusyError, ThreadBusyError
-from eventpregel.log.plain import printable
+from eventpregel.core.values.plain import printable
 
 
 class Exit(IntEnum):

@@ -18,9 +18,9 @@ from eventpregel.audit.timeline import Entry
 from eventpregel.cli.terminal import columns, document_stream, note, paint, say, say_json_array
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
+from eventpregel.core.values.plain import brief, printable
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.plain import brief, printable
-from eventpregel.log.widths import clip, pad, width_of
+from eventpregel.core.values.widths import clip, pad, width_of
 
 UNCUT: Final = sys.maxsize
 

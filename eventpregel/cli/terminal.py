@@ -24,7 +24,7 @@ import click
 
 from eventpregel.audit.text import Role
 from eventpregel.cli.failures import BAR, Failure, fit_to_show, without_passwords
-from eventpregel.log.plain import printable
+from eventpregel.core.values.plain import printable
 
 PATIENCE: Final = 0.5
 """Work that takes longer than this many seconds gets a progress bar."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
+from eventpregel.core.values.plain import counted, printable
 from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog
-from eventpregel.log.plain import counted, printable
 from eventpregel.recordings.suite import cause_of, compiled
 from eventpregel.replay.report import ReplayReport
 from eventpregel.runtime.drivers.flows import run_blocking

@@ -29,8 +29,8 @@ from eventpregel.core.projection import (
     Task,
 )
 from eventpregel.core.values.deltas import same
+from eventpregel.core.values.plain import brief
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.plain import brief
 from eventpregel.log.writer import Writer
 from eventpregel.runtime import bridge
 from eventpregel.runtime.control_flow import Abort, GraphInterrupt, Paused

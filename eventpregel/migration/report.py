@@ -9,7 +9,7 @@ from typing import Final
 
 import attrs
 
-from eventpregel.log.plain import counted, printable
+from eventpregel.core.values.plain import counted, printable
 from eventpregel.runtime.execution.changes import Problem, ProblemKind
 
 _IN_MEMORY: Final = 64 * 1024

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from eventpregel.core.errors import LogError
+from eventpregel.core.values.plain import plain
 from eventpregel.log import files
-from eventpregel.log.plain import plain
 from eventpregel.query import schema
 from eventpregel.query.reading import Reader
 from eventpregel.query.values import Value

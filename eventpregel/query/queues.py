@@ -8,10 +8,10 @@ from typing import Any
 from eventpregel.core import events as ev
 from eventpregel.core.errors import CorruptLogError
 from eventpregel.core.queues import description_in
+from eventpregel.core.values.plain import plain
 from eventpregel.log import sql
 from eventpregel.log.chain import EventRef
 from eventpregel.log.database import QUEUES, Database
-from eventpregel.log.plain import plain
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.query.rows import sql_time
 from eventpregel.query.values import as_json

@@ -16,10 +16,10 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from weakref import WeakSet
 
 from eventpregel.core.errors import LogError, did_you_mean
+from eventpregel.core.values.plain import plain
 from eventpregel.log.database import Database, Progress
 from eventpregel.log.derived import Parameters
 from eventpregel.log.event import resolve
-from eventpregel.log.plain import plain
 from eventpregel.log.repository import CachedProjection, ThreadRepository
 from eventpregel.query import storage
 from eventpregel.query.archives import Archives

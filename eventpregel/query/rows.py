@@ -19,10 +19,10 @@ from eventpregel.audit.usage import spent
 from eventpregel.core import events as ev
 from eventpregel.core.commands import START
 from eventpregel.core.projection import Frame, Projection
+from eventpregel.core.values.plain import brief, plain
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
-from eventpregel.log.plain import brief, plain
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.query import words
 from eventpregel.query.schema import INSERTS, TABLES

@@ -18,8 +18,8 @@ import orjson
 from eventpregel.core import events as ev
 from eventpregel.core.joins import is_join
 from eventpregel.core.values.deltas import Op, weight
+from eventpregel.core.values.plain import class_name, plain
 from eventpregel.core.values.trees import TAG, Tree
-from eventpregel.log.plain import class_name, plain
 
 REPEATED: Final = "$repeated"
 ADDRESS: Final = struct.Struct(">QI")

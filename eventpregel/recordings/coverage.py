@@ -16,8 +16,8 @@ from eventpregel.audit.text import path
 from eventpregel.core.commands import END, START
 from eventpregel.core.events import TaskWrote
 from eventpregel.core.projection import Frame, Projection, Task
+from eventpregel.core.values.plain import printable
 from eventpregel.graph.subgraphs import graphs_in, locate, program_of
-from eventpregel.log.plain import printable
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.replay.plan import checked_segments
 from eventpregel.runtime.program import Program

@@ -12,8 +12,8 @@ from typing import Final
 from cachetools import FIFOCache
 
 from eventpregel.core.values.digest import canonical
+from eventpregel.core.values.plain import brief, class_name, printable
 from eventpregel.core.values.trees import TAG, Tree
-from eventpregel.log.plain import brief, class_name, printable
 from eventpregel.replay.comparison import failure_of
 from eventpregel.replay.diffing import alike
 from eventpregel.replay.tolerance import PAIRS

@@ -8,12 +8,12 @@ import attrs
 
 from eventpregel.audit.text import path
 from eventpregel.core.errors import LogError
+from eventpregel.core.values.plain import counted, printable
 from eventpregel.graph.builder import StateGraph
 from eventpregel.graph.calls import Recording, ReplayArguments
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.replaying import open_recording
 from eventpregel.log.eventlog import EventLog, database_of, repository_of
-from eventpregel.log.plain import counted, printable
 from eventpregel.recordings.coverage import Coverage, CoverageCounter
 from eventpregel.replay.report import Divergence, ReplayReport
 from eventpregel.runtime.bridge import adopted

@@ -22,6 +22,7 @@ from eventpregel.core.joins import is_join
 from eventpregel.core.projection import Projection, Task
 from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import canonical
+from eventpregel.core.values.plain import printable
 from eventpregel.core.values.trees import Tree
 from eventpregel.graph.calls import Recording
 from eventpregel.graph.replaying import only_thread, open_recording
@@ -29,7 +30,6 @@ from eventpregel.log.checkpoints import ancestry
 from eventpregel.log.database import Progress, Row
 from eventpregel.log.event import resolve
 from eventpregel.log.eventlog import repository_of
-from eventpregel.log.plain import printable
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.recordings.rendering import Essences, Renderer
 from eventpregel.replay.tolerance import Masks, Names, Tolerance

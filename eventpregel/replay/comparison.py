@@ -14,8 +14,8 @@ from eventpregel.core.commands import MISSING
 from eventpregel.core.fold import writes_by_key
 from eventpregel.core.joins import is_join, parse_join
 from eventpregel.core.projection import EffectRecord, Task
+from eventpregel.core.values.plain import class_name, plain
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.plain import class_name, plain
 from eventpregel.replay.diffing import alike, describe_changes
 from eventpregel.replay.plan import Check, EventPosition
 from eventpregel.replay.report import Divergence, What

@@ -8,8 +8,8 @@ from typing import Final
 from eventpregel.core.commands import MISSING
 from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import canonical
+from eventpregel.core.values.plain import brief, printable
 from eventpregel.core.values.trees import TAG, Tree
-from eventpregel.log.plain import brief, printable
 
 _WIDTH: Final = 160
 _MOST_LINES: Final = 60

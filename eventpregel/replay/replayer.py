@@ -16,7 +16,7 @@ from eventpregel.core.joins import is_join
 from eventpregel.core.planner import plan
 from eventpregel.core.projection import Task
 from eventpregel.core.values.list_cache import ListCache
-from eventpregel.log.plain import class_name
+from eventpregel.core.values.plain import class_name
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.writer import Watcher
 from eventpregel.replay.comparison import Comparison

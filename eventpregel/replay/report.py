@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from eventpregel.log.plain import printable
+from eventpregel.core.values.plain import printable
 
 What: TypeAlias = Literal["effect", "write", "route", "question", "reducer", "error", "graph"]
 

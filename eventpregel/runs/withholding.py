@@ -11,9 +11,9 @@ from typing import Any, Final
 
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import UnstorableValueError
+from eventpregel.core.values.plain import plain
 from eventpregel.core.values.secrets import SHORTEST_IN_DATA, hide_credentials
 from eventpregel.core.values.trees import Codec, Tree
-from eventpregel.log.plain import plain
 from eventpregel.runtime.program import Program
 
 _PLACE: Final = ("checkpoint_id", "checkpoint_ns")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Final
 
+from eventpregel.core.values.plain import plain
 from eventpregel.log.eventlog import EventLog
-from eventpregel.log.plain import plain
 from eventpregel.query.reading import Test, all_of, among
 from eventpregel.query.values import as_json
 from eventpregel.server.bodies import ThreadFilter, ThreadSearch, ThreadStatus

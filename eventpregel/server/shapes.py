@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from eventpregel.codec import StoredError, StoredObject, ValueCodec
 from eventpregel.core.commands import Interrupt
 from eventpregel.core.errors import LogError, UnstorableValueError, did_you_mean
+from eventpregel.core.values.plain import plain
 from eventpregel.core.values.secrets import Secrets, hide_credentials
 from eventpregel.log.event import Event
-from eventpregel.log.plain import plain
 from eventpregel.runtime.views.snapshots import PregelTask, StateSnapshot
 
 CODEC: Final = ValueCodec(mode="read")

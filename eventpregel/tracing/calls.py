@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 
 from eventpregel.audit.usage import Usage, usage_of
 from eventpregel.core.projection import EffectRecord
-from eventpregel.log.plain import plain
+from eventpregel.core.values.plain import plain
 from eventpregel.tracing import messages
 from eventpregel.tracing.messages import fields
 

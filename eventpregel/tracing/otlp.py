@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from eventpregel.core.errors import TraceExportError
-from eventpregel.log.plain import counted
+from eventpregel.core.values.plain import counted
 from eventpregel.tracing.spans import Span
 
 _BATCH_SPANS: Final = 512

@@ -22,10 +22,10 @@ from eventpregel.core.commands import START
 from eventpregel.core.ids import short_id
 from eventpregel.core.joins import is_join
 from eventpregel.core.projection import EffectRecord, Projection
+from eventpregel.core.values.plain import class_name, plain
 from eventpregel.core.values.trees import Tree
 from eventpregel.log.database import Row
 from eventpregel.log.event import resolve
-from eventpregel.log.plain import class_name, plain
 from eventpregel.runtime.calls.builtins import CHANCE
 from eventpregel.tracing.calls import describe
 

@@ -22,8 +22,8 @@ from eventpregel.core.calls.matcher import CallMatcher
 from eventpregel.core.calls.scopes import calls_around, is_inside
 from eventpregel.core.errors import LiveCallError, UnstorableValueError
 from eventpregel.core.projection import EffectRecord, Projection, Question, Task
+from eventpregel.core.values.plain import brief
 from eventpregel.core.values.trees import Codec, Tree
-from eventpregel.log.plain import brief
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.stores.overlay import OverlayStore
 from eventpregel.runtime.calls.effects import is_async_callable

@@ -6,7 +6,7 @@ from typing import Any, Final, Literal, NamedTuple, TypeAlias, get_args
 
 import attrs
 
-from eventpregel.log.plain import counted, printable
+from eventpregel.core.values.plain import counted, printable
 
 Outcome: TypeAlias = Literal["same", "changed", "stopped", "failed"]
 

@@ -18,12 +18,12 @@ from eventpregel.core.commands import END, MISSING, Command, Send, StateUpdate
 from eventpregel.core.errors import LiveCallError
 from eventpregel.core.planner import upcoming
 from eventpregel.core.projection import Frame, Projection
+from eventpregel.core.values.plain import brief
 from eventpregel.core.values.trees import Codec, Tree
 from eventpregel.graph.arguments import as_names
 from eventpregel.graph.calls import as_recorded
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import brief
 from eventpregel.log.writer import LogWriter, Writer
 from eventpregel.runtime.drivers.flows import Cancelled, Flow
 from eventpregel.runtime.execution.node import call_of

@@ -7,8 +7,8 @@ from typing import Any, Final
 
 from eventpregel.audit.summaries import names
 from eventpregel.core.commands import MISSING
+from eventpregel.core.values.plain import brief, plain
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.plain import brief, plain
 from eventpregel.whatif.messages import is_alike, meaning
 from eventpregel.whatif.report import Difference, Flip
 from eventpregel.whatif.script import Turn

@@ -6,8 +6,8 @@ from typing import TypedDict
 import pytest
 
 from eventpregel import START, EventLog, StateGraph
-from eventpregel.log.plain import brief
-from eventpregel.log.widths import clip
+from eventpregel.core.values.plain import brief
+from eventpregel.core.values.widths import clip
 from tests.cli.support import on_a_terminal, out
 
 ACCENTED = "e\u0301"

@@ -24,11 +24,11 @@ from eventpregel.cli.terminal import (
     say_json,
 )
 from eventpregel.core.errors import CorruptLogError
+from eventpregel.core.values.plain import counted
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.admin.exports.jsonlines import refuse_target
 from eventpregel.log.eventlog import database_of, repository_of
 from eventpregel.log.files import is_archive, is_export, shown
-from eventpregel.log.plain import counted
 from eventpregel.log.repository import snapshot_faults
 
 _WITHOUT_A_SEAL: Final = (

@@ -9,10 +9,10 @@ from eventpregel.cli.failures import Failure
 from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import conclude, note, progress, say_json, tell
 from eventpregel.core.errors import first_few
+from eventpregel.core.values.plain import counted
 from eventpregel.log.database import RESERVED
 from eventpregel.log.encryption.keys import VARIABLE, generate_key, services
 from eventpregel.log.eventlog import EventLog, database_of
-from eventpregel.log.plain import counted
 
 
 @command("keygen", "", "--signing acme")

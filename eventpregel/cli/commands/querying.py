@@ -17,8 +17,8 @@ from eventpregel.cli.formatting import print_table
 from eventpregel.cli.parameters import command, value_of
 from eventpregel.cli.terminal import note, progress, tell
 from eventpregel.core.errors import did_you_mean, first_few
+from eventpregel.core.values.plain import counted
 from eventpregel.log.eventlog import EventLog, database_of
-from eventpregel.log.plain import counted
 
 if TYPE_CHECKING:
     from eventpregel.query.reading import Reader

@@ -31,14 +31,14 @@ from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import note, paint, progress, say, say_json
 from eventpregel.core.errors import CorruptLogError, UnknownThreadError
 from eventpregel.core.events import KINDS
+from eventpregel.core.values.plain import plain, printable
+from eventpregel.core.values.widths import pad, width_of
 from eventpregel.log.admin.deletions import fork_points
 from eventpregel.log.derived import has_tables
 from eventpregel.log.eventlog import EventLog, database_of, repository_of
 from eventpregel.log.files import is_export
-from eventpregel.log.plain import plain, printable
 from eventpregel.log.repository import project, shown
 from eventpregel.log.sql import all_threads, heads
-from eventpregel.log.widths import pad, width_of
 
 POLL_SECONDS: Final = 0.2
 _WIDEST_NAME: Final = 40

@@ -14,11 +14,11 @@ from eventpregel.cli.graphs import load_graph, prints_aside
 from eventpregel.cli.parameters import command, thread_of
 from eventpregel.cli.terminal import note, output_aside, progress, say, tell, tell_lines
 from eventpregel.core.errors import LogError
+from eventpregel.core.values.plain import counted
 from eventpregel.graph.calls import ReplayArguments
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.log.admin.exports.jsonlines import refuse_target
 from eventpregel.log.files import is_export
-from eventpregel.log.plain import counted
 from eventpregel.recordings.suite import ReplaySummary, Suite, name_in, threads_to_replay
 from eventpregel.whatif.report import Calls
 

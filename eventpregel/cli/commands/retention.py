@@ -13,11 +13,11 @@ from eventpregel.cli.failures import Exit, Failure
 from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import note, progress, say, say_json, tell
 from eventpregel.core.errors import first_few
+from eventpregel.core.values.plain import counted
 from eventpregel.log import archived, sql
 from eventpregel.log.admin.deletions import Deletions
 from eventpregel.log.database import Database
 from eventpregel.log.eventlog import database_of, repository_of
-from eventpregel.log.plain import counted
 
 _MOST_NAMED = 10
 

@@ -20,10 +20,10 @@ from eventpregel.cli.parameters import command, given_value
 from eventpregel.cli.terminal import command_line, paint, progress, say, say_json, tell
 from eventpregel.core.commands import Command
 from eventpregel.core.errors import did_you_mean
+from eventpregel.core.values.plain import counted, plain
 from eventpregel.graph.compiled import CompiledGraph
 from eventpregel.graph.subgraphs import needs_loop
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import counted, plain
 from eventpregel.log.repository import project, shown
 from eventpregel.runtime.drivers.flows import run_blocking
 from eventpregel.runtime.state.options import merge_configs

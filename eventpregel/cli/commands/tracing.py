@@ -10,8 +10,8 @@ from eventpregel.cli.failures import Exit, Failure, failure_of
 from eventpregel.cli.parameters import command
 from eventpregel.cli.terminal import conclude, note
 from eventpregel.core.errors import TraceExportError
+from eventpregel.core.values.plain import counted
 from eventpregel.log.files import is_export
-from eventpregel.log.plain import counted
 
 
 @command(

@@ -8,10 +8,10 @@ from urllib.parse import quote, urlencode
 
 from eventpregel.cli import logs
 from eventpregel.cli.failures import Failure
+from eventpregel.core.values.plain import printable
 from eventpregel.log.admin.exports import jsonlines
 from eventpregel.log.admin.exports.jsonlines import refuse_target
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import printable
 from eventpregel.viewer import render
 from eventpregel.whatif import parcels
 from eventpregel.whatif.report import ThreadOutcome, WhatIfReport

@@ -12,6 +12,7 @@ import attrs
 from eventpregel.core.errors import LogError, StoredTypeError, ThreadBusyError, UnstorableValueError
 from eventpregel.core.events import GraphDeclared
 from eventpregel.core.projection import IMPORTED, Frame, Projection
+from eventpregel.core.values.plain import counted, printable
 from eventpregel.core.values.trees import TAG, Tree
 from eventpregel.graph.subgraphs import locate, program_of
 from eventpregel.integrations.langgraph_import.source import DAMAGE, Source, Uncarried, open_file
@@ -21,7 +22,6 @@ from eventpregel.log.admin.exports.copying import copy_threads
 from eventpregel.log.chain import EventRef
 from eventpregel.log.database import Batch, Progress
 from eventpregel.log.eventlog import EventLog, repository_of
-from eventpregel.log.plain import counted, printable
 from eventpregel.log.records import thread_name
 from eventpregel.log.repository import ThreadRepository
 from eventpregel.log.writer import LogWriter

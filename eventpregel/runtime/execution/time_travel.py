@@ -8,10 +8,10 @@ from eventpregel.core.errors import UnknownInterruptError
 from eventpregel.core.events import GraphMigrated, InterruptAnswered
 from eventpregel.core.projection import Projection
 from eventpregel.core.values.digest import digest
+from eventpregel.core.values.plain import brief
 from eventpregel.core.values.trees import Tree
 from eventpregel.log import checkpoints
 from eventpregel.log.event import resolve
-from eventpregel.log.plain import brief
 from eventpregel.log.writer import LogWriter
 from eventpregel.runtime.calls.interrupts import addressed
 from eventpregel.runtime.state.run import Run

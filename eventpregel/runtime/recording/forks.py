@@ -17,9 +17,9 @@ from eventpregel.core.errors import LiveCallError
 from eventpregel.core.events import EffectFinished, EffectStarted, RunStarted
 from eventpregel.core.projection import EffectRecord, Projection, Task
 from eventpregel.core.renaming import renamed_record
+from eventpregel.core.values.plain import brief
 from eventpregel.core.values.trees import Codec
 from eventpregel.log.checkpoints import ancestry, migrations
-from eventpregel.log.plain import brief
 from eventpregel.log.repository import Segment, ThreadRepository
 from eventpregel.runtime.drivers.flows import Flow, Offload
 from eventpregel.runtime.recording.ancestors import (

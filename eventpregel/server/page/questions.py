@@ -10,8 +10,8 @@ from eventpregel.core.commands import Command
 from eventpregel.core.errors import UnknownInterruptError
 from eventpregel.core.events import RunAccepted, RunStarted
 from eventpregel.core.queues import RUN_ID, Queue
+from eventpregel.core.values.plain import plain
 from eventpregel.core.values.trees import Tree
-from eventpregel.log.plain import plain
 from eventpregel.runs.live import lengthy
 from eventpregel.server import bodies, threads
 from eventpregel.server.endpoints import Call

@@ -2,7 +2,7 @@
 
 import attrs
 
-from eventpregel.log.plain import counted, printable
+from eventpregel.core.values.plain import counted, printable
 
 
 @attrs.frozen

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from eventpregel.core.values.trees import TAG, Tree
-from eventpregel.log.widths import clip
+from eventpregel.core.values.widths import clip
 
 _HARMLESS: Final = "\xa0\u200d"  # a space that does not break, and the joiner inside emoji
 _PAIRS: Final = ("dict", "counter", "ordereddict", "defaultdict")
