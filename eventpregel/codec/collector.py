@@ -8,7 +8,7 @@ than the copying. So the threshold is raised to fit the copy, until the next col
 import gc
 from typing import Final
 
-_OBJECTS_PER_ITEM: Final = 32  # A node and its router each hold a copy.
+_OBJECTS_PER_ITEM: Final = 24  # A node and its router each hold a copy.
 _RAISED: Final = tuple(2**power + 1 for power in range(10, 19))
 """Odd figures, by which our thresholds are told from a program's own without any lock."""
 
