@@ -232,3 +232,17 @@ def test_one_changed_item_costs_the_others_neither_their_trees_nor_an_encoding(a
         again = caching.encode(copy)
     assert [n for n in range(100) if again[n] is not tree[n]] == [at]
     assert 0 < write.call_count < 20
+
+
+@pytest.mark.parametrize("since", ["renamed", "converted", "another codec"])
+def test_trees_that_would_now_be_written_otherwise_are_not_reused(since):
+    cls = dataclasses.make_dataclass(f"Once_{since[0]}", ["n"])
+    rows = [*items(dict), *map(cls, range(20))]
+    old = ValueCodec(mode="volatile" if since == "another codec" else "run").encode(rows)
+    if since == "renamed":
+        register_type(cls, name="reuse.Renamed", aliases=[old[-1]["type"]])
+    elif since == "converted":
+        register_type(cls, name=old[-1]["type"], encode=lambda row: row.n, decode=cls)
+    caching = (codec := ValueCodec()).caching_in(ListCache())
+    caching.lists.find(old)
+    assert same(caching.encode(rows), codec.encode(rows))
