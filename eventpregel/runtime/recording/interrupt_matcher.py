@@ -107,9 +107,11 @@ class InterruptMatcher:
 
     def _make(self, scope: str, value: Tree, fingerprint: str, schema: Tree) -> Question:
         twins = self._logged_in(scope).twins
-        new_id = long_id(f"{self.task.id}/{scope}/{fingerprint}/{twins[fingerprint]}")
-        twins[fingerprint] += 1
-        return Question(new_id, scope, value, fingerprint, True, -1, schema)
+        while True:  # A log that was cut among equal questions may hold only the later ones.
+            new_id = long_id(f"{self.task.id}/{scope}/{fingerprint}/{twins[fingerprint]}")
+            twins[fingerprint] += 1
+            if new_id not in self.task.questions:
+                return Question(new_id, scope, value, fingerprint, True, -1, schema)
 
     def refuse_answer(self, scope: str, value: Tree, error: Exception, *, aside: bool) -> NoReturn:
         self._complaint = error
