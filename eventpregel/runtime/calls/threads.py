@@ -208,10 +208,9 @@ def _follow_coroutines() -> None:
 
 
 def _create_task(create: Any, loop: Any, /, coro: Any, **options: Any) -> Any:
-    task = create(loop, coro, **options)
-    if (scope := CURRENT.get()) is not None:
-        scope.jobs.names[task] = scope.jobs.next_name(coro)
-    return task
+    if (scope := CURRENT.get()) is None or scope.attempt.is_over:
+        return create(loop, coro, **options)
+    return scope.jobs.start(coro, partial(create, loop, coro, **options))
 
 
 # multiprocessing.pool.ThreadPool

@@ -1,6 +1,7 @@
 """A *strand* is a coroutine, a pool job or a thread: code whose calls come one after another."""
 
 import threading
+from collections.abc import Callable
 from itertools import count
 from typing import Final
 from weakref import WeakKeyDictionary
@@ -36,9 +37,21 @@ class Jobs:
     def __init__(self) -> None:
         self.names: WeakKeyDictionary[object, str] = WeakKeyDictionary()
         self._counts: dict[str, count[int]] = {}
+        self._starting: dict[int, str] = {}  # by thread
 
     def current(self) -> str:
-        return self.names.get(current_strand(), "")
+        return self.names.get(current_strand()) or self._starting.get(threading.get_ident(), "")
+
+    def start(self, coroutine: object, create_task: Callable[[], object]) -> object:
+        """An eager task runs before it is returned, so its name has to be known before that."""
+        name, thread = self.next_name(coroutine), threading.get_ident()
+        outer, self._starting[thread] = self._starting.get(thread, ""), name
+        try:
+            task = create_task()
+        finally:
+            self._starting[thread] = outer
+        self.names[task] = name
+        return task
 
     def next_name(self, function: object) -> str:
         stem = f"{self.current()}/{getattr(function, '__qualname__', '')}"
