@@ -120,6 +120,7 @@ def _run_started(projection: Projection, event: ev.RunStarted) -> None:
         children[call] = child._replace(
             graph=event.graph,
             scope=scope,
+            job=event.job,
             error=None,
             is_displaced=False,
             taken_over=child.taken_over or event.takes_over,
@@ -263,6 +264,9 @@ def _effect_started(projection: Projection, event: ev.EffectStarted) -> None:
         projection.seed,
         _tick(task),
     )
+    for key, question in task.questions.items():  # A doubt about it may have been dispelled.
+        if question.status == "open" and question.scope.startswith(f"{event.call}:"):
+            task.questions[key] = question._replace(status="replaced")
     for other in event.abandons:
         task.effects[other] = task.effects[other]._replace(status="abandoned")
     if not event.read_only:

@@ -201,7 +201,8 @@ class Replayer:
         run.attach(caller.run.session)
         tree, output = child_input(run, given)
         new = SubgraphCall(run.program, run.declaration.graph, caller.path, tree, by_position=True)
-        name, _ = recorder.subgraphs.claim(new._replace(job=caller.position.job))
+        job = recorder.turn_of(caller.path, caller.position.job, "subgraph")
+        name, _ = recorder.subgraphs.claim(new._replace(job=job))
         child, call = recorder.task.children.get(name), recorder.check.calls.get(name)
         if child is None:
             if not comparison.was_cut_short:

@@ -317,7 +317,8 @@ def test_a_rewind_asks_about_each_receiver_though_a_reference_is_drawn_anew(log)
     assert paid == ["ann", "bob"]
 
 
-def test_a_confirmed_payment_to_another_account_does_not_stand_for_an_edited_one(log, bank):
+@pytest.mark.parametrize("extra", [["ann", 1], ["ann", 10], ["bob", 1]], ids=str)
+def test_a_confirmed_extra_payment_does_not_stand_for_an_edited_one(log, bank, extra):
     class Account:
         def __init__(self, name):
             self.name = name
@@ -333,9 +334,9 @@ def test_a_confirmed_payment_to_another_account_does_not_stand_for_an_edited_one
 
     app = chain(node).compile(log)
     app.invoke({"value": [["bob", 10]]}, T)
-    app.invoke(Command(resume=True, update={"value": [["ann", 1], ["bob", 20]]}), T)
+    app.invoke(Command(resume=True, update={"value": [extra, ["bob", 20]]}), T)
     result = app.invoke(CALL, T)
-    assert bank.calls == [["bob", 10], ["ann", 1]]
+    assert bank.calls == [["bob", 10], extra]
     assert doubt(result)["earlier_args"] == {"amount": 10}
 
 

@@ -4,13 +4,15 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from eventpregel import Command, effect, interrupt, task
-from tests.faults.support import PATIENCE, Crash, T, chain, failing
+from eventpregel import Command, RetryPolicy, effect, interrupt, task
+from tests.faults.support import PATIENCE, Crash, T, chain, events, failing, on
 
 YES = Command(resume=True)
 
@@ -109,7 +111,7 @@ def test_a_declined_card_stays_declined_when_an_equal_call_overtakes_it(
     assert app.replay(log, "t").ok
 
 
-def test_a_job_that_has_paid_another_way_keeps_the_failure_that_it_was_served(log, bank):
+def test_a_failure_is_kept_for_its_job_though_that_had_not_yet_gone_on(log, bank):
     card, wire = effect(bank.pay, name="card"), effect(bank.pay, name="wire")
     orders, crash = iter(["a"]), failing(Crash())
     bank.fail_with(ConnectionError("declined"))
@@ -130,7 +132,7 @@ def test_a_job_that_has_paid_another_way_keeps_the_failure_that_it_was_served(lo
     with pytest.raises(Crash):
         app.invoke({}, T)
     assert app.invoke(None, T).get("out") == {"b": "receipt 2", "a": "receipt 3"}
-    assert bank.calls == ["card", "b", "card"]
+    assert bank.calls == ["card", "card", "a"]
 
 
 def test_a_failure_is_served_to_whichever_worker_takes_its_item(log, bank):
@@ -191,3 +193,171 @@ def test_a_replay_with_other_hints_serves_the_calls_around_an_edit_in_order(log,
     assert app.invoke(YES, T)["out"] == ["receipt 1", "receipt 2"]
     session.number = 2
     assert app.replay(log, "t").ok
+
+
+async def gathered(*jobs):
+    return await asyncio.gather(*jobs)
+
+
+async def grouped(*jobs):
+    """The first job to stop cancels the others."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(job) for job in jobs]
+    return [each.result() for each in tasks]
+
+
+def overtaken_by_a_new_job(log, bank, join, through, b_falls_back):
+    """Job a was declined and paid by wire. After a crash, job b comes first and has no record."""
+    card, crash = card_payment(bank, through), failing(Crash())
+    wire, cheque = effect(bank.pay, name="wire"), effect(bank.pay, name="cheque")
+    bank.fail_with(ConnectionError("declined"))
+
+    async def a():
+        await asyncio.sleep(0.02 if bank.calls else 0)
+        with suppress(ConnectionError):
+            return card()
+        return wire("wire")
+
+    async def b():
+        while not bank.calls:
+            await asyncio.sleep(0)
+        crash()
+        with suppress(*[ConnectionError] * b_falls_back):
+            return card()
+        return cheque("cheque")
+
+    async def node(state):
+        return {"out": await join(a(), b())}
+
+    app = chain(node, retry_policy=RetryPolicy(initial_interval=0)).compile(log)
+    with pytest.raises((Crash, BaseExceptionGroup)):
+        asyncio.run(app.ainvoke({}, T))
+    return app, lambda given: asyncio.run(app.ainvoke(given, T))
+
+
+@pytest.mark.parametrize("through", ["effect", "subgraph"])
+@pytest.mark.parametrize("b_falls_back", [True, False], ids=["acts on it", "fails by it"])
+def test_a_job_does_not_keep_the_failure_of_one_that_comes_later(log, bank, through, b_falls_back):
+    _, run = overtaken_by_a_new_job(log, bank, gathered, through, b_falls_back)
+    assert run(None).get("out") == ["receipt 2", "receipt 3"]
+    assert bank.calls == ["card", "wire", "card"]
+
+
+@pytest.mark.parametrize("through", ["effect", "subgraph"])
+@pytest.mark.parametrize("b_falls_back", [True, False], ids=["acts on it", "fails by it"])
+def test_a_person_is_asked_if_the_job_that_failed_cannot_come(log, bank, through, b_falls_back):
+    _, run = overtaken_by_a_new_job(log, bank, grouped, through, b_falls_back)
+    (question,) = run(None)["__interrupt__"]
+    assert (question.value["effect"], bank.calls) == ("card", ["card", "wire"])
+    assert run(Command(resume="call")).get("out") == ["receipt 2", "receipt 3"]
+    assert bank.calls == ["card", "wire", "card"]
+
+
+@pytest.mark.parametrize("crashes_at", ["ann by wire", "bob"])
+def test_a_worker_goes_on_from_the_failure_of_another_without_a_question(log, bank, crashes_at):
+    pay, orders, crash = effect(bank.pay), iter("a"), failing(Crash())
+    bank.fail_with(ConnectionError("declined"))
+
+    def work():
+        with suppress(ConnectionError):
+            pay("ann")
+        return [(payee == crashes_at and crash()) or pay(payee) for payee in ("ann by wire", "bob")]
+
+    def node(state):
+        busy = next(orders, "b")
+        paid = pool_jobs({"a": list, "b": list, busy: work}, "ab")[busy]
+        if isinstance(paid, Crash):
+            raise paid
+        return {"out": paid}
+
+    app = chain(node).compile(log)
+    with pytest.raises(Crash):
+        app.invoke({}, T)
+    assert app.invoke(None, T).get("out") == ["receipt 2", "receipt 3"]
+    assert bank.calls == ["ann", "ann by wire", "bob"]
+
+
+def test_a_dispelled_doubt_is_no_longer_open_when_its_call_has_failed(log, bank):
+    app, run = overtaken_by_a_new_job(log, bank, gathered, "subgraph", b_falls_back=False)
+    bank.fail_with(ValueError("no such card"))
+    with pytest.raises(ValueError, match="no such card"):
+        run(None)
+    assert not app.get_state(T).interrupts
+
+
+@pytest.mark.parametrize("through", ["effect", "subgraph"])
+@pytest.mark.parametrize(
+    "faults",
+    [[None, None, ConnectionError], [Crash, None, ConnectionError], [ConnectionError]],
+    ids=["a result", "a call in flight", "a failure"],
+)
+def test_a_record_that_another_job_has_taken_stays_with_that_job(log, bank, through, faults):
+    card, post = card_payment(bank, through), effect(bank.pay, name="post")
+    orders, crash, runs = iter(["ac", "cba", "abc"]), failing(Crash()), []
+    bank.fail_with(*faults)
+
+    def card_or_wire(payer):
+        with suppress(ConnectionError):
+            return card()
+        return (len(runs) == 0 and crash()) or effect(bank.pay, name=f"wire {payer}")(payer)
+
+    def node(state):
+        order, jobs = next(orders), {name: partial(card_or_wire, name) for name in "ab"}
+        jobs = {"c": partial(post, "post"), **jobs}
+        runs.append(pool_jobs({name: jobs[name] for name in jobs if name in order}, order))
+        if len(runs) == 1:
+            raise Crash
+        interrupt("send the receipts?")
+
+    app = chain(node).compile(log)
+    with pytest.raises(Crash):
+        app.invoke({}, T)
+    app.invoke(None, T)
+    made = [*bank.calls]
+    assert "__interrupt__" not in app.invoke(YES, T)
+    assert (runs[2], bank.calls) == (runs[1], made)
+
+
+def test_a_log_cut_among_equal_questions_keeps_each_answer(log):
+    def node(state):
+        with ThreadPoolExecutor() as pool:
+            jobs = [pool.submit(interrupt, "ok?") for _ in range(6)]
+        return {"out": sorted(job.result() for job in jobs)}
+
+    app = chain(node).compile(log)
+    assert len(app.invoke({}, T)["__interrupt__"]) == 6
+    for event in events(log, "interrupt_raised"):
+        fork = on(log.fork("t", event.offset, into=f"at {event.offset}"))
+        asked = app.invoke(None, fork)["__interrupt__"]
+        answers = {question.id: number for number, question in enumerate(asked)}
+        assert app.invoke(Command(resume=answers), fork).get("out") == [*range(6)]
+
+
+def at_once(loop, coro, **options):
+    """A task factory whose tasks are eager, which asyncio's can be only from Python 3.12."""
+    task = asyncio.Task(asyncio.sleep(0), loop=loop, **options)
+    with mock.patch("asyncio.current_task", return_value=task), suppress(StopIteration):
+        coro.send(None)
+    return task
+
+
+def test_a_job_has_the_same_name_however_its_task_is_created(log, bank):
+    pay = effect(bank.pay)
+
+    async def job(amount):
+        pay(amount)
+
+    async def node(state):
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(factories[len(names)])
+        await asyncio.gather(
+            job(1), loop.create_task(coro=job(2), name="n", context=copy_context())
+        )
+        loop.set_task_factory(None)
+
+    names, factories = [], [None, getattr(asyncio, "eager_task_factory", at_once)]
+    for thread in "lazy", "eager":
+        asyncio.run(chain(node).compile(log).ainvoke({}, on(thread)))
+        names.append({e.args["amount"]: e.job for e in events(log, "effect_started", thread)})
+    assert names[0] == names[1]
+    assert len({"", *names[0].values()}) == 3

@@ -80,7 +80,7 @@ class Task:
 
     def __init__(self, arg=None, writes=None, routes=()):
         self.arg, self.writes, self.routes = arg, writes, routes
-        self.to_parent, self.calls, self.questions = False, {}, {}
+        self.to_parent, self.calls, self.questions, self.scopes = False, {}, {}, {}
 
 
 class Frame:
@@ -245,6 +245,10 @@ class Thread:
     def effect_started(self, frame, event):
         args = self.unpack(event["args"], event.get("lane"), "args", event["node"], event["name"])
         frame.tasks[event["task"]].calls[event["call"]] = [args, "started", None]
+        task = frame.tasks[event["task"]]
+        for key, question in task.questions.items():
+            if question[0] == "open" and task.scopes[key].startswith(event["call"] + ":"):
+                question[0] = "replaced"
 
     def effect_finished(self, frame, event):
         value = event.get("error")
@@ -260,6 +264,7 @@ class Thread:
                 questions[void][0] = "replaced"
             value = self.unpack(event.get("value"), event.get("lane"), "question", event["node"])
             questions[event["id"]] = ["open", copy(value)]
+            frame.tasks[event["task"]].scopes[event["id"]] = event.get("scope", "")
 
     def interrupt_answered(self, frame, event):
         frame.tasks[event["task"]].questions[event["id"]][0] = "answered"

@@ -232,8 +232,8 @@ MUTANTS = [
     Mutant(
         "a failure goes to whichever of two equal calls comes first",
         "core/calls/guesses.py",
-        "_failed_jobs(task) if task.effects or task.children else {}",
-        "{}",
+        "if _is_failure(task, call)]",
+        "if False]",
         "world",
     ),
     Mutant(

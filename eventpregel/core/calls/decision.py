@@ -55,7 +55,11 @@ class Call:
     """Digests of what only chooses among equal calls, such as its receiver's private attributes."""
     is_closure: bool = False  # defined inside the task, so it may read state that it is not passed
     is_racing: bool = False  # beside other calls, so its turn says nothing of which one it is
-    job: str = ""  # names the coroutine, pool job or thread that makes it, alike in each attempt
+    job: str = ""
+    """Names the coroutine, pool job or thread that makes it, alike in each attempt.
+
+    Once it is claimed, this also names its turn among that job's equal calls.
+    """
     may_swap: bool = False  # with the writes of its AFTER hint, since it runs beside them
     receiver: Tree = None  # for a person who is asked about the call
     secrets: Sequence[str] = attrs.field(default=(), repr=False)  # to keep out of stored errors

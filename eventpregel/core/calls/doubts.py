@@ -5,7 +5,7 @@ the attempt. If other code of the attempt then accounts for the record, the doub
 Nobody is asked: the node runs again, knowing which records have calls of their own.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Self
 
 from eventpregel.core.calls.scopes import is_inside
@@ -21,11 +21,11 @@ class Doubts:
         self._put_off: set[str] = set()
         self._expected: set[str] = set()  # the attempts just before this one came to their calls
 
-    def follow(self, earlier: Self, claimed: Iterable[str]) -> None:
-        """The node runs again after `earlier`, in which it `claimed` these records."""
+    def follow(self, earlier: Self, claimed: Iterable[str], unsure: Collection[str]) -> None:
+        """The node runs again after `earlier`. What that `claimed` is expected, unless `unsure`."""
         met = (other for other, _ in earlier._doubted if earlier._has_own_call(other))
-        self._expected = earlier._expected.union(met, claimed)
-        self._put_off = set(earlier._put_off)
+        self._expected = earlier._expected.union(met, claimed).difference(unsure)
+        self._put_off = earlier._put_off.difference(unsure)
 
     def add(self, other: str, scope: str) -> None:
         """A call in `scope` has paused the attempt over this record."""

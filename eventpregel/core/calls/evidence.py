@@ -11,7 +11,7 @@ from itertools import pairwise, product
 from eventpregel.core.calls.decision import AFTER, Call, Evidence, Relation, Rival
 from eventpregel.core.calls.guesses import is_unsafe_guess
 from eventpregel.core.calls.identity import (
-    differences,
+    differs_only_at,
     differs_only_by_chance,
     has_other_credentials,
     has_same_args,
@@ -45,16 +45,16 @@ def doubt(calls: CallMatcher, call: Call) -> None:
         owner.doubts.add(other, scope)
 
 
-def stands_for(
-    calls: CallMatcher, call: Call, seen: Evidence, earlier: EffectRecord, *, in_order: bool
-) -> bool:
-    """Whether a confirmed call takes the place of `earlier`, which then raises no more doubt."""
-    if earlier is seen.left:
-        return _has_same_receiver(calls, call, earlier)
-    # With another receiver and other arguments too, it is rather an additional call.
-    is_akin = not differences(earlier.traits or call.traits, call.traits, calls.projection.counters)
-    is_akin = is_akin or has_same_args(call, earlier, calls.redigest)
-    return is_akin and in_order  # Of calls side by side, nobody knows which one stands for it.
+def stands_for(calls: CallMatcher, call: Call, earlier: EffectRecord) -> bool:
+    """Whether a confirmed call takes the place of `earlier`, which then raises no more doubt.
+
+    It does if only chance sets them apart. Any other may be an extra call, ahead of the repeat.
+    """
+    is_other_receiver = not _has_same_receiver(calls, call, earlier)
+    was = {"args": logged_args(earlier), "receiver": False}
+    now = {"args": call.args, "receiver": is_other_receiver}
+    is_by_chance = _is_like(calls, call, earlier) and not is_other_receiver
+    return is_by_chance or differs_only_at(was, now, call.varies)
 
 
 def _is_replaced(calls: CallMatcher, record: EffectRecord) -> bool:
@@ -89,7 +89,10 @@ def _rivals(calls: CallMatcher, call: Call) -> Iterator[tuple[CallMatcher, str, 
                 is_open = owner is calls and _is_open(calls, call, other, relation)
             for record in records_of(owner.task, other) if is_open else ():
                 is_related = record.name == call.name and _is_related(calls, call, record, relation)
-                if is_related and _may_have_acted(call, record, other in owner.spoiled):
+                is_kept = owner.guesses.is_kept_for_its_job(other)
+                if is_related and (
+                    is_kept or _may_have_acted(call, record, other in owner.spoiled)
+                ):
                     yield owner, scope, other, Rival(record, relation)
 
 

@@ -62,6 +62,7 @@ class CallMatcher:
         self.served: set[str] = set()
         self.spoiled: set[str] = set()  # by a retry inside this attempt
         self._claimed: dict[str, set[str]] = {}  # by scope
+        self._reached: set[str] = set()  # claimed, even if released since
         self.is_current = partial(_is_current, task, self._claimed, self.served)
         self.guesses, self.doubts = Guesses(projection, task), Doubts(task, self.is_current)
         self._occurrences: dict[str, int] = {}  # where `_new_id` may start to count
@@ -74,12 +75,25 @@ class CallMatcher:
     @property
     def knows_better(self) -> bool:
         """Whether the node, run again at once, would get past what has paused this attempt."""
-        return bool(self.guesses.wrong) or self.doubts.any_dispelled
+        return bool(self.guesses.wrong) or self.guesses.has_stopped or self.doubts.any_dispelled
 
     def follow(self, earlier: Self) -> None:
         """The node runs again because `earlier` knows better."""
-        self.guesses.follow(earlier.guesses)
-        self.doubts.follow(earlier.doubts, chain(*earlier._claimed.values()))
+        earlier.guesses.settle(earlier._has_come_to, is_over=True)
+        unsure = self.guesses.follow(earlier.guesses)
+        self.doubts.follow(earlier.doubts, chain(*earlier._claimed.values()), unsure)
+
+    def stops_over_failure(self) -> bool:
+        """Whether the attempt must stop short of a change, since that may rest on a wrong guess."""
+        if self.guesses.borrowed:
+            self.guesses.settle(self._has_come_to, is_over=False)
+            self.guesses.has_stopped |= bool(self.guesses.borrowed)
+        return bool(self.guesses.borrowed)
+
+    def _has_come_to(self, other: str) -> bool:
+        """In this very attempt, or to a call around it, even one that was then held back."""
+        scope = (self.task.effects.get(other) or self.task.children[other]).scope
+        return other in self._reached or is_inside(self.task, scope, self._reached)
 
     # Claims
 
@@ -88,6 +102,7 @@ class CallMatcher:
 
     def take(self, scope: str, call: str) -> None:
         self._claimed.setdefault(scope, set()).add(call)
+        self._reached.add(call)
         self.unclaimed.discard(call)
 
     def release(self, scope: str, call: str) -> None:

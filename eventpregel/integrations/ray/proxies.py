@@ -58,7 +58,8 @@ class RemoteRecorder:
             self.writer.secrets.learn(secret)
         if not self.writer.durable:
             call = attrs.evolve(call, digest=digest(_by_content(call.args)))
-        return attrs.evolve(call, id=self._forward("claim", self._portable(call)).id)
+        claimed = self._forward("claim", self._portable(call))
+        return attrs.evolve(call, id=claimed.id, job=claimed.job)
 
     def begin(self, call: Call, position: Position) -> Flow[RecordedResult | StartedCall]:
         opened: RecordedResult | StartedCall

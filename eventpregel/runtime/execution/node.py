@@ -228,6 +228,8 @@ def _unwind(attempt: Attempt, error: BaseException) -> Flow[None]:
     timed_out, observer = isinstance(error, NodeTimeoutError), attempt.run.observer
     if timed_out or not _is_from_a_call(error):
         _stop_stragglers(attempt)
+    elif isinstance(recorder := attempt.recorder, CallRecorder):
+        recorder.check_may_fail(error)
     try:
         if not (timed_out or _awaits_claims(attempt, error)):  # A retry need not wait for them.
             yield from wait_for_stragglers(attempt)

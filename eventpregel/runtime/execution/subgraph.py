@@ -79,7 +79,7 @@ def call_subgraph(
             caller.position.in_order,
             by_position,
             run.options.is_closure,
-            caller.position.job,
+            recorder.turn_of(caller.path, caller.position.job, "subgraph"),
         )
         call, displaced = recorder.subgraphs.claim(new)
         cleanup.callback((yield from recorder.activity.hold(call)))
@@ -89,7 +89,7 @@ def call_subgraph(
         if (caught := recorder.subgraphs.caught_error(call)) is None:
             try:
                 recorder.check_may_call_subgraph(caller.path, call)
-                _open_child(run, caller, call, tree, output, displaced)
+                _open_child(run, caller, call, new, output, displaced)
                 return (yield from go_on(run))
             except GraphBubbleUp:
                 raise
@@ -139,7 +139,7 @@ def _open_unlogged(run: Run, caller: Caller, given: Any) -> None:
 
 
 def _open_child(
-    run: Run, caller: Caller, call: str, tree: Tree, output: Output, displaced: list[str]
+    run: Run, caller: Caller, call: str, new: SubgraphCall, output: Output, displaced: list[str]
 ) -> None:
     outer, task = caller.run, caller.task
     child, persistent = task.children.get(call), run.options.checkpointer is True
@@ -151,11 +151,11 @@ def _open_child(
     with run.writer.lock:
         chunks.watch(run)
         if child is None:
-            strand, _, job = caller.position
-            start(run, tree, output, displaces=displaced, strand=strand, job=job, **nested)
+            strand, job = caller.position.strand, new.job
+            start(run, new.given, output, displaces=displaced, strand=strand, job=job, **nested)
         else:
             run.untracked.values.update(output.untracked)
-            resume_nested(run, **nested)
+            resume_nested(run, job=new.job, **nested)
 
 
 def _persistent_ns(caller: Caller, ns: str) -> str:

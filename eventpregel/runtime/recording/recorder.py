@@ -20,7 +20,7 @@ from eventpregel.core.calls.matcher import CallMatcher
 from eventpregel.core.calls.scopes import is_inside
 from eventpregel.core.errors import LiveCallError, StoredTypeError, UnstorableValueError
 from eventpregel.core.events import EffectFinished, EffectStarted, Origin
-from eventpregel.core.ids import uuid_text
+from eventpregel.core.ids import mark, uuid_text
 from eventpregel.core.packing import slot
 from eventpregel.core.projection import EffectRecord
 from eventpregel.core.values.digest import digest
@@ -98,7 +98,13 @@ class CallRecorder:
         for secret in call.secrets:
             self.writer.secrets.learn(secret)
         with self.writer.lock:
+            if call.job:
+                call = attrs.evolve(call, job=self.turn_of(call.scope, call.job, call.digest))
             return attrs.evolve(call, id=self.calls.claim(call))
+
+    def turn_of(self, scope: str, job: str, what: str) -> str:
+        """Names a job's next call among its equal ones, alike in each attempt."""
+        return job and mark((job, what, self.count(scope, f"{job}/{what}")))
 
     def release(self, call: Call) -> None:
         with self.writer.lock:
@@ -141,7 +147,9 @@ class CallRecorder:
             self.calls.doubts.put_off(call.id)
             raise Abort(aborted)
         self.check_open(self.activity.is_over)
-        if self.calls.guesses.wrong:
+        if self.calls.guesses.wrong or (
+            call.kind != "read_only" and self.calls.stops_over_failure()
+        ):
             self._hold_back(call.scope, call.id, Paused())
 
     def _open(
@@ -190,7 +198,9 @@ class CallRecorder:
         earlier = ask.earlier
         if earlier is None or earlier in (seen.record, seen.failed_try):
             return self._start(call, position, repeats=earlier), ending
-        takes_place = stands_for(self.calls, call, seen, earlier, in_order=position.in_order)
+        # Of calls side by side, nobody knows which one stands in a rival's place.
+        takes_place = earlier is seen.left or position.in_order
+        takes_place &= stands_for(self.calls, call, earlier)
         return self._start(call, position, replaces=earlier if takes_place else None), ending
 
     def _check_not_a_fallback(self, scope: str, call: str) -> None:
@@ -204,10 +214,17 @@ class CallRecorder:
         with self.writer.lock:
             if self.activity.aborted is not None:
                 raise Abort(self.activity.aborted)
-            if self.calls.guesses.wrong:
+            if self.calls.guesses.wrong or self.calls.stops_over_failure():
                 self._hold_back(scope, call, Paused())
             if call not in self.task.children:
                 self._check_not_a_fallback(scope, call)
+
+    def check_may_fail(self, error: BaseException) -> None:
+        """A failure that fails the attempt is forgotten, so it had better be the job's own."""
+        with self.writer.lock:
+            is_borrowed = self.calls.guesses.borrowed.keys() & self.activity.causes(error)
+            if is_borrowed and not self.is_replay and self.calls.stops_over_failure():
+                self.activity.hold_back(Paused())
 
     def _hold_back(self, scope: str, call: str, pause: Paused) -> NoReturn:
         """Pause the attempt, even if the node catches that. The call will come again."""
@@ -334,7 +351,12 @@ class CallRecorder:
 
     def awaits_claims(self) -> bool:
         with self.writer.lock:
-            return not self.calls.doubts.all_dispelled or self._confirmations.has_unused_answers
+            guesses = self.calls.guesses
+            is_unsure = (
+                guesses.has_stopped and not guesses.wrong and self.calls.stops_over_failure()
+            )
+            has_doubts = is_unsure or not self.calls.doubts.all_dispelled
+            return has_doubts or self._confirmations.has_unused_answers
 
     def may_cache(self, *, is_first_attempt: bool) -> bool:
         """An answer is for its own thread only, and an experiment's results may be pretended."""
