@@ -14,6 +14,7 @@ from eventpregel import (
     END,
     START,
     Command,
+    EphemeralValue,
     InvalidUpdateError,
     IsLastStep,
     RemainingSteps,
@@ -226,3 +227,22 @@ def test_a_key_may_be_written_under_an_enum(log):
     key = enum.StrEnum("Key", ["trail"]).trail
     app = graph("START a", a=lambda state: {key: ["a"]}).compile(log)
     assert app.invoke({key: ["given"]}, on("t")) == log.state("t") == {"trail": ["given", "a"]}
+
+
+@pytest.mark.parametrize("kind", [int, Annotated[int, EphemeralValue]], ids=["kept", "emptied"])
+def test_a_wide_state_shows_its_own_keys_in_their_order_as_others_come_and_go(kind):
+    keys = {"first": kind, **dict.fromkeys(map("k{}".format, range(40)), int)}
+    wide, seen = TypedDict("Wide", keys), []
+
+    class Private(TypedDict):
+        secret: int
+
+    def step(update):
+        return lambda state: seen.append(list(state)) or update
+
+    builder = StateGraph(wide).add_edge(START, "a")
+    builder.add_node("a", step({})).add_node("b", lambda s: {"first": 1}, input_schema=Private)
+    builder.add_node("c", step({"secret": 1, "first": 2})).add_node("d", step({}))
+    builder.add_edge("a", "b").add_edge("b", "c").add_edge("c", "d")
+    builder.compile().invoke(dict.fromkeys(keys, 0))
+    assert seen == [list(keys)] * 3

@@ -1,7 +1,7 @@
 """From a frame's trees to the fresh values that user code is handed."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from eventpregel.core.commands import MISSING
@@ -33,8 +33,16 @@ def present(reads: InputSpec, state: dict[str, Any], steps_left: int) -> Any:
 class Reader:
     """Reads one frame."""
 
-    def __init__(self, frame: Frame, codec: Codec, overlay: Mapping[str, Any] = EMPTY) -> None:
-        self._frame, self._codec, self._overlay = frame, codec, overlay
+    def __init__(
+        self,
+        frame: Frame,
+        codec: Codec,
+        overlay: Mapping[str, Any] = EMPTY,
+        lasting: frozenset[str] = frozenset(),
+    ) -> None:
+        """The `lasting` keys are never emptied once they have a value."""
+        self._frame, self._codec, self._overlay, self._lasting = frame, codec, overlay, lasting
+        self._first_keys: Sequence[str] | None = None  # with which the frame will always begin
 
     def read(
         self,
@@ -49,7 +57,7 @@ class Reader:
         """
         values, overlay = self._frame.values, overlay or self._overlay
         state, keys = {}, reads.keys
-        if len(keys) > _MANY_KEYS and list(values) == keys:  # Copy all at once, then mend a few.
+        if len(keys) > _MANY_KEYS and self._holds_just(keys):  # Copy all at once, then mend a few.
             state = dict(values)
             # A dict that the collector does not track holds no container.
             is_plain = not gc.is_tracked(values) or SCALARS.issuperset(map(type, values.values()))
@@ -67,3 +75,15 @@ class Reader:
             else:
                 state.pop(key, None)
         return state
+
+    def _holds_just(self, keys: Sequence[str]) -> bool:
+        """Whether the frame has a value for these keys alone, and in their order."""
+        if keys is self._first_keys:
+            return len(keys) == len(self._frame.values)
+        if list(self._frame.values) != keys:
+            return False
+        if self._lasting and self._lasting.issuperset(keys):
+            self._first_keys = keys
+        else:
+            self._lasting = frozenset()  # Asking again would take longer than comparing.
+        return True

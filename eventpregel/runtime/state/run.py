@@ -121,7 +121,7 @@ class Run:
 
     def enter(self, frame: Frame) -> None:
         self.frame = frame
-        self.reader = Reader(frame, self.codec, self.untracked.values)
+        self.reader = Reader(frame, self.codec, self.untracked.values, self.program.topology.plain)
 
     @property
     def declaration(self) -> GraphDeclared:
