@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from itertools import count
 from types import SimpleNamespace
 from unittest import mock
 
@@ -293,7 +294,9 @@ def test_a_dispelled_doubt_is_no_longer_open_when_its_call_has_failed(log, bank)
 )
 def test_a_record_that_another_job_has_taken_stays_with_that_job(log, bank, through, faults):
     card, post = card_payment(bank, through), effect(bank.pay, name="post")
-    orders, crash, runs = iter(["ac", "cba", "abc"]), failing(Crash()), []
+    # A job gets another's failure only if that one does not come when the attempt stops for it.
+    stops = ["cb"] * (faults[0] is ConnectionError)
+    orders, crash, runs = iter(["ac", *stops, "cba", "abc"]), failing(Crash()), []
     bank.fail_with(*faults)
 
     def card_or_wire(payer):
@@ -304,7 +307,8 @@ def test_a_record_that_another_job_has_taken_stays_with_that_job(log, bank, thro
     def node(state):
         order, jobs = next(orders), {name: partial(card_or_wire, name) for name in "ab"}
         jobs = {"c": partial(post, "post"), **jobs}
-        runs.append(pool_jobs({name: jobs[name] for name in jobs if name in order}, order))
+        idle = {name: list for name in jobs if name not in order}
+        runs.append(pool_jobs(jobs | idle, [*order, *idle]))
         if len(runs) == 1:
             raise Crash
         interrupt("send the receipts?")
@@ -315,7 +319,7 @@ def test_a_record_that_another_job_has_taken_stays_with_that_job(log, bank, thro
     app.invoke(None, T)
     made = [*bank.calls]
     assert "__interrupt__" not in app.invoke(YES, T)
-    assert (runs[2], bank.calls) == (runs[1], made)
+    assert (runs[-1], bank.calls) == (runs[-2], made)
 
 
 def test_a_log_cut_among_equal_questions_keeps_each_answer(log):
@@ -361,3 +365,53 @@ def test_a_job_has_the_same_name_however_its_task_is_created(log, bank):
         names.append({e.args["amount"]: e.job for e in events(log, "effect_started", thread)})
     assert names[0] == names[1]
     assert len({"", *names[0].values()}) == 3
+
+
+def test_a_change_by_a_third_job_does_not_free_a_failure_for_another(log, bank):
+    card, post, wire = (effect(bank.pay, name=name) for name in ("card", "post", "wire"))
+    orders = iter(["ac", "cba"])
+    bank.fail_with(ConnectionError("declined"))
+
+    def card_or_wire():
+        with suppress(ConnectionError):
+            return card("card")
+        return wire("wire")
+
+    def node(state):
+        order = next(orders, "cba")
+        jobs = {"a": partial(card, "card"), "c": partial(post, "post"), "b": card_or_wire}
+        pool_jobs({name: jobs[name] for name in jobs if name in order}, order)
+        interrupt("send the receipts?")
+
+    app = chain(node).compile(log)
+    app.invoke({}, T)
+    app.invoke(YES, T)
+    assert bank.calls == ["card", "post", "card"]
+
+
+def test_a_receiver_that_varies_does_not_give_its_result_to_another_job(log, bank):
+    visits, orders = count(), iter(["a"] * 4)
+
+    class Account:
+        def __init__(self, owner):
+            self.owner, self.visit = owner, next(visits)
+
+        @effect
+        def pay(self):
+            return bank.pay(self.owner)
+
+    def node(state):
+        order = next(orders, "ba")
+        runs.append(pool_jobs({name: Account(name).pay for name in sorted(order)}, order))
+        interrupt("send the receipts?")
+
+    app, runs = chain(node).compile(log), []
+    app.invoke({}, T)
+    app.invoke(YES, T)
+    for _ in range(2):
+        app.invoke(Command(resume={"result": "for a"}), T)
+    assert runs[-1] == {"a": "for a"}
+    app.invoke(
+        None, on(log.fork("t", events(log, "effect_finished")[-1].offset, into="f", live=True))
+    )
+    assert runs[-1]["a"] == "for a" != runs[-1]["b"]

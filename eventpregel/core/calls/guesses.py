@@ -75,6 +75,7 @@ class Guesses:
     """Those of one attempt."""
 
     has_stopped = False  # over a borrowed failure
+    _has_moved = False  # a record has gone to another job, though no equal call had failed
 
     def __init__(self, projection: Projection, task: Task) -> None:
         self._projection, self._task = projection, task
@@ -87,6 +88,7 @@ class Guesses:
         for call in failures:
             name = task.effects[call].name if call in task.effects else SUBGRAPH
             self.failed_jobs.setdefault(name, set()).add(self._jobs[call])
+        self._failed_calls = {(r.name, r.digest) for r in map(task.effects.get, failures) if r}
         self._credentials: set[str] = set()  # that calls have come with
         self.wrong: dict[str, _Distance] = {}
         """The records that were taken by a wrong guess, each with that call's distance."""
@@ -109,14 +111,15 @@ class Guesses:
     def settle(self, is_claimed: Callable[[str], bool], *, is_over: bool) -> None:
         """Share the borrowed failures after which every logged change has been claimed.
 
-        If there was none, that shows nothing until the other jobs have had their chance.
+        Until the other jobs have had their chance, there must have been such a change, and a sign
+        that the jobs have shared out their work anew.
         """
         while self._unclaimed and is_claimed(self._unclaimed[-1][1]):
             self._unclaimed.pop()
         missed = self._unclaimed[-1][0] if self._unclaimed else 0
         for other in [] if self.wrong else [*self.borrowed]:
             ended = (self._task.effects.get(other) or self._task.children[other]).ended
-            if missed < ended and (is_over or ended < self._last_change):
+            if missed < ended and (is_over or (self._has_moved and ended < self._last_change)):
                 self._shared.add(other)
                 del self.borrowed[other]
 
@@ -128,7 +131,7 @@ class Guesses:
         distances: dict[str, _Distance] = {}
         for other in equal:
             if not any(distance := self._distance(call, other)):
-                return other
+                return self._take(call, other)
             is_ruled_out = other in self.ruled_out and distance >= self.ruled_out[other]
             if not (is_ruled_out or self._is_another_tenants(call, other)):
                 distances[other] = distance
@@ -143,7 +146,12 @@ class Guesses:
         made[best] = call
         if distances[best].by_job and _is_failure(self._task, best):
             self.borrowed[best] = distances[best]
-        return best
+        return self._take(call, best)
+
+    def _take(self, call: Call, other: str) -> str:
+        if self._jobs.get(other, call.job) != call.job and not _is_failure(self._task, other):
+            self._has_moved |= (call.name, call.digest) not in self._failed_calls
+        return other
 
     def _distance(self, call: Call, other: str) -> _Distance:
         if (record := self._task.effects.get(other)) is None:

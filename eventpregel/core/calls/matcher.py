@@ -183,14 +183,18 @@ class CallMatcher:
                     yield other
 
     def _varied(self, call: Call) -> str | None:
-        """A record that differs only in what, as a person has accepted, always differs."""
+        """The job's record that differs only in what, as a person has accepted, always differs."""
         for other in self.unclaimed.varying(call.name):
             record = self.task.effects.get(other)
             if record and (record.scope, record.edits) == (call.scope, self.projection.edits):
                 traits = differences(record.traits or {}, call.traits, self.projection.counters)
                 was = {"args": record.args, "receiver": False}
                 now = {"args": call.args, "receiver": bool(traits)}
-                if differs_only_at(was, now, record.varies):
+                # `job` is hashed with the arguments. If those vary, any job's record will do.
+                is_own = record.job == call.job or (
+                    record.digest != call.digest and bool(record.job and call.job)
+                )
+                if is_own and differs_only_at(was, now, record.varies):
                     return other
         return None
 

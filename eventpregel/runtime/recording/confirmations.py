@@ -76,10 +76,10 @@ class Confirmations:
         """
         pairs = [
             (_changes(question, call), scope, question)
-            for scope, (call, _, _) in self._asked.items()
+            for scope, (call, _, aside) in self._asked.items()
             for question in self._unused(call)
             if question.edits == self._questions.projection.edits and question.scope != scope
-            if self._may_be_about(question, call)
+            if question.alone != aside and self._may_be_about(question, call)
         ]
         # The closest pairs first, so that an answer is not taken for that of the call beside it.
         pairs.sort(key=lambda pair: (sum(path[0] == "args" for path in pair[0]), len(pair[0])))
