@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from tests.engine.support import graph
+from tests.engine.support import THREAD, graph
 
 
 class Request(TypedDict):
@@ -175,3 +175,31 @@ class CheckedInItsSchema(BaseModel):
 def test_a_rule_about_a_whole_list_sees_all_of_it(schema):
     with pytest.raises(ValidationError):
         adding_to_many(schema, [[20]])()
+
+
+def test_a_validator_deep_in_another_field_sees_all_of_a_long_list():
+    def is_new(name, info):
+        if [name] in info.data["rows"]:
+            raise ValueError("taken")
+        return name
+
+    class Rows(BaseModel):
+        rows: Annotated[list, add]
+        names: list[Annotated[int, AfterValidator(is_new)]] = []
+
+    app = graph("START a", schema=Rows, a=lambda state: {"names": [3]}).compile()
+    with pytest.raises(ValidationError, match="taken"):
+        app.invoke({"rows": [[n] for n in range(20)]})
+
+
+def test_items_that_were_written_under_a_laxer_schema_are_checked(log):
+    class Lax(BaseModel):
+        rows: Annotated[list, add]
+
+    class Strict(BaseModel):
+        rows: Annotated[list[list[int]], add]
+
+    old, new = (graph("START a", schema=s, a=lambda state: {}).compile(log) for s in (Lax, Strict))
+    old.invoke({"rows": [["x"]] * 20}, THREAD)
+    with pytest.raises(ValidationError):
+        new.update_state(THREAD, {"rows": [[1]]})

@@ -28,7 +28,7 @@ LISTS_PER_VALUE: Final = 8
 """A value may hold thousands of long lists. Only so many are looked up, as a miss takes time."""
 _MOST_LISTS: Final = 32
 _MOST_BYTES: Final = 32 * 2**20  # unless the `_FEW` last used weigh more
-_ONE_IN: Final = 16  # of the new lists gets into a full cache
+_ONE_IN: Final = 16  # A full cache admits one new list in so many.
 _MOST_KINDS: Final = 32
 _FEW: Final = 4
 
@@ -74,6 +74,10 @@ class KnownList:
             total = add(total, done)
             self._totals = _with(self._totals, kind, (len(self.items), total))
         return total
+
+    def covered(self, kind: Hashable) -> int:
+        """How many of the first items `accumulate` has taken in."""
+        return self._totals.get(kind, (0, None))[0]
 
     def memo(self, kind: Hashable) -> Memo:
         """Results for single items. Unlike totals, they outlast an edit or a cut of the list."""
