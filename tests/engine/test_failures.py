@@ -228,3 +228,20 @@ def test_a_failure_cancels_its_async_siblings():
     with pytest.raises(KeyError):
         asyncio.run(main())
     assert cancelled == ["wait"]
+
+
+def test_a_retry_policy_sees_the_errors_own_context_while_the_caller_handles_another():
+    def node(state):
+        try:
+            raise KeyError
+        except KeyError:
+            raise ValueError("mine") from None
+
+    seen = []
+    policy = RetryPolicy(retry_on=lambda error: seen.append(type(error.__context__)))
+    try:
+        raise OSError
+    except OSError:
+        with pytest.raises(ValueError, match="mine"):
+            retried(node, policy).compile().invoke({})
+    assert seen == [KeyError]

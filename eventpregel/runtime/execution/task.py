@@ -41,6 +41,7 @@ def _in_a_slot(run: Run, task: Task) -> Flow[BaseException | None]:
 
 
 def _attempts(run: Run, task: Task) -> Flow[BaseException | None]:
+    """Most tasks need one attempt, so the retry loop is set up only if that raises."""
     has_handler = task.handling and run.program.nodes[task.node].handler is not None
     attempt = Attempt(run, task, 1, run.codec.decode_error(task.error) if has_handler else None)
     retries, outcome = None, None
@@ -49,9 +50,8 @@ def _attempts(run: Run, task: Task) -> Flow[BaseException | None]:
             log_writes(attempt, (yield from run_attempt(attempt)))
         except Exception as error:
             retries = _Retries(attempt, error)
-        if (
-            retries is not None
-        ):  # Not in the handler, where each later error would be chained to it.
+        # Outside the `except`, or the errors of later attempts would be chained to this one.
+        if retries is not None:
             outcome = yield from retries.run()
             attempt = retries.attempt
     except Cancelled:
@@ -67,11 +67,11 @@ def _attempts(run: Run, task: Task) -> Flow[BaseException | None]:
 class _Retries:
     """What follows when a task's first attempt raises: a pause, a failure or more attempts."""
 
-    _next: tuple[BaseException | None, int] | None = None  # its failure and number
+    _next: tuple[BaseException | None, int] | None = None  # the next attempt's failure and number
     _has_given_up = False
 
     def __init__(self, attempt: Attempt, error: Exception) -> None:
-        self.attempt, self._errors = attempt, [error]
+        self.attempt, self._errors = attempt, [error]  # popped, or its traceback would hold it
 
     def run(self) -> Flow[BaseException | None]:
         try:
@@ -88,7 +88,13 @@ class _Retries:
 
     def _once(self) -> Flow[None]:
         if self._next is None:
-            raise self._errors.pop()
+            error = self._errors.pop()
+            context = error.__context__
+            try:
+                raise error  # The first attempt is over, and the loop has yet to see how.
+            finally:  # `raise` has chained it to any error that the graph's caller is handling.
+                object.__setattr__(error, "__context__", context)
+                del error
         self.attempt = _follow(self.attempt, *self._next)
         log_writes(self.attempt, (yield from run_attempt(self.attempt)))
 
