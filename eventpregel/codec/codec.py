@@ -80,13 +80,14 @@ class ValueCodec:
         try:
             return encoder.encode(value, 0)
         except Exception as error:
-            if encoder.has_reused:
-                return self._twin(self._decoder, None).encode(value)
-            if self._volatile:  # Whatever went wrong: say, another thread was changing a dict.
-                return self._share(value)
-            if isinstance(error, Refusal):
-                raise error.explain(value) from error.__cause__
-            raise
+            if not encoder.has_reused:
+                if self._volatile:  # Whatever went wrong: say, another thread was changing a dict.
+                    return self._share(value)
+                if isinstance(error, Refusal):
+                    raise error.explain(value) from error.__cause__
+                raise
+        # Only a walk without the cache is exact. Out here, its error is not chained to the first.
+        return self._twin(self._decoder, None).encode(value)
 
     def _share(self, value: Any) -> Tree:
         """Share a value that is past the limits, but leave a command around it readable."""

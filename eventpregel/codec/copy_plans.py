@@ -43,6 +43,17 @@ class CopyPlan(NamedTuple):
 
 
 def plan_of(known: KnownList, decoder: Decoder) -> CopyPlan:
+    """The list's plan, for the classes that this decoder finds."""
+    plan = _cached_plan(known, decoder)
+    for name, cls in plan.classes:
+        if decoder.classes.find(name) is not cls:  # It leads to another class, as after a reload.
+            known.forget()
+            # Not from `known`, where a task of another graph may have put its own plan by now.
+            return _cached_plan(KnownList(known.items), decoder)
+    return plan
+
+
+def _cached_plan(known: KnownList, decoder: Decoder) -> CopyPlan:
     def look_at(position: int) -> tuple[Shape, Classes]:
         found: Classes = set()
         return shape_of(known.items[position], decoder, found), found
@@ -58,12 +69,7 @@ def plan_of(known: KnownList, decoder: Decoder) -> CopyPlan:
             batches[shape] = positions + new, trees + [known.items[at] for at in new]
         return CopyPlan(batches, classes)
 
-    plan = known.accumulate("copy plan", _NO_PLAN, extend)
-    for name, cls in plan.classes:
-        if decoder.classes.find(name) is not cls:  # It leads to another class, as after a reload.
-            known.forget()
-            return known.accumulate("copy plan", _NO_PLAN, extend)
-    return plan
+    return known.accumulate("copy plan", _NO_PLAN, extend)
 
 
 _NO_PLAN: Final = CopyPlan({}, set())

@@ -38,6 +38,7 @@ class Encoder:
     __slots__ = ("classes", "met", "open_errors", "sharing", "size", "visits", "writer_for")
 
     met: dict[tuple[int, int, bool], tuple[Any, Tree, int]]
+    has_reused = False  # If it has looked for old trees, `size` may be too high.
 
     def __init__(
         self, writer_for: Callable[[type], Writer], classes: ClassFinder | None, sharing: bool
@@ -174,6 +175,8 @@ def whole(writer: Writer) -> Writer:
         try:
             return writer(encoder, value, depth)
         except Refusal:
+            if encoder.has_reused and encoder.size > MAX_SIZE:
+                raise  # It may fit after all, and must then be copied.
             encoder.size = size
             return SharedObject(value)
         finally:

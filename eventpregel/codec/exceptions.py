@@ -8,7 +8,7 @@ from typing import Any, Final
 from eventpregel.codec.classes import REBUILT
 from eventpregel.codec.decoder import Decoder
 from eventpregel.codec.encoder import Encoder, is_text
-from eventpregel.codec.faults import MAX_DEPTH, MAX_SIZE, Refusal, expect, too_deep
+from eventpregel.codec.faults import MAX_DEPTH, MAX_SIZE, Refusal, expect, too_deep, too_large
 from eventpregel.codec.layouts import slots_of, state_of
 from eventpregel.codec.registry import default_name, name_of, per_class
 from eventpregel.codec.standins import StoredError, StoredObject
@@ -112,6 +112,8 @@ def _encode_or_describe(encoder: Encoder, value: Any, depth: int) -> Tree:
         # An error must always fit in an event, beside whatever else is there.
         if encoder.size - size < _LARGEST_PART and encoder.size < MAX_SIZE // 2:
             return tree
+    if encoder.has_reused:
+        raise too_large()  # It may fit after all, which the codec's next, exact walk will tell.
     encoder.size = size
     return {TAG: "described", "type": name_of(type(value)), "v": _response_fields(value)}
 

@@ -31,10 +31,15 @@ _PROBES: Final = 4
 """How many of a list's first items may say which known list it is. Some may be a system prompt."""
 _REACH: Final = 32
 """How many items in a row may have been dropped from a known list, or put into it."""
+_UNCHECKED: Final = 8
+"""How many items after a changed stretch are simply encoded, as changes often come together."""
 
 
 class ReusingEncoder(Encoder):
-    """It overrates sizes, and keeps no trail to a fault. So what it refuses is encoded again."""
+    """Once it `has_reused`, it overrates sizes and cannot say where in a value a fault lies.
+
+    So if it then raises, the caller must encode the value again without the cache.
+    """
 
     __slots__ = ("_decoder", "_lists", "_looked_up", "has_reused")
 
@@ -65,6 +70,7 @@ class ReusingEncoder(Encoder):
         return trees
 
     def _beside_known(self, values: list[Any], depth: int, lists: ListCache) -> list[Tree] | None:
+        """The trees, or None if no known list has one of the first values near its start."""
         # The search must not cost more than the encoding that it may save.
         candidates, is_found = lists.lists[: len(values) // _PROBES], False
         first: list[Tree] = []
@@ -76,6 +82,7 @@ class ReusingEncoder(Encoder):
         return self._walk(values, first, depth + 1, candidates[0]) if is_found else None
 
     def _walk(self, values: list[Any], first: list[Tree], depth: int, known: KnownList) -> Tree:
+        """`first` has the trees of the first values. `position` is the next old item to match."""
         old, plan = known.items, plan_of(known, self._decoder)
         trees: list[Tree] = []
         position = misses = 0
@@ -88,19 +95,20 @@ class ReusingEncoder(Encoder):
                 position, misses = (position, misses + 1) if match is None else (match + 1, 0)
 
         add(first)
-        # A check takes time for each batch, so the shortest stretch has a few items of each.
-        stretch, shortest = len(values), 2 * len(plan.batches)
+        # A check takes time for each batch, so it pays only for a stretch of as many items.
+        batches = len(plan.batches)
+        stretch, shortest = len(values), 2 * batches
         while left := len(values) - (at := len(trees)):
             stretch = min(stretch, left, len(old) - position)
-            if stretch and plan.are_copies(values[at : at + stretch], position, self, depth):
+            pays = stretch >= batches
+            if pays and plan.are_copies(values[at : at + stretch], position, self, depth):
                 trees += old[position : position + stretch]
                 position, stretch, misses = position + stretch, 2 * stretch, 0
             elif stretch > shortest:
                 stretch //= 2
             else:
-                add(
-                    [self.encode(value, depth) for value in values[at : at + _REACH // 4 + stretch]]
-                )
+                end = at + stretch + _UNCHECKED
+                add([self.encode(value, depth) for value in values[at:end]])
                 stretch = shortest
         self.charge(known.size() + 2 * len(values))
         return trees

@@ -31,16 +31,22 @@ class _Object(NamedTuple):
     layout: "Layout"
     name: str
     carries_class: bool
-    given: tuple[str, ...]  # if it is a pydantic model
+    given: tuple[str, ...]  # a pydantic model's `model_fields_set`
 
     def is_written_so(self, encoder: Encoder) -> bool:
-        """The class may have been registered since, or the trees may be another codec's."""
+        """Whether `encoder` would say the same.
+
+        The class may have been registered since, or the trees may be another codec's.
+        """
         from eventpregel.codec.objects import converter_of, layout_of
 
         if (layout := layout_of(self.layout.cls)) is not self.layout:
             return False
-        is_named_so = self.name == layout.name and not converter_of(layout.cls)
-        return is_named_so and self.carries_class == (encoder.classes is None)
+        if self.name != layout.name or converter_of(layout.cls):
+            return False
+        if (classes := encoder.classes) and classes.encoded.get(self.name) is not layout.cls:
+            classes.note(self.name, layout.cls)  # As in encoding, or a namesake might be decoded.
+        return self.carries_class == (classes is None)
 
 
 class Shape(NamedTuple):
@@ -91,6 +97,7 @@ class Shape(NamedTuple):
         return True
 
     def _have_items(self, values: list[Any], trees: list[Tree]) -> bool:
+        """Whether lists or dicts have their trees' lengths, keys and scalars."""
         lengths = list(map(len, trees))
         if list(map(len, values)) != lengths:
             return False
@@ -121,6 +128,7 @@ _EMPTY: Final = {kind: Shape(kind, is_empty=True) for kind in (dict, list)}
 
 
 def put(containers: Iterable[Any], places: Iterable[Any], values: list[Any]) -> None:
+    """`container[place] = value` for each three in turn, with no loop in Python."""
     any(map(setitem, containers, places, values))
 
 

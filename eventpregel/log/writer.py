@@ -111,9 +111,8 @@ class LogWriter(Writer):
                 row = encrypted_row(
                     projection.hash, name, offset, body.kind, at, data, self._cipher
                 )
-            self._refusal = (
-                "an append was cut short"  # It stays set if Ctrl-C interrupts what follows.
-            )
+            # It stays set if Ctrl-C interrupts what follows.
+            self._refusal = "an append was cut short"
             if type(body) is Branched:
                 projection = self.projection = self._cached.projection = self._source
             projection.thread, projection.offset = name, offset

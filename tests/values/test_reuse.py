@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventpregel import UnstorableValueError, register_type
-from eventpregel.codec import MAX_DEPTH, ValueCodec, encoder
+from eventpregel.codec import MAX_DEPTH, ValueCodec, copy_plans, encoder, exceptions
 from eventpregel.core.values import list_cache
 from eventpregel.core.values.deltas import same
 from eventpregel.core.values.digest import digest
@@ -246,3 +246,58 @@ def test_trees_that_would_now_be_written_otherwise_are_not_reused(since):
     caching = (codec := ValueCodec()).caching_in(ListCache())
     caching.lists.find(old)
     assert same(caching.encode(rows), codec.encode(rows))
+
+
+def test_an_object_with_a_few_items_of_a_huge_list_is_copied_and_not_shared(monkeypatch):
+    caching, tree = warmed(ValueCodec(mode="volatile"), items(dict, 200))
+    monkeypatch.setattr(encoder, "MAX_SIZE", 5000)
+    row = Row("", caching.decode(tree)[:20], {})
+    copy = caching.decode(caching.encode(row))
+    assert copy == row
+    assert copy is not row
+
+
+def test_an_error_with_a_few_items_of_a_huge_list_keeps_them(monkeypatch):
+    caching, tree = warmed(ValueCodec(), items(dict, 200))
+    monkeypatch.setattr(exceptions, "_LARGEST_PART", 5000)
+    error = ValueError(caching.decode(tree)[:20])
+    assert caching.decode(caching.encode(error)).args == error.args
+
+
+def test_a_refusal_is_not_chained_to_that_of_the_first_walk():
+    cls = dataclasses.make_dataclass("Broken", [])
+    register_type(cls, name="reuse.Broken", encode=lambda _: 1 / 0, decode=cls)
+    caching, tree = warmed(ValueCodec(), items(dict))
+    with pytest.raises(UnstorableValueError) as refused:
+        caching.encode([*caching.decode(tree), cls()])
+    assert refused.value.__cause__.__context__ is None
+
+
+def test_a_list_of_many_shapes_is_not_checked_anew_for_every_few_new_items():
+    caching, tree = warmed(ValueCodec(), [{f"{n}": [n]} for n in range(200)])
+    value = caching.decode(tree)[:-1] + items(dict, 400)
+    with mock.patch.object(copy_plans, "bisect_left", wraps=copy_plans.bisect_left) as look:
+        assert same(caching.encode(value), ValueCodec().encode(value))
+    assert look.call_count < 10 * len(value)
+
+
+def test_a_codec_remembers_a_local_class_whose_trees_it_has_reused():
+    cls, namesake = (dataclasses.make_dataclass("Namesake", ["n"]) for _ in range(2))
+    first, tree = warmed(ValueCodec(), [*items(dict), *map(cls, range(20))])
+    second = ValueCodec().caching_in(first.lists)
+    again = second.encode(first.decode(tree))
+    ValueCodec().encode(namesake(0))
+    assert type(second.decode(again)[-1]) is cls
+
+
+def test_a_plan_that_another_task_has_just_made_for_its_own_classes_is_not_used():
+    mine, theirs = (dataclasses.make_dataclass("Raced", ["n"]) for _ in range(2))
+    other, tree = warmed(ValueCodec([theirs]), list(map(theirs, range(20))))
+    caching, forget = ValueCodec([mine]).caching_in(other.lists), list_cache.KnownList.forget
+
+    def overtaken(known):
+        forget(known)
+        other.encode(other.decode(tree))
+
+    with mock.patch.object(list_cache.KnownList, "forget", overtaken):
+        assert type(caching.decode(tree)[0]) is mine

@@ -18,6 +18,7 @@ _NO_UPDATE = """CREATE TRIGGER events_no_update BEFORE UPDATE ON events
 BEGIN SELECT RAISE(ABORT, 'events are append-only'); END"""
 
 # The second test stops a REPLACE aimed at a rowid, which would pass the delete trigger.
+# An ordinary insert is spared it, since its `NEW.rowid` is -1.
 _AT_HEAD = """CREATE TRIGGER events_at_head BEFORE INSERT ON events
 WHEN NEW."offset" IS NOT
         coalesce((SELECT max("offset") + 1 FROM events WHERE thread = NEW.thread), 0)

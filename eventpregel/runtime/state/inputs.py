@@ -42,7 +42,8 @@ class Reader:
     ) -> None:
         """The `lasting` keys are never emptied once they have a value."""
         self._frame, self._codec, self._overlay, self._lasting = frame, codec, overlay, lasting
-        self._first_keys: Sequence[str] | None = None  # with which the frame will always begin
+        # Lasting keys that were once all of the frame's. From then on, it can only gain others.
+        self._first_keys: Sequence[str] | None = None
 
     def read(
         self,
