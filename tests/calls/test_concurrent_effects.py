@@ -10,6 +10,7 @@ from contextvars import copy_context
 import pytest
 
 from eventpregel import Command, NodeTimeoutError, effect, interrupt, task
+from eventpregel.runtime.drivers import aio
 from tests.faults.support import (
     AT_ONCE,
     PATIENCE,
@@ -313,3 +314,45 @@ def test_an_async_call_that_is_cancelled_is_repeated_with_its_key(log, bank):
         asyncio.run(app.ainvoke({}, T))
     assert asyncio.run(app.ainvoke(None, T))["out"] == "receipt 2"
     assert bank.keys[0] == bank.keys[1]
+
+
+def test_a_node_that_waits_on_a_queue_pauses_when_a_worker_has(log, monkeypatch):
+    monkeypatch.setattr(aio, "_PATIENCE", 0.01)
+    paid, crashes = [], [Crash()]
+
+    @effect(at_most_once=True)
+    async def pay(payee):
+        if crashes:
+            raise crashes.pop()
+        await asyncio.sleep(0.05)  # It outlasts the engine's patience, and is not cut short.
+        paid.append(payee)
+
+    async def work(queue):
+        while True:
+            await pay(await queue.get())
+            queue.task_done()
+
+    async def node(state):
+        if crashes:
+            await pay("ann")
+        queue = asyncio.Queue()
+        for payee in ("bob", "ann"):
+            queue.put_nowait(payee)
+        workers = [asyncio.create_task(work(queue)) for _ in range(2)]
+        try:
+            await queue.join()
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+
+    def run(given):
+        return asyncio.run(asyncio.wait_for(app.ainvoke(given, T), PATIENCE))
+
+    app = chain(node).compile(log)
+    with pytest.raises(Crash):
+        run({})
+    [asked] = run(None)["__interrupt__"]
+    assert (asked.value["args"], paid) == ({"payee": "ann"}, ["bob"])
+    run(Command(resume="call"))
+    assert paid == ["bob", "ann"]

@@ -5,7 +5,7 @@ import gc
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sized
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Final, Literal
@@ -17,7 +17,7 @@ from eventpregel.runtime.drivers.shared_threads import threads
 from eventpregel.runtime.policies import TimeoutPolicy
 
 _PATIENCE: Final = 10.0
-"""Seconds to wait for a paused node's other coroutines, one of which may run for ever."""
+"""Seconds to wait for the rest of a node that has met a pause, which may run for ever."""
 
 
 class AsyncScheduler(Scheduler):
@@ -87,6 +87,49 @@ class AsyncScheduler(Scheduler):
         if errors:
             raise errors.pop()
         return await results[0] if inspect.iscoroutine(results[0]) else results[0]
+
+
+class Watchdog:
+    """Cancels a node that is bound to pause, but waits for a coroutine that the pause has ended.
+
+    So it is with `queue.join()`, once a worker has met a call that needs a person.
+    """
+
+    def __init__(self) -> None:
+        self._loop, self._limit = asyncio.get_running_loop(), asyncio.timeout(None)
+        self._timer: asyncio.Handle | None = None
+        self._is_running = False
+
+    async def run(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            async with self._limit:
+                self._is_running = True
+                return await call()
+        except TimeoutError:
+            if not self._limit.expired():
+                raise
+            raise self._pause from None
+        finally:
+            self._is_running = False
+            if self._timer is not None:
+                self._timer.cancel()
+
+    def start(self, pause: Exception, in_flight: Sized) -> None:
+        """Have `run` raise `pause` in a while, but cut no call short. Any thread may call this."""
+        self._pause = pause
+        call_on(self._loop, partial(self._wait, in_flight))
+
+    def _wait(self, in_flight: Sized) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._is_running:
+            self._timer = self._loop.call_later(_PATIENCE, self._expire, in_flight)
+
+    def _expire(self, in_flight: Sized) -> None:
+        if in_flight:
+            self._wait(in_flight)
+        elif not self._limit.expired():
+            self._limit.reschedule(self._loop.time())
 
 
 async def outwait_coroutines(

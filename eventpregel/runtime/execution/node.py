@@ -48,13 +48,13 @@ def call_of(
     if attempt.on_loop and action.coroutine is not None:
         call = bind(attempt, action, action.coroutine, given)
         attempt.asyncio_task = current_task()
-        if timeout is None:
-            return Execute(call)
-        from eventpregel.runtime.drivers.aio import within
+        from eventpregel.runtime.drivers.aio import Watchdog, within
 
-        return Execute(
-            partial(within, timeout, attempt.node.name, lambda: attempt.last_progress, call)
-        )
+        if timeout is not None:
+            name = attempt.node.name
+            call = partial(within, timeout, name, lambda: attempt.last_progress, call)
+        attempt.on_hold_back((watchdog := Watchdog()).start)
+        return Execute(partial(watchdog.run, call))
     if action.plain is None or timeout is not None:
         raise needs_loop(action.name)
     call = bind(attempt, action, action.plain, given)

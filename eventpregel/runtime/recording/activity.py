@@ -1,14 +1,17 @@
 """What one attempt has under way in this process. None of it is in the log."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sized
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from eventpregel.runtime.control_flow import Abort, Paused
 from eventpregel.runtime.drivers.flows import Flow, Join, current_task
 from eventpregel.runtime.drivers.strands import current_strand
+
+OnHoldBack: TypeAlias = Callable[[Paused, Sized], None]
+"""Is told that the attempt will pause, and shown the calls that are in flight."""
 
 
 class _Failure(NamedTuple):
@@ -26,6 +29,7 @@ class Activity:
     """Fails the attempt, whatever the node goes on to do."""
     unconfirmed: Paused | None = None
     """Pauses it likewise: a call waits for a person, so no result can be right."""
+    on_hold_back: OnHoldBack | None = None
 
     def __init__(self, outer: Self | None = None) -> None:
         self._outer = outer
@@ -50,6 +54,8 @@ class Activity:
 
     def hold_back(self, pause: Paused) -> None:
         self.unconfirmed = self.unconfirmed or pause
+        if self.on_hold_back is not None:
+            self.on_hold_back(self.unconfirmed, self.in_flight)
 
     def suspend(self) -> None:
         """The attempt has paused. If a call waits for a person, its caller cannot go on either."""

@@ -11,6 +11,7 @@ from eventpregel.core.ids import short_id
 from eventpregel.core.projection import Task
 from eventpregel.runtime.drivers.flows import current_task
 from eventpregel.runtime.program import Node
+from eventpregel.runtime.recording.activity import OnHoldBack
 from eventpregel.runtime.recording.protocol import Recorder
 from eventpregel.runtime.recording.site import Site
 from eventpregel.runtime.state.inputs import present
@@ -25,6 +26,7 @@ class Attempt:
     config: dict[str, Any] | None = None  # `injection` makes these two on first use
     runtime: Any = None
     asyncio_task: object = None  # the one in which the node itself runs
+    _on_hold_back: OnHoldBack | None = None
 
     def __init__(
         self,
@@ -60,8 +62,15 @@ class Attempt:
                     site = Site(*where, self.number, session.fork, session.host is not None, outer)
                     recorder = session.recorder(site)
                     recorder.activity.is_over = self.is_over
+                    recorder.activity.on_hold_back = self._on_hold_back
                     self.recorder_in_use = recorder
         return self.recorder_in_use
+
+    def on_hold_back(self, tell: OnHoldBack) -> None:
+        """Have `tell` called if a call waits for a person. It makes no recorder for that."""
+        self._on_hold_back = tell
+        if self.recorder_in_use is not None:
+            self.recorder_in_use.activity.on_hold_back = tell
 
     @cached_property
     def first_began(self) -> float:
