@@ -95,41 +95,39 @@ class Watchdog:
     So it is with `queue.join()`, once a worker has met a call that needs a person.
     """
 
-    def __init__(self) -> None:
-        self._loop, self._limit = asyncio.get_running_loop(), asyncio.timeout(None)
-        self._timer: asyncio.Handle | None = None
-        self._is_running = False
+    _pause: Exception | None = None  # set once it has cancelled the node
+    _timer: asyncio.Handle | None = None
+
+    def __init__(self, task: Any) -> None:
+        self._task, self._is_over = task, False
 
     async def run(self, call: Callable[[], Awaitable[Any]]) -> Any:
         try:
-            async with self._limit:
-                self._is_running = True
-                return await call()
-        except TimeoutError:
-            if not self._limit.expired():
-                raise
-            raise self._pause from None
+            return await call()
         finally:
-            self._is_running = False
+            self._is_over = True
             if self._timer is not None:
                 self._timer.cancel()
+                # As in `asyncio.timeout`, a cancellation from elsewhere goes first.
+                if self._pause is not None and not self._task.uncancel():
+                    raise self._pause from None
 
     def start(self, pause: Exception, in_flight: Sized) -> None:
         """Have `run` raise `pause` in a while, but cut no call short. Any thread may call this."""
-        self._pause = pause
-        call_on(self._loop, partial(self._wait, in_flight))
+        call_on(self._task.get_loop(), partial(self._wait, pause, in_flight))
 
-    def _wait(self, in_flight: Sized) -> None:
+    def _wait(self, pause: Exception, in_flight: Sized) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if self._is_running:
-            self._timer = self._loop.call_later(_PATIENCE, self._expire, in_flight)
+        if not self._is_over and self._pause is None:
+            self._timer = self._task.get_loop().call_later(_PATIENCE, self._end, pause, in_flight)
 
-    def _expire(self, in_flight: Sized) -> None:
+    def _end(self, pause: Exception, in_flight: Sized) -> None:
         if in_flight:
-            self._wait(in_flight)
-        elif not self._limit.expired():
-            self._limit.reschedule(self._loop.time())
+            self._wait(pause, in_flight)
+        else:
+            self._pause = pause
+            self._task.cancel()
 
 
 async def outwait_coroutines(

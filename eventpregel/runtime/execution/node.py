@@ -53,7 +53,7 @@ def call_of(
         if timeout is not None:
             name = attempt.node.name
             call = partial(within, timeout, name, lambda: attempt.last_progress, call)
-        attempt.on_hold_back((watchdog := Watchdog()).start)
+        attempt.on_hold_back((watchdog := Watchdog(attempt.asyncio_task)).start)
         return Execute(partial(watchdog.run, call))
     if action.plain is None or timeout is not None:
         raise needs_loop(action.name)
