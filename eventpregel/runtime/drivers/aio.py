@@ -5,10 +5,12 @@ import gc
 import inspect
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sized
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Final, Literal
+from weakref import WeakKeyDictionary
 
 from eventpregel.core.errors import NodeTimeoutError
 from eventpregel.runtime.drivers.flows import Execute, Flow, Request, adrive, call_on, drive
@@ -20,6 +22,32 @@ _PATIENCE: Final = 10.0
 """Seconds to wait for the rest of a node that has met a pause, which may run for ever."""
 
 
+class _Wakes:
+    """Sets events of one loop from other threads, many at a time.
+
+    Waking a loop is a system call, in which a thread loses the GIL. With one for each router, the
+    threads of many concurrent runs would spend more time in passing it round than in their work.
+    """
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Event] = deque()
+        self._is_asked = False
+
+    def set(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        self._due.append(event)
+        if not self._is_asked:
+            self._is_asked = True
+            call_on(loop, self._set_all)
+
+    def _set_all(self) -> None:
+        self._is_asked = False
+        while self._due:
+            self._due.popleft().set()
+
+
+_wakes: Final[WeakKeyDictionary[asyncio.AbstractEventLoop, _Wakes]] = WeakKeyDictionary()
+
+
 class AsyncScheduler(Scheduler):
     is_async = True
 
@@ -28,6 +56,7 @@ class AsyncScheduler(Scheduler):
         self._loop = asyncio.get_running_loop()
         self._home = threading.get_ident()
         self._woken = asyncio.Event()
+        self._wakes = _wakes.get(self._loop) or _wakes.setdefault(self._loop, _Wakes())
 
     def start(self, flow: Flow[BaseException | None], label: str, *, blocks: bool = False) -> None:
         job = self.submit(drive, flow) if blocks else self._loop.create_task(adrive(flow))
@@ -66,7 +95,7 @@ class AsyncScheduler(Scheduler):
                 results.append(function())
             except BaseException as error:
                 errors.append(error)
-            call_on(self._loop, done.set)
+            self._wakes.set(self._loop, done)
 
         job = None if brief else self.submit(call)
         if job is None:
