@@ -4,6 +4,7 @@ import gc
 import hashlib
 from collections import Counter
 from typing import Annotated, Any, TypedDict
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ import eventpregel as ep
 from benchmarks import agents
 from benchmarks.engines import EventPregel
 from eventpregel.codec import ValueCodec
+from eventpregel.codec.copy_plans import CopyPlan
 from eventpregel.codec.encoder import Encoder
 from eventpregel.core import packing
 from eventpregel.core.values import deltas, digest, lanes
@@ -208,3 +210,19 @@ def test_a_turn_leaves_nothing_that_only_the_garbage_collector_can_free(shape):
             gc.set_debug(0)
             gc.garbage.clear()
     assert {cls for cls in left if cls.__module__.startswith("eventpregel")} == set()
+
+
+@pytest.mark.parametrize(
+    ("shape", "copies", "checks"),
+    [("plain", 2, 1), ("subgraph", 2, 1), ("pydantic", 2, 1), ("reducer", 4, 3)],
+)
+def test_a_turn_copies_and_checks_the_conversation_only_around_user_code(shape, copies, checks):
+    def counting(name):
+        return mock.patch.object(CopyPlan, name, autospec=True, side_effect=getattr(CopyPlan, name))
+
+    with ep.EventLog() as log:
+        app = agents.chat_graph(EventPregel(), shape).compile(log)
+        agents.talk(app, 20)
+        with counting("copies") as copying, counting("are_copies") as checking:
+            agents.talk(app, 1)
+    assert (copying.call_count, checking.call_count) == (copies, checks)

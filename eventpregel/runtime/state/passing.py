@@ -39,7 +39,7 @@ def arrives_unchanged(
 
     def add(so_far: bool, start: int) -> bool:
         # The last item is the likeliest to change, as a new message is given its id.
-        return so_far and all(map(are_unchanged, (passed.tree[-1:], passed.tree[start:-1])))
+        return so_far and are_unchanged(passed.tree[-1:]) and are_unchanged(passed.tree[start:])
 
     try:
         return bool(codec.lists and codec.lists.find(passed.tree).accumulate(where, True, add))
