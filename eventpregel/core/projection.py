@@ -149,6 +149,10 @@ class Task:
     def arg(self) -> Tree:
         return self.triggers[0].arg if self.triggers else None
 
+    def record_of(self, call: str) -> EffectRecord | SubgraphRecord:
+        """What it holds about a call, be that of an effect or of a subgraph."""
+        return self.effects.get(call) or self.children[call]
+
     def copy(self) -> Self:
         return evolved(
             self,

@@ -54,7 +54,7 @@ class Recorded(Ancestor):
         self._rotated: set[_Keyed] = set()
 
     def depart(self, calls: CallMatcher) -> None:
-        self.departed.add(_root_task(calls))
+        self.departed.add(calls.outermost.task.id)
 
     def has_guessed_wrong(self, call: Call) -> bool:
         """Whether the call has credentials that were thought to have been replaced by others."""
@@ -96,7 +96,7 @@ class Recorded(Ancestor):
             is_same(call, record, counters, edited=False)
             and not changed_settings(call, record, counters)
             and "/" not in call.scope  # The state of a subgraph that keeps no log is not known.
-            and _root_task(calls) not in self.departed
+            and calls.outermost.task.id not in self.departed
             and is_alike(self._given.get(self._results[number].path), _given_now(calls))
         )
 
@@ -108,9 +108,3 @@ def _keyed(call: Call | EffectRecord) -> _Keyed:
 def _given_now(calls: CallMatcher) -> list[Tree]:
     frame = next(each for each in calls.projection.frames.values() if calls.task.id in each.tasks)
     return given_to(calls.projection, frame, calls.task)
-
-
-def _root_task(calls: CallMatcher) -> str:
-    while calls.outer is not None:
-        calls = calls.outer
-    return calls.task.id

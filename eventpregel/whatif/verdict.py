@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from operator import is_
 from typing import Any, Final
 
 from eventpregel.audit.summaries import names
 from eventpregel.core.commands import MISSING
+from eventpregel.core.values.list_cache import starts_with
 from eventpregel.core.values.plain import brief, plain
 from eventpregel.core.values.trees import Tree
 from eventpregel.whatif.messages import is_alike, meaning
@@ -65,7 +65,7 @@ class Verdict:
         if len(old) != len(new):
             return False
         was, now = self._alike.get(key, ([], []))
-        has_grown = all(map(is_, was, old)) and all(map(is_, now, new))
+        has_grown = starts_with(old, was) and starts_with(new, now)
         same = len(was) if has_grown else 0
         while same < len(old) and is_alike(old[same], new[same]):
             same += 1

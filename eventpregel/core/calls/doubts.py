@@ -44,13 +44,10 @@ class Doubts:
         if self._has_own_call(other):
             return True
         beside = {call for call in self._put_off if not is_inside(self._task, scope, [call])}
-        return other in beside or is_inside(self._task, self._scope_of(other), beside)
+        return other in beside or is_inside(self._task, self._task.record_of(other).scope, beside)
 
     def _has_own_call(self, other: str) -> bool:
-        return other in self._expected or self._is_current(other, self._scope_of(other))
-
-    def _scope_of(self, other: str) -> str:
-        return (self._task.effects.get(other) or self._task.children[other]).scope
+        return other in self._expected or self._is_current(other, self._task.record_of(other).scope)
 
     @property
     def any_dispelled(self) -> bool:

@@ -59,10 +59,9 @@ def stands_for(calls: CallMatcher, call: Call, earlier: EffectRecord) -> bool:
 
 def _is_replaced(calls: CallMatcher, record: EffectRecord) -> bool:
     """Whether a person has already confirmed another call in this one's place."""
-    while calls.outer is not None:
-        calls = calls.outer
-    others = [*calls.projection.once, *calls.task.effects.values()]
-    others += (each for child in calls.task.children.values() for each in child.changes.values())
+    root = calls.outermost
+    others = [*root.projection.once, *root.task.effects.values()]
+    others += (each for child in root.task.children.values() for each in child.changes.values())
     return any(other.replaces == record.idempotency_key for other in others)
 
 

@@ -118,7 +118,7 @@ class Guesses:
             self._unclaimed.pop()
         missed = self._unclaimed[-1][0] if self._unclaimed else 0
         for other in [] if self.wrong else [*self.borrowed]:
-            ended = (self._task.effects.get(other) or self._task.children[other]).ended
+            ended = self._task.record_of(other).ended
             if missed < ended and (is_over or (self._has_moved and ended < self._last_change)):
                 self._shared.add(other)
                 del self.borrowed[other]

@@ -73,6 +73,11 @@ class CallMatcher:
                 self._renamed.setdefault(keyed_id(record.scope, record.name, record.key), call)
 
     @property
+    def outermost(self) -> "CallMatcher":
+        """That of the root graph's task, in which this one's lies."""
+        return self if self.outer is None else self.outer.outermost
+
+    @property
     def knows_better(self) -> bool:
         """Whether the node, run again at once, would get past what has paused this attempt."""
         return bool(self.guesses.wrong) or self.guesses.has_stopped or self.doubts.any_dispelled
@@ -92,7 +97,7 @@ class CallMatcher:
 
     def _has_come_to(self, other: str) -> bool:
         """In this very attempt, or to a call around it, even one that was then held back."""
-        scope = (self.task.effects.get(other) or self.task.children[other]).scope
+        scope = self.task.record_of(other).scope
         return other in self._reached or is_inside(self.task, scope, self._reached)
 
     # Claims

@@ -40,7 +40,7 @@ _LONGEST_LIST: Final = 32
 _DEEPEST: Final = 8
 _PAIR: Final = object()
 """Stands for the name of an item in a list of headers, which brings its own."""
-_SCALARS: Final = frozenset({int, float, bool, type(None)})
+NO_TEXT: Final = frozenset({int, float, bool, type(None)})
 _LOCK: Final = Lock()  # Shared, so that a `Secrets` can be pickled.
 
 
@@ -70,7 +70,7 @@ def credentials_in(settings: Any) -> list[str]:
 
 
 def _hide(value: Any, name: Any, found: list[str], depth: int) -> Any:
-    if type(value) in _SCALARS or depth > _DEEPEST:
+    if type(value) in NO_TEXT or depth > _DEEPEST:
         return value
     if (text := _as_text(value)) is not None:
         if not text or text == HIDDEN:

@@ -14,7 +14,7 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel
 
-from eventpregel.core.values.secrets import hide_credentials, is_credential
+from eventpregel.core.values.secrets import NO_TEXT, hide_credentials, is_credential
 
 # A model's name for its key is often just `token`, so more names count here than in arguments.
 _LIKE_A_SECRET: Final = re.compile(
@@ -28,7 +28,6 @@ _TRANSPORT: Final = re.compile(
 )
 _SCHEMA_PARTS: Final = ("properties", "$defs")
 _NO_DATA: Final = object()
-_NO_TEXT: Final = frozenset({int, float, bool, type(None)})
 _DEEPEST: Final = 60  # Settings may refer to each other in a circle.
 _ROLES: Final = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _SAID: Final = ("name", "tool_calls", "invalid_tool_calls", "tool_call_id", "additional_kwargs")
@@ -194,7 +193,7 @@ def credentials_in(value: Any, name: str = "", depth: int = 0) -> list[str]:
         return []
     found: list[str] = []
     for key, each in items:
-        if type(each) not in _NO_TEXT:  # as most are, which this spares a call
+        if type(each) not in NO_TEXT:  # as most are, which this spares a call
             found += credentials_in(each, key, depth + 1)
     return found
 
